@@ -1,0 +1,53 @@
+cmake_minimum_required(VERSION 3.18)
+project(chairlift LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+# The same answer under any load rests on the compiler leaving the arithmetic as it is written.
+add_compile_options(-ffp-contract=off -fno-math-errno)
+
+add_library(core STATIC csrc/device.cpp csrc/matrix.cpp csrc/program.cpp csrc/sampler.cpp
+                        csrc/thread_pool.cpp)
+target_include_directories(core PUBLIC csrc)
+target_link_libraries(core PUBLIC Threads::Threads)
+target_compile_options(core PRIVATE -Wall -Wextra)
+
+# Only these objects get special instructions, and device.cpp chooses among them at run time.
+function(add_isa name source)
+  add_library(${name} OBJECT csrc/isa/${source}.cpp)
+  target_compile_options(${name} PRIVATE -Wall -Wextra ${ARGN})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_isa(portable portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma)
+  set(bf16 -mavx512bf16)
+  if(CHAIRLIFT_EMULATE_AVX512)
+    set(avx512 -DCHAIRLIFT_EMULATE_AVX512 -mavx2 -mfma -O1 -Wno-psabi)
+    set(bf16)
+  endif()
+  add_isa(avx2 avx2 -mavx2 -mfma -mtune=haswell)
+  add_isa(avx512 avx512 ${avx512})
+  add_isa(avx512_bf16 avx512 ${avx512} ${bf16} -DCHAIRLIFT_DOT_BF16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_isa(neon neon -march=armv8.2-a+dotprod)
+endif()
+
+if(SKBUILD)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native csrc/bindings.cpp)
+  target_link_libraries(_native PRIVATE core)
+  install(TARGETS _native LIBRARY DESTINATION chairlift)
+else()
+  add_executable(check_kernels tests/native/check_kernels.cpp)
+  target_link_libraries(check_kernels PRIVATE core)
+  if(CHAIRLIFT_EMULATE_AVX512)
+    target_compile_definitions(check_kernels PRIVATE CHAIRLIFT_EMULATE_AVX512)
+  endif()
+endif()

@@ -1,0 +1,25 @@
+// The processor as the model sees it: one instruction set's kernels, and the threads that run them.
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+#include "thread_pool.h"
+
+namespace chairlift {
+
+// The instruction sets that this build has and this processor runs, best first.
+std::vector<std::string> supported_isas();
+
+struct Device {
+  Device(const std::string& isa, int threads);
+  Device(const Kernels& kernels, int threads) : kernels(kernels), pool(threads) {}
+
+  const Kernels& kernels;
+  ThreadPool pool;
+  std::mutex busy;  // held for the whole of any call that uses the pool
+};
+
+}  // namespace chairlift

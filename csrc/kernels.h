@@ -1,0 +1,121 @@
+// What every instruction set implements, and the layouts that they all share.
+//
+// Weights, keys and values lie in panels: 16 output channels side by side, four bytes each, one
+// cache line per step along the input. A lane only ever adds its own channel, in ascending order,
+// so neither the height of a tile nor the split among threads can change a bit of the result.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+namespace chairlift {
+
+constexpr int kLine = 64;          // bytes in one step of a panel
+constexpr int kPanel = 16;         // channels in a panel
+constexpr int kStrip = 64;         // channels in one task; every width is padded to this
+constexpr int kRotation = 64;      // inputs mixed by one Hadamard rotation
+constexpr int kGroup = 128;        // inputs that share one int8 scale
+constexpr int kNibbleGroup = 32;   // inputs that share one int4 scale
+constexpr int kStripRows = 192;    // most rows in one matrix task
+constexpr int kBlock = 32;         // tokens in a block of the KV cache
+constexpr int kMaxHeadDim = 256;   // these two size the attention kernel's stack arrays
+constexpr int kMaxQueries = 64;
+
+enum class Format { kFloat32, kBf16, kInt8, kInt4 };
+enum class Source { kFloat32, kBf16, kFloat16 };
+
+// What happens to a product on its way out. The gated ones read a strip as 32 gates, then 32 values.
+enum class Epilogue { kStore, kAdd, kSiluGate, kGeluGate };
+
+struct Norm {
+  const float* gain;  // null for no normalisation
+  float epsilon;
+};
+
+struct StripTask {
+  Format format;
+  const char* weights;  // the strip's first panel
+  size_t panel_bytes;
+  int inputs;
+  const char* activations;  // as `prepare` wrote them
+  size_t activation_stride;
+  int rows;
+  const float* bias;  // or null
+  Epilogue epilogue;
+  float* out;
+  size_t out_stride;
+};
+
+// One KV head of one layer. Within a block lie keys, values, then a scale for each of them.
+struct HeadCache {
+  char* base;
+  size_t block_stride;
+  const int32_t* blocks;
+  bool quantised;  // int16, or else float32
+  int head_dim;
+};
+
+// Turns a head's raw projection into a query or a key.
+struct Rotary {
+  Norm norm;
+  const float* angles;  // for each row, `pairs` cosines and then `pairs` sines
+  int pairs;
+};
+
+// The query heads that share one KV head, over a run of one sequence's tokens.
+struct AttentionTask {
+  HeadCache cache;
+  Rotary rotary;
+  const float* queries;
+  size_t query_stride;
+  int position, tokens, heads;
+  int window;  // positions that a query sees, its own included
+  float scale;
+  float* out;
+  size_t out_stride;
+};
+
+struct Kernels {
+  void (*pack)(Format, Source, const char* rows, int count, int inputs, char* panel);
+  void (*unpack)(Format, const char* panel, int lane, int inputs, float* out);
+  void (*normalise)(const float* row, int width, Norm, float* out);
+  void (*prepare)(Format, const float* row, int inputs, char* out);
+  void (*multiply_strip)(const StripTask&);
+  void (*remember)(const HeadCache&, Rotary, int position, const float* key, const float* value);
+  void (*attend)(const AttentionTask&);
+  // These take a multiple of kPanel values.
+  float (*maximum)(const float* values, int count);
+  float (*exponentiate)(const float* values, int count, float peak, float scale, float* out);
+  float (*mass_from)(const float* values, int count, float threshold);
+  float (*count_from)(const float* values, int count, float threshold);
+};
+
+// Static, so that the linker cannot hand baseline code a copy that was built for AVX-512.
+static constexpr int ceil_div(int n, int unit) { return (n + unit - 1) / unit; }
+static constexpr int round_up(int n, int unit) { return ceil_div(n, unit) * unit; }
+
+// The integer formats put a line of scales before the weights that it belongs to.
+static constexpr size_t panel_bytes(Format format, int inputs) {
+  const size_t padded = round_up(inputs, kStrip);
+  switch (format) {
+    case Format::kFloat32: return padded * kLine;
+    case Format::kBf16: return padded / 2 * kLine;
+    case Format::kInt8: return (padded / 4 + ceil_div(inputs, kGroup)) * kLine;
+    default: return (padded / 8 + padded / (2 * kNibbleGroup)) * kLine;
+  }
+}
+
+// An odd number of lines, so that the rows of a tile fall into different cache sets.
+static constexpr size_t prepared_bytes(Format format, int inputs) {
+  const int padded = round_up(inputs, kStrip);
+  const bool floating = format == Format::kFloat32 || format == Format::kBf16;
+  const int bytes = floating ? 4 * padded : padded + 8 * (padded / kNibbleGroup);
+  return (ceil_div(bytes, kLine) | 1) * size_t{kLine};
+}
+
+static constexpr size_t head_block_bytes(int head_dim, bool quantised) {
+  return 2 * kBlock * (round_up(head_dim, 2 * kPanel) * (quantised ? 2 : 4) + sizeof(float));
+}
+
+}  // namespace chairlift

@@ -1,0 +1,27 @@
+// The kernels, written once. Each file in isa/ includes this inside a namespace of its own, after
+// it has defined:
+//
+//   Floats, Ints      one register of float32 or int32 lanes
+//   kAccumulators     registers that a tile may fill with sums; kByteAccumulators for int8 and int4
+//   fused             a * b + c
+//   dot_shorts        adds two int16 products to each lane
+//   dot_bytes         adds four int8 products; activations arrive with kByteBias added
+//   dot_nibbles       the same for weights of 0 to 15, in any form that nibble_total turns to int32
+//   dot_bf16          only where CHAIRLIFT_DOT_BF16 is defined
+//
+// Nothing here calls the standard library: its inline functions are shared between object files,
+// and baseline code could end up with this instruction set's copy.
+
+// clang-format off
+#include "vector.h"
+#include "tile.h"
+#include "activations.h"
+#include "weights.h"
+#include "matmul.h"
+#include "logits.h"
+#include "attention.h"
+// clang-format on
+
+extern const Kernels kKernels;
+const Kernels kKernels = {pack,   unpack,  normalise,    prepare,   multiply_strip, remember,
+                          attend, maximum, exponentiate, mass_from, count_from};

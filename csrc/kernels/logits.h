@@ -1,0 +1,28 @@
+// The passes over a row of scores that softmax and sampling are made of.
+
+float maximum(const float* values, int count) {
+  return max_of(count, [&](int i) { return load<Floats>(values + i); });
+}
+
+// Writes exp((value - peak) * scale), and returns the sum.
+float exponentiate(const float* values, int count, float peak, float scale, float* out) {
+  const float gain = scale * kLog2E;
+  return sum_of(count, [&](int i) {
+    const Floats weight = power_of_two((load<Floats>(values + i) - peak) * gain);
+    store(out + i, weight);
+    return weight;
+  });
+}
+
+float mass_from(const float* values, int count, float threshold) {
+  return sum_of(count, [&](int i) {
+    const Floats x = load<Floats>(values + i);
+    return Floats(Ints(x) & (x >= threshold));
+  });
+}
+
+float count_from(const float* values, int count, float threshold) {
+  return sum_of(count, [&](int i) {
+    return Floats(Ints(splat(1.f)) & (load<Floats>(values + i) >= threshold));
+  });
+}

@@ -1,0 +1,66 @@
+// Zeroed memory straight from the system: it costs nothing until touched, and all of it goes back.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <new>
+#include <utility>
+
+namespace chairlift {
+
+class Pages {
+ public:
+  Pages() = default;
+
+  // Sanitizers watch only the heap, so under them the memory comes from there.
+  explicit Pages(size_t bytes) : size_(bytes) {
+    if (bytes == 0) return;
+#ifdef __SANITIZE_ADDRESS__
+    data_ = mapping_ = new char[bytes]();
+#else
+    void* mapping = mmap(nullptr, bytes + kHuge, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (mapping == MAP_FAILED) throw std::bad_alloc();
+    mapping_ = static_cast<char*>(mapping);
+    data_ = mapping_ + (-reinterpret_cast<uintptr_t>(mapping) & (kHuge - 1));
+#ifdef MADV_HUGEPAGE
+    madvise(data_, bytes, MADV_HUGEPAGE);
+#endif
+#endif
+  }
+
+  Pages(Pages&& other) noexcept { *this = std::move(other); }
+
+  Pages& operator=(Pages&& other) noexcept {
+    std::swap(mapping_, other.mapping_);
+    std::swap(data_, other.data_);
+    std::swap(size_, other.size_);
+    return *this;
+  }
+
+  ~Pages() {
+#ifdef __SANITIZE_ADDRESS__
+    delete[] mapping_;
+#else
+    if (mapping_) munmap(mapping_, size_ + kHuge);
+#endif
+  }
+
+  char* data() const { return data_; }
+  size_t size() const { return size_; }
+
+  // Makes room for `bytes`, dropping the contents if it has to grow.
+  void reserve(size_t bytes) {
+    if (bytes > size_) *this = Pages(bytes);
+  }
+
+ private:
+  static constexpr size_t kHuge = size_t{2} << 20;
+  char* mapping_ = nullptr;
+  char* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+}  // namespace chairlift

@@ -1,0 +1,1 @@
+"""The fast backend: Python records the model once, and C++ replays it at every step."""

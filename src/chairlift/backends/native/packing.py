@@ -1,0 +1,89 @@
+"""Turns a checkpoint's tensors into the kernels' matrices, a slab at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import chairlift._native as native
+import numpy as np
+from numpy.typing import NDArray
+
+from chairlift.models.tensors import Tensor
+from chairlift.models.weights import LayerWeights, Projection
+
+_HALF_STRIP = native.STRIP // 2
+_PANEL = 16
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Projections of one input, to be multiplied as one matrix.
+
+    Gated stacks alternate 32 gates with their 32 values, so that one task can combine them.
+    """
+
+    parts: tuple[Projection, ...]
+    precision: str
+    gated: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        unit = _HALF_STRIP if self.gated else 1
+        outputs = sum(-(-len(part.weight) // unit) * unit for part in self.parts)
+        return outputs, self.parts[0].weight.shape[1]
+
+    @property
+    def bytes(self) -> int:
+        return native.Matrix.bytes(native.Format[self.precision], *self.shape)
+
+    @property
+    def bias(self) -> list[float]:
+        biases = [part.bias for part in self.parts if part.bias is not None]
+        join = _interleave if self.gated else np.concatenate
+        return join(biases).tolist() if biases else []
+
+    def pack(self, device: Any, arena: Any) -> Any:
+        matrix = native.Matrix(device, arena, native.Format[self.precision], *self.shape)
+        first = 0
+        for rows in self._slabs():
+            source = native.Source[rows.dtype.name]
+            matrix.fill(source, np.ascontiguousarray(rows).view(np.uint8), first)
+            first += len(rows)
+        return matrix
+
+    def _slabs(self) -> Iterator[NDArray[Any]]:
+        tensors = [part.weight for part in self.parts]
+        if self.gated:
+            for slab in tensors[0].slabs():
+                yield _interleave(_alike([tensor.rows(*slab) for tensor in tensors]))
+        elif any(len(tensor) % _PANEL for tensor in tensors[:-1]):  # parts share a panel
+            yield np.concatenate([tensor.read() for tensor in tensors])
+        else:
+            yield from (tensor.rows(*slab) for tensor in tensors for slab in tensor.slabs())
+
+
+def table_stack(table: Tensor, precision: str) -> Stack:
+    """Errors in the embedding and the head reach the logits undiluted, so neither is int4."""
+    return Stack((Projection(table, None),), "int8" if precision == "int4" else precision)
+
+
+def layer_stacks(layer: LayerWeights, precision: str) -> tuple[Stack, Stack, Stack, Stack]:
+    return (
+        Stack((layer.query, layer.key, layer.value), precision),
+        Stack((layer.attention_out,), precision),
+        Stack((layer.gate, layer.up), precision, gated=True),
+        Stack((layer.down,), precision),
+    )
+
+
+def _alike(arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    mixed = len({array.dtype for array in arrays}) > 1
+    return [array.astype(np.float32) for array in arrays] if mixed else arrays
+
+
+def _interleave(pair: list[NDArray[Any]]) -> NDArray[Any]:
+    rest = pair[0].shape[1:]
+    if missing := -len(pair[0]) % _HALF_STRIP:
+        pair = [np.concatenate([part, np.zeros((missing, *rest), part.dtype)]) for part in pair]
+    runs = [part.reshape(-1, _HALF_STRIP, *rest) for part in pair]
+    return np.stack(runs, axis=1).reshape(-1, *rest)

@@ -1,0 +1,1 @@
+"""The same model in plain NumPy, written to be read."""

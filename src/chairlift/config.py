@@ -1,0 +1,128 @@
+"""Engine options. Each is defined once, and is a keyword, a flag and an environment variable."""
+
+import difflib
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+from chairlift.errors import OptionError, brief
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+BLOCK = 32  # tokens in a block of the KV cache
+
+_SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What an option accepts."""
+
+    help: str
+    kind: type = int
+    choices: tuple[str, ...] = ()
+    least: float = 1
+    most: float = 2**29
+
+    def parse(self, name: str, value: Any) -> Any:
+        """Checks a Python value, or the text of a flag or an environment variable."""
+        text = value.strip().lower() if isinstance(value, str) else None
+        if self.choices:
+            if text in self.choices:
+                return text
+            expected = f"one of {', '.join(self.choices)}"
+        elif self.kind is bool:
+            if isinstance(value, bool) or text in _SWITCH:
+                return _SWITCH.get(text or "", value)
+            expected = "on or off"
+        elif self.kind is Path:
+            if isinstance(value, str | os.PathLike):
+                return Path(value).expanduser()
+            expected = "a path"
+        else:
+            if self.least <= (number := self._number(value)) <= self.most:
+                return number
+            noun = "a whole number" if self.kind is int else "a number"
+            expected = f"{noun} from {self.least:,} to {self.most:,}"
+        raise OptionError(f"{name} must be {expected}, not {brief(value)}")
+
+    def _number(self, value: Any) -> float:
+        wanted = Integral if self.kind is int else Real
+        if isinstance(value, bool) or not isinstance(value, str | wanted):
+            return math.nan
+        try:
+            return self.kind(value)
+        except (ValueError, OverflowError):
+            return math.nan
+
+
+def _option(default: Any, help: str, **spec: Any) -> Any:
+    return field(default=default, metadata={"spec": Spec(help, **spec)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    weights: str = _option(
+        "auto",
+        "precision of the weights; auto keeps the checkpoint's",
+        choices=("auto", "float32", "bf16", "int8", "int4"),
+    )
+    backend: str = _option("native", "what runs the model", choices=("native", "reference"))
+    isa: str = _option(
+        "auto", "vector instructions", choices=("auto", "avx512", "avx2", "neon", "portable")
+    )
+    threads: int | None = _option(None, "compute threads (default: usable cores)", most=1024)
+    slots: int = _option(32, "most requests running at once", most=4096)
+    max_model_len: int | None = _option(
+        None, "most tokens in a prompt plus its output (default: the model's)", least=2, most=2**24
+    )
+    kv_cache_tokens: int | None = _option(
+        None, "size of the shared KV pool (default: up to half of the free memory)"
+    )
+    prefix_cache: bool = _option(True, "reuse the KV of prefixes seen before", kind=bool)
+    prefix_cache_tokens: int = _option(
+        32768, "most tokens kept cached for no running request", least=0
+    )
+    policy: str = _option(
+        "continuous", "batching policy", choices=("continuous", "interleaved", "static")
+    )
+    prefill_budget: int | None = _option(
+        None, "most prompt tokens in a step (default: 256, or what the gap allows)", most=65536
+    )
+    max_gap_ms: float | None = _option(
+        None, "target for the gap between a stream's tokens; 0 for none", kind=float, least=0
+    )
+    preemption: str = _option(
+        "auto", "how a request gives up its KV", choices=("auto", "recompute", "swap")
+    )
+    swap_space_mb: int = _option(4096, "most MiB in the scratch file for swapped KV", least=0)
+    speculate: str = _option(
+        "auto", "verify guessed tokens with spare compute", choices=("auto", "off")
+    )
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if value is not None or option.default is not None:
+                object.__setattr__(self, option.name, SPECS[option.name].parse(option.name, value))
+        if self.max_gap_ms and self.policy != "continuous":
+            raise OptionError(f"max_gap_ms needs the continuous policy, not {self.policy}")
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any]) -> "EngineOptions":
+        """Takes each option from `given`, else from the environment, else its default."""
+        for name in given.keys() - SPECS.keys():
+            hint = difflib.get_close_matches(name, SPECS, n=1)
+            remedy = f"did you mean {hint[0]}?" if hint else f"use one of {', '.join(SPECS)}"
+            raise OptionError(f"there is no option {brief(name)}: {remedy}")
+        values = {name: value for name, value in given.items() if value is not None}
+        for name in SPECS.keys() - values.keys():
+            if text := os.environ.get(variable := f"CHAIRLIFT_{name.upper()}"):
+                values[name] = SPECS[name].parse(variable, text)
+        return cls(**values)
+
+
+SPECS: dict[str, Spec] = {option.name: option.metadata["spec"] for option in fields(EngineOptions)}

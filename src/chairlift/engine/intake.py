@@ -1,0 +1,94 @@
+"""From a caller's prompt to a job. Every check is made here, on the caller's own thread."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+from chairlift.engine.job import Job
+from chairlift.errors import RequestError, brief
+from chairlift.models.model import Model
+from chairlift.request import Prompt, SamplingParams
+
+MAX_CHARACTERS_PER_TOKEN = 32  # real text has about four
+_TOO_LONG = "context_length_exceeded"
+
+
+class Intake:
+    def __init__(self, model: Model, max_model_len: int) -> None:
+        self.model = model
+        self.max_model_len = max_model_len
+
+    def job(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> Job:
+        params = self._complete(params)
+        tokens = self.tokens(prompt, variables or {})
+        if not tokens:
+            raise RequestError("the prompt is empty", param="prompt")
+        if len(tokens) + (params.max_tokens != 0) > self.max_model_len:
+            raise self._too_long(f"{len(tokens)} tokens")
+        wanted = self.max_model_len if params.max_tokens is None else params.max_tokens
+        eos = frozenset() if params.ignore_eos else self.model.eos_ids
+        limit = min(len(tokens) + wanted, self.max_model_len)
+        return Job(tokens, params, limit, eos | frozenset(params.stop_token_ids))
+
+    def tokens(self, prompt: Any, variables: Mapping[str, Any]) -> list[int]:
+        if isinstance(prompt, str):
+            return self.encode(prompt, add_special_tokens=True) if prompt else []
+        if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | Mapping):
+            raise RequestError(
+                f"a prompt is text, token ids or a list of messages, not {brief(prompt)}",
+                param="prompt",
+            )
+        items = list(prompt)
+        if items and isinstance(items[0], Mapping):
+            return self.encode(self.model.template.render(items, variables), False)
+        if len(items) > self.max_model_len:
+            raise self._too_long(f"{len(items)} tokens")
+        return self.checked_ids(items, "prompt")
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) > max(MAX_CHARACTERS_PER_TOKEN * self.max_model_len, 2**18):
+            raise self._too_long(f"{len(text)} characters")
+        tokens = self.model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return self.checked_ids(tokens, "prompt")
+
+    def checked_ids(self, tokens: Iterable[Any], param: str) -> list[int]:
+        size, ids = self.model.spec.vocabulary, list(tokens)
+        for token in ids:
+            whole = type(token) is int or (isinstance(token, Integral) and token is not bool(token))
+            if not whole or not 0 <= token < size:
+                raise RequestError(
+                    f"{param} has the token id {brief(token)}, and this model's ids are the whole "
+                    f"numbers from 0 to {size - 1}",
+                    param=param,
+                )
+        return list(map(int, ids))
+
+    def _complete(self, params: SamplingParams | None) -> SamplingParams:
+        if params is None:
+            params = SamplingParams()
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"params must be a SamplingParams, not {brief(params)}")
+        self.checked_ids(params.logit_bias, "logit_bias")
+        self.checked_ids(params.stop_token_ids, "stop_token_ids")
+        defaults = self.model.sampling_defaults.items()
+        unset = {name: value for name, value in defaults if getattr(params, name) is None}
+        temperature = unset.get("temperature", params.temperature)
+        if 0 < temperature < 1e-5:  # no different from greedy, and its inverse may overflow
+            unset["temperature"] = 0.0
+        return replace(params, **unset)
+
+    def _too_long(self, size: str) -> RequestError:
+        limit = self.max_model_len
+        cause = "" if limit == self.model.spec.context else " (set by max_model_len or the KV pool)"
+        return RequestError(
+            f"the prompt is too long: it has {size}, and the context holds {limit} tokens of "
+            f"prompt and output together{cause}",
+            param="prompt",
+            code=_TOO_LONG,
+        )

@@ -1,0 +1,185 @@
+"""The blocking interface."""
+
+import os
+import weakref
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from contextlib import closing
+from itertools import repeat
+from numbers import Integral
+from queue import SimpleQueue
+from typing import Any, Self
+
+from chairlift.config import DEFAULT_MODEL, EngineOptions
+from chairlift.engine.engine import Engine
+from chairlift.engine.job import Job, Update
+from chairlift.engine.stats import Stats
+from chairlift.errors import RequestError, brief
+from chairlift.models.model import load_model
+from chairlift.request import Conversation, Delta, Prompt, Result, SamplingParams
+
+Params = SamplingParams | Iterable[SamplingParams] | None
+
+
+class Front:
+    """What the blocking and the asyncio interface share: an engine, and its lifetime."""
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
+        resolved = EngineOptions.resolve(options)
+        self._engine = Engine(load_model(model), resolved)
+        self._finalizer = weakref.finalize(self, self._engine.close)
+
+    @property
+    def stats(self) -> Stats:
+        return self._engine.stats
+
+    def close(self) -> None:
+        """Gives memory and threads back. Requests still running end with an error."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class LLM(Front):
+    """A model behind a continuous-batching scheduler. Calls from several threads share steps."""
+
+    def generate(self, prompts: Iterable[Prompt] | Prompt, params: Params = None) -> list[Result]:
+        """Results in input order. Every prompt is checked before any is run."""
+        return self._run_all(prompts, params, {})
+
+    def chat(
+        self,
+        conversations: Iterable[Conversation] | Conversation,
+        params: Params = None,
+        **template_variables: Any,
+    ) -> list[Result]:
+        """Like `generate`, with variables for the chat template. A text is a user's message."""
+        listed = [as_conversation(item) for item in _each_prompt(conversations)]
+        return self._run_all(listed, params, template_variables)
+
+    def as_completed(self, prompts: Iterable[Prompt], params: Params = None) -> Iterator[Result]:
+        """Results as they finish. It reads only a little ahead, and a bad prompt fails alone."""
+        with closing(Session(self._engine)) as session:
+            try:
+                for index, (prompt, own) in enumerate(_paired(_each_prompt(prompts), params)):
+                    try:
+                        session.submit([self._job(index, prompt, own, {})])
+                    except RequestError as error:
+                        yield Result(index=index, error=str(error))
+                    yield from session.results(keep=2 * self._engine.options.slots)
+            except Exception:  # from the caller's iterable: what has begun is not thrown away
+                yield from session.results()
+                raise
+            yield from session.results()
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Delta]:
+        """Text as it is made. Dropping the iterator aborts the request."""
+        job = self._job(0, prompt, params, {})
+        job.streaming = True
+        return self._deltas(job)
+
+    def _deltas(self, job: Job) -> Generator[Delta, None, None]:
+        with closing(Session(self._engine)) as session:
+            session.submit([job])
+            yield from (update.delta for update in session.updates() if update.delta)
+        if job.failure:
+            raise job.failure
+
+    def _run_all(self, prompts: Any, params: Params, variables: dict[str, Any]) -> list[Result]:
+        return sorted(self._finishing(prompts, params, variables), key=lambda result: result.index)
+
+    def _finishing(self, prompts: Any, params: Params, variables: dict[str, Any]) -> list[Result]:
+        jobs = []
+        for index, (prompt, own) in enumerate(_paired(list(_each_prompt(prompts)), params)):
+            try:
+                jobs.append(self._job(index, prompt, own, variables))
+            except RequestError as error:
+                error.index, error.args = index, (f"prompt {index}: {error}",)
+                raise
+        with closing(Session(self._engine)) as session:
+            session.submit(jobs)
+            return list(session.results())
+
+    def _job(self, index: int, prompt: Prompt, params: Any, variables: dict[str, Any]) -> Job:
+        job = self._engine.intake.job(prompt, params, variables)
+        job.index = index
+        return job
+
+
+class Session:
+    """One caller's jobs. Closing it aborts those that are left."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._mail: SimpleQueue[list[Update]] = SimpleQueue()
+        self._open: set[Job] = set()
+
+    def submit(self, jobs: list[Job]) -> None:
+        self._engine.submit(jobs, self._mail.put)
+        self._open.update(jobs)
+
+    def updates(self, keep: int = 0) -> Iterator[Update]:
+        """All that have come, waiting for more while over `keep` jobs are open."""
+        while len(self._open) > keep or not self._mail.empty():
+            for update in self._mail.get():
+                if update.result:
+                    self._open.discard(update.job)
+                yield update
+
+    def results(self, keep: int = 0) -> Iterator[Result]:
+        for job, _, result in self.updates(keep):
+            if job.failure and job.failure is self._engine.failure:
+                raise job.failure
+            if result:
+                yield result
+
+    def close(self) -> None:
+        self._engine.abort(self._open)
+
+
+def as_conversation(prompt: Any) -> Any:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) and prompt else prompt
+
+
+def batch_generate(
+    model: str | os.PathLike[str],
+    prompts: Iterable[Prompt],
+    *,
+    batch_size: int = 5,
+    max_seq_len: int = 512,
+    prefill_step: int = 128,
+) -> list[tuple[int, str]]:
+    """The textbook loop: greedy and interleaved. Gives (prompt index, text) in finishing order."""
+    options = {"slots": batch_size, "max_model_len": max_seq_len, "prefill_budget": prefill_step}
+    with LLM(model, policy="interleaved", speculate="off", max_gap_ms=0, **options) as llm:
+        results = llm._finishing(prompts, SamplingParams(temperature=0), {})
+    return [(result.index, result.text) for result in results]
+
+
+def _each_prompt(prompts: Any) -> Iterable[Any]:
+    """One prompt given bare counts as a list of one."""
+    if isinstance(prompts, str):
+        return [prompts]
+    if not isinstance(prompts, Iterable) or isinstance(prompts, bytes | Mapping):
+        raise RequestError(f"prompts must be a list, not {brief(prompts)}")
+    if isinstance(prompts, list | tuple) and prompts:
+        ids = all(isinstance(item, Integral) for item in prompts)
+        if ids or all(isinstance(item, Mapping) for item in prompts):
+            return [prompts]
+    return prompts
+
+
+def _paired(prompts: Iterable[Any], params: Any) -> Iterator[tuple[Any, Any]]:
+    if not isinstance(params, Iterable) or isinstance(params, str | Mapping):
+        yield from zip(prompts, repeat(params))
+        return
+    if isinstance(prompts, Sized) and isinstance(params, Sized) and len(prompts) != len(params):
+        raise RequestError(f"there are {len(prompts)} prompts but {len(params)} SamplingParams")
+    rest = iter(params)
+    for index, prompt in enumerate(prompts):
+        if (own := next(rest, rest)) is rest:
+            raise RequestError(f"there are no SamplingParams for prompt {index}", index=index)
+        yield prompt, own

@@ -1,0 +1,45 @@
+"""The whole idea in one method: plan, execute, commit. Real runs and simulations share it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from chairlift.backends.base import Backend
+from chairlift.scheduling.plan import Plan, Progress
+from chairlift.scheduling.scheduler import Scheduler
+
+
+class Step(NamedTuple):
+    """A finished step, for whoever watches."""
+
+    start: float
+    end: float
+    plan: Plan
+    progress: list[Progress]
+    waiting: int
+    kv_usage: float
+
+
+class Stepper:
+    def __init__(self, scheduler: Scheduler, backend: Backend, clock: Callable[[], float]) -> None:
+        self.scheduler = scheduler
+        self.backend = backend
+        self.clock = clock
+        self.observers: list[Callable[[Step], None]] = []
+        self._previous_end: float | None = None
+
+    def step(self) -> Step:
+        scheduler, now = self.scheduler, self.clock()
+        # The time between two busy steps is part of a stream's gap, so it counts as the step's.
+        start = self._previous_end if scheduler.running and self._previous_end else now
+
+        plan = scheduler.plan(now)
+        outcome = self.backend.execute(plan)
+        end = self._previous_end = self.clock()
+        outcome.seconds = end - start - outcome.move_seconds
+        kv_usage = scheduler.pool.used / scheduler.pool.size
+        progress = scheduler.commit(plan, outcome)
+
+        step = Step(start, end, plan, progress, len(scheduler.waiting), kv_usage)
+        for observer in self.observers:
+            observer(step)
+        return step

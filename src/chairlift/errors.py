@@ -1,0 +1,45 @@
+"""The errors that a user can cause or has to know about. Each message is one line."""
+
+import reprlib
+
+
+class ChairliftError(Exception):
+    """The base of every error below."""
+
+
+class OptionError(ChairliftError, ValueError):
+    """An option or an input file cannot be used."""
+
+
+class ModelError(ChairliftError):
+    """The model cannot be found, read or run here."""
+
+
+class EngineError(ChairliftError, RuntimeError):
+    """The engine has closed or failed."""
+
+
+class RequestError(ChairliftError, ValueError):
+    """One request is at fault. `index` is its place among the prompts, `param` the field."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        index: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+        self.index = index
+
+
+def brief(value: object) -> str:
+    """A value as a message may quote it: short, on one line and safe to print."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "a huge number"
+    shortener = reprlib.Repr()
+    shortener.maxstring = 80
+    return shortener.repr(value)

@@ -1,0 +1,75 @@
+"""How many cores and how much memory this process may really use."""
+
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path("/")
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _number(text: str) -> int | None:
+    return int(text) if text.strip().isdigit() else None
+
+
+def _table(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _read(path).splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, in v2 and v1: a limit on any of them binds."""
+    mount = root / "sys/fs/cgroup"
+    own = {mount: "", mount / controller: ""}
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own[mount / controller if controllers else mount] = path.strip("/")
+    for base, path in own.items():
+        yield from (base / part for part in (Path(path), *Path(path).parents))
+
+
+def _cpu_quotas(root: Path) -> Iterator[int]:
+    for group in _cgroups(root, "cpu"):
+        words = _read(group / "cpu.max").split()
+        words = words or [_read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        quota, period = _number(words[0]), _number(words[-1])
+        if quota and period:
+            yield max(1, quota // period)  # a throttled thread holds up the others, so round down
+
+
+def usable_cores(root: Path = ROOT) -> int:
+    """Physical cores within the affinity mask and the cgroup quota."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = {_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)}
+    return min([len(cores), *_cpu_quotas(root)])
+
+
+def available_memory(root: Path = ROOT) -> int:
+    """Bytes that can be taken without swapping or passing a cgroup limit."""
+    kib = _table(root / "proc/meminfo").get("MemAvailable")
+    free = [kib * 1024 if kib else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for group in _cgroups(root, "memory"):
+        limit = _number(_read(group / "memory.max") or _read(group / "memory.limit_in_bytes"))
+        used = _number(_read(group / "memory.current") or _read(group / "memory.usage_in_bytes"))
+        if limit:
+            stat = _table(group / "memory.stat")
+            reclaimable = stat.get("active_file", 0) + stat.get("inactive_file", 0)
+            free.append(limit - max((used or 0) - reclaimable, 0))
+    return max(min(free), 0)
+
+
+def processor() -> str:
+    for line in _read(ROOT / "proc/cpuinfo").splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

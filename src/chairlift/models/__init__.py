@@ -1,0 +1,1 @@
+"""Finding and reading a checkpoint, and describing its decoder."""

@@ -1,0 +1,109 @@
+"""Finds a model's files: in a folder, in the local cache or on the hub."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from chairlift.errors import ModelError, brief
+
+INDEX = "model.safetensors.index.json"
+WHOLE = "model.safetensors"
+_OPTIONAL = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    INDEX,
+)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except FileNotFoundError:
+        raise ModelError(f"{path.parent} has no {path.name}") from None
+    except (OSError, UnicodeError) as error:
+        raise ModelError(f"{path} cannot be read: {error}") from None
+
+
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} must hold a JSON object")
+    return content
+
+
+def weight_files(folder: Path) -> list[str]:
+    """By the index and not by a glob, since a folder may hold a second copy of the weights."""
+    if (folder / WHOLE).exists() or not (folder / INDEX).exists():
+        return [WHOLE]
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict) or any(Path(str(n)).name != n for n in shards.values()):
+        raise ModelError(f"{folder / INDEX} must map each tensor to a file in the same folder")
+    return sorted(set(shards.values()))
+
+
+class Source:
+    """A folder or a hub id. The config comes first, so a model we cannot run is not downloaded."""
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise ModelError(f"a model is a hub id or a folder, not {brief(model)}")
+        self.name = os.fspath(model)
+        self.folder = Path(model).expanduser()
+        self._remote = False
+        if self.folder.is_file():
+            raise ModelError(f"{self.name} is a file: give the folder that holds config.json")
+        if self.folder.is_dir():
+            return
+        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
+            raise ModelError(f"there is no folder {brief(self.name)}, and it is not a hub id")
+        if cached := self._cached():
+            self.folder = cached
+        else:
+            self._remote = True
+            self.folder = self._download("config.json").parent
+
+    def fetch_rest(self) -> None:
+        """File by file, since listing a repository fails behind some mirrors."""
+        if not self._remote:
+            return
+        self._download("tokenizer.json")
+        for name in _OPTIONAL:
+            self._download(name, optional=True)
+        for name in weight_files(self.folder):
+            self._download(name)
+
+    def _cached(self) -> Path | None:
+        """The cached snapshot if it is complete. It is then used without touching the network."""
+        from huggingface_hub import try_to_load_from_cache
+
+        config = try_to_load_from_cache(self.name, "config.json")
+        if not isinstance(config, str):
+            return None
+        folder = Path(config).parent
+        needed = ["tokenizer.json", "tokenizer_config.json", *weight_files(folder)]
+        settled = try_to_load_from_cache(self.name, "generation_config.json") is not None
+        return folder if settled and all((folder / name).exists() for name in needed) else None
+
+    def _download(self, name: str, optional: bool = False) -> Path:
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, name))
+        except Exception as error:  # which of many depends on the version and the mirror
+            if optional and isinstance(error, errors.EntryNotFoundError):
+                return self.folder / name
+            cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            raise ModelError(
+                f"{self.name} is not a folder, and its {name} could not be downloaded: check the "
+                f"name, the network and, for a gated model, HF_TOKEN ({cause[:200]})"
+            ) from None

@@ -1,0 +1,81 @@
+"""Everything that a checkpoint says, short of reading its matrices."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from chairlift.errors import ModelError, RequestError
+from chairlift.models.folder import Source, read_json, read_text
+from chairlift.models.spec import DecoderSpec, describe
+from chairlift.models.weights import Weights, find_weights
+from chairlift.request import SamplingParams
+from chairlift.text.chat import ChatTemplate
+from chairlift.text.tokenizer import Tokenizer
+
+_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    spec: DecoderSpec
+    weights: Weights
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    eos_ids: frozenset[int]
+    sampling_defaults: dict[str, Any]
+
+
+def load_model(model: str | os.PathLike[str], chat_template: str | None = None) -> Model:
+    source = Source(model)
+    folder = source.folder
+    config = read_json(folder / "config.json")
+    spec = describe(config)
+    source.fetch_rest()
+    weights = find_weights(folder, spec)
+    tokenizer = Tokenizer(read_text(folder / "tokenizer.json"))
+    generation = read_json(folder / "generation_config.json", optional=True)
+    settings = read_json(folder / "tokenizer_config.json", optional=True)
+    special = _special_tokens(read_json(folder / "special_tokens_map.json", optional=True))
+    special |= _special_tokens(settings)
+    sources = {"default": chat_template} if chat_template else _templates(folder, settings)
+
+    eos = [tokenizer.token_id(special["eos_token"])] if "eos_token" in special else []
+    for part in (generation, config, config.get("text_config") or {}):
+        eos += ids if isinstance(ids := part.get("eos_token_id"), list) else [ids]
+    eos_ids = frozenset(i for i in eos if isinstance(i, int) and 0 <= i < spec.vocabulary)
+    template = ChatTemplate(sources, special)
+    return Model(source.name, spec, weights, tokenizer, template, eos_ids, _defaults(generation))
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    named = {key: value for key, value in settings.items() if key.endswith("_token")}
+    texts = {key: v.get("content") if isinstance(v, dict) else v for key, v in named.items()}
+    return {key: text for key, text in texts.items() if isinstance(text, str)}
+
+
+def _templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    if (folder / "chat_template.jinja").exists():
+        others = (folder / "additional_chat_templates").glob("*.jinja")
+        named = {path.stem: read_text(path) for path in others}
+        return named | {"default": read_text(folder / "chat_template.jinja")}
+    found = settings.get("chat_template")
+    found = found or read_json(folder / "chat_template.json", optional=True).get("chat_template")
+    if isinstance(found, str):
+        return {"default": found}
+    try:
+        return {entry["name"]: entry["template"] for entry in found or []}
+    except (KeyError, TypeError):
+        raise ModelError("chat_template must be text, or a list of names and templates") from None
+
+
+def _defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    stated = {key: generation[key] for key in _NEUTRAL if generation.get(key) is not None}
+    if generation.get("do_sample") is False:
+        stated["temperature"] = 0.0
+    try:
+        SamplingParams(**stated)
+    except RequestError as error:
+        raise ModelError(f"in generation_config.json, {error}") from None
+    return _NEUTRAL | stated

@@ -1,0 +1,1 @@
+"""What runs in each step. No tensors, no I/O and no clock."""

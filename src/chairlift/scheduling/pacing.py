@@ -1,0 +1,55 @@
+"""How much fits into a step: the prefill budget, and the target for the gap between tokens."""
+
+from bisect import bisect_right
+
+from chairlift.scheduling.cost import CostModel, Shape
+from chairlift.scheduling.sequence import Sequence
+
+THROUGHPUT_BUDGET = 256  # larger steps are no faster on a CPU, and newcomers wait longer
+LONE_DECODE = Shape().plus(0, 1, 1)
+
+_AIM = 0.93  # of the target, which leaves room for the prediction's error
+_DECODE_SHARE = 0.9  # of a step that decodes may fill before admission stops
+_FLOOR = 1.3  # a step may always take this many lone decodes, or batching would stop altogether
+
+
+class Pacer:
+    def __init__(self, cost: CostModel, budget: int | None, max_gap_ms: float | None) -> None:
+        self.cost = cost
+        self.budget = budget or THROUGHPUT_BUDGET
+        self.max_gap = (max_gap_ms or 0.0) / 1000
+
+    @property
+    def attainable(self) -> bool:
+        return not self.max_gap or self.cost.costs.predict(LONE_DECODE) <= self.max_gap
+
+    @property
+    def allowance(self) -> float:
+        """The seconds that a step may be predicted to take while someone is streaming."""
+        if not self.max_gap:
+            return float("inf")
+        return max(_AIM * self.max_gap, _FLOOR * self.cost.predict(LONE_DECODE))
+
+    def can_carry(self, sequences: list[Sequence]) -> bool:
+        """Whether all of these could decode together within the target."""
+        if not self.max_gap or len(sequences) == 1:
+            return True
+        return self.cost.predict(Shape.of_decodes(sequences)) <= _DECODE_SHARE * self.allowance
+
+    def prefill_rows(self, step: Shape, decodes: int, sequence: Sequence) -> int:
+        """How many of a sequence's pending tokens can join a step that has these decodes."""
+        most = min(sequence.pending, self.budget - (step.rows - decodes))
+        if not decodes or not self.max_gap:
+            return most
+
+        def seconds(rows: int) -> float:
+            outputs = max(sequence.computed + rows - sequence.reusable, 0)
+            return self.cost.predict(step.plus(sequence.computed, rows, min(outputs, rows)))
+
+        rows = bisect_right(range(1, most + 1), self.allowance, key=seconds)
+        return max(rows, 1 if step.rows == decodes else 0)  # prefill always advances
+
+
+def streaming_gap(cost: CostModel) -> float:
+    """A server's target in seconds when none is given: quicker than reading, yet cheap to hold."""
+    return max(0.1, 5 * cost.predict(LONE_DECODE))

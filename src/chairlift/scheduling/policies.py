@@ -1,0 +1,51 @@
+"""When a request may board, and who moves in the next step."""
+
+from chairlift.scheduling.sequence import Sequence
+
+Turn = tuple[list[Sequence], list[Sequence]]  # those that decode, and those that prefill
+
+
+class Continuous:
+    """Refills a slot as soon as it is free, and mixes decodes and prefills in one step."""
+
+    displaces = True  # whether an urgent request may take a less urgent one's place
+
+    def admits(self, running: list[Sequence], slots: int, newcomers: int) -> bool:
+        return len(running) < slots
+
+    def turn(self, decoding: list[Sequence], prefilling: list[Sequence]) -> Turn:
+        return decoding, prefilling
+
+
+class Static(Continuous):
+    """Starts a group together, and admits nobody until the last of them has ended."""
+
+    displaces = False
+
+    def admits(self, running: list[Sequence], slots: int, newcomers: int) -> bool:
+        return newcomers == len(running) < slots
+
+    def turn(self, decoding: list[Sequence], prefilling: list[Sequence]) -> Turn:
+        return ([], prefilling) if prefilling else (decoding, [])
+
+
+class Interleaved(Continuous):
+    """The textbook loop: a chunk of one prompt, then a token for every slot, in separate steps.
+
+    That one prompt needs no slot until it is ready to decode.
+    """
+
+    displaces = False
+
+    def __init__(self) -> None:
+        self._just_prefilled = False
+
+    def admits(self, running: list[Sequence], slots: int, newcomers: int) -> bool:
+        return len(running) <= slots and all(sequence.decoding for sequence in running)
+
+    def turn(self, decoding: list[Sequence], prefilling: list[Sequence]) -> Turn:
+        self._just_prefilled = bool(prefilling) and not (decoding and self._just_prefilled)
+        return ([], prefilling[:1]) if self._just_prefilled else (decoding, [])
+
+
+POLICIES = {"continuous": Continuous, "interleaved": Interleaved, "static": Static}

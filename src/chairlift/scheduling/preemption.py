@@ -1,0 +1,88 @@
+"""Who gives up KV memory when it runs out, and whether that KV is swapped or recomputed."""
+
+from typing import NamedTuple
+
+from chairlift.config import BLOCK
+from chairlift.kv.pool import BlockPool
+from chairlift.kv.table import blocks_for
+from chairlift.scheduling.cost import CostModel, Shape
+from chairlift.scheduling.plan import Move
+from chairlift.scheduling.sequence import Sequence
+
+
+class _Parked(NamedTuple):
+    first: int  # blocks before this one were shared, so they were neither lost nor written
+    computed: int
+    places: list[int]  # in the scratch file; empty when it is to be recomputed
+
+
+class Preemptor:
+    def __init__(self, method: str, pool: BlockPool, scratch: BlockPool, cost: CostModel) -> None:
+        self._method = method
+        self._pool = pool
+        self._scratch = scratch
+        self._cost = cost
+        self._parked: dict[Sequence, _Parked] = {}
+        self._lost = 1.0  # the share of parked KV that has left the prefix cache by its return
+
+    def victim(self, candidates: list[Sequence]) -> Sequence:
+        """Among the least urgent, whoever frees a block most cheaply; then the latest."""
+
+        def merit(sequence: Sequence) -> tuple[object, ...]:
+            freed = len(sequence.table.blocks) - self._shared(sequence)
+            price = min(self._prices(sequence)) / freed
+            return sequence.params.priority, -round(price, 6), sequence.rank
+
+        return max(candidates, key=merit)
+
+    def park(self, sequence: Sequence) -> Move | None:
+        """Takes a sequence's blocks away, and says which of them to save first."""
+        first = self._shared(sequence)
+        recompute, swap = self._prices(sequence)
+        blocks = sequence.table.blocks[first : blocks_for(sequence.computed)]
+        places = [self._scratch.allocate() for _ in blocks] if swap < recompute else []
+        self._parked[sequence] = _Parked(first, sequence.computed, places)
+        sequence.table.release()
+        sequence.computed = 0
+        return Move(sequence, blocks, places) if places else None
+
+    def resume(self, sequence: Sequence) -> Move | None:
+        """Says what to read back, for a sequence that has again taken what the cache had."""
+        if (parked := self._parked.get(sequence)) is None:
+            return None
+        if (own := parked.computed - parked.first * BLOCK) > 0:
+            missing = min(max(parked.computed - sequence.computed, 0), own)
+            self._lost += 0.2 * (missing / own - self._lost)
+        kept = sequence.computed // BLOCK
+        places = parked.places[kept - parked.first :] if kept >= parked.first else []
+        if not places:
+            self.forget(sequence)
+            return None
+        return Move(sequence, sequence.table.blocks[kept : kept + len(places)], places)
+
+    def restored(self, sequence: Sequence) -> None:
+        if sequence in self._parked:
+            sequence.computed = self._parked[sequence].computed
+            self.forget(sequence)
+
+    def forget(self, sequence: Sequence) -> None:
+        if parked := self._parked.pop(sequence, None):
+            self._scratch.release(parked.places)
+
+    def _shared(self, sequence: Sequence) -> int:
+        """Its leading blocks that someone else holds too."""
+        full = sequence.table.blocks[: sequence.computed // BLOCK]
+        alone = (index for index, block in enumerate(full) if self._pool.holders(block) == 1)
+        return next(alone, len(full))
+
+    def _prices(self, sequence: Sequence) -> tuple[float, float]:
+        """Expected seconds to recompute its KV, and to swap it; infinite where ruled out."""
+        start = self._shared(sequence) * BLOCK
+        blocks = blocks_for(sequence.computed - start)
+        work = Shape().plus(start, sequence.computed - start, 0)
+        costs = self._cost.costs
+        recompute = self._lost * (costs.row * work.rows + costs.pair * work.pairs)
+        swap = self._cost.move * blocks * (1 + self._lost)
+        if self._method == "recompute" or blocks > self._scratch.available:
+            return recompute, float("inf")
+        return (float("inf") if self._method == "swap" else recompute), swap

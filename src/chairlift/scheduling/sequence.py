@@ -1,0 +1,69 @@
+"""One choice of one request, as the scheduler sees it."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from chairlift.kv.table import BlockTable
+from chairlift.request import SamplingParams
+from chairlift.scheduling.lookup import Lookup
+
+
+class Guide(Protocol):
+    """A constraint on what a sequence may say next, such as a grammar."""
+
+    def forced(self, tokens: list[int]) -> list[int]:
+        """The tokens that are all but certain to follow `tokens`."""
+
+    def masks(self, tokens: list[int], draft: list[int]) -> list[bytes]:
+        """A bit for each allowed id, after `tokens` and then after each token of `draft`."""
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """There are no phases: `computed` catches up with `tokens`, and then a token is sampled."""
+
+    tokens: list[int]
+    limit: int  # the length at which it ends
+    params: SamplingParams = field(default_factory=SamplingParams)
+    stop_ids: frozenset[int] = frozenset()
+    seed: int = 0
+    request_id: int = 0
+    guide: Guide | None = None
+
+    prompt_length: int = field(init=False)
+    computed: int = 0  # tokens whose KV is in the pool
+    unscored: int = 0  # prompt logprobs still owed
+    cached: int = 0  # prompt tokens that came from the prefix cache
+    preemptions: int = 0
+    reached: int = 0  # the most that it had computed when preempted
+    rank: tuple[int, int, int] = (0, 0, 0)  # lowest goes first
+    slot: int | None = None
+    admitted_at: float | None = None
+    finish_reason: str | None = None
+    table: BlockTable = field(init=False)
+    lookup: Lookup | None = None
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+        if self.params.prompt_logprobs is not None:
+            self.unscored = self.prompt_length - 1
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def decoding(self) -> bool:
+        return self.prompt_length <= self.computed == len(self.tokens) - 1
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from a cache: those before the first whose logits it needs."""
+        return len(self.tokens) - 1 - self.unscored
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        if token in self.stop_ids:
+            self.finish_reason = "stop"
+        elif len(self.tokens) >= self.limit:
+            self.finish_reason = "length"

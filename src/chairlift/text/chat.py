@@ -1,0 +1,124 @@
+"""Chat templates, rendered as transformers renders them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from chairlift.errors import ModelError, RequestError, brief
+from chairlift.request import Conversation
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only has to parse."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _tojson(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+_ENVIRONMENT = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+)
+_ENVIRONMENT.filters["tojson"] = _tojson
+_ENVIRONMENT.globals["raise_exception"] = _raise_exception
+_ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+
+
+class ChatTemplate:
+    """`sources` maps names to templates: "default", and perhaps "tool_use"."""
+
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        self.sources = sources
+        self.special_tokens = special_tokens
+        try:
+            self._templates = {name: _ENVIRONMENT.from_string(s) for name, s in sources.items()}
+        except jinja2.TemplateSyntaxError as error:
+            raise ModelError(
+                f"the chat template has an error on line {error.lineno}: {error.message}"
+            ) from None
+
+    def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
+        name = "tool_use" if variables.get("tools") and "tool_use" in self.sources else "default"
+        if name not in self._templates:
+            raise RequestError("this model has no chat template: send raw text, or supply one")
+        messages = normalise(conversation, keep_developer="developer" in self.sources[name])
+        context = {"add_generation_prompt": True, "tools": None, "documents": None}
+        context |= {**self.special_tokens, **variables, "messages": messages}
+        try:
+            return self._templates[name].render(context)
+        except Exception as error:  # a template is a program, and can raise anything
+            raise RequestError(
+                f"the chat template refused the messages: {brief(str(error))}", param="messages"
+            ) from None
+
+
+def normalise(conversation: Conversation, keep_developer: bool = False) -> list[dict[str, Any]]:
+    """Brings OpenAI's forms of a message to the one that templates expect.
+
+    Templates drop what they do not know without a word: a list as content, or an unusual role.
+    """
+    if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
+        _refuse("messages must be a list with at least one message")
+    messages = []
+    for index, given in enumerate(conversation):
+        where = f"messages[{index}]"
+        if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
+            _refuse(f"{where} must have a role out of {', '.join(_ROLES)}")
+        message = {key: value for key, value in given.items() if value not in (None, [])}
+        if message["role"] == "developer" and not keep_developer:
+            message["role"] = "system"
+        if "content" not in message and message["role"] == "user":
+            _refuse(f"{where} has no content")
+        message["content"] = _text(message.get("content", ""), where)
+        if "tool_calls" in message:
+            message["tool_calls"] = _calls(message["tool_calls"], where)
+        messages.append(message)
+    return messages
+
+
+def _text(content: Any, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        _refuse(f"{where}.content must be text or a list of text parts")
+    for part in content:
+        if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+            kind = part.get("type") if isinstance(part, Mapping) else part
+            _refuse(f"{where}.content has a part of type {brief(kind)}, and only text is supported")
+    return "\n".join(part["text"] for part in content)
+
+
+def _calls(calls: Any, where: str) -> list[dict[str, Any]]:
+    """Templates encode the arguments themselves, so they need an object, not OpenAI's string."""
+    try:
+        functions = [dict(call["function"]) for call in calls]
+        for function in functions:
+            arguments = function.get("arguments") or {}
+            function["arguments"] = json.loads(arguments) if isinstance(arguments, str) else arguments
+            if not isinstance(function["arguments"], Mapping) or not function["name"]:
+                raise ValueError
+    except (KeyError, TypeError, ValueError, RecursionError):
+        _refuse(f"{where}.tool_calls must each have a function with a name and a JSON object")
+    return [{**call, "function": f} for call, f in zip(calls, functions, strict=True)]
+
+
+def _refuse(message: str) -> NoReturn:
+    raise RequestError(message, param="messages")
