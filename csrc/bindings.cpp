@@ -28,8 +28,10 @@ void fill(Matrix& matrix, Source source, Bytes rows, int first) {
 
 void make_segment(Segment* place, Ids tokens, int start, Ids blocks, const Sampling& sampling,
                   Ids targets, Floats uniforms, Ids earlier, const std::vector<nb::bytes>& masks) {
-  new (place) Segment{std::move(tokens), start, std::move(blocks), sampling, std::move(targets),
-                      std::move(uniforms), std::move(earlier), {}};
+  new (place) Segment{std::move(tokens),  start,
+                      std::move(blocks),  sampling,
+                      std::move(targets), std::move(uniforms),
+                      std::move(earlier), {}};
   for (const auto& mask : masks) place->masks.emplace_back(mask.c_str(), mask.size());
 }
 
@@ -84,8 +86,8 @@ NB_MODULE(_native, m) {
   nb::class_<Device>(m, "Device").def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a);
   nb::class_<Arena>(m, "Arena").def(nb::init<size_t>(), "bytes"_a);
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<std::shared_ptr<Device>, std::shared_ptr<Arena>, Format, int, int>(), "device"_a,
-           "arena"_a, "format"_a, "outputs"_a, "inputs"_a)
+      .def(nb::init<std::shared_ptr<Device>, std::shared_ptr<Arena>, Format, int, int>(),
+           "device"_a, "arena"_a, "format"_a, "outputs"_a, "inputs"_a)
       .def_static("bytes", Matrix::bytes, "format"_a, "outputs"_a, "inputs"_a)
       .def("fill", fill, "source"_a, "rows"_a, "first"_a);
 
@@ -106,8 +108,8 @@ NB_MODULE(_native, m) {
            "frequency_penalty"_a, "repetition_penalty"_a, "logit_bias"_a, "prompt_length"_a,
            "logprobs"_a, "prompt_logprobs"_a);
   nb::class_<Segment>(m, "Segment")
-      .def("__init__", make_segment, "tokens"_a,
-           "start"_a, "blocks"_a, "sampling"_a, "targets"_a, "uniforms"_a, "earlier"_a, "masks"_a);
+      .def("__init__", make_segment, "tokens"_a, "start"_a, "blocks"_a, "sampling"_a, "targets"_a,
+           "uniforms"_a, "earlier"_a, "masks"_a);
 
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Device>, Shape, int>(), "device"_a, "shape"_a, "blocks"_a)
@@ -125,7 +127,8 @@ NB_MODULE(_native, m) {
       .def_prop_ro(
           "cache",
           [](Program& program) {
-            return nb::ndarray<nb::numpy, uint8_t>(program.cache().data(), {program.cache().size()});
+            return nb::ndarray<nb::numpy, uint8_t>(program.cache().data(),
+                                                   {program.cache().size()});
           },
           nb::rv_policy::reference_internal);
 }

@@ -11,21 +11,22 @@
 
 namespace chairlift {
 
-constexpr int kLine = 64;          // bytes in one step of a panel
-constexpr int kPanel = 16;         // channels in a panel
-constexpr int kStrip = 64;         // channels in one task; every width is padded to this
-constexpr int kRotation = 64;      // inputs mixed by one Hadamard rotation
-constexpr int kGroup = 128;        // inputs that share one int8 scale
-constexpr int kNibbleGroup = 32;   // inputs that share one int4 scale
-constexpr int kStripRows = 192;    // most rows in one matrix task
-constexpr int kBlock = 32;         // tokens in a block of the KV cache
-constexpr int kMaxHeadDim = 256;   // these two size the attention kernel's stack arrays
+constexpr int kLine = 64;         // bytes in one step of a panel
+constexpr int kPanel = 16;        // channels in a panel
+constexpr int kStrip = 64;        // channels in one task; every width is padded to this
+constexpr int kRotation = 64;     // inputs mixed by one Hadamard rotation
+constexpr int kGroup = 128;       // inputs that share one int8 scale
+constexpr int kNibbleGroup = 32;  // inputs that share one int4 scale
+constexpr int kStripRows = 192;   // most rows in one matrix task
+constexpr int kBlock = 32;        // tokens in a block of the KV cache
+constexpr int kMaxHeadDim = 256;  // these two size the attention kernel's stack arrays
 constexpr int kMaxQueries = 64;
 
 enum class Format { kFloat32, kBf16, kInt8, kInt4 };
 enum class Source { kFloat32, kBf16, kFloat16 };
 
-// What happens to a product on its way out. The gated ones read a strip as 32 gates, then 32 values.
+// What happens to a product on its way out. The gated ones read a strip as 32 gates, then 32
+// values.
 enum class Epilogue { kStore, kAdd, kSiluGate, kGeluGate };
 
 struct Norm {
@@ -99,10 +100,14 @@ static constexpr int round_up(int n, int unit) { return ceil_div(n, unit) * unit
 static constexpr size_t panel_bytes(Format format, int inputs) {
   const size_t padded = round_up(inputs, kStrip);
   switch (format) {
-    case Format::kFloat32: return padded * kLine;
-    case Format::kBf16: return padded / 2 * kLine;
-    case Format::kInt8: return (padded / 4 + ceil_div(inputs, kGroup)) * kLine;
-    default: return (padded / 8 + padded / (2 * kNibbleGroup)) * kLine;
+    case Format::kFloat32:
+      return padded * kLine;
+    case Format::kBf16:
+      return padded / 2 * kLine;
+    case Format::kInt8:
+      return (padded / 4 + ceil_div(inputs, kGroup)) * kLine;
+    default:
+      return (padded / 8 + padded / (2 * kNibbleGroup)) * kLine;
   }
 }
 

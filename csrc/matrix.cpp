@@ -28,8 +28,8 @@ void Matrix::fill(Source source, const char* rows, int first, int count) {
   std::lock_guard lock(device->busy);
   device->pool.run(ceil_div(count, kPanel), [&](int task, int) {
     const int row = task * kPanel;
-    device->kernels.pack(format, source, rows + row * row_bytes, std::min(kPanel, count - row), inputs,
-                         const_cast<char*>(panel(first + row)));
+    device->kernels.pack(format, source, rows + row * row_bytes, std::min(kPanel, count - row),
+                         inputs, const_cast<char*>(panel(first + row)));
   });
 }
 

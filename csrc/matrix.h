@@ -25,7 +25,9 @@ class Matrix {
   // Packs `count` rows of a checkpoint as the outputs from `first` on, which must start a panel.
   void fill(Source source, const char* rows, int first, int count);
 
-  const char* panel(int output) const { return data_ + output / kPanel * panel_bytes(format, inputs); }
+  const char* panel(int output) const {
+    return data_ + output / kPanel * panel_bytes(format, inputs);
+  }
 
   const std::shared_ptr<Device> device;
   const Format format;

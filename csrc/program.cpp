@@ -22,7 +22,9 @@ void pad(std::vector<float>& values, int width) {
   if (!values.empty()) values.resize(round_up(width, kStrip));
 }
 
-const float* or_null(const std::vector<float>& values) { return values.empty() ? nullptr : values.data(); }
+const float* or_null(const std::vector<float>& values) {
+  return values.empty() ? nullptr : values.data();
+}
 
 Shape checked(Shape shape, int blocks) {
   require(shape.layers > 0 && shape.layers <= 1024, "a model has 1 to 1,024 layers");
@@ -66,7 +68,8 @@ int Program::buffer(int width) {
 
 int Program::rope(std::vector<float> frequencies, float amplitude) {
   require(!head_.matrix, "the head ends a program");
-  require(2 * frequencies.size() <= size_t(shape_.head_dim), "more frequencies than a head has pairs");
+  require(2 * frequencies.size() <= size_t(shape_.head_dim),
+          "more frequencies than a head has pairs");
   ropes_.push_back({std::move(frequencies), amplitude, {}});
   return ropes_.size() - 1;
 }
@@ -77,9 +80,11 @@ void Program::embed(std::shared_ptr<Matrix> table, float scale, int out) {
   embedding_rows_ = table->outputs;
   record([=] {
     each_row(rows_.size(), [&](int r, int) {
-      const int token = rows_[r].segment->tokens[rows_[r].index], padded = round_up(table->inputs, kStrip);
+      const int token = rows_[r].segment->tokens[rows_[r].index],
+                padded = round_up(table->inputs, kStrip);
       float* row = buffers_[out].row(r);
-      device_->kernels.unpack(table->format, table->panel(token), token % kPanel, table->inputs, row);
+      device_->kernels.unpack(table->format, table->panel(token), token % kPanel, table->inputs,
+                              row);
       for (int i = 0; i < padded; ++i) row[i] = i < table->inputs ? row[i] * scale : 0.f;
     });
   });
@@ -94,14 +99,16 @@ void Program::check(Linear& op, int in) const {
 
 void Program::linear(Linear op, int in, int out) {
   check(op, in);
-  require(op.matrix->outputs == (gated(op.epilogue) ? 2 * round_up(width_of(out), kStrip / 2) : width_of(out)),
+  require(op.matrix->outputs ==
+              (gated(op.epilogue) ? 2 * round_up(width_of(out), kStrip / 2) : width_of(out)),
           "the matrix does not fit its output");
   record([=] { multiply(op, buffers_[in], 0, rows_.size(), buffers_[out]); });
 }
 
 void Program::attention(Attention op, int qkv, int out) {
   require(layers_recorded_ < shape_.layers && !rows_dropped_, "attention does not belong here");
-  require(op.rope >= -1 && op.rope < int(ropes_.size()) && op.window >= 0, "no such rope or window");
+  require(op.rope >= -1 && op.rope < int(ropes_.size()) && op.window >= 0,
+          "no such rope or window");
   require(width_of(qkv) == (shape_.heads + 2 * shape_.kv_heads) * shape_.head_dim &&
               width_of(out) == shape_.heads * shape_.head_dim,
           "the buffers do not fit the heads");
@@ -117,7 +124,8 @@ void Program::add_normalised(std::vector<float> gain, int in, int out) {
   record([=] {
     each_row(rows_.size(), [&](int r, int thread) {
       float *normalised = scratch_[thread].data(), *sum = buffers_[out].row(r);
-      device_->kernels.normalise(buffers_[in].row(r), width, {gain.data(), shape_.epsilon}, normalised);
+      device_->kernels.normalise(buffers_[in].row(r), width, {gain.data(), shape_.epsilon},
+                                 normalised);
       for (int i = 0; i < width; ++i) sum[i] += normalised[i];
     });
   });
@@ -132,7 +140,8 @@ void Program::keep_output_rows(std::vector<int> buffers) {
     for (size_t r = 0; r < rows_.size(); ++r) {
       if (rows_[r].output() < 0) continue;
       for (int id : buffers)
-        if (kept != r) std::copy_n(buffers_[id].row(r), buffers_[id].stride, buffers_[id].row(kept));
+        if (kept != r)
+          std::copy_n(buffers_[id].row(r), buffers_[id].stride, buffers_[id].row(kept));
       rows_[kept++] = rows_[r];
     }
     rows_.resize(kept);
@@ -157,13 +166,16 @@ void Program::head(Linear op, int in) {
 template <class Work>
 void Program::each_row(int rows, const Work& work) {
   device_->pool.run(ceil_div(rows, kRowsPerTask), [&](int task, int thread) {
-    for (int r = task * kRowsPerTask; r < std::min(rows, (task + 1) * kRowsPerTask); ++r) work(r, thread);
+    for (int r = task * kRowsPerTask; r < std::min(rows, (task + 1) * kRowsPerTask); ++r)
+      work(r, thread);
   });
 }
 
 void Program::check(const Segment& segment) const {
   const auto known = [&](int32_t token) { return token >= 0 && token < vocabulary(); };
-  const auto all_known = [&](const auto& tokens) { return std::all_of(tokens.begin(), tokens.end(), known); };
+  const auto all_known = [&](const auto& tokens) {
+    return std::all_of(tokens.begin(), tokens.end(), known);
+  };
   require(segment.start >= 0 && !segment.tokens.empty() &&
               segment.start + segment.tokens.size() <= size_t{kMaxPosition},
           "a segment has tokens, at positions below 16,777,216");
@@ -171,13 +183,16 @@ void Program::check(const Segment& segment) const {
           "a token id is outside the vocabulary");
   for (const auto& entry : segment.sampling.logit_bias)
     require(known(entry.first), "a biased token id is outside the vocabulary");
-  require(segment.targets.size() + segment.uniforms.size() <= segment.tokens.size(), "more outputs than rows");
+  require(segment.targets.size() + segment.uniforms.size() <= segment.tokens.size(),
+          "more outputs than rows");
   require(segment.earlier.empty() || segment.earlier.size() == size_t(segment.start),
           "the earlier tokens must reach the start");
-  require(segment.masks.empty() || segment.masks.size() == segment.uniforms.size(), "a mask for each draw");
+  require(segment.masks.empty() || segment.masks.size() == segment.uniforms.size(),
+          "a mask for each draw");
   for (const auto& mask : segment.masks)
     require(mask.empty() || 8 * mask.size() >= size_t(vocabulary()), "a mask is too short");
-  require(segment.blocks.size() * kBlock >= segment.start + segment.tokens.size(), "too few blocks");
+  require(segment.blocks.size() * kBlock >= segment.start + segment.tokens.size(),
+          "too few blocks");
   for (int32_t block : segment.blocks) require(block >= 0 && block < blocks_, "no such block");
 }
 
@@ -188,7 +203,8 @@ void Program::lay_out(const std::vector<Segment>& segments) {
     for (int index = 0; index < segment.size(); ++index) rows_.push_back({&segment, index});
     require(rows_.size() <= 1 << 20, "a step has at most 1,048,576 rows");
   }
-  for (Buffer& buffer : buffers_) buffer.pages.reserve(rows_.size() * buffer.stride * sizeof(float));
+  for (Buffer& buffer : buffers_)
+    buffer.pages.reserve(rows_.size() * buffer.stride * sizeof(float));
   for (Rope& rope : ropes_) {
     const size_t pairs = rope.frequencies.size();
     rope.angles.resize(rows_.size() * 2 * pairs);
@@ -223,11 +239,11 @@ void Program::multiply(const Linear& op, const Buffer& in, int first, int rows, 
   const int band_rows = round_up(ceil_div(rows, bands), 12);  // whole tiles of 2, 4 or 6 rows
   device_->pool.run(strips * ceil_div(rows, band_rows), [&](int task, int) {
     const int top = task / strips * band_rows, column = task % strips * kStrip;
-    kernels.multiply_strip({matrix.format, matrix.panel(column), panel_bytes(matrix.format, matrix.inputs),
-                            matrix.inputs, prepared_.data() + top * stride, stride,
-                            std::min(band_rows, rows - top),
-                            op.bias.empty() ? nullptr : op.bias.data() + column, op.epilogue,
-                            out.row(top) + (gated(op.epilogue) ? column / 2 : column), out.stride});
+    kernels.multiply_strip(
+        {matrix.format, matrix.panel(column), panel_bytes(matrix.format, matrix.inputs),
+         matrix.inputs, prepared_.data() + top * stride, stride, std::min(band_rows, rows - top),
+         op.bias.empty() ? nullptr : op.bias.data() + column, op.epilogue,
+         out.row(top) + (gated(op.epilogue) ? column / 2 : column), out.stride});
   });
 }
 
@@ -237,7 +253,8 @@ void Program::attend(const Attention& op, int layer, const Buffer& qkv, const Bu
   const int dim = shape_.head_dim, kv_heads = shape_.kv_heads, group = shape_.heads / kv_heads;
   const int rows = rows_.size();
   const auto cache = [&](int r, int head) {
-    const size_t offset = (size_t(layer) * kv_heads + head) * head_block_bytes(dim, shape_.quantised_cache);
+    const size_t offset =
+        (size_t(layer) * kv_heads + head) * head_block_bytes(dim, shape_.quantised_cache);
     return HeadCache{cache_.data() + offset, shape_.block_bytes(), rows_[r].segment->blocks.data(),
                      shape_.quantised_cache, dim};
   };
@@ -265,8 +282,8 @@ void Program::attend(const Attention& op, int layer, const Buffer& qkv, const Bu
     if (rows_[r].index % stretch == 0) tops.push_back(r);
   device_->pool.run(kv_heads * tops.size(), [&](int task, int) {
     const int head = task / tops.size(), r = tops[task % tops.size()];
-    device_->kernels.attend({cache(r, head), rotary(r, op.query_gain), qkv.row(r) + head * group * dim,
-                             qkv.stride, rows_[r].position(),
+    device_->kernels.attend({cache(r, head), rotary(r, op.query_gain),
+                             qkv.row(r) + head * group * dim, qkv.stride, rows_[r].position(),
                              std::min(stretch, rows_[r].segment->size() - rows_[r].index), group,
                              op.window ? op.window : kMaxPosition, op.scale,
                              out.row(r) + head * group * dim, out.stride});
@@ -282,15 +299,18 @@ Pick Program::pick(const Row& row, float* logits, int thread) {
   if (draw < 0)
     return samplers_[thread].score(logits, segment.targets[row.output()], sampling.prompt_logprobs);
   std::vector<int32_t> history;
-  if (sampling.presence_penalty != 0 || sampling.frequency_penalty != 0 || sampling.repetition_penalty != 1) {
+  if (sampling.presence_penalty != 0 || sampling.frequency_penalty != 0 ||
+      sampling.repetition_penalty != 1) {
     history = segment.earlier;
     history.insert(history.end(), segment.tokens.begin(), segment.tokens.begin() + row.index + 1);
   }
   const auto mask = segment.masks.empty() ? std::string_view() : segment.masks[draw];
-  return samplers_[thread].sample(logits, sampling, {history.data(), int(history.size()), segment.uniforms[draw], mask});
+  return samplers_[thread].sample(
+      logits, sampling, {history.data(), int(history.size()), segment.uniforms[draw], mask});
 }
 
-std::vector<std::vector<Pick>> Program::step(const std::vector<Segment>& segments, std::vector<float>* logits) {
+std::vector<std::vector<Pick>> Program::step(const std::vector<Segment>& segments,
+                                             std::vector<float>* logits) {
   require(head_.matrix != nullptr, "the program has no head yet");
   std::lock_guard lock(device_->busy);
   const auto carry_on = [&] {

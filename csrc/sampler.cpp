@@ -67,7 +67,8 @@ Pick Sampler::sample(const float* logits, const Sampling& sampling, const Draw& 
   const float* adjusted = adjust(logits, sampling, draw);
   const float peak = kernels_.maximum(adjusted, padded_);
   if (!std::isfinite(peak)) return {};
-  if (sampling.temperature == 0.f) return score(logits, first_at(adjusted, peak), sampling.logprobs);
+  if (sampling.temperature == 0.f)
+    return score(logits, first_at(adjusted, peak), sampling.logprobs);
   kernels_.exponentiate(adjusted, padded_, peak, 1.f / sampling.temperature, weights_.data());
   return score(logits, draw_from(cutoff(sampling), draw.uniform), sampling.logprobs);
 }
@@ -98,13 +99,16 @@ const float* Sampler::adjust(const float* logits, const Sampling& sampling, cons
 
 int32_t Sampler::first_at(const float* values, float peak) const {
   int first = 0;
-  while (kernels_.maximum(values + first, std::min(kStretch, padded_ - first)) < peak) first += kStretch;
+  while (kernels_.maximum(values + first, std::min(kStretch, padded_ - first)) < peak)
+    first += kStretch;
   return std::find(values + first, values + padded_, peak) - values;
 }
 
 // min-p, top-k and top-p each come down to a least weight, given that the largest weight is 1.
 float Sampler::cutoff(const Sampling& sampling) const {
-  const auto mass = [&](float least) { return kernels_.mass_from(weights_.data(), padded_, least); };
+  const auto mass = [&](float least) {
+    return kernels_.mass_from(weights_.data(), padded_, least);
+  };
   float least = std::max(sampling.min_p, kTiny);
   if (sampling.top_k > 0 && sampling.top_k < vocabulary_)
     least = highest(least, [&](float threshold) {

@@ -66,7 +66,8 @@ void ThreadPool::share(int tasks) {
   unfinished_.store(tasks, std::memory_order_relaxed);
   const auto boundary = [&](uint64_t thread) { return (thread * tasks + size() - 1) / size(); };
   for (int thread = 0; thread < size(); ++thread)
-    runs_[thread].range.store(boundary(thread) | boundary(thread + 1) << 32, std::memory_order_release);
+    runs_[thread].range.store(boundary(thread) | boundary(thread + 1) << 32,
+                              std::memory_order_release);
   ++round_;
   if (sleepers_ > 0) {
     std::lock_guard lock(mutex_);

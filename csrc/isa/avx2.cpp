@@ -26,7 +26,8 @@ inline Ints dot_shorts(Ints sum, Ints x, Ints w) {
 }
 
 inline Ints dot_bytes(Ints sum, Ints x, Ints w) {
-  return dot_shorts(sum, Ints(_mm256_maddubs_epi16(__m256i(x), __m256i(w))), Ints(_mm256_set1_epi16(1)));
+  return dot_shorts(sum, Ints(_mm256_maddubs_epi16(__m256i(x), __m256i(w))),
+                    Ints(_mm256_set1_epi16(1)));
 }
 
 // A whole int4 group fits in 16 bits, so it is widened only once.
@@ -34,7 +35,9 @@ inline Ints dot_nibbles(Ints sum, Ints x, Ints w) {
   return in_order(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(w), __m256i(x))));
 }
 
-inline Ints nibble_total(Ints sum) { return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
+inline Ints nibble_total(Ints sum) {
+  return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
+}
 
 #include "../kernels/all.h"
 

@@ -16,10 +16,13 @@ inline Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
 inline Ints dot_shorts(Ints sum, Ints x, Ints w) {
   const int16x8_t a = int16x8_t(x), b = int16x8_t(w);
-  return vaddq_s32(sum, vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));
+  return vaddq_s32(sum,
+                   vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));
 }
 
-inline Ints dot_bytes(Ints sum, Ints x, Ints w) { return vdotq_s32(sum, int8x16_t(x), int8x16_t(w)); }
+inline Ints dot_bytes(Ints sum, Ints x, Ints w) {
+  return vdotq_s32(sum, int8x16_t(x), int8x16_t(w));
+}
 inline Ints dot_nibbles(Ints sum, Ints x, Ints w) { return dot_bytes(sum, x, w); }
 inline Ints nibble_total(Ints sum) { return sum; }
 

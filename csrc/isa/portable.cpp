@@ -24,7 +24,8 @@ inline Ints dot_shorts(Ints sum, Ints x, Ints w) {
 }
 
 inline Ints dot_bytes(Ints sum, Ints x, Ints w) {
-  const Ints pairs = Ints(Halves(low_byte(x) * low_byte(w)) + Halves((Shorts(x) >> 8) * (Shorts(w) >> 8)));
+  const Ints pairs =
+      Ints(Halves(low_byte(x) * low_byte(w)) + Halves((Shorts(x) >> 8) * (Shorts(w) >> 8)));
   return sum + low_short(pairs) + (pairs >> 16);
 }
 

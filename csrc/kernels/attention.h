@@ -157,7 +157,7 @@ struct SpanTile {
     for (int i = 0; i < count; i += kBlock)
       __builtin_memcpy(value_scales + i, Block(cache, begin + i).value_scales(), kBlock * 4);
     CHAIRLIFT_ROLLED
- for (int r = 0; r < kRows; ++r) {
+    for (int r = 0; r < kRows; ++r) {
       Query& query = queries[r];
       float* row = scores[r];
       for (int i = 0; i < smaller(query.begin - begin, count); ++i) row[i] = -kInfinity;
@@ -181,7 +181,8 @@ struct SpanTile {
     for (int p = 0; p * kPanel < cache.head_dim; p += kPanels) {
       Tile<Dot, kRows, kPanels> tile;
       for (int position = begin; position < end; position += kBlock) {
-        const Runs rows{reinterpret_cast<const char*>(&weights[0][position - begin]), sizeof weights[0]};
+        const Runs rows{reinterpret_cast<const char*>(&weights[0][position - begin]),
+                        sizeof weights[0]};
         const Block next(cache, smaller(position + kSpan, last));
         Lookahead ahead{reinterpret_cast<uintptr_t>(next.keys) + p * kPanelBytes, kLine};
         // Past `end` lie another request's old floats, and zero times one of those may be NaN.
@@ -234,7 +235,8 @@ void attend_in(const AttentionTask& task) {
   }
 }
 
-void remember(const HeadCache& cache, Rotary rotary, int position, const float* key, const float* value) {
+void remember(const HeadCache& cache, Rotary rotary, int position, const float* key,
+              const float* value) {
   if (cache.quantised) return remember_in<ShortCache>(cache, rotary, position, key, value);
   remember_in<ExactCache>(cache, rotary, position, key, value);
 }

@@ -4,7 +4,8 @@ constexpr int kStripPanels = kStrip / kPanel;
 
 // Each `product` writes one tile into `out`, whose rows are kStrip apart.
 template <class Dot, int kRows, int kPanels>
-CHAIRLIFT_INLINE void product(Dot, Runs rows, Runs panels, int padded, Lookahead ahead, float* out) {
+CHAIRLIFT_INLINE void product(Dot, Runs rows, Runs panels, int padded, Lookahead ahead,
+                              float* out) {
   constexpr int kInputsPerLine = __is_same(Dot, FloatDot) ? 1 : 2;
   Tile<Dot, kRows, kPanels> tile;
   tile.accumulate(rows, panels, padded / kInputsPerLine, ahead);
@@ -20,11 +21,13 @@ CHAIRLIFT_INLINE void product(ByteDot, Runs rows, Runs panels, int padded, Looka
     const int steps = smaller(kGroup, padded - first) / 4;
     Tile<ByteDot, kRows, kPanels> tile;
     // Start at minus what the activations' bias is going to add.
-    tile.each([&](int, int c, Ints& sum) { sum = (shifted(panels.column(c), 16) >> 16) * kByteBias; });
+    tile.each(
+        [&](int, int c, Ints& sum) { sum = (shifted(panels.column(c), 16) >> 16) * kByteBias; });
     ahead.address += ahead.pace;
     tile.accumulate(rows + first, panels + kLine, steps, ahead);
     tile.each([&](int r, int c, Ints sum) {
-      const Floats scale = high_bf16(panels.column(c)) * load<float>(rows[r] + scale_at(padded, first));
+      const Floats scale =
+          high_bf16(panels.column(c)) * load<float>(rows[r] + scale_at(padded, first));
       add_to(out + r * kStrip + c * kLanes, to_floats(sum) * scale);
     });
     panels = panels + (1 + steps) * kLine;
@@ -40,11 +43,13 @@ CHAIRLIFT_INLINE void product(NibbleDot, Runs rows, Runs panels, int padded, Loo
     for (int half = 0; half < 2; ++half) {
       const int first = rotation + half * kNibbleGroup;
       Tile<NibbleDot, kRows, kPanels> tile;
-      tile.accumulate(rows + first, panels + (1 + half * kNibbleLines) * kLine, kNibbleLines, ahead);
+      tile.accumulate(rows + first, panels + (1 + half * kNibbleLines) * kLine, kNibbleLines,
+                      ahead);
       tile.each([&](int r, int c, Ints sum) {
         const Floats scale = (half ? high_bf16(panels.column(c)) : low_bf16(panels.column(c))) *
                              load<float>(rows[r] + scale_at(padded, rotation));
-        const Words total = Words(nibble_total(sum)) - load<uint32_t>(rows[r] + offset_at(padded, first));
+        const Words total =
+            Words(nibble_total(sum)) - load<uint32_t>(rows[r] + offset_at(padded, first));
         add_to(out + r * kStrip + c * kLanes, to_floats(Ints(total)) * scale);
       });
     }
@@ -58,14 +63,16 @@ CHAIRLIFT_INLINE Floats gate(Epilogue epilogue, Floats x) {
 }
 
 inline void finish_row(const StripTask& task, float* sums, float* out) {
-  for (int i = 0; task.bias && i < kStrip; i += kLanes) add_to(sums + i, load<Floats>(task.bias + i));
+  for (int i = 0; task.bias && i < kStrip; i += kLanes)
+    add_to(sums + i, load<Floats>(task.bias + i));
   if (task.epilogue == Epilogue::kStore) {
     for (int i = 0; i < kStrip; i += kLanes) store(out + i, load<Floats>(sums + i));
   } else if (task.epilogue == Epilogue::kAdd) {
     for (int i = 0; i < kStrip; i += kLanes) add_to(out + i, load<Floats>(sums + i));
   } else {
     for (int i = 0; i < kStrip / 2; i += kLanes)
-      store(out + i, gate(task.epilogue, load<Floats>(sums + i)) * load<Floats>(sums + kStrip / 2 + i));
+      store(out + i,
+            gate(task.epilogue, load<Floats>(sums + i)) * load<Floats>(sums + kStrip / 2 + i));
   }
 }
 
@@ -79,13 +86,14 @@ CHAIRLIFT_INLINE Lookahead lookahead(Runs panels, int tile, int tiles) {
 }
 
 template <class Dot, int kRows>
-__attribute__((noinline)) void multiply_rows(const StripTask& task, int first, int tile, int tiles) {
+__attribute__((noinline)) void multiply_rows(const StripTask& task, int first, int tile,
+                                             int tiles) {
   constexpr int kPanels = widest<Dot>(kRows, kStripPanels);
   const Runs rows = Runs{task.activations, task.activation_stride}.from(first);
   alignas(kLine) float sums[kRows * kStrip];
   for (int i = 0; i < kRows * kStrip; i += kLanes) store(sums + i, Floats{});
   CHAIRLIFT_ROLLED
- for (int p = 0; p < kStripPanels; p += kPanels) {
+  for (int p = 0; p < kStripPanels; p += kPanels) {
     const Runs panels = Runs{task.weights, task.panel_bytes}.from(p);
     product<Dot, kRows, kPanels>(Dot{}, rows, panels, round_up(task.inputs, kStrip),
                                  lookahead(panels, tile, tiles), sums + p * kPanel);
@@ -103,9 +111,13 @@ void multiply_with(const StripTask& task) {
 
 void multiply_strip(const StripTask& task) {
   switch (task.format) {
-    case Format::kFloat32: return multiply_with<FloatDot>(task);
-    case Format::kBf16: return multiply_with<Bf16Dot>(task);
-    case Format::kInt8: return multiply_with<ByteDot>(task);
-    case Format::kInt4: return multiply_with<NibbleDot>(task);
+    case Format::kFloat32:
+      return multiply_with<FloatDot>(task);
+    case Format::kBf16:
+      return multiply_with<Bf16Dot>(task);
+    case Format::kInt8:
+      return multiply_with<ByteDot>(task);
+    case Format::kInt4:
+      return multiply_with<NibbleDot>(task);
   }
 }

@@ -11,7 +11,9 @@ struct WholeLine {
 
 struct FloatDot : WholeLine {
   using Sum = Floats;
-  static CHAIRLIFT_INLINE Sum add(Sum sum, Ints x, Ints w) { return fused(Floats(x), Floats(w), sum); }
+  static CHAIRLIFT_INLINE Sum add(Sum sum, Ints x, Ints w) {
+    return fused(Floats(x), Floats(w), sum);
+  }
 };
 
 #ifdef CHAIRLIFT_DOT_BF16
@@ -94,8 +96,8 @@ struct Tile {
 
   CHAIRLIFT_INLINE void accumulate(Runs rows, Runs panels, int steps, Lookahead& ahead) {
     CHAIRLIFT_ROLLED
- for (int s = 0; s < steps; ++s)
-        step(rows + s * size_t{4} * Dot::kPasses, panels + s * size_t{kLine}, ahead);
+    for (int s = 0; s < steps; ++s)
+      step(rows + s * size_t{4} * Dot::kPasses, panels + s * size_t{kLine}, ahead);
   }
 
   template <class Visit>

@@ -39,16 +39,21 @@ CHAIRLIFT_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Fl
 CHAIRLIFT_INLINE Ints shifted(Ints x, int bits) { return Ints(Words(x) << bits); }
 CHAIRLIFT_INLINE Floats low_bf16(Ints x) { return Floats(shifted(x, 16)); }
 CHAIRLIFT_INLINE Floats high_bf16(Ints x) { return Floats(x & -65536); }
-CHAIRLIFT_INLINE Ints join_shorts(Ints low, Ints high) { return (low & 0xffff) | shifted(high, 16); }
+CHAIRLIFT_INLINE Ints join_shorts(Ints low, Ints high) {
+  return (low & 0xffff) | shifted(high, 16);
+}
 
 CHAIRLIFT_INLINE Ints join_bytes(Ints a, Ints b, Ints c, Ints d) {
   return (a & 0xff) | shifted(b & 0xff, 8) | shifted(c & 0xff, 16) | shifted(d, 24);
 }
 
-// Adding this pushes the fraction out of a float's mantissa, and leaves the integer in its low bits.
+// Adding this pushes the fraction out of a float's mantissa, and leaves the integer in its low
+// bits.
 constexpr float kRounder = 0x1.8p23f;
 CHAIRLIFT_INLINE Floats nearest(Floats x) { return x + kRounder - kRounder; }
-CHAIRLIFT_INLINE Ints to_ints(Floats x) { return Ints(Words(x + kRounder) - Words(splat(kRounder))); }
+CHAIRLIFT_INLINE Ints to_ints(Floats x) {
+  return Ints(Words(x + kRounder) - Words(splat(kRounder)));
+}
 
 CHAIRLIFT_INLINE uint16_t to_bf16(float value) {
   const uint32_t bits = load<uint32_t>(&value);

@@ -21,7 +21,8 @@ CHAIRLIFT_INLINE void transpose(const char* rows, int count, int inputs, int fir
   if (count < kPanel || width < kGroup) __builtin_memset(slab, 0, sizeof slab);
   for (int channel = 0; channel < count; ++channel) {
     const char* row = rows + (size_t(channel) * inputs + first) * sizeof(Stored);
-    for (int i = 0; i < width; ++i) slab[i][channel] = widen(load<Stored>(row + i * sizeof(Stored)));
+    for (int i = 0; i < width; ++i)
+      slab[i][channel] = widen(load<Stored>(row + i * sizeof(Stored)));
   }
 }
 
@@ -59,7 +60,9 @@ inline void pack_bytes(const Floats* w, int count, char* out) {
   store(out, Ints(scale) | (Ints(-total) & 0xffff));
 }
 
-CHAIRLIFT_INLINE Floats nibble(Floats x) { return nearest(smaller(larger(x, splat(-8.f)), splat(7.f))); }
+CHAIRLIFT_INLINE Floats nibble(Floats x) {
+  return nearest(smaller(larger(x, splat(-8.f)), splat(7.f)));
+}
 
 // Tries the largest weight at several levels near -8, and keeps the best least-squares fit.
 inline Floats nibble_scale(const Floats* w) {
@@ -123,7 +126,8 @@ void pack(Format format, Source source, const char* rows, int count, int inputs,
     else if (source == Source::kBf16)
       transpose<uint16_t>(rows, count, inputs, first, slab, [](auto x) { return widen_bf16(x); });
     else
-      transpose<uint16_t>(rows, count, inputs, first, slab, [](auto x) { return widen_float16(x); });
+      transpose<uint16_t>(rows, count, inputs, first, slab,
+                          [](auto x) { return widen_float16(x); });
     const int width = smaller(kGroup, round_up(inputs, kStrip) - first);
     pack_slab(format, slab, width, panel + panel_bytes(format, first));
   }

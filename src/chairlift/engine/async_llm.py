@@ -20,7 +20,8 @@ class AsyncSession:
         self._engine = engine
         self._mail: list[Update] = []
         self._arrived = asyncio.Event()
-        self._post = _PostOffice.here()
+        loop = asyncio.get_running_loop()
+        self._post = _OFFICES.setdefault(loop, _PostOffice(loop))
         engine.submit(jobs, self._post.receive)
         self._post.sessions.update(dict.fromkeys(jobs, self))
 
@@ -48,16 +49,9 @@ class AsyncSession:
 class _PostOffice:
     """Wakes an event loop once a step, however many of its requests have news."""
 
-    _of_loop: "WeakValueDictionary[asyncio.AbstractEventLoop, _PostOffice]" = WeakValueDictionary()
-
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.sessions: dict[Job, AsyncSession] = {}
         self._loop = loop
-
-    @classmethod
-    def here(cls) -> "_PostOffice":
-        loop = asyncio.get_running_loop()
-        return cls._of_loop.setdefault(loop, cls(loop))
 
     def receive(self, updates: list[Update]) -> None:
         with suppress(RuntimeError):  # the loop has closed, and nobody is waiting
@@ -69,6 +63,9 @@ class _PostOffice:
                 session.put(update)
             if update.result:
                 self.sessions.pop(update.job, None)
+
+
+_OFFICES: WeakValueDictionary[asyncio.AbstractEventLoop, _PostOffice] = WeakValueDictionary()
 
 
 class AsyncLLM(Front):

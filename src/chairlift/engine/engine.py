@@ -45,7 +45,9 @@ class Engine:
         try:
             self.backend: ModelBackend = kind(model, footprint, *size)
         except MemoryError:
-            raise ModelError("the system refused the memory for the model and its KV pool") from None
+            raise ModelError(
+                "the system refused the memory for the model and its KV pool"
+            ) from None
 
         cost = CostModel(guess_costs(model.spec, footprint))
         scratch_blocks = options.swap_space_mb * 2**20 // footprint.block_bytes

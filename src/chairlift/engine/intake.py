@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
+
+import numpy as np
 
 from chairlift.engine.job import Job
 from chairlift.errors import RequestError, brief
@@ -60,7 +61,7 @@ class Intake:
     def checked_ids(self, tokens: Iterable[Any], param: str) -> list[int]:
         size, ids = self.model.spec.vocabulary, list(tokens)
         for token in ids:
-            whole = type(token) is int or (isinstance(token, Integral) and token is not bool(token))
+            whole = type(token) is int or isinstance(token, np.integer)
             if not whole or not 0 <= token < size:
                 raise RequestError(
                     f"{param} has the token id {brief(token)}, and this model's ids are the whole "
@@ -78,7 +79,7 @@ class Intake:
         self.checked_ids(params.stop_token_ids, "stop_token_ids")
         defaults = self.model.sampling_defaults.items()
         unset = {name: value for name, value in defaults if getattr(params, name) is None}
-        temperature = unset.get("temperature", params.temperature)
+        temperature = unset.get("temperature") or params.temperature or 0.0
         if 0 < temperature < 1e-5:  # no different from greedy, and its inverse may overflow
             unset["temperature"] = 0.0
         return replace(params, **unset)

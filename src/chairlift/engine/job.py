@@ -139,7 +139,9 @@ class _Writer:
 
     def close(self) -> Choice:
         self.whole.text = "".join(self._texts)
-        self.whole.finish_reason = self.whole.finish_reason or self._sequence.finish_reason or "error"
+        self.whole.finish_reason = (
+            self.whole.finish_reason or self._sequence.finish_reason or "error"
+        )
         self._fill(self.whole, self._picks)
         return self.whole
 

@@ -13,7 +13,7 @@ from chairlift.config import DEFAULT_MODEL, EngineOptions
 from chairlift.engine.engine import Engine
 from chairlift.engine.job import Job, Update
 from chairlift.engine.stats import Stats
-from chairlift.errors import RequestError, brief
+from chairlift.errors import EngineError, RequestError, brief
 from chairlift.models.model import load_model
 from chairlift.request import Conversation, Delta, Prompt, Result, SamplingParams
 
@@ -131,8 +131,8 @@ class Session:
 
     def results(self, keep: int = 0) -> Iterator[Result]:
         for job, _, result in self.updates(keep):
-            if job.failure and job.failure is self._engine.failure:
-                raise job.failure
+            if job.failure and (fatal := self._engine.failure):
+                raise EngineError(str(fatal))
             if result:
                 yield result
 

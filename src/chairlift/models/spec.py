@@ -139,7 +139,7 @@ def _layer(family: Family, config: Config, index: int, head_dim: int) -> LayerSp
 
 def _rope(config: Config, kind: str, head_dim: int) -> RopeSpec:
     """Reads transformers 4's top-level keys, and 5's rope_parameters, nested by layer or not."""
-    parameters = config.get("rope_parameters") or {}
+    parameters: Any = config.get("rope_parameters") or {}
     settings: dict[str, Any] = {
         "rope_theta": config["rope_theta"],
         "partial_rotary_factor": config.get("partial_rotary_factor") or 1.0,

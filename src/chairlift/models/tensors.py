@@ -33,7 +33,9 @@ class Tensor:
     def rows(self, first: int, last: int) -> NDArray[Any]:
         """In the file's own type. It is opened anew, so that pages read earlier are let go."""
         with _open(self.path) as file:
-            return file.get_slice(self.name)[self.offset + first : self.offset + min(last, len(self))]
+            return file.get_slice(self.name)[
+                self.offset + first : self.offset + min(last, len(self))
+            ]
 
     def read(self) -> NDArray[np.float32]:
         return self.rows(0, len(self)).astype(np.float32)

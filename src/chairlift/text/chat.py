@@ -60,7 +60,7 @@ class ChatTemplate:
         if name not in self._templates:
             raise RequestError("this model has no chat template: send raw text, or supply one")
         messages = normalise(conversation, keep_developer="developer" in self.sources[name])
-        context = {"add_generation_prompt": True, "tools": None, "documents": None}
+        context: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
         context |= {**self.special_tokens, **variables, "messages": messages}
         try:
             return self._templates[name].render(context)
@@ -112,7 +112,9 @@ def _calls(calls: Any, where: str) -> list[dict[str, Any]]:
         functions = [dict(call["function"]) for call in calls]
         for function in functions:
             arguments = function.get("arguments") or {}
-            function["arguments"] = json.loads(arguments) if isinstance(arguments, str) else arguments
+            function["arguments"] = (
+                json.loads(arguments) if isinstance(arguments, str) else arguments
+            )
             if not isinstance(function["arguments"], Mapping) or not function["name"]:
                 raise ValueError
     except (KeyError, TypeError, ValueError, RecursionError):

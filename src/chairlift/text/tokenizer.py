@@ -13,8 +13,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE writes a printable byte as itself, and numbers the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + index): byte
-    for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
 
@@ -67,8 +66,8 @@ class Tokenizer:
     def opening_piece(self, token: int) -> bytes:
         """The same at the start of a text, where SentencePiece drops the space before a word."""
         piece = self.piece(token)
-        dropped = piece.startswith(b" ") and not self.decode([token]).startswith(piece[:2].decode("ascii", "ignore"))
-        return piece[1:] if dropped else piece
+        dropped = _indent(piece) - _indent(self.decode([token]).encode())
+        return piece[max(dropped, 0) :]
 
     def _spell(self, token: int) -> bytes:
         if (name := self._inner.id_to_token(token)) is None:
@@ -78,3 +77,7 @@ class Tokenizer:
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(byte[1])
         return self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :].encode()
+
+
+def _indent(text: bytes) -> int:
+    return len(text) - len(text.lstrip(b" "))

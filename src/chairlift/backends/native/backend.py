@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import chairlift._native as native
 import numpy as np
 from numpy.typing import NDArray
 
+import chairlift._native as native
 from chairlift import machine
 from chairlift.backends.base import Footprint, ModelBackend
 from chairlift.backends.native.decoder import cache_shape, record

@@ -4,7 +4,6 @@ from functools import cache
 from typing import Any
 
 import chairlift._native as native
-
 from chairlift.backends.base import Footprint
 from chairlift.backends.native.packing import Stack, layer_stacks, table_stack
 from chairlift.models.model import Model

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import chairlift._native as native
 import numpy as np
 from numpy.typing import NDArray
 
+import chairlift._native as native
 from chairlift.models.tensors import Tensor
 from chairlift.models.weights import LayerWeights, Projection
 

@@ -82,13 +82,17 @@ class ReferenceBackend(ModelBackend):
 
     def _pick(self, chunk: Chunk, states: Array) -> list[Pick]:
         sequence, params = chunk.sequence, chunk.sequence.params
-        rows = iter(self._decoder.logits(states[len(states) - len(chunk.targets) - chunk.samples :]))
+        rows = iter(
+            self._decoder.logits(states[len(states) - len(chunk.targets) - chunk.samples :])
+        )
         picks = [score(next(rows), target, params.prompt_logprobs) for target in chunk.targets]
         guide = sequence.guide if chunk.samples else None
         masks = guide.masks(sequence.tokens, chunk.draft) if guide else [b""] * chunk.samples
         for ahead, (logits, uniform) in enumerate(zip(rows, uniforms(chunk), strict=True)):
             history = sequence.tokens + chunk.draft[:ahead]
-            adjusted = restrict(adjust(logits, params, history, sequence.prompt_length), masks[ahead])
+            adjusted = restrict(
+                adjust(logits, params, history, sequence.prompt_length), masks[ahead]
+            )
             picks.append(score(logits, draw(adjusted, params, uniform), params.logprobs))
         return picks
 

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
+CPP := $(filter-out CMakeLists.txt,$(NATIVE)) $(wildcard tests/native/*.cpp)
+
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: run test test-full lint format clean
+
+run: .venv/.built
+	$(BIN)/chairlift generate $(ARGS) </dev/null
+
+test: .venv/.test .venv/.built
+	$(BIN)/pytest $(ARGS)
+
+test-full: .venv/.test .venv/.built
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: .venv/.test .venv/.built
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+format: .venv/.test
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format --quiet .
+	$(BIN)/clang-format -i $(CPP)
+
+clean:
+	rm -rf .venv build
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.built: pyproject.toml $(NATIVE) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.test: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[test,lint]'
+	touch $@ .venv/.built

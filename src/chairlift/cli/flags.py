@@ -1,0 +1,95 @@
+"""Flags that several commands share, and the values that they stand for."""
+
+import argparse
+from collections.abc import Callable, Collection
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from chairlift.config import DEFAULT_MODEL, SPECS, EngineOptions, Spec
+from chairlift.errors import OptionError
+
+T = TypeVar("T")
+Flags = argparse.Namespace
+
+_ALIASES = {"slots": ["--max-num-seqs"]}
+_SAMPLING = {
+    "max_tokens": (int, "most tokens in an answer"),
+    "temperature": (float, "0 is greedy"),
+    "top_p": (float, "keep the likeliest tokens up to this mass"),
+    "top_k": (int, "keep this many tokens"),
+    "min_p": (float, "drop tokens this much less likely than the best"),
+    "seed": (int, "makes sampling repeatable"),
+    "presence_penalty": (float, "lowers tokens that the answer already has"),
+    "frequency_penalty": (float, "the same, for each time that it has them"),
+    "repetition_penalty": (float, "divides the logits of tokens seen so far"),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def checked(spec: Spec) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            return spec.parse("it", text)
+        except OptionError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parse
+
+
+def number(kind: type, least: float, most: float = 2**31) -> Callable[[str], Any]:
+    return checked(Spec("", kind, least=least, most=most))
+
+
+def listed(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
+    return lambda text: [parse(item) for item in text.replace(",", " ").split()]
+
+
+def add_model(parser: Parser) -> None:
+    parser.add_argument(
+        "--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)"
+    )
+
+
+def add_json(parser: Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def add_engine(parser: Parser, only: Collection[str] = tuple(SPECS)) -> None:
+    group = parser.add_argument_group("engine options, also read from CHAIRLIFT_<NAME>")
+    for option in (option for option in fields(EngineOptions) if option.name in only):
+        spec, names = SPECS[option.name], [flag(option.name), *_ALIASES.get(option.name, [])]
+        text = spec.help if option.default is None else f"{spec.help} (default: {option.default})"
+        if spec.kind is bool:
+            group.add_argument(*names, action=argparse.BooleanOptionalAction, help=text)
+        else:
+            shape = "|".join(spec.choices) or ("FILE" if spec.kind is Path else "N")
+            group.add_argument(*names, type=checked(spec), metavar=shape, help=text)
+
+
+def engine_given(flags: Flags) -> dict[str, Any]:
+    return {name: value for name in SPECS if (value := getattr(flags, name, None)) is not None}
+
+
+def add_sampling(parser: Parser) -> None:
+    group = parser.add_argument_group("sampling; the defaults are the model's")
+    for name, (kind, text) in _SAMPLING.items():
+        group.add_argument(flag(name), type=kind, metavar="N", help=text)
+    group.add_argument("--stop", action="append", metavar="TEXT", help="ends an answer; repeatable")
+    group.add_argument("--ignore-eos", action="store_true", default=None, help="never end early")
+
+
+def sampling_given(flags: Flags) -> dict[str, Any]:
+    names = [*_SAMPLING, "stop", "ignore_eos"]
+    return {name: value for name in names if (value := getattr(flags, name)) is not None}

@@ -1,0 +1,115 @@
+"""Run prompts through a model, batched continuously."""
+
+import json
+import os
+import stat
+import sys
+from dataclasses import asdict, replace
+from typing import Any
+
+from chairlift.cli import demo
+from chairlift.cli.flags import (
+    Flags,
+    Parser,
+    add_engine,
+    add_json,
+    add_model,
+    add_sampling,
+    engine_given,
+    sampling_given,
+)
+from chairlift.cli.output import printable
+from chairlift.errors import OptionError
+from chairlift.files.prompts import read_prompts
+from chairlift.request import Result, SamplingParams
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_argument(
+        "prompts", nargs="*", metavar="PROMPT", help="with none, standard input or a built-in set"
+    )
+    parser.add_argument(
+        "-f", "--file", help="one prompt a line, or JSON lines in a .jsonl; - for standard input"
+    )
+    parser.add_argument("--raw", action="store_true", help="do not use the chat template")
+    add_model(parser)
+    add_json(parser)
+    add_sampling(parser)
+    add_engine(parser)
+
+
+def run(flags: Flags) -> int:
+    from chairlift.cli.live import live_slots
+    from chairlift.engine.engine import clock
+    from chairlift.engine.llm import LLM, as_conversation
+
+    params, options = SamplingParams(**sampling_given(flags)), engine_given(flags)
+    prompts = _prompts(flags)
+    each = [params] * len(prompts)
+    if not prompts:
+        prompts = [prompt for prompt, _ in demo.PROMPTS]
+        lengths = (params.max_tokens or length for _, length in demo.PROMPTS)
+        each = [replace(params, max_tokens=length) for length in lengths]
+        if "CHAIRLIFT_SLOTS" not in os.environ:
+            options.setdefault("slots", demo.SLOTS)
+
+    results: list[Result] = []
+    with LLM(flags.model, **options) as llm, live_slots(llm._engine, len(prompts)) as pause:
+        began = clock()
+        sent = prompts if flags.raw else map(as_conversation, prompts)
+        try:
+            for result in llm.as_completed(sent, each):
+                results.append(result)
+                with pause():
+                    _show(result, prompts, flags.json)
+        finally:  # after Ctrl-C too, what has finished is kept
+            summary = _summary(results, llm.stats, clock() - began)
+            if flags.json:
+                rows = [asdict(result) for result in sorted(results, key=lambda r: r.index)]
+                with pause():
+                    print(json.dumps({"results": rows, "summary": summary}))
+    print(_SUMMARY.format(**summary), file=sys.stderr)
+    return 1 if summary["failed"] else 0
+
+
+def _prompts(flags: Flags) -> list[Any]:
+    if flags.file:
+        if not (prompts := read_prompts(flags.file)):
+            raise OptionError(f"{flags.file} has no prompts")
+        return flags.prompts + prompts
+    mode = os.fstat(sys.stdin.fileno()).st_mode if sys.stdin else 0
+    piped = stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+    return flags.prompts or (read_prompts("-") if piped else [])
+
+
+def _show(result: Result, prompts: list[Any], as_json: bool) -> None:
+    if result.error:
+        print(f"chairlift: prompt {result.index + 1}: {result.error}", file=sys.stderr)
+    elif not as_json:
+        asked = " ".join(str(prompts[result.index]).split())
+        heading = f"[{result.index + 1}] {asked[:70]}{'...' * (len(asked) > 70)}\n"
+        text = f"{heading}{result.text}\n" if len(prompts) > 1 else result.text
+        print(printable(text) if sys.stdout.isatty() else text, flush=True)
+
+
+def _summary(results: list[Result], stats: Any, seconds: float) -> dict[str, Any]:
+    waits = sorted(result.timings.first_token for result in results if not result.error) or [0.0]
+    return {
+        **asdict(stats),
+        "requests": len(results),
+        "failed": sum(result.error is not None for result in results),
+        "seconds": seconds,
+        "output_tokens_per_second": stats.generated_tokens / seconds,
+        "median_first_token": waits[len(waits) // 2],
+        "longest_first_token": waits[-1],
+    }
+
+
+_SUMMARY = """\
+requests            {requests} ({failed} failed) in {seconds:.1f} s and {steps} steps
+tokens              {prompt_tokens} in ({cached_tokens} cached), {generated_tokens} out
+throughput          {output_tokens_per_second:.1f} output tokens/s
+slot utilisation    {slot_utilization:.0%} of {slots} slots
+first token         {median_first_token:.2f} s median, {longest_first_token:.2f} s longest
+longest decode gap  {longest_decode_gap:.3f} s
+ran on              {isa}, threads: {threads}, weights: {weights}"""

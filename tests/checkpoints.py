@@ -1,0 +1,136 @@
+"""Tiny random checkpoints, saved by transformers, which is also their oracle."""
+
+import json
+import shutil
+from functools import cache
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EOS = 256
+VOCABULARY = 300  # more logits than the tokenizer has tokens
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+
+# No size is a multiple of a tile, a strip or a quantisation group.
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 72,
+    "intermediate_size": 200,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "bos_token_id": None,
+    "pad_token_id": None,
+    "eos_token_id": EOS,
+}
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 50000.0, **settings}}
+
+
+ORIGINAL = {"original_max_position_embeddings": 64}
+LONG = {"short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [1.0, 2, 3, 4, 5, 6]}
+VARIANTS = {
+    "llama3": (
+        "llama",
+        rope("llama3", factor=8.0, low_freq_factor=1, high_freq_factor=4, **ORIGINAL),
+    ),
+    "llama-biased": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, **rope("linear", factor=2.0)},
+    ),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True, **rope("yarn", factor=16.0, **ORIGINAL)}),
+    "qwen2-window": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", {"head_dim": 80, "tie_word_embeddings": True}),
+    "mistral": ("mistral", {"sliding_window": 24, "head_dim": 32}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "phi3": ("phi3", {"hidden_size": 96, "sliding_window": 50, "partial_rotary_factor": 0.75}),
+    "gemma3": (
+        "gemma3_text",
+        {
+            "head_dim": 32,
+            "sliding_window": 20,
+            "query_pre_attn_scalar": 48,
+            "sliding_window_pattern": 2,
+        },
+    ),
+}
+LONGROPE = (
+    "phi3",
+    {"hidden_size": 96, **ORIGINAL, **rope("longrope", partial_rotary_factor=0.75, **LONG)},
+)
+
+
+def random_model(model_type, settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        model_type, **json.loads(json.dumps(SIZES | settings))
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    with torch.no_grad():
+        for name, tensor in model.named_parameters():
+            if tensor.ndim == 2:
+                tensor.normal_(0, 1.5 / tensor.shape[1] ** 0.5)
+            else:
+                tensor.add_(torch.randn_like(tensor) * (0.2 if "norm" in name else 0.3))
+    return model.eval()
+
+
+def save(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<eos>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"eos_token": "<eos>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+@cache
+def smol_oracle():
+    return transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).eval()
+
+
+def oracle_logprobs(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
+
+
+def edited(source, target, file="config.json", drop=(), **changes):
+    """A copy of a folder with one JSON file changed. Large files are linked, not copied."""
+    target.mkdir(exist_ok=True)
+    for path in source.iterdir() if source != target else ():
+        if path.stat().st_size > 2**23:
+            (target / path.name).symlink_to(path.resolve())
+        else:
+            shutil.copy(path, target)
+    content = json.loads((target / file).read_text()) | changes
+    (target / file).write_text(json.dumps({k: v for k, v in content.items() if k not in drop}))
+    return target
+
+
+QWEN3_06B = {
+    "vocab_size": 151936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "tie_word_embeddings": True,
+    **rope("default", rope_theta=1e6),
+}

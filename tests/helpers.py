@@ -1,0 +1,44 @@
+import random
+import subprocess
+import sys
+import time
+
+from chairlift import SamplingParams
+
+APPLE = 11977
+
+
+def greedy(max_tokens, **settings):
+    return SamplingParams(max_tokens=max_tokens, temperature=0, **settings)
+
+
+def random_prompts(lengths, seed=0, vocabulary=256):
+    rng = random.Random(seed)
+    return [[rng.randrange(vocabulary) for _ in range(length)] for length in lengths]
+
+
+def answer(result):
+    """All that must be the same under any load."""
+    return result.choices, result.prompt_logprobs, result.prompt_top_logprobs, result.error
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "chairlift", *map(str, arguments)]
+
+
+def chairlift(*arguments, stdin="", status=0, **options):
+    done = subprocess.run(
+        command(*arguments), input=stdin, capture_output=True, text=True, **options
+    )
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def eventually(condition, seconds=60):
+    """The deadline only guards against a hang: it does not measure speed."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return value

@@ -1,0 +1,90 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+from checkpoints import SMOL
+from helpers import chairlift, command
+
+
+def generate(tiny, *flags, **options):
+    done = chairlift("generate", "--model", tiny, "--max-tokens", 4, "--json", *flags, **options)
+    return json.loads(done.stdout)
+
+
+def prompts_of(report):
+    return [result["prompt_token_ids"] for result in report["results"]]
+
+
+def test_the_built_in_set(smol_folder):
+    done = chairlift("generate", "--model", SMOL, "--max-tokens", 12, "--temperature", 0)
+    assert "Paris" in done.stdout and done.stdout.count("\n[") == 11
+    for figure in ("tokens/s", "of 5 slots", "first token", "longest decode gap", "threads"):
+        assert figure in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.txt", b"\xef\xbb\xbfcaf\xc3\xa9\r\n\r\nb"),
+        ("p.txt", "café\nb\n".encode("utf-16")),
+        ("p.txt", "café\rb\r".encode("cp1252")),
+        ("p.JSONL", b'"caf\\u00e9"\n\n{"Prompt": "b"}\n'),
+    ],
+)
+def test_files_read_like_arguments(tiny, tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert prompts_of(generate(tiny, "-f", tmp_path / name)) == prompts_of(
+        generate(tiny, "café", "b")
+    )
+
+
+def test_standard_input_and_raw(tiny):
+    assert list(map(len, prompts_of(generate(tiny, "--raw", stdin="abc\nd\n")))) == [3, 1]
+
+
+def test_a_bad_prompt_loses_no_other(tiny):
+    report = generate(tiny, "good", "", "x" * 2000, status=1)
+    assert [result["error"] is None for result in report["results"]] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "named"),
+    [
+        (["--model", "./nowhere"], 1, "no folder"),
+        (["--top-p", "7"], 1, "top_p"),
+        (["--slots", "none"], 2, "--slots"),
+        (["-f", "missing.txt"], 1, "missing.txt"),
+    ],
+)
+def test_a_mistake_gets_one_line(flags, status, named):
+    (line,) = chairlift("generate", "hi", *flags, status=status).stderr.splitlines()
+    assert named in line
+
+
+def test_ctrl_c_keeps_what_has_finished(smol_folder):
+    flags = [
+        "generate",
+        "--model",
+        SMOL,
+        "--raw",
+        "--ignore-eos",
+        "--max-tokens",
+        2,
+        "a",
+        " b" * 8000,
+    ]
+    with subprocess.Popen(
+        command(*flags), stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
+        assert process.stdout.readline() == b"[1] a\n"
+        process.send_signal(signal.SIGINT)
+        _, errors = process.communicate()
+    assert process.returncode == 130 and b"Traceback" not in errors
+
+
+def test_help_loads_nothing_heavy():
+    probe = "import sys, chairlift.cli as c; c.build_parser().format_help(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", probe], text=True).split()
+    assert not {"numpy", "tokenizers", "fastapi", "rich", "torch"} & set(loaded)

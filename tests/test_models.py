@@ -1,0 +1,189 @@
+"""Every family and file layout against transformers."""
+
+import json
+
+import checkpoints
+import pytest
+import torch
+from checkpoints import VARIANTS, edited, oracle_logprobs, random_model, save
+from helpers import greedy, random_prompts
+from safetensors.torch import load_file, save_file
+
+from chairlift import LLM, ModelError, OptionError
+
+BACKENDS = ["native", "reference"]
+
+
+def assert_matches(folder, oracle, prompts=None, tolerance=0.002, **options):
+    """Two slots and a small budget make requests join and leave at different positions."""
+    prompts = prompts or random_prompts([5, 300, 33, 1, 70])
+    params = [
+        greedy(4 + 3 * i, logprobs=1, prompt_logprobs=0, ignore_eos=True)
+        for i in range(len(prompts))
+    ]
+    with LLM(folder, **{"weights": "float32", "slots": 2, "prefill_budget": 37} | options) as llm:
+        results = llm.generate(prompts, params)
+    for result in results:
+        tokens = result.prompt_token_ids + result.token_ids
+        expected = oracle_logprobs(oracle, tokens)[:-1]
+        ours = torch.tensor(result.prompt_logprobs[1:] + result.logprobs)
+        assert (ours - expected[range(len(ours)), tokens[1:]]).abs().max() < tolerance
+        if tolerance <= 0.002:
+            assert result.token_ids == expected[-len(result.token_ids) :].argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", VARIANTS)
+def test_family_matches_transformers(variant, name, backend):
+    assert_matches(*variant(name), backend=backend)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_smollm2_matches_transformers(backend):
+    texts = ["Once upon a time", "The capital of France is", "def add(a, b):\n" * 9]
+    assert_matches(checkpoints.SMOL, checkpoints.smol_oracle(), texts, backend=backend)
+
+
+@pytest.mark.parametrize(("weights", "tolerance"), [("bf16", 0.1), ("int8", 0.8), ("int4", 3)])
+@pytest.mark.parametrize("name", ["llama-biased", "qwen3"])
+def test_lower_precisions_stay_close(variant, name, weights, tolerance):
+    assert_matches(*variant(name), weights=weights, tolerance=tolerance)
+
+
+@pytest.mark.parametrize(("limit", "lengths"), [(64, [9, 40]), (1024, [70, 200])])
+def test_longrope_takes_its_factors_from_max_model_len(tmp_path, limit, lengths):
+    model = random_model(*checkpoints.LONGROPE)
+    assert_matches(save(model, tmp_path), model, random_prompts(lengths), max_model_len=limit)
+
+
+@pytest.mark.slow
+def test_qwen3_at_its_real_shape(tmp_path):
+    model = random_model("qwen3", checkpoints.QWEN3_06B).bfloat16()
+    save(model, tmp_path)
+    oracle = type(model).from_pretrained(tmp_path, dtype=torch.float32)
+    assert_matches(tmp_path, oracle, random_prompts([40, 7, 19], vocabulary=151936))
+
+
+@pytest.mark.parametrize(("dtype", "auto"), [(torch.bfloat16, "bf16"), (torch.float16, "float32")])
+def test_sharded_half_precision(tmp_path, dtype, auto):
+    model = random_model(*VARIANTS["qwen3"]).to(dtype)
+    save(model, tmp_path, max_shard_size="100KB")
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    (tmp_path / "consolidated.safetensors").write_bytes(b"not to be read")
+    assert_matches(tmp_path, type(model).from_pretrained(tmp_path, dtype=torch.float32))
+    with LLM(tmp_path) as llm:
+        assert llm.stats.weights == auto
+
+
+@pytest.mark.parametrize("key", ["rope_type", "type"])
+def test_transformers_4_config(variant, tmp_path, key):
+    folder, model = variant("llama3")
+    scaling = json.loads((folder / "config.json").read_text())["rope_parameters"]
+    theta, scaling[key] = scaling.pop("rope_theta"), scaling.pop("rope_type")
+    drop = ["rope_parameters", "head_dim"]
+    assert_matches(
+        edited(folder, tmp_path, drop=drop, rope_theta=theta, rope_scaling=scaling), model
+    )
+
+
+def test_gemma_inside_a_multimodal_checkpoint(variant, tmp_path):
+    folder, model = variant("gemma3")
+    text = json.loads((folder / "config.json").read_text())
+    old = {k: v for k, v in text.items() if k not in ("rope_parameters", "layer_types")}
+    config = {"model_type": "gemma3", "text_config": old | {"sliding_window_pattern": 2}}
+    edited(folder, tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    rewrite(tmp_path, lambda tensors: {f"language_model.{n}": t for n, t in tensors.items()})
+    assert_matches(tmp_path, model)
+
+
+def rewrite(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "new")
+    (folder / "new").replace(folder / "model.safetensors")
+
+
+EMBEDDING = "model.embed_tokens.weight"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t: t | {"lm_head.weight": t[EMBEDDING].clone()},
+        lambda t: {"lm_head.weight" if n == EMBEDDING else n: v for n, v in t.items()},
+        lambda t: {n.removeprefix("model."): v for n, v in t.items()},
+    ],
+    ids=["duplicate head", "only the head", "no prefix"],
+)
+def test_tied_layouts(variant, tmp_path, change):
+    folder, model = variant("qwen3")
+    rewrite(edited(folder, tmp_path), change)
+    assert_matches(tmp_path, model)
+
+
+def test_a_head_that_differs_is_not_tied(variant, tmp_path):
+    folder, model = variant("llama3")
+    assert_matches(edited(folder, tmp_path, tie_word_embeddings=True), model)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        (checkpoints.rope("dynamic", factor=2), "dynamic"),
+        (checkpoints.rope("proportional"), "proportional"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ({"final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ({"layer_types": ["linear_attention"] * 2}, "linear_attention"),
+        ({"hidden_act": "relu"}, "relu"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"drop": ["vocab_size"]}, "vocab_size"),
+        ({"num_key_value_heads": 4}, "KV heads"),
+        ({"num_hidden_layers": 3}, "model.layers.2"),
+        ({"intermediate_size": 128}, "gate_proj.weight has the shape"),
+    ],
+)
+def test_a_config_that_cannot_run_is_refused_by_name(tiny, tmp_path, changes, named):
+    with pytest.raises(ModelError, match=named):
+        LLM(edited(tiny, tmp_path, **changes))
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors", "tokenizer.json"])
+@pytest.mark.parametrize("keep", [None, 0, 0.9])
+def test_a_missing_or_truncated_file_is_named(tiny, tmp_path, file, keep):
+    path = edited(tiny, tmp_path) / file
+    content = path.read_bytes()
+    path.unlink()
+    if keep is not None:
+        path.write_bytes(content[: int(len(content) * keep)])
+    with pytest.raises(ModelError, match=file):
+        LLM(tmp_path)
+
+
+def test_memory_is_checked_before_loading(tiny, monkeypatch):
+    monkeypatch.setattr("chairlift.machine.available_memory", lambda: 2**20)
+    with pytest.raises(ModelError, match="does not fit in memory"):
+        LLM(tiny)
+    monkeypatch.setattr("chairlift.machine.available_memory", lambda: 2**30)
+    with pytest.raises(OptionError, match="lower kv_cache_tokens"):
+        LLM(tiny, kv_cache_tokens=2**28)
+
+
+def test_a_cached_model_needs_no_network(smol_folder, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", None, raising=False)
+    assert LLM(checkpoints.SMOL).generate("Hi", greedy(1))[0].token_ids
+
+
+def test_logits_that_are_not_finite_fail_only_their_request(tiny, tmp_path):
+    def poison(tensors):
+        tensors[EMBEDDING][7] = float("nan")
+        return tensors
+
+    rewrite(edited(tiny, tmp_path), poison)
+    for options in ({"weights": "float32"}, {"weights": "bf16"}, {"backend": "reference"}):
+        with LLM(tmp_path, prefix_cache=False, **options) as llm:
+            (before,) = llm.generate([[1, 2]], greedy(3))
+            bad, good = llm.generate([[7] * 40, [1, 2]], greedy(3))
+            (after,) = llm.generate([[1, 2]], greedy(3))
+        assert "not finite" in bad.error and bad.finish_reason == "error"
+        assert before.token_ids == good.token_ids == after.token_ids

@@ -1,0 +1,153 @@
+"""A request's tokens and logprobs are bit for bit those of its solo run."""
+
+import random
+from collections import Counter
+
+import chairlift._native as native
+import pytest
+from checkpoints import SMOL, VARIANTS
+from helpers import APPLE, answer, greedy, random_prompts
+
+from chairlift import LLM, SamplingParams
+
+ALONE = {
+    "slots": 1,
+    "threads": 1,
+    "prefix_cache": False,
+    "speculate": "off",
+    "prefill_budget": 1024,
+}
+
+
+def random_requests(rng):
+    """Small alphabets repeat themselves, so that speculation has something to find."""
+    stem = random_prompts([300], rng.random())[0]
+    prompts, params = [], []
+    for _ in range(10):
+        own = random_prompts([rng.randint(1, 40)], rng.random(), rng.choice([3, 256]))[0]
+        prompts.append(stem[: rng.choice([0, 31, 32, 64, 100, 290])] + own)
+        params.append(
+            SamplingParams(
+                max_tokens=rng.randint(1, 90),
+                temperature=rng.choice([0, 0, 0.3, 1.0]),
+                top_p=rng.choice([1, 0.8]),
+                top_k=rng.choice([0, 5]),
+                seed=rng.randrange(100),
+                n=rng.choice([1, 1, 3]),
+                logit_bias=rng.choice([{}, {0: 9, 1: 8}]),
+                frequency_penalty=rng.choice([0, 0, 0.02]),
+                repetition_penalty=rng.choice([1, 1, 1.1]),
+                stop=rng.choice([[], ['"!"']]),
+                logprobs=2,
+                prompt_logprobs=rng.choice([None, None, 1]),
+                priority=rng.choice([0, 0, -1, 1]),
+            )
+        )
+    return prompts, params
+
+
+def random_options(rng):
+    policy = rng.choice(["continuous", "continuous", "interleaved", "static"])
+    return {
+        "policy": policy,
+        "slots": rng.choice([2, 5, 32]),
+        "threads": rng.choice([1, 2, 3]),
+        "prefill_budget": rng.choice([1, 7, 32, 100, 512]),
+        "kv_cache_tokens": rng.choice([448, 448, 640, 8192]),
+        "prefix_cache": rng.random() < 0.7,
+        "preemption": rng.choice(["auto", "swap", "recompute"]),
+        "speculate": rng.choice(["auto", "auto", "off"]),
+        "max_gap_ms": rng.choice([0, 1]) if policy == "continuous" else 0,
+    }
+
+
+@pytest.mark.parametrize("weights", ["float32", "bf16", "int8", "int4"])
+def test_whatever_the_schedule(variant, weights):
+    seen = Counter()
+    for name in VARIANTS:
+        rng, folder = random.Random(name + weights), variant(name)[0]
+        prompts, params = random_requests(rng)
+        with LLM(folder, weights=weights, **ALONE) as llm:
+            solo = [answer(llm.generate([p], s)[0]) for p, s in zip(prompts, params, strict=True)]
+        for _ in range(4):
+            options = random_options(rng)
+            with LLM(folder, weights=weights, **options) as llm:
+                # Cheap rows, so that guesses are always run, whatever this machine's timing.
+                cost = llm._engine.scheduler.cost
+                cost.costs, cost.observe = cost.costs._replace(weights=0.01), lambda *_: None
+                assert [answer(r) for r in llm.generate(prompts, params)] == solo, (name, options)
+                seen.update({k: v for k, v in vars(llm.stats).items() if isinstance(v, int)})
+    for feature in ("cached_tokens", "recomputed_tokens", "swapped_blocks", "accepted_tokens"):
+        assert seen[feature], f"no run had any {feature}"
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+@pytest.mark.parametrize("name", ["qwen3", "gemma3", "llama-biased"])
+def test_integer_weights_give_the_same_bits_on_every_isa(variant, name, weights):
+    prompts, params = random_requests(random.Random(0))
+    answers = []
+    for isa in native.supported_isas():
+        with LLM(variant(name)[0], weights=weights, isa=isa) as llm:
+            answers.append([answer(result) for result in llm.generate(prompts, params)])
+    assert all(other == answers[-1] for other in answers)
+
+
+def test_greedy_alone_and_among_fifteen(smol):
+    params = greedy(200, logprobs=1)
+    (alone,) = smol.generate("Once upon a time", params)
+    others = [f"Story {i}: " + "far " * 3 * i for i in range(15)]
+    lengths = [greedy(5 + 4 * i) for i in range(15)]
+    crowd = smol.generate([*others, "Once upon a time"], [*lengths, params])
+    assert answer(crowd[-1]) == answer(alone)
+
+
+def test_exhausting_the_pool_kills_nobody(tiny):
+    with LLM(tiny, kv_cache_tokens=1024) as llm:
+        results = llm.generate([[9] * (100 + i) for i in range(4)], greedy(600, ignore_eos=True))
+        assert [len(result.token_ids) for result in results] == [600] * 4
+        assert llm.stats.preemptions and llm.stats.kv_usage == 0
+
+
+def test_preempted_output_is_whole(smol):
+    prompts = [f"Chapter {i} began" for i in range(8)]
+    params = greedy(200, ignore_eos=True, frequency_penalty=0.5)
+    with LLM(SMOL, weights="int8", kv_cache_tokens=512) as small:
+        assert list(map(answer, small.generate(prompts, params))) == list(
+            map(answer, smol.generate(prompts, params))
+        )
+        assert small.stats.preemptions
+
+
+def test_cache_hits_change_nothing(smol):
+    text = smol.generate("It was a dark night, and the lift had stopped. " * 30, greedy(0))[0]
+    prompts = [text.prompt_token_ids[:length] for length in (31, 32, 33, 300)]
+    with LLM(SMOL, weights="int8", prefix_cache=False) as llm:
+        expected = list(map(answer, llm.generate(prompts, greedy(6, logprobs=1))))
+        assert llm.stats.cached_tokens == 0
+    for _ in range(3):
+        results = smol.generate(prompts, greedy(6, logprobs=1))
+        assert list(map(answer, results)) == expected
+        next(smol.stream([*prompts[-1], APPLE], greedy(50)))  # dropped, and so aborted
+        smol.generate([prompts[-1]], greedy(50, stop=" "))
+    assert [result.cached_tokens for result in results] == [0, 0, 32, 288]
+    assert results[-1].prompt_token_ids == prompts[-1]
+
+
+def test_a_failing_disk_falls_back_to_recompute(tiny, monkeypatch, caplog):
+    prompts, params = random_prompts([60] * 6), greedy(150, ignore_eos=True)
+    with LLM(tiny, **ALONE) as llm:
+        expected = list(map(answer, llm.generate(prompts, params)))
+
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    for call, fault in [("pwritev", full), ("preadv", full), ("pwritev", lambda *_: 10)]:
+        caplog.clear()
+        with (
+            monkeypatch.context() as patch,
+            LLM(tiny, kv_cache_tokens=512, preemption="swap") as llm,
+        ):
+            patch.setattr(f"os.{call}", fault)
+            assert list(map(answer, llm.generate(prompts, params))) == expected
+            assert llm.stats.recomputed_tokens
+        assert caplog.text.count("cannot be swapped") == 1

@@ -1,0 +1,281 @@
+"""The scheduler with no model and no real clock."""
+
+import random
+from collections import Counter
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from chairlift import SamplingParams
+from chairlift.config import BLOCK, EngineOptions
+from chairlift.engine.stepper import Stepper
+from chairlift.scheduling.cost import Costs, KnownCosts
+from chairlift.scheduling.plan import Outcome
+from chairlift.scheduling.scheduler import Scheduler
+from chairlift.scheduling.sequence import Sequence
+
+COSTS = Costs(
+    weights=0.01, row=0.002, head=0.002, output=3e-4, pair=6e-7, context=1e-6, sequence=1e-5
+)
+
+
+def successor(history):
+    return hash(tuple(history[-2:])) % 3 if len(history) % 17 else len(history) % 5
+
+
+class Ledger:
+    """A backend whose KV entry is a hash of the whole prefix, so that any wrong block shows."""
+
+    def __init__(self, failing=lambda: False):
+        self.now, self.failing, self.blocks, self.disk = 0.0, failing, {}, {}
+
+    def execute(self, plan):
+        failed = [move for move in plan.swap_out + plan.swap_in if self.failing()]
+        for moves, out in ((plan.swap_out, True), (plan.swap_in, False)):
+            for move in (move for move in moves if move not in failed):
+                for block, place in zip(move.blocks, move.places, strict=True):
+                    if out:
+                        self.disk[place] = dict(self.blocks[block])
+                    else:
+                        self.blocks[block] = dict(self.disk[place])
+        picks = [self.run(chunk) for chunk in plan.chunks]
+        self.now += COSTS.predict(plan.shape)
+        return Outcome(picks, 0.0, 0.0, failed)
+
+    def run(self, chunk):
+        tokens, entry = chunk.sequence.tokens[: chunk.start] + chunk.tokens, 0
+        for position, token in enumerate(tokens):
+            entry = hash((entry, token))
+            block = self.blocks.setdefault(chunk.sequence.table.blocks[position // BLOCK], {})
+            if position >= chunk.start:
+                block[position % BLOCK] = entry
+            assert block[position % BLOCK] == entry
+        ends = range(len(tokens) - chunk.samples + 1, len(tokens) + 1)
+        return [(t, 0.0, []) for t in [*chunk.targets, *(successor(tokens[:end]) for end in ends)]]
+
+
+class Rig:
+    def __init__(self, blocks=1000, scratch=1000, backend=None, **options):
+        options = EngineOptions(**{"speculate": "off"} | options)
+        self.scheduler = Scheduler(options, blocks, KnownCosts(COSTS), scratch)
+        self.backend = backend or Ledger()
+        self.stepper = Stepper(self.scheduler, self.backend, lambda: self.backend.now)
+        self.steps, self.fresh = [], 10
+        self.stepper.observers.append(self.steps.append)
+
+    def add(self, prompt, output, **params):
+        if isinstance(prompt, int):
+            self.fresh += 1
+            prompt = [self.fresh] * prompt
+        sequence = Sequence(list(prompt), len(prompt) + output, SamplingParams(**params))
+        self.scheduler.add(sequence)
+        return sequence
+
+    def run(self, steps=20000):
+        for _ in range(steps):
+            if self.scheduler.busy:
+                self.stepper.step()
+        assert steps < 20000 or not self.scheduler.busy
+
+    def times(self, sequence):
+        return [s.end for s in self.steps for p in s.progress if p.sequence is sequence]
+
+    def rows(self):
+        return [[len(chunk.tokens) for chunk in step.plan.chunks] for step in self.steps]
+
+
+@settings(max_examples=250)
+@given(
+    seed=st.integers(0, 2**32),
+    blocks=st.integers(1, 12),
+    scratch=st.sampled_from([0, 3, 100]),
+    options=st.fixed_dictionaries(
+        {
+            "policy": st.sampled_from(["continuous", "interleaved", "static"]),
+            "slots": st.integers(1, 6),
+            "prefill_budget": st.sampled_from([3, 32, 50, 512]),
+            "prefix_cache": st.booleans(),
+            "prefix_cache_tokens": st.sampled_from([0, 64, 9999]),
+            "preemption": st.sampled_from(["auto", "swap", "recompute"]),
+            "speculate": st.sampled_from(["auto", "off"]),
+        }
+    ),
+)
+def test_every_request_ends_once_and_no_block_leaks(seed, blocks, scratch, options):
+    rng = random.Random(seed)
+    gap = rng.choice([0, 5, 40]) if options["policy"] == "continuous" else 0
+    rig = Rig(blocks, scratch, Ledger(lambda: rng.random() < 0.1), max_gap_ms=gap, **options)
+    scheduler, sequences, ends = rig.scheduler, [], Counter()
+    stem = [rng.randrange(3) for _ in range(blocks * BLOCK)]
+    for _ in range(14):
+        length = rng.randint(1, rng.choice([blocks * BLOCK, 20]))
+        prompt = [*stem[: length - 1], rng.randrange(3)] if rng.random() < 0.6 else length
+        output = rng.randint(0, min(blocks * BLOCK - length, 100))
+        extras = {"priority": rng.randint(-1, 1), "prompt_logprobs": rng.choice([None, None, 0])}
+        sequences.append(rig.add(prompt, output, **extras))
+        rig.run(rng.choice([0, 1, 5, 30]))
+        if rng.random() < 0.2 and not (victim := rng.choice(sequences)).finish_reason:
+            scheduler.abort(victim)
+            ends[victim] += 1
+    rig.run()
+
+    for sequence in sequences:
+        own = [p for step in rig.steps for p in step.progress if p.sequence is sequence]
+        prompt, output = (
+            sequence.tokens[: sequence.prompt_length],
+            sequence.tokens[sequence.prompt_length :],
+        )
+        assert [pick[0] for p in own for pick in p.sampled] == output
+        assert output == [successor(prompt + output[:i]) for i in range(len(output))]
+        assert sequence.finish_reason == ("abort" if ends[sequence] else "length")
+        if not ends[sequence]:
+            assert len(sequence.tokens) == sequence.limit
+            wanted = prompt[1:] if sequence.params.prompt_logprobs is not None else []
+            assert [pick[0] for p in own for pick in p.scored] == wanted
+    for step in rig.steps:
+        slots = [chunk.slot for chunk in step.plan.chunks if chunk.slot is not None]
+        assert len(set(slots)) == len(slots) and all(slot < options["slots"] for slot in slots)
+        prefill = sum(len(chunk.tokens) for chunk in step.plan.chunks if not chunk.decode)
+        assert prefill <= options["prefill_budget"]
+    assert scheduler.pool.used == scheduler.scratch.used == 0
+    assert len({scheduler.pool.allocate() for _ in range(blocks)}) == blocks
+
+
+def test_continuous_mixes_decodes_with_a_chunk():
+    rig = Rig(prefill_budget=40)
+    rig.add(10, 5), rig.add(100, 2)
+    rig.run()
+    assert rig.rows() == [[10, 30], [1, 40], [1, 30], [1, 1], [1]]
+
+
+def test_interleaved_alternates_and_prefills_ahead_of_a_free_slot():
+    rig = Rig(policy="interleaved", slots=1, prefill_budget=40)
+    rig.add(10, 5), rig.add(50, 2), rig.add(7, 1)
+    rig.run()
+    assert rig.rows() == [[10], [1], [40], [1], [10], [1], [1], [7], [1]]
+
+
+def test_static_waits_for_the_whole_group():
+    rig = Rig(policy="static", slots=2)
+    rig.add(10, 3), rig.add(20, 1), rig.add(5, 1)
+    rig.run()
+    assert rig.rows() == [[10, 20], [1], [1], [5]]
+
+
+@pytest.mark.parametrize("budget", [48, 256, 4096])
+def test_a_common_prefix_is_computed_once(budget):
+    rig = Rig(prefill_budget=budget)
+    for i in range(16):
+        rig.add([1] * 992 + [i] * 20, 2)
+    rig.run()
+    assert sum(map(sum, rig.rows())) == 992 + 16 * (20 + 1)
+
+
+def test_memory_levels_off_at_the_idle_limit():
+    rig = Rig(prefix_cache_tokens=10 * BLOCK)
+    for _ in range(50):
+        rig.add(4 * BLOCK, 1)
+        rig.run()
+    assert len(rig.backend.blocks) == 10 + 4
+
+
+@pytest.mark.parametrize("size", [200, 600])
+def test_a_large_request_is_not_starved_by_small_ones(size):
+    rig = Rig(blocks=20, slots=4)
+    rig.add(20, 9)
+    rig.run(1)
+    large = rig.add(size, 3)
+    for _ in range(400):
+        rig.add(20, 9)
+        rig.run(2)
+    assert large.finish_reason == "length"
+
+
+def test_a_short_prompt_overtakes_a_long_prefill():
+    rig = Rig()
+    long = rig.add(7000, 1)
+    rig.run(1)
+    short = rig.add(1, 1)
+    rig.run(1)
+    assert short.finish_reason and not long.finish_reason
+
+
+def test_priority_orders_admission_and_displaces_only_the_less_urgent():
+    rig = Rig(slots=1)
+    first = rig.add(40, 20, priority=1)
+    rig.run(3)
+    equal = rig.add(5, 2, priority=1)
+    rig.run(3)
+    assert not first.preemptions
+    urgent, most_urgent = rig.add(5, 2, priority=0), rig.add(5, 2, priority=-4)
+    rig.run()
+    order = sorted([first, equal, urgent, most_urgent], key=lambda s: rig.times(s)[-1])
+    assert order == [most_urgent, urgent, first, equal] and first.preemptions == 1
+
+
+def test_the_gap_is_held_and_chunks_shrink_as_the_context_grows():
+    rig = Rig(max_gap_ms=100)
+    stream = rig.add(5, 400)
+    rig.run(10)
+    long = rig.add(4000, 1)
+    rig.run()
+    assert max(b - a for a, b in pairwise(rig.times(stream))) <= 0.1
+    chunks = [len(c.tokens) for s in rig.steps for c in s.plan.chunks if c.sequence is long]
+    assert chunks == sorted(chunks, reverse=True) and chunks[0] > 1.8 * chunks[-2]
+
+
+def test_with_nobody_decoding_steps_are_sized_for_throughput():
+    rig = Rig(max_gap_ms=50)
+    rig.add(600, 1)
+    rig.run()
+    assert rig.rows() == [[256], [256], [88]]
+
+
+def test_fewer_are_admitted_when_decodes_alone_would_break_the_target():
+    rig = Rig(max_gap_ms=40)
+    for _ in range(32):
+        rig.add(2, 30)
+    rig.run()
+    decoding = [step for step in rig.steps if step.plan.chunks[0].decode]
+    assert max(step.end - step.start for step in decoding) <= 0.04
+    assert 10 < max(map(len, rig.rows())) < 17
+
+
+def test_an_impossible_target_still_advances():
+    rig = Rig(max_gap_ms=1)
+    sequences = [rig.add(100, 10) for _ in range(3)]
+    rig.run()
+    assert not rig.scheduler.pacer.attainable and all(s.finish_reason for s in sequences)
+
+
+@pytest.mark.parametrize(("move", "swaps"), [(1e-3, True), (1.0, False)])
+def test_auto_takes_the_cheaper_way_out(move, swaps):
+    rig = Rig(blocks=12, prefix_cache=False)
+    rig.scheduler.cost.move = move
+    rig.scheduler.cost.observe_moves = lambda *_: None
+    for _ in range(4):
+        rig.add(40, 200)
+    rig.run()
+    counters = rig.scheduler.counters
+    assert counters.preemptions
+    assert (counters.swapped_blocks > 0, counters.recomputed_tokens == 0) == (swaps, swaps)
+
+
+def test_shared_blocks_are_not_swapped():
+    rig = Rig(blocks=14, preemption="swap")
+    for i in range(2):
+        rig.add([1] * 8 * BLOCK + [i], 150)
+    rig.run()
+    written = [len(move.blocks) for step in rig.steps for move in step.plan.swap_out]
+    assert written == [3]
+
+
+@pytest.mark.parametrize(("streams", "speculates"), [(1, True), (32, False)])
+def test_speculation_uses_only_spare_compute(streams, speculates):
+    rig = Rig(speculate="auto", policy="static")
+    for _ in range(streams):
+        rig.add(8, 100)
+    rig.run(60)
+    assert (rig.scheduler.counters.drafted_tokens > 0) == speculates
