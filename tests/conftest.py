@@ -4,6 +4,7 @@ from functools import cache
 import checkpoints
 import pytest
 from hypothesis import HealthCheck, settings
+from servers import serving
 
 from chairlift import LLM
 from chairlift.models.folder import Source
@@ -50,3 +51,10 @@ def smol_folder():
 def smol():
     with LLM(checkpoints.SMOL, weights="int8") as llm:
         yield llm
+
+
+@pytest.fixture(scope="session")
+def server(smol_folder):
+    with serving(checkpoints.SMOL, "--weights", "int8") as server:
+        yield server
+        assert "Traceback" not in server.log

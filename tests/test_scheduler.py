@@ -52,6 +52,8 @@ class Ledger:
             if position >= chunk.start:
                 block[position % BLOCK] = entry
             assert block[position % BLOCK] == entry
+        first = len(tokens) - chunk.samples - len(chunk.targets) + 1
+        assert chunk.targets == chunk.sequence.tokens[first : first + len(chunk.targets)]
         ends = range(len(tokens) - chunk.samples + 1, len(tokens) + 1)
         return [(t, 0.0, []) for t in [*chunk.targets, *(successor(tokens[:end]) for end in ends)]]
 

@@ -29,7 +29,7 @@ def streamed(tokenizer, tokens, prompt=()):
 
 
 def test_a_character_is_never_split(model):
-    assert streamed(model.tokenizer, [10813, 116, 228]) == [" ", "", "🦊", ""]
+    assert streamed(model.tokenizer, [10813, 116, 228]) == ["", "", "🦊", ""]
     assert streamed(model.tokenizer, [180, 122, 126]) == ["", "", "鬱", ""]
     assert streamed(model.tokenizer, [180, 122]) == ["", "", "\ufffd"]
 
@@ -127,7 +127,10 @@ def test_templates_render_as_in_transformers(source):
 
 
 def test_where_templates_are_found(tiny, tmp_path):
-    named = [{"name": "tool_use", "template": "T"}, {"name": "default", "template": "D"}]
+    named = [
+        {"name": "tool_use", "template": "{{ tools and 'T' }}"},
+        {"name": "default", "template": "D"},
+    ]
     template = load_model(
         edited(tiny, tmp_path, "tokenizer_config.json", chat_template=named)
     ).template

@@ -30,6 +30,7 @@ _RANGES: dict[str, tuple[bool, float, float]] = {
     "repetition_penalty": (False, 0.01, 100),
     "logprobs": (True, 0, MAX_LOGPROBS),
     "prompt_logprobs": (True, 0, MAX_LOGPROBS),
+    "thinking_token_budget": (True, 0, 2**63 - 1),
     "priority": (True, -(2**63), 2**63 - 1),
 }
 
@@ -75,6 +76,10 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     priority: int = 0
+    json_schema: Any = None  # a JSON Schema, or a pydantic model
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    thinking_token_budget: int | None = None
 
     def __post_init__(self) -> None:
         values = vars(self)  # written directly, since the class is frozen
@@ -88,6 +93,7 @@ class SamplingParams:
         if not isinstance(self.ignore_eos, bool):
             _refuse("ignore_eos", "true or false", self.ignore_eos)
         values["stop"] = self._stops()
+        self._check_constraint()
         values["stop_token_ids"] = tuple(
             _number("stop_token_ids", token, True, 0, math.inf)
             for token in _items("stop_token_ids", self.stop_token_ids or ())
@@ -100,6 +106,22 @@ class SamplingParams:
             )
             for token, amount in bias.items()
         }
+
+    def _check_constraint(self) -> None:
+        values = vars(self)
+        given = [name for name in ("json_schema", "regex", "choice") if values[name] is not None]
+        if given and len(given := given + ["ignore_eos"] * self.ignore_eos) > 1:
+            raise RequestError(f"{' and '.join(given)} cannot be used together", param=given[0])
+        if hasattr(self.json_schema, "model_json_schema"):
+            values["json_schema"] = self.json_schema.model_json_schema()
+        if not isinstance(self.json_schema, Mapping | None):
+            _refuse("json_schema", "a JSON Schema object or a pydantic model", self.json_schema)
+        if self.regex is not None and not (isinstance(self.regex, str) and self.regex):
+            _refuse("regex", "a regular expression", self.regex)
+        if self.choice is not None:
+            values["choice"] = options = _items("choice", self.choice)
+            if not options or not all(isinstance(option, str) and option for option in options):
+                _refuse("choice", "a list of texts", self.choice)
 
     def _stops(self) -> tuple[str, ...]:
         stops = (self.stop,) if isinstance(self.stop, str) else _items("stop", self.stop or ())
@@ -116,6 +138,8 @@ class Choice:
     """One continuation. `top_logprobs` has a mapping from token ids for each output token."""
 
     text: str = ""
+    reasoning: str = ""  # what a thinking model wrote before its answer to a conversation
+    reasoning_tokens: int = 0
     token_ids: list[int] = field(default_factory=list)
     finish_reason: str | None = None
     logprobs: list[float] | None = None
@@ -155,6 +179,10 @@ class Result:
     @property
     def text(self) -> str:
         return self.choices[0].text
+
+    @property
+    def reasoning(self) -> str:
+        return self.choices[0].reasoning
 
     @property
     def token_ids(self) -> list[int]:

@@ -5,11 +5,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from chairlift.cli import generate, simulate
+from chairlift.cli import generate, serve, simulate
 from chairlift.cli.flags import Parser
 from chairlift.errors import ChairliftError
 
-COMMANDS = (generate, simulate)
+COMMANDS = (generate, serve, simulate)
 
 
 def build_parser() -> Parser:

@@ -55,7 +55,9 @@ def _picture(engine: Engine, total: int) -> Table:
         phase, colour = ("decode", "green") if made else ("prefill", "yellow")
         done = made or sequence.computed
         goal = sequence.limit - sequence.prompt_length if made else sequence.prompt_length
-        tail = engine.model.tokenizer.decode(sequence.tokens[-min(made, 8) :] if made else [])
+        tail = engine.model.tokenizer.decode(
+            [t for t in sequence.tokens[sequence.prompt_length :][-8:] if t >= 0]
+        )
         grid.add_row(
             f"slot {slot + 1}",
             Text(phase, colour),

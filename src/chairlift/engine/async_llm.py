@@ -1,6 +1,7 @@
 """The asyncio interface."""
 
 import asyncio
+import math
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
 from typing import Self
@@ -9,14 +10,16 @@ from weakref import WeakValueDictionary
 from chairlift.engine.engine import Engine
 from chairlift.engine.job import Job, Update
 from chairlift.engine.llm import Front
+from chairlift.errors import RequestError
 from chairlift.request import Delta, Prompt, Result, SamplingParams
 
 
 class AsyncSession:
     """One caller's jobs. Closing it aborts those that are left."""
 
-    def __init__(self, engine: Engine, jobs: list[Job]) -> None:
+    def __init__(self, engine: Engine, jobs: list[Job], backlog: float = math.inf) -> None:
         self.open = set(jobs)
+        self._backlog = backlog
         self._engine = engine
         self._mail: list[Update] = []
         self._arrived = asyncio.Event()
@@ -27,6 +30,8 @@ class AsyncSession:
 
     def put(self, update: Update) -> None:
         self._mail.append(update)
+        if len(self._mail) == self._backlog:
+            self._engine.abort(self.open, RequestError("the stream was not read for too long"))
         self._arrived.set()
 
     def wake(self) -> None:

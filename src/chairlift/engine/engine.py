@@ -20,7 +20,7 @@ from chairlift.engine.job import Job, Mailbox, Update
 from chairlift.engine.sizing import choose_size
 from chairlift.engine.stats import Pulse, Stats
 from chairlift.engine.stepper import Stepper
-from chairlift.errors import ChairliftError, EngineError, ModelError
+from chairlift.errors import ChairliftError, EngineError, ModelError, RequestError
 from chairlift.models.model import Model
 from chairlift.request import Delta
 from chairlift.scheduling.cost import CostModel
@@ -91,7 +91,7 @@ class Engine:
             return
         self._fail(EngineError("the engine is closed"))
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            self._thread.join(timeout=10)  # only a step that hangs takes that long
 
     @property
     def stats(self) -> Stats:
@@ -158,7 +158,8 @@ class Engine:
             return  # another of its choices has failed in this step
         job, mailbox = self._jobs[sequence.request_id]
         if sequence.finish_reason == "error":
-            self._end(job, EngineError("the model gave no usable token: its logits are not finite"))
+            cause = "the constraint allows none" if sequence.guide else "its logits are not finite"
+            self._end(job, RequestError(f"the model gave no usable token: {cause}"))
             return
         delta = job.absorb(progress, now)
         if delta.finish_reason:

@@ -10,6 +10,9 @@ from chairlift.engine.job import Job
 from chairlift.errors import RequestError, brief
 from chairlift.models.model import Model
 from chairlift.request import Prompt, SamplingParams
+from chairlift.text.grammar import Compiler, answer_rule
+from chairlift.text.guide import GrammarGuide
+from chairlift.text.reasoning import Thinking, thinking_after
 
 MAX_CHARACTERS_PER_TOKEN = 32  # real text has about four
 _TOO_LONG = "context_length_exceeded"
@@ -19,38 +22,56 @@ class Intake:
     def __init__(self, model: Model, max_model_len: int) -> None:
         self.model = model
         self.max_model_len = max_model_len
+        self.compiler = Compiler(model.tokenizer, model.spec.vocabulary, model.eos_ids)
 
     def job(
         self,
         prompt: Prompt,
         params: SamplingParams | None,
         variables: Mapping[str, Any] | None = None,
+        grammar: str | None = None,
     ) -> Job:
+        """A `grammar` in Lark stands in for the constraint in `params`."""
         params = self._complete(params)
-        tokens = self.tokens(prompt, variables or {})
+        tokens, thinking = self._read(prompt, variables or {})
         if not tokens:
             raise RequestError("the prompt is empty", param="prompt")
         if len(tokens) + (params.max_tokens != 0) > self.max_model_len:
             raise self._too_long(f"{len(tokens)} tokens")
         wanted = self.max_model_len if params.max_tokens is None else params.max_tokens
-        eos = frozenset() if params.ignore_eos else self.model.eos_ids
         limit = min(len(tokens) + wanted, self.max_model_len)
-        return Job(tokens, params, limit, eos | frozenset(params.stop_token_ids))
+        model = self.model
+        stop_ids = frozenset(params.stop_token_ids).union(
+            () if params.ignore_eos else model.eos_ids
+        )
 
-    def tokens(self, prompt: Any, variables: Mapping[str, Any]) -> list[int]:
+        if grammar is None and (rule := answer_rule(params)):
+            grammar = f"start: {rule}"
+        budget, guides = params.thinking_token_budget, []
+        if grammar or (budget is not None and thinking is not Thinking.NO):
+            matcher = self.compiler.compile(grammar) if grammar else None
+            vocabulary = (model.tokenizer, model.spec.vocabulary, model.eos_ids)
+            guides = [
+                GrammarGuide(*vocabulary, matcher, thinking, budget, len(tokens))
+                for _ in range(params.n)
+            ]
+        return Job(tokens, params, limit, stop_ids, thinking, guides)
+
+    def _read(self, prompt: Any, variables: Mapping[str, Any]) -> tuple[list[int], Thinking]:
         if isinstance(prompt, str):
-            return self.encode(prompt, add_special_tokens=True) if prompt else []
+            return self.encode(prompt, add_special_tokens=bool(prompt)), Thinking.NO
         if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | Mapping):
             raise RequestError(
                 f"a prompt is text, token ids or a list of messages, not {brief(prompt)}",
                 param="prompt",
             )
-        items = list(prompt)
+        items, template = list(prompt), self.model.template
         if items and isinstance(items[0], Mapping):
-            return self.encode(self.model.template.render(items, variables), False)
+            text = template.render(items, variables)
+            return self.encode(text, False), thinking_after(text, template.source(variables))
         if len(items) > self.max_model_len:
             raise self._too_long(f"{len(items)} tokens")
-        return self.checked_ids(items, "prompt")
+        return self.checked_ids(items, "prompt"), Thinking.NO
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if len(text) > max(MAX_CHARACTERS_PER_TOKEN * self.max_model_len, 2**18):

@@ -1,16 +1,17 @@
 """A request inside the engine: its sequences, and the text and logprobs that they have given."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import count
 from typing import NamedTuple
 
 from chairlift.backends.noise import mix
+from chairlift.engine.writer import Writer
 from chairlift.errors import ChairliftError
-from chairlift.request import Choice, Delta, Result, SamplingParams, Timings
+from chairlift.request import Delta, Result, SamplingParams, Timings
 from chairlift.scheduling.plan import Pick, Progress
 from chairlift.scheduling.sequence import Guide, Sequence
-from chairlift.text.stream import Detokenizer, Scanner
+from chairlift.text.reasoning import Thinking
 from chairlift.text.tokenizer import Tokenizer
 
 _ids = count()
@@ -36,7 +37,8 @@ class Job:
         params: SamplingParams,
         limit: int,
         stop_ids: frozenset[int],
-        new_guide: Callable[[], Guide] | None = None,
+        thinking: Thinking = Thinking.NO,
+        guides: Iterable[Guide] = (),
     ) -> None:
         self.id = next(_ids)
         self.index = 0
@@ -45,11 +47,12 @@ class Job:
         self.params = params
         self.failure: ChairliftError | None = None
         self.scored: list[Pick] = []  # prompt logprobs, from the second token on
-        self.writers: dict[Sequence, _Writer] = {}
+        self.writers: dict[Sequence, Writer] = {}
         self.arrived_at = 0.0
         self._limit = limit
         self._stop_ids = stop_ids
-        self._new_guide = new_guide
+        self._thinking = thinking
+        self._guides = iter(guides)  # one for each choice
         self._first_token_at: float | None = None
 
     def start(self, tokenizer: Tokenizer) -> list[Sequence]:
@@ -62,11 +65,11 @@ class Job:
                 stop_ids=self._stop_ids,
                 seed=mix(seed, choice),
                 request_id=self.id,
-                guide=self._new_guide() if self._new_guide else None,
+                guide=next(self._guides, None),
             )
             if choice:
                 sequence.unscored = 0  # the first choice scores the prompt for all of them
-            self.writers[sequence] = _Writer(choice, sequence, Detokenizer(tokenizer, self.prompt))
+            self.writers[sequence] = Writer(choice, sequence, tokenizer, self._thinking)
         return list(self.writers)
 
     @property
@@ -100,53 +103,3 @@ class Job:
             result.prompt_logprobs = [None, *(logprob for _, logprob, _ in self.scored)]
             result.prompt_top_logprobs = [None, *(dict(top) for _, _, top in self.scored)]
         return result
-
-
-class _Writer:
-    """Turns one sequence's tokens into its choice."""
-
-    def __init__(self, choice: int, sequence: Sequence, detokenizer: Detokenizer) -> None:
-        self.whole = Choice()
-        self.longest_gap = 0.0
-        self._choice = choice
-        self._sequence = sequence
-        self._detokenizer = detokenizer
-        self._stops = Scanner(sequence.params.stop)
-        self._texts: list[str] = []
-        self._picks: list[Pick] = []
-        self._written_at: float | None = None
-
-    def write(self, picks: list[Pick], now: float) -> Delta:
-        text, kept = "", []
-        for pick in picks:
-            kept.append(pick)
-            if pick[0] not in self._sequence.stop_ids:
-                text += self._stops.push(self._detokenizer.push(pick[0]))
-            if self._stops.found:
-                break
-        reason = "stop" if self._stops.found else self._sequence.finish_reason
-        if reason and not self._stops.found:
-            text += self._stops.push(self._detokenizer.flush()) + self._stops.flush()
-        if picks:
-            self.longest_gap = max(self.longest_gap, now - (self._written_at or now))
-            self._written_at = now
-        self._texts.append(text)
-        self._picks += kept
-        self.whole.finish_reason = reason
-        delta = Delta(choice=self._choice, text=text, finish_reason=reason)
-        self._fill(delta, kept)
-        return delta
-
-    def close(self) -> Choice:
-        self.whole.text = "".join(self._texts)
-        self.whole.finish_reason = (
-            self.whole.finish_reason or self._sequence.finish_reason or "error"
-        )
-        self._fill(self.whole, self._picks)
-        return self.whole
-
-    def _fill(self, choice: Choice, picks: list[Pick]) -> None:
-        choice.token_ids = [token for token, _, _ in picks]
-        if self._sequence.params.logprobs is not None:
-            choice.logprobs = [logprob for _, logprob, _ in picks]
-            choice.top_logprobs = [dict(top) for _, _, top in picks]

@@ -6,8 +6,6 @@ from typing import NamedTuple
 from chairlift.scheduling.cost import Shape
 from chairlift.scheduling.sequence import Sequence
 
-NO_TOKEN = -1  # picked from logits that are not finite
-
 # A token, its logprob, and the likeliest alternatives with theirs.
 Pick = tuple[int, float, list[tuple[int, float]]]
 

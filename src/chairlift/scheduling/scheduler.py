@@ -10,10 +10,10 @@ from chairlift.kv.pool import BlockPool
 from chairlift.kv.table import BlockTable, blocks_for
 from chairlift.scheduling.cost import CostModel, Shape
 from chairlift.scheduling.pacing import Pacer
-from chairlift.scheduling.plan import NO_TOKEN, Chunk, Move, Outcome, Plan, Progress
+from chairlift.scheduling.plan import Chunk, Move, Outcome, Pick, Plan, Progress
 from chairlift.scheduling.policies import POLICIES
 from chairlift.scheduling.preemption import Preemptor
-from chairlift.scheduling.sequence import Sequence
+from chairlift.scheduling.sequence import NO_TOKEN, Sequence
 from chairlift.scheduling.speculation import choose_drafts
 
 SHORT_PROMPT = 256  # lengths count in these units, so that short prompts keep their order
@@ -106,32 +106,33 @@ class Scheduler:
             self.counters.steps += 1
             self._work += plan.shape.rows
             self.cost.observe(plan.shape, outcome.seconds)
-        progress = []
-        for chunk, picks in zip(plan.chunks, outcome.picks, strict=True):
-            sequence, draft = chunk.sequence, chunk.draft
-            sequence.computed += len(chunk.tokens) - len(draft)
-            sequence.unscored -= len(chunk.targets)
-            step = Progress(sequence, picks[: len(chunk.targets)], [])
-            if any(token == NO_TOKEN for token, _, _ in step.scored):
-                sequence.finish_reason = "error"
-            elif not sequence.pending and not chunk.samples:
-                sequence.finish_reason = "length"
-            for pick, guess in zip(picks[len(chunk.targets) :], [*draft, None], strict=False):
-                if pick[0] == NO_TOKEN or sequence.finish_reason:
-                    sequence.finish_reason = "error"
-                    break
-                step.sampled.append(pick)
-                sequence.append(pick[0])
-                if sequence.finish_reason or pick[0] != guess:
-                    break
-                sequence.computed += 1
-                self.counters.accepted_tokens += 1
-            self.counters.drafted_tokens += len(draft)
-            self.counters.generated_tokens += len(step.sampled)
+        both = zip(plan.chunks, outcome.picks, strict=True)
+        progress = [self._advance(chunk, picks) for chunk, picks in both]
+        return [p for p in progress if p.scored or p.sampled or p.sequence.finish_reason]
+
+    def _advance(self, chunk: Chunk, picks: list[Pick]) -> Progress:
+        """Keeps sampled tokens for as long as each was also the guess that the next row ran on."""
+        sequence, draft = chunk.sequence, chunk.draft
+        progress = Progress(sequence, picks[: len(chunk.targets)], [])
+        sequence.computed += len(chunk.tokens) - len(draft)
+        sequence.unscored -= len(chunk.targets)
+        if any(token == NO_TOKEN for token, _, _ in progress.scored):
+            sequence.finish_reason = "error"
+        elif sequence.computed == sequence.limit:  # a prompt that was only to be scored
+            sequence.finish_reason = "length"
+        for pick, guess in zip(picks[len(chunk.targets) :], [*draft, None], strict=False):
             if sequence.finish_reason:
-                self._retire(sequence)
-            if picks or sequence.finish_reason:
-                progress.append(step)
+                break
+            progress.sampled.append(pick)
+            sequence.append(pick[0])
+            if pick[0] != guess:
+                break
+            sequence.computed += 1
+            self.counters.accepted_tokens += 1
+        self.counters.drafted_tokens += len(draft)
+        self.counters.generated_tokens += len(progress.sampled)
+        if sequence.finish_reason:
+            self._retire(sequence)
         return progress
 
     def _make_room_to_decode(self, plan: Plan) -> None:
@@ -197,7 +198,7 @@ class Scheduler:
         targets = []
         if sequence.unscored:
             targets = sequence.tokens[max(start, sequence.reusable) + 1 : end + 1]
-        samples = 1 + len(draft) if end == len(sequence.tokens) < sequence.limit else 0
+        samples = 1 + len(draft) if end == len(sequence.tokens) else 0
         tokens = sequence.tokens[start:end] + draft
         self.counters.recomputed_tokens += max(min(end, sequence.reached) - start, 0)
         return Chunk(sequence, sequence.slot, start, tokens, targets, samples, sequence.decoding)

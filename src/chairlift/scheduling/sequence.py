@@ -7,6 +7,8 @@ from chairlift.kv.table import BlockTable
 from chairlift.request import SamplingParams
 from chairlift.scheduling.lookup import Lookup
 
+NO_TOKEN = -1  # what a backend picks when the logits allow nothing
+
 
 class Guide(Protocol):
     """A constraint on what a sequence may say next, such as a grammar."""
@@ -63,7 +65,9 @@ class Sequence:
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
-        if token in self.stop_ids:
+        if token == NO_TOKEN:
+            self.finish_reason = "error"
+        elif token in self.stop_ids:
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.limit:
             self.finish_reason = "length"

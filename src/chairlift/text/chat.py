@@ -12,6 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from chairlift.errors import ModelError, RequestError, brief
 from chairlift.request import Conversation
+from chairlift.text.tools import announce_tools, checked_tools, spell_out_calls, takes_tools
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -49,21 +50,29 @@ class ChatTemplate:
         self.sources = sources
         self.special_tokens = special_tokens
         try:
-            self._templates = {name: _ENVIRONMENT.from_string(s) for name, s in sources.items()}
+            self._templates = {s: _ENVIRONMENT.from_string(s) for s in sources.values()}
         except jinja2.TemplateSyntaxError as error:
             raise ModelError(
                 f"the chat template has an error on line {error.lineno}: {error.message}"
             ) from None
 
-    def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
+    def source(self, variables: Mapping[str, Any]) -> str:
         name = "tool_use" if variables.get("tools") and "tool_use" in self.sources else "default"
-        if name not in self._templates:
+        if name not in self.sources:
             raise RequestError("this model has no chat template: send raw text, or supply one")
-        messages = normalise(conversation, keep_developer="developer" in self.sources[name])
+        return self.sources[name]
+
+    def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
+        source = self.source(variables)
+        messages = normalise(conversation, keep_developer="developer" in source)
+        if "tool_calls" not in source:
+            messages = spell_out_calls(messages)
+        if variables.get("tools") and not takes_tools(source):
+            messages = announce_tools(messages, checked_tools(variables["tools"]))
         context: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
         context |= {**self.special_tokens, **variables, "messages": messages}
         try:
-            return self._templates[name].render(context)
+            return self._templates[source].render(context)
         except Exception as error:  # a template is a program, and can raise anything
             raise RequestError(
                 f"the chat template refused the messages: {brief(str(error))}", param="messages"

@@ -8,6 +8,7 @@ import tokenizers
 
 from chairlift.errors import ModelError, RequestError
 
+_MARKUP = re.compile("</?(think|tool_call)>")  # has to reach the parsers, even where it is special
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level BPE writes a printable byte as itself, and numbers the others from U+0100 on.
@@ -34,7 +35,9 @@ class Tokenizer:
         described = json.loads(definition)
         added = described.get("added_tokens") or []
         self.added = {token["content"]: token["id"] for token in added}
-        self.special_ids = frozenset(token["id"] for token in added if token.get("special"))
+        special = (t for t in added if t.get("special") and not _MARKUP.fullmatch(t["content"]))
+        self.special_ids = frozenset(token["id"] for token in special)
+        self.size: int = self._inner.get_vocab_size()
         decoder = json.dumps(described.get("decoder"))
         self._byte_level = '"ByteLevel"' in decoder
         self._byte_fallback = '"ByteFallback"' in decoder

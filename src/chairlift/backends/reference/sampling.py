@@ -4,7 +4,8 @@ import numpy as np
 
 from chairlift.backends.reference.cache import Array
 from chairlift.request import SamplingParams
-from chairlift.scheduling.plan import NO_TOKEN, Pick
+from chairlift.scheduling.plan import Pick
+from chairlift.scheduling.sequence import NO_TOKEN
 
 
 def score(logits: Array, token: int, alternatives: int | None) -> Pick:

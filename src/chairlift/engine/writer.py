@@ -1,0 +1,71 @@
+"""Turns one sequence's tokens into its choice: reasoning, text and logprobs."""
+
+from chairlift.request import Choice, Delta
+from chairlift.scheduling.plan import Pick
+from chairlift.scheduling.sequence import Sequence
+from chairlift.text.reasoning import ReasoningSplitter, Thinking
+from chairlift.text.stream import Detokenizer, Scanner
+from chairlift.text.tokenizer import Tokenizer
+
+
+class Writer:
+    def __init__(
+        self, choice: int, sequence: Sequence, tokenizer: Tokenizer, thinking: Thinking
+    ) -> None:
+        self.whole = Choice()
+        self.longest_gap = 0.0
+        if sequence.params.logprobs is not None:
+            self.whole.logprobs, self.whole.top_logprobs = [], []
+        self._choice = choice
+        self._sequence = sequence
+        self._detokenizer = Detokenizer(tokenizer, sequence.tokens)
+        self._splitter = ReasoningSplitter(thinking)
+        self._stops = Scanner(sequence.params.stop)
+        self._written_at: float | None = None
+
+    def write(self, picks: list[Pick], now: float) -> Delta:
+        delta = Delta(choice=self._choice)
+        for token, _, _ in picks:
+            delta.token_ids.append(token)
+            if token not in self._sequence.stop_ids:
+                was_thinking = self._splitter.thinking is Thinking.YES
+                self._add(delta, *self._splitter.push(self._detokenizer.push(token)))
+                delta.reasoning_tokens += was_thinking or self._splitter.thinking is Thinking.YES
+            if self._stops.found:
+                break
+        if self._sequence.finish_reason and not self._stops.found:
+            self._add(delta, *self._splitter.push(self._detokenizer.flush()))
+            self._add(delta, *self._splitter.flush())
+            delta.text += self._stops.flush()
+        delta.finish_reason = "stop" if self._stops.found else self._sequence.finish_reason
+        if self.whole.logprobs is not None:
+            kept = picks[: len(delta.token_ids)]
+            delta.logprobs = [logprob for _, logprob, _ in kept]
+            delta.top_logprobs = [dict(top) for _, _, top in kept]
+        if picks:
+            self.longest_gap = max(self.longest_gap, now - (self._written_at or now))
+            self._written_at = now
+        self._keep(delta)
+        return delta
+
+    def close(self) -> Choice:
+        self.whole.finish_reason = (
+            self.whole.finish_reason or self._sequence.finish_reason or "error"
+        )
+        return self.whole
+
+    def _add(self, delta: Delta, reasoning: str, answer: str) -> None:
+        delta.reasoning += reasoning
+        if not self._stops.found:
+            delta.text += self._stops.push(answer)
+
+    def _keep(self, delta: Delta) -> None:
+        whole = self.whole
+        whole.text += delta.text
+        whole.reasoning += delta.reasoning
+        whole.reasoning_tokens += delta.reasoning_tokens
+        whole.token_ids += delta.token_ids
+        whole.finish_reason = delta.finish_reason
+        if whole.logprobs is not None and whole.top_logprobs is not None:
+            whole.logprobs += delta.logprobs or ()
+            whole.top_logprobs += delta.top_logprobs or ()

@@ -1,0 +1,79 @@
+"""The OpenAI interface of one engine."""
+
+import time
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from chairlift.engine.intake import Intake
+from chairlift.errors import RequestError, brief
+from chairlift.protocol.chat import ChatExchange, conversation
+from chairlift.protocol.completions import CompletionExchange
+from chairlift.protocol.errors import ApiError
+from chairlift.protocol.exchange import Exchange, Object
+from chairlift.protocol.schemas import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from chairlift.text.tools import checked_tools
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+
+B = TypeVar("B", bound=Body)
+
+
+class Api:
+    """It answers to each of `names`, and calls itself by the first."""
+
+    def __init__(self, intake: Intake, names: Sequence[str] = ()) -> None:
+        self._intake = intake
+        self._model = intake.model
+        self.names = list(names) or [intake.model.name]
+        self._created = int(time.time())
+
+    def open(self, url: Any, body: Any) -> Exchange:
+        """Checks and tokenises, which can take a while: keep it off an event loop."""
+        if url == CHAT:
+            return ChatExchange(self._intake, self._parse(ChatBody, body), self.names[0])
+        if url == COMPLETIONS:
+            return CompletionExchange(
+                self._intake, self._parse(CompletionBody, body), self.names[0]
+            )
+        raise ApiError(
+            404, f"the url must be {CHAT} or {COMPLETIONS}, not {brief(url)}", param="url"
+        )
+
+    def model(self, name: str) -> Object:
+        if name not in self.names:
+            message = f"the model {brief(name)} is not served here: use {self.names[0]}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "chairlift",
+            "root": self._model.name,
+            "max_model_len": self._intake.max_model_len,
+        }
+
+    def tokenize(self, given: Any) -> Object:
+        body = self._parse(TokenizeBody, given)
+        if body.messages is not None:
+            template = self._model.template
+            messages, variables, _ = conversation(template, body, checked_tools(body.tools or []))
+            text = template.render(messages, variables)
+            tokens = self._intake.encode(text, add_special_tokens=False)
+        elif body.prompt is not None:
+            tokens = self._intake.encode(body.prompt, body.add_special_tokens)
+        else:
+            raise RequestError("either prompt or messages is needed", param="prompt")
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": self._intake.max_model_len}
+
+    def detokenize(self, given: Any) -> Object:
+        tokens = self._parse(DetokenizeBody, given).tokens
+        return {"prompt": self._model.tokenizer.decode(self._intake.checked_ids(tokens, "tokens"))}
+
+    def tokenizer_info(self) -> Object:
+        template = self._model.template
+        return {**template.special_tokens, "chat_template": template.sources.get("default")}
+
+    def _parse(self, schema: type[B], given: Any) -> B:
+        body = schema.parse(given)
+        self.model(body.model or self.names[0])
+        return body

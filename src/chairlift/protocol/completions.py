@@ -1,0 +1,106 @@
+"""/v1/completions"""
+
+import codecs
+from collections.abc import Iterable
+from typing import Any
+
+from chairlift.engine.intake import Intake
+from chairlift.engine.job import Job
+from chairlift.errors import RequestError
+from chairlift.protocol.exchange import Exchange, Object
+from chairlift.protocol.sampling import sampling_params
+from chairlift.protocol.schemas import CompletionBody
+from chairlift.request import Choice
+
+MAX_SEQUENCES = 1024  # prompts times n
+DEFAULT_MAX_TOKENS = 16
+
+Entry = tuple[int, float | None, dict[int, float] | None]
+
+
+class CompletionExchange(Exchange):
+    prefix, reply_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, intake: Intake, body: CompletionBody, name: str) -> None:
+        many = (
+            isinstance(body.prompt, list) and body.prompt and isinstance(body.prompt[0], str | list)
+        )
+        self._prompts = body.prompt if many else [body.prompt]
+        self._echo = body.echo
+        own: Object = {"logprobs": body.logprobs}
+        if body.max_tokens is None:
+            own["max_tokens"] = DEFAULT_MAX_TOKENS
+        params = sampling_params(body, prompt_logprobs=body.logprobs if body.echo else None, **own)
+        if len(self._prompts) * params.n > MAX_SEQUENCES:
+            raise RequestError(f"prompts times n must be at most {MAX_SEQUENCES:,}", param="prompt")
+        jobs = [intake.job(_ids(intake, prompt, body), params) for prompt in self._prompts]
+        super().__init__(intake, body, name, jobs)
+        self._offsets: dict[int, _Offset] = {}
+        self._early: dict[Job, list[tuple[int, Choice]]] = {job: [] for job in jobs}
+
+    def _chunk_choices(self, job: Job, index: int, delta: Choice) -> list[Object]:
+        """The first choice scores the prompt, and the others cannot echo it before then."""
+        self._early[job].append((index, delta))
+        if job.params.prompt_logprobs is not None and len(job.scored) < len(job.prompt) - 1:
+            return []
+        ready, self._early[job] = self._early[job], []
+        return [self._reply_choice(job, index, delta) for index, delta in ready]
+
+    def _reply_choice(self, job: Job, index: int, choice: Choice) -> Object:
+        text, logprobs = choice.text, None
+        entries: list[Entry] = list(
+            zip(choice.token_ids, choice.logprobs or (), choice.top_logprobs or (), strict=False)
+        )
+        if index not in self._offsets:
+            self._offsets[index] = _Offset()
+            if self._echo:
+                given = self._prompts[job.index]
+                text = (given if isinstance(given, str) else self._tokenizer.decode(given)) + text
+                scored = ((token, logprob, dict(top)) for token, logprob, top in job.scored)
+                entries = [(job.prompt[0], None, None), *scored, *entries]
+        if choice.logprobs is not None:
+            logprobs = self._logprobs(entries, self._offsets[index])
+        return {
+            "index": index,
+            "text": text,
+            "logprobs": logprobs,
+            "finish_reason": choice.finish_reason,
+        }
+
+    def _logprobs(self, entries: list[Entry], offset: "_Offset") -> Object:
+        return {
+            "tokens": [self._token_text(token) for token, _, _ in entries],
+            "token_logprobs": [logprob for _, logprob, _ in entries],
+            "top_logprobs": [
+                None if top is None else self._named([*top.items(), (token, logprob)])
+                for token, logprob, top in entries
+            ],
+            "text_offset": [offset.take(self._tokenizer.piece(token)) for token, _, _ in entries],
+        }
+
+    def _named(self, best_first: Iterable[tuple[int, float | None]]) -> Object:
+        named: Object = {}
+        for token, logprob in best_first:
+            named.setdefault(self._token_text(token), logprob)
+        return named
+
+
+class _Offset:
+    """Counts characters, which a token's bytes may start or finish."""
+
+    def __init__(self) -> None:
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._count = 0
+
+    def take(self, piece: bytes) -> int:
+        before = self._count
+        self._count += len(self._utf8.decode(piece))
+        return before
+
+
+def _ids(intake: Intake, prompt: Any, body: CompletionBody) -> Any:
+    if isinstance(prompt, str):
+        return intake.encode(prompt, body.add_special_tokens and bool(prompt))
+    if not isinstance(prompt, list) or (prompt and isinstance(prompt[0], dict)):
+        raise RequestError("prompt must be text, token ids, or a list of either", param="prompt")
+    return prompt

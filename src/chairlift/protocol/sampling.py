@@ -1,0 +1,73 @@
+"""From a request's fields to SamplingParams."""
+
+from typing import Any
+
+from chairlift.errors import RequestError, brief
+from chairlift.protocol.schemas import Generation
+from chairlift.request import SamplingParams
+
+_SAME_NAME = (
+    *("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "n", "stop_token_ids"),
+    *("ignore_eos", "presence_penalty", "frequency_penalty", "repetition_penalty", "priority"),
+)
+_ANY_OBJECT = {"type": "object"}
+
+
+def sampling_params(body: Generation, **own: Any) -> SamplingParams:
+    values = {name: getattr(body, name) for name in _SAME_NAME}
+    values["stop"] = [s for s in body.stop if s != ""] if isinstance(body.stop, list) else body.stop
+    values["stop"] = values["stop"] or ()  # clients send "" and [""] for no stop
+    values["logit_bias"] = {_token(key): bias for key, bias in (body.logit_bias or {}).items()}
+    if body.max_tokens == -1:  # llama.cpp's word for no limit
+        values["max_tokens"] = None
+    constraints = [(name, value) for name, value in _constraints(body) if value is not None]
+    if len(constraints) > 1:
+        raise RequestError("only one output constraint can be given", param="response_format")
+    return SamplingParams(**values | dict(constraints) | own)
+
+
+def _token(key: str) -> int:
+    if not (key.isascii() and key.isdigit() and len(key) < 12):
+        raise RequestError(
+            f"logit_bias needs token ids as keys, not {brief(key)}", param="logit_bias"
+        )
+    return int(key)
+
+
+def _constraints(body: Generation) -> list[tuple[str, Any]]:
+    found: list[tuple[str, Any]] = [
+        ("json_schema", body.guided_json),
+        ("regex", body.guided_regex),
+        ("choice", body.guided_choice),
+    ]
+    match body.response_format:
+        case None | {"type": "text"}:
+            pass
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {
+            "type": "json_object" | "json_schema",
+            "schema": dict(schema),
+        }:
+            found.append(("json_schema", schema))
+        case {"type": "json_object"}:
+            found.append(("json_schema", _ANY_OBJECT))
+        case {"type": "regex", "regex": str(regex)}:
+            found.append(("regex", regex))
+        case {"type": "choice", "choice": list(choice)}:
+            found.append(("choice", choice))
+        case _:
+            raise RequestError(
+                "response_format must be of type text, json_object, json_schema (with "
+                "json_schema.schema), regex (with regex) or choice (with choice)",
+                param="response_format",
+            )
+    for key, value in (body.structured_outputs or {}).items():
+        if key == "json_object":
+            found.append(("json_schema", _ANY_OBJECT if value else None))
+        elif key in ("json", "regex", "choice"):
+            found.append(("json_schema" if key == "json" else key, value))
+        elif value:
+            raise RequestError(
+                f"structured_outputs has {brief(key)}, which is not supported",
+                param="structured_outputs",
+            )
+    return found

@@ -1,0 +1,95 @@
+"""The server's process: its socket, its start and its orderly end."""
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import resource
+import socket
+import sys
+from contextlib import closing, suppress
+from types import FrameType
+
+import uvicorn
+
+from chairlift.config import EngineOptions
+from chairlift.errors import OptionError
+from chairlift.server.app import create_app
+from chairlift.server.service import Service
+from chairlift.server.settings import Settings
+
+log = logging.getLogger("chairlift")
+
+_TICK_SECONDS = 0.25
+
+
+def serve(model: str, options: EngineOptions, settings: Settings) -> None:
+    with _bind(settings) as listener:  # first, so that a port in use shows before a long load
+        service = Service(model, options, settings)
+        with closing(service.engine):
+            _prepare_process()
+            config = uvicorn.Config(
+                create_app(service),
+                log_config=None,
+                access_log=False,
+                date_header=False,
+                lifespan="off",
+                ws="none",
+                backlog=4096,
+                timeout_keep_alive=settings.keep_alive,  # type: ignore[arg-type]
+                timeout_graceful_shutdown=2,
+            )
+            listener.listen(config.backlog)
+            _Server(config, service).run([listener])
+
+
+class _Server(uvicorn.Server):
+    """Goes on answering while it drains, so that clients get an error rather than a reset."""
+
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+        super().__init__(config)
+        self._service = service
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._service.drain()
+
+    async def main_loop(self) -> None:
+        service = self._service
+        _announce(service, *self.servers[0].sockets[0].getsockname()[:2])
+        while service.deadline is None:
+            await asyncio.sleep(_TICK_SECONDS)
+            service.tick()
+        log.info("shutting down: %d requests may finish first", len(service.replies))
+        while service.replies and not service.overdue:
+            await asyncio.sleep(_TICK_SECONDS)
+            service.tick()
+        service.tick()
+
+
+def _announce(service: Service, host: str, port: int) -> None:
+    if gap := service.engine.scheduler.pacer.max_gap:
+        log.info("holding gaps between tokens to %.0f ms", gap * 1000)
+    if not service.settings.api_key and not ipaddress.ip_address(host).is_loopback:
+        log.warning("anyone who can reach %s can use this server: set --api-key", host)
+    log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+
+
+def _bind(settings: Settings) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found)  # IPv4, where the name has both
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        where = f"{settings.host}:{settings.port}"
+        raise OptionError(f"cannot listen on {where} ({error}): change --host or --port") from None
+    return listener
+
+
+def _prepare_process() -> None:
+    with suppress(ValueError, OSError):  # every waiting request holds a socket
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    sys.setswitchinterval(0.001)  # the longest that HTTP can keep the engine from its next step
+    gc.freeze()  # or a full collection, which stops every stream, would walk all the imports

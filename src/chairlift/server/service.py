@@ -1,0 +1,102 @@
+"""The server's state: whether it takes requests, and which ones it holds."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Protocol
+
+from chairlift.config import EngineOptions
+from chairlift.engine.engine import Engine, clock
+from chairlift.errors import RequestError
+from chairlift.models.model import load_model
+from chairlift.protocol.api import Api
+from chairlift.protocol.errors import ApiError
+from chairlift.server.metrics import Metrics
+from chairlift.server.settings import Settings
+
+log = logging.getLogger("chairlift")
+
+_REPORT_EVERY = 10.0
+
+
+class Interruptible(Protocol):
+    def interrupt(self, error: ApiError) -> None: ...
+
+
+class Service:
+    """Used from the event loop only."""
+
+    def __init__(self, model: str, options: EngineOptions, settings: Settings) -> None:
+        self.settings = settings
+        self.engine = Engine(load_model(model, settings.chat_template), options, serving=True)
+        self.api = Api(self.engine.intake, settings.served_model_name)
+        self.metrics = Metrics(self.engine, self.api.names[0])
+        self.replies: set[Interruptible] = set()
+        self.held = 0  # sequences, running or waiting
+        self.deadline: float | None = None  # set once it is shutting down
+        self._reported = clock(), self.engine.stats
+        with suppress(RequestError):  # a request with a constraint will be told why
+            self.engine.intake.compiler.prepare()
+
+    def fault(self) -> ApiError | None:
+        if self.engine.failure:
+            return ApiError.of(self.engine.failure)
+        began, patience = self.engine.step_began, self.settings.stall_timeout
+        if began is not None and clock() - began > patience:
+            message = f"the engine has been stuck in one step for over {patience:g} s"
+            return ApiError(503, message, code="engine_unavailable")
+        return None
+
+    def check_open(self) -> None:
+        if self.deadline is not None:
+            raise _shutting_down()
+        if fault := self.fault():
+            raise fault
+
+    @contextmanager
+    def place(self, sequences: int) -> Iterator[None]:
+        """Holds room in the queue, or refuses at once."""
+        self.check_open()
+        capacity = self.engine.options.slots + self.settings.max_queue
+        if sequences > capacity:
+            raise ApiError(400, f"{sequences} choices are more than the queue holds ({capacity})")
+        if self.held + sequences > capacity:
+            raise ApiError(429, "the queue is full: try again shortly", code="queue_full")
+        self.held += sequences
+        try:
+            yield
+        finally:
+            self.held -= sequences
+
+    def drain(self) -> None:
+        """Stops admission. A second call ends the grace period."""
+        self.deadline = clock() + (self.settings.grace_period if self.deadline is None else 0)
+
+    @property
+    def overdue(self) -> bool:
+        return self.deadline is not None and clock() >= self.deadline
+
+    def tick(self) -> None:
+        """Called a few times a second."""
+        if error := _shutting_down() if self.overdue else self.fault():
+            for reply in list(self.replies):
+                reply.interrupt(error)
+        if clock() - self._reported[0] >= _REPORT_EVERY:
+            self._report()
+
+    def _report(self) -> None:
+        (then, before), (now, stats) = self._reported, (clock(), self.engine.stats)
+        self._reported = now, stats
+        if stats.steps > before.steps:
+            log.info(
+                "%d running, %d waiting, KV %.0f%% used, %.0f prompt and %.0f output tokens/s",
+                stats.running,
+                stats.waiting,
+                100 * stats.kv_usage,
+                (stats.prompt_tokens - before.prompt_tokens) / (now - then),
+                (stats.generated_tokens - before.generated_tokens) / (now - then),
+            )
+
+
+def _shutting_down() -> ApiError:
+    return ApiError(503, "the server is shutting down", code="shutting_down")

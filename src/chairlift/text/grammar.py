@@ -1,0 +1,76 @@
+"""Constraints as llguidance grammars, and their compilation."""
+
+import json
+import threading
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from chairlift.errors import RequestError
+from chairlift.request import SamplingParams
+from chairlift.text.tokenizer import Tokenizer
+
+MAX_GRAMMAR = 2**18  # characters
+
+# With no free whitespace a model cannot pad forever, and more of the text is forced.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    """The right-hand side of a Lark rule."""
+    try:
+        return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"the schema is not JSON: {error}", param="json_schema") from None
+
+
+def answer_rule(params: SamplingParams) -> str | None:
+    if params.json_schema is not None:
+        return json_rule(params.json_schema)
+    if params.choice is not None:
+        return " | ".join(json.dumps(option) for option in params.choice)
+    if params.regex is not None:
+        from llguidance import regex_to_lark
+
+        return f"/{regex_to_lark(params.regex, '')}/"
+    return None
+
+
+class Compiler:
+    """llguidance compiles without the GIL, so on a caller's thread it stalls no stream."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_ids: frozenset[int]) -> None:
+        self._arguments = tokenizer.definition, max(vocabulary, tokenizer.size), sorted(eos_ids)
+        self._vocabulary: Any = None
+        self._building = threading.Lock()
+        self.compile = lru_cache(maxsize=32)(self._compile)
+
+    def prepare(self) -> None:
+        """Indexes the vocabulary. That does hold the GIL, so a server does it before it listens."""
+        from llguidance import LLTokenizer
+
+        definition, size, eos_ids = self._arguments
+        with self._building:
+            try:
+                if not eos_ids:
+                    raise ValueError("it has no end-of-sequence token")
+                self._vocabulary = self._vocabulary or LLTokenizer(definition, size, eos_ids)
+            except ValueError as error:
+                raise RequestError(f"this model's output cannot be constrained: {error}") from None
+
+    def _compile(self, lark: str) -> Any:
+        """A matcher at the start of the grammar, to be copied and never advanced."""
+        from llguidance import LLMatcher
+
+        if len(lark) > MAX_GRAMMAR:
+            raise RequestError(
+                f"the constraint has {len(lark):,} characters, and the limit is {MAX_GRAMMAR:,}"
+            )
+        self.prepare()
+        matcher = LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0)
+        matcher.compute_bitmask()
+        if problem := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
+            lines = [line for line in problem.splitlines() if line.strip() and " | " not in line]
+            reason = " ".join(" ".join(lines or [problem]).split())[:300]
+            raise RequestError(f"the constraint is not supported: {reason}")
+        return matcher

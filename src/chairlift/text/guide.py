@@ -1,0 +1,119 @@
+"""Steers one sequence: reasoning is free up to its cap, and the answer follows the grammar."""
+
+from typing import Any, NamedTuple
+
+from chairlift.text.reasoning import CLOSE, OPEN, Thinking
+from chairlift.text.tokenizer import Tokenizer
+
+_FREE = b""
+
+
+class _State(NamedTuple):
+    thinking: Thinking
+    script: tuple[int, ...] = ()  # tokens that must come next
+    tail: bytes = b""  # the end of the reasoning so far
+    thought: int = 0  # tokens of reasoning
+    fed: int = 0  # tokens given to the matcher
+
+
+class GrammarGuide:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocabulary: int,
+        eos_ids: frozenset[int],
+        matcher: Any,
+        thinking: Thinking,
+        budget: int | None,
+        prompt_length: int,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._mask_bytes = -(-vocabulary // 8)
+        self._eos_ids = eos_ids
+        self._original = matcher
+        self._matcher: Any = None  # copied once it runs, since many may be waiting
+        self._budget = budget
+        self._seen = prompt_length
+        self._open, self._close, self._gap = (
+            tuple(tokenizer.encode(text, add_special_tokens=False))
+            if thinking != Thinking.NO
+            else ()
+            for text in (OPEN, CLOSE, "\n\n")
+        )
+        self._state = self._capped(_State(thinking))
+
+    def forced(self, tokens: list[int]) -> list[int]:
+        state = self._catch_up(tokens)
+        if state.script or state.thinking is not Thinking.NO or not self._matcher:
+            return list(state.script)
+        return self._matcher.compute_ff_tokens()
+
+    def masks(self, tokens: list[int], draft: list[int]) -> list[bytes]:
+        state = self._catch_up(tokens)
+        masks = [self._mask(state)]
+        for token in draft:
+            if token in self._eos_ids or not _allows(masks[-1], token):
+                break  # the rows after it are never used
+            state = self._after(state, token)
+            masks.append(self._mask(state))
+        if state.fed > self._state.fed:
+            self._matcher.rollback(state.fed - self._state.fed)
+        return masks + [_FREE] * (1 + len(draft) - len(masks))
+
+    def _catch_up(self, tokens: list[int]) -> _State:
+        if self._original and not self._matcher:
+            self._matcher = self._original.deep_copy()
+        for token in tokens[self._seen :]:
+            self._state = self._after(self._state, token)
+        self._seen = len(tokens)
+        return self._state
+
+    def _after(self, state: _State, token: int) -> _State:
+        if state.script:
+            return self._capped(state._replace(script=state.script[1:]))
+        if state.thinking is Thinking.YES:
+            tail = state.tail[-len(CLOSE) :] + self._tokenizer.piece(token)
+            if CLOSE.encode() in tail:
+                return _State(Thinking.NO, self._gap if self._matcher else ())
+            begun = b"".join(map(self._tokenizer.piece, self._close[:-1]))
+            if self._matcher and begun and tail.endswith(begun):  # no answer may ride on the ">"
+                return _State(Thinking.NO, self._close[-1:] + self._gap)
+            return self._capped(state._replace(tail=tail, thought=state.thought + 1))
+        if state.thinking is Thinking.MAYBE and self._opens(token):
+            return self._capped(_State(Thinking.YES, self._open[1:]))
+        if self._matcher:
+            self._matcher.consume_token(token)
+        return _State(Thinking.NO, fed=state.fed + bool(self._matcher))
+
+    def _opens(self, token: int) -> bool:
+        answers = self._matcher and self._matcher.validate_tokens([token])
+        return token == self._open[0] and not answers
+
+    def _capped(self, state: _State) -> _State:
+        spent = self._budget is not None and state.thought >= self._budget
+        if spent and state.thinking is Thinking.YES and not state.script:
+            return _State(Thinking.NO, self._close + self._gap)
+        return state
+
+    def _mask(self, state: _State) -> bytes:
+        if state.script:
+            return self._with(bytes(self._mask_bytes), state.script[:1], allowed=True)
+        if not self._matcher:
+            return _FREE
+        if state.thinking is Thinking.YES:
+            return self._with(b"\xff" * self._mask_bytes, self._eos_ids, allowed=False)
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            return bytes(self._mask_bytes)
+        return self._with(mask, self._open[:1], True) if state.thinking is Thinking.MAYBE else mask
+
+    @staticmethod
+    def _with(mask: bytes, tokens: Any, allowed: bool) -> bytes:
+        changed = bytearray(mask)
+        for token in tokens:
+            changed[token // 8] = changed[token // 8] & ~(1 << token % 8) | allowed << token % 8
+        return bytes(changed)
+
+
+def _allows(mask: bytes, token: int) -> bool:
+    return not mask or bool(mask[token // 8] >> token % 8 & 1)

@@ -1,0 +1,57 @@
+"""Thinking models: where the reasoning ends and the answer begins."""
+
+from enum import Enum, auto
+
+from chairlift.text.stream import Scanner
+
+OPEN, CLOSE = "<think>", "</think>"
+
+
+class Thinking(Enum):
+    NO = auto()
+    MAYBE = auto()  # if the model opens with the tag
+    YES = auto()
+
+
+def thinking_after(prompt: str, template: str) -> Thinking:
+    """Read from the rendered prompt, since a template may ignore any flag of the request."""
+    ending = prompt.rstrip()
+    if ending.endswith(OPEN):
+        return Thinking.YES
+    return Thinking.MAYBE if CLOSE in template and not ending.endswith(CLOSE) else Thinking.NO
+
+
+class ReasoningSplitter:
+    def __init__(self, thinking: Thinking) -> None:
+        self.thinking = thinking
+        self._undecided = ""
+        self._end = Scanner([CLOSE])
+        self._after_tag = thinking is Thinking.YES  # newlines there are only layout
+
+    def push(self, text: str) -> tuple[str, str]:
+        """Returns what is now known to be reasoning, and what is known to be answer."""
+        if self.thinking is Thinking.MAYBE:
+            text = self._undecided = self._undecided + text
+            if text.lstrip().startswith(OPEN):
+                self.thinking, self._after_tag = Thinking.YES, True
+                text = text.lstrip().removeprefix(OPEN)
+            elif OPEN.startswith(text.lstrip()):
+                return "", ""
+            else:
+                self.thinking = Thinking.NO
+        reasoning = ""
+        if self.thinking is Thinking.YES:
+            reasoning = self._end.push(self._trim(text))
+            if not self._end.found:
+                return reasoning, ""
+            self.thinking, self._after_tag, text = Thinking.NO, True, self._end.rest
+        return reasoning, self._trim(text)
+
+    def flush(self) -> tuple[str, str]:
+        return self._end.flush(), self._undecided if self.thinking is Thinking.MAYBE else ""
+
+    def _trim(self, text: str) -> str:
+        if self._after_tag:
+            text = text.lstrip("\n")
+            self._after_tag = not text
+        return text

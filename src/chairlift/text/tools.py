@@ -1,0 +1,197 @@
+"""Tool calls: how a model is told about tools, held to them, and understood."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from jinja2 import Environment
+
+from chairlift.errors import RequestError
+from chairlift.files.json import parse_json
+from chairlift.text.grammar import json_rule
+from chairlift.text.stream import Scanner
+
+MAX_TOOLS = 128
+MAX_FORCED_CALLS = 16
+
+Tool = Mapping[str, Any]  # OpenAI's: {"type": "function", "function": {...}}
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str  # a JSON object
+
+
+@dataclass(frozen=True)
+class Dialect:
+    opening: str  # both are empty where a call is bare JSON that fills the whole answer
+    closing: str
+    arguments_key: str
+
+
+HERMES = Dialect("<tool_call>", "</tool_call>", "arguments")
+LLAMA3 = Dialect("", "", "parameters")
+
+
+@lru_cache(maxsize=16)
+def takes_tools(template: str) -> bool:
+    """Whether `tools` is a variable there, and not only a word or somebody's field."""
+    tokens = [(kind, text) for _, kind, text in Environment().lex(template) if kind != "whitespace"]
+    return any(
+        token == ("name", "tools") and before[1] != "." for before, token in pairwise(tokens)
+    )
+
+
+def dialect_of(template: str) -> Dialect | None:
+    """None where the template has no way with tools that can be parsed."""
+    if not takes_tools(template) or "<function=" in template:  # the latter puts XML in the tags
+        return None
+    if HERMES.opening in template:
+        return HERMES
+    return LLAMA3 if "ipython" in template and '"parameters"' in template else None
+
+
+def checked_tools(tools: Any) -> Sequence[Tool]:
+    if not isinstance(tools, Sequence) or len(tools) > MAX_TOOLS:
+        raise RequestError(f"tools must be a list of at most {MAX_TOOLS}", param="tools")
+    for index, tool in enumerate(tools):
+        match tool:
+            case {"type": "function", "function": {"name": str(name), **rest}} if (
+                name and isinstance(rest.get("parameters"), Mapping | None)
+            ):
+                continue
+        raise RequestError(
+            f"tools[{index}] must be of type function, with a name and a schema as parameters",
+            param="tools",
+        )
+    return tools
+
+
+def spell_out_calls(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Writes earlier calls and their results as plain text, for a template that would drop them."""
+    plain: list[dict[str, Any]] = []
+    for message in messages:
+        role, parts = message["role"], [message["content"]]
+        if role == "tool":
+            role, parts = "user", [f"<tool_response>\n{message['content']}\n</tool_response>"]
+        for function in (call["function"] for call in message.get("tool_calls", ())):
+            call = _dumps({"name": function["name"], "arguments": function["arguments"]})
+            parts.append(f"{HERMES.opening}\n{call}\n{HERMES.closing}")
+        if message["role"] == "tool" and plain and plain[-1]["role"] == "user":
+            parts.insert(0, plain.pop()["content"])  # some templates need roles to alternate
+        own = {key: value for key, value in message.items() if key != "tool_calls"}
+        plain.append(own | {"role": role, "content": "\n".join(filter(None, parts))})
+    return plain
+
+
+def announce_tools(messages: list[dict[str, Any]], tools: Sequence[Tool]) -> list[dict[str, Any]]:
+    """Lists the tools in the system message, for a template that would not."""
+    listing = "\n".join(_dumps(tool["function"]) for tool in tools)
+    notice = (
+        f"You can call these functions:\n{listing}\nTo call one, answer in this form:\n"
+        f'{HERMES.opening}\n{{"name": "...", "arguments": {{...}}}}\n{HERMES.closing}'
+    )
+    if messages[0]["role"] in ("system", "developer"):
+        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{notice}"}, *messages[1:]]
+    return [{"role": "system", "content": notice}, *messages]
+
+
+def calls_grammar(
+    dialect: Dialect, tools: Sequence[Tool], several: bool, added: Mapping[str, int]
+) -> str:
+    """Lark rules, the first named `calls`. `added` has the tags that are tokens of their own."""
+
+    def tag(text: str) -> str:
+        return f"<[{added[text]}]>" if text in added else json.dumps(text)
+
+    options, rules = [], []
+    for index, function in enumerate(tool["function"] for tool in tools):
+        head = f'{{"name": {_dumps(function["name"])}, "{dialect.arguments_key}": '
+        options.append(f'{json.dumps(head)} arguments_{index} "}}"')
+        schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
+        if "properties" in schema:  # a function takes no arguments beyond those that it declares
+            schema.setdefault("additionalProperties", False)
+        rules.append(f"arguments_{index}: {json_rule(schema)}")
+    call = (
+        f'{tag(dialect.opening)} "\\n" body "\\n" {tag(dialect.closing)}'
+        if dialect.opening
+        else "body"
+    )
+    more = f' ("\\n" call){{0,{MAX_FORCED_CALLS - 1}}}' if several and dialect.opening else ""
+    return "\n".join(
+        [f"calls: call{more}", f"call: {call}", f"body: {' | '.join(options)}", *rules]
+    )
+
+
+class CallParser:
+    """Splits an answer into text and calls. What does not parse as a call stays text."""
+
+    def __init__(self, dialect: Dialect, tools: Sequence[Tool]) -> None:
+        self.count = 0
+        self._dialect = dialect
+        self._names = [tool["function"]["name"] for tool in tools]
+        self._scanner = Scanner([dialect.opening] if dialect.opening else [])
+        self._call: str | None = None if dialect.opening else ""
+        self._space = ""  # held back, since around a call it is only layout
+
+    def push(self, text: str, last: bool) -> tuple[str, list[Call]]:
+        content, calls = "", []
+        while text:
+            if self._call is None:
+                content += self._content(self._scanner.push(text))
+                text = self._scanner.rest
+                if self._scanner.found:
+                    self._call, self._scanner = "", Scanner([self._dialect.opening])
+            else:
+                found, text = self._extend(text)
+                calls += found
+        if last:
+            found = self._parse(self._call or "")
+            unparsed = "" if found or self._call is None else self._dialect.opening + self._call
+            content += self._content(self._scanner.flush() + unparsed)
+            content += "" if self.count or calls or found else self._space
+            calls += found
+        self.count += len(calls)
+        return content, calls
+
+    def _extend(self, text: str) -> tuple[list[Call], str]:
+        """Adds to the call in progress. Returns it if it has closed, and the text that is left."""
+        closing, before = self._dialect.closing, self._call or ""
+        self._call = whole = before + text
+        if not closing and whole.lstrip()[:1] not in ("", "{"):
+            self._call = None
+            return [], whole
+        at = whole.find(closing, max(len(before) - len(closing) + 1, 0)) if closing else -1
+        while at >= 0:  # the tag may also stand inside one of the call's strings
+            if found := self._parse(whole[:at]):
+                self._call = None
+                return found, whole[at + len(closing) :]
+            at = whole.find(closing, at + 1)
+        return [], ""
+
+    def _content(self, text: str) -> str:
+        text = self._space + text
+        shown = text.rstrip()
+        self._space = text[len(shown) :]
+        return shown
+
+    def _parse(self, text: str) -> list[Call]:
+        calls = []
+        try:
+            while text := text.lstrip("; \t\r\n"):
+                end = json.JSONDecoder().raw_decode(text)[1]
+                call, text = parse_json(text[:end]), text[end:]
+                arguments = call.get("arguments", call.get("parameters")) or {}
+                if call["name"] not in self._names or not isinstance(arguments, dict):
+                    return []
+                calls.append(Call(call["name"], _dumps(arguments)))
+        except (ValueError, KeyError, AttributeError, RecursionError):
+            return []
+        return calls
+
+
+def _dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

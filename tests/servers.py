@@ -1,0 +1,95 @@
+"""Real server processes on loopback."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import openai
+from helpers import eventually
+
+C, H = "/v1/completions", "/v1/chat/completions"
+HI = [{"role": "user", "content": "Hi"}]
+
+# Run before the command, to make steps slow enough to interrupt on any machine.
+SLOW = """
+import time
+from chairlift.backends.native.backend import NativeBackend
+run = NativeBackend.run
+NativeBackend.run = lambda self, chunks: time.sleep(0.01) or run(self, chunks)
+"""
+
+
+class Server:
+    def __init__(self, process, log, key):
+        self.process, self._log = process, log
+
+        def started():
+            assert process.poll() is None, self.log
+            return re.search(r"listening on http://\S+:(\d+)", self.log)
+
+        self.port = int(eventually(started, 120)[1])
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._headers = {"Authorization": f"Bearer {key}"}
+        self.http = httpx.Client(
+            base_url=self.url, headers=self._headers, timeout=120, trust_env=False
+        )
+        self.sdk_options = {"base_url": f"{self.url}/v1", "api_key": key, "max_retries": 0}
+        self.sdk = openai.OpenAI(**self.sdk_options)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def post(self, path, status=200, **body):
+        response = self.http.post(path, json=body)
+        assert response.status_code == status, response.text
+        return response.json(parse_constant=lambda name: 1 / 0)
+
+    def events(self, path, **body):
+        frames = self.http.post(path, json=body | {"stream": True}).text.split("\n\n")
+        assert frames[-2:] == ["data: [DONE]", ""]
+        return [json.loads(f.removeprefix("data: ")) for f in frames[:-2] if not f.startswith(":")]
+
+    def metric(self, name):
+        return float(
+            re.search(rf"^vllm:{name}{{.*}} (\S+)$", self.http.get("/metrics").text, re.M)[1]
+        )
+
+    def idle(self):
+        names = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+        return not any(map(self.metric, names))
+
+    def request_bytes(self, path, **body):
+        content = json.dumps(body).encode()
+        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n"
+        return f"{head}Authorization: {self._headers['Authorization']}\r\n\r\n".encode() + content
+
+    def connect(self, path, **body):
+        """A request on a bare socket, for tests that leave or stop reading."""
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(60)
+        connection.connect(("127.0.0.1", self.port))
+        connection.sendall(self.request_bytes(path, **body))
+        return connection
+
+
+@contextmanager
+def serving(model, *flags, before="", key="none", env=None):
+    script = f"{before}\nfrom chairlift.cli import main\nraise SystemExit(main())"
+    arguments = ["serve", model, "--port", 0, "--served-model-name", "m", *flags]
+    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as sink:
+        process = subprocess.Popen(
+            [sys.executable, "-c", script, *map(str, arguments)], stderr=sink, env=env
+        )
+        try:
+            yield Server(process, log, key)
+        finally:
+            process.kill()
+            process.wait()
