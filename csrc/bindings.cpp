@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "program.h"
+#include "rates.h"
 #include "require.h"
 
 namespace nb = nanobind;
@@ -84,6 +85,8 @@ NB_MODULE(_native, m) {
       .value("gelu", Epilogue::kGeluGate);
 
   nb::class_<Device>(m, "Device").def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a);
+  m.def("read_rate", read_rate, "device"_a);
+  m.def("multiply_rate", multiply_rate, "device"_a, "format"_a);
   nb::class_<Arena>(m, "Arena").def(nb::init<size_t>(), "bytes"_a);
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<std::shared_ptr<Device>, std::shared_ptr<Arena>, Format, int, int>(),

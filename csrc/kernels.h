@@ -90,6 +90,9 @@ struct Kernels {
   float (*exponentiate)(const float* values, int count, float peak, float scale, float* out);
   float (*mass_from)(const float* values, int count, float threshold);
   float (*count_from)(const float* values, int count, float threshold);
+  // For measuring the machine.
+  void (*read_through)(const char* data, size_t bytes);
+  double (*multiply_only)(Format, int rounds);
 };
 
 // Static, so that the linker cannot hand baseline code a copy that was built for AVX-512.

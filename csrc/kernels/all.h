@@ -20,8 +20,10 @@
 #include "matmul.h"
 #include "logits.h"
 #include "attention.h"
+#include "rates.h"
 // clang-format on
 
 extern const Kernels kKernels;
-const Kernels kKernels = {pack,   unpack,  normalise,    prepare,   multiply_strip, remember,
-                          attend, maximum, exponentiate, mass_from, count_from};
+const Kernels kKernels = {pack,       unpack,       normalise,    prepare,      multiply_strip,
+                          remember,   attend,       maximum,      exponentiate, mass_from,
+                          count_from, read_through, multiply_only};

@@ -102,6 +102,8 @@ class EngineOptions:
     speculate: str = _option(
         "auto", "verify guessed tokens with spare compute", choices=("auto", "off")
     )
+    record: Path | None = _option(None, "write the schedule to this file", kind=Path)
+    save_profile: Path | None = _option(None, "save the learned costs here at the end", kind=Path)
 
     def __post_init__(self) -> None:
         for option in fields(self):

@@ -1,25 +1,64 @@
-"""Run the scheduler with no model."""
+"""Run the real scheduler with no model: on equal-cost steps, or on a cost profile."""
 
 import json
+import logging
 import shutil
 
+from chairlift.cli import traffic
 from chairlift.cli.flags import Flags, Parser, add_engine, add_json, engine_given, listed, number
+from chairlift.cli.report import Report
 from chairlift.config import EngineOptions
+from chairlift.errors import OptionError
+
+log = logging.getLogger("chairlift")
 
 
 def add_flags(parser: Parser) -> None:
-    parser.add_argument(
-        "--lengths", required=True, type=listed(number(int, 1)), help="output lengths, as 2,1,2"
-    )
-    parser.add_argument("--arrivals", type=listed(number(int, 0)), help="the step of each arrival")
+    group = parser.add_argument_group("equal-cost tables")
+    group.add_argument("--lengths", type=listed(number(int, 1)), help="output lengths, as 2,1,2")
+    group.add_argument("--arrivals", type=listed(number(int, 0)), help="the step of each arrival")
+    traffic.add_traffic(parser)
+    traffic.add_profile(parser)
+    traffic.add_compare(parser)
+    traffic.add_seed_and_plot(parser)
     add_json(parser)
-    add_engine(parser, ["slots"])
+    add_engine(parser, traffic.SIMULATED)
+    parser.set_defaults(default_of=parser.get_default)
 
 
 def run(flags: Flags) -> int:
+    from chairlift.simulate.plots import check_plot
+    from chairlift.simulate.run import simulate
+
+    if flags.lengths is not None or flags.arrivals is not None:
+        return _equal_cost(flags)
+    check_plot(flags.plot)
+    runs = [(w, v) for w in traffic.workloads(flags) for v in traffic.variations(flags)]
+    if flags.record and len(runs) > 1:
+        raise OptionError("--record holds one run: leave out --compare, and name one workload")
+    each = [EngineOptions.resolve(engine_given(flags) | varied) for _, varied in runs]
+    profile, rows = traffic.profile(flags), []
+    for (workload, varied), options in zip(runs, each, strict=True):
+        figures = simulate(workload, profile, options, traffic.targets(flags))
+        rows.append({"workload": workload.name} | varied | figures)
+    if rows[0]["failed"]:
+        log.warning("%d prompts do not fit in the context: see --length-scale", rows[0]["failed"])
+    return Report(rows, ["workload", *dict(flags.compare)], traffic.FIGURES, traffic.CHARTED).show(
+        flags
+    )
+
+
+def _equal_cost(flags: Flags) -> int:
     from chairlift.simulate.equal_cost import schedule
     from chairlift.simulate.table import MAX_COLUMNS, letter, slot_table
 
+    changed = {
+        name for name, value in vars(flags).items() if value not in (flags.default_of(name), False)
+    }
+    if not flags.lengths or changed - {"lengths", "arrivals", "slots", "json", "run"}:
+        raise OptionError(
+            "equal-cost tables need --lengths, and take only --arrivals, --slots and --json"
+        )
     slots = EngineOptions.resolve(engine_given(flags)).slots
     schedules = {
         p: schedule(p, flags.lengths, flags.arrivals, slots) for p in ("static", "continuous")

@@ -17,7 +17,9 @@ from chairlift.config import BLOCK, EngineOptions
 from chairlift.engine.calibration import WARM_UP, guess_costs, probe
 from chairlift.engine.intake import Intake
 from chairlift.engine.job import Job, Mailbox, Update
-from chairlift.engine.sizing import choose_size
+from chairlift.engine.profile import Profile
+from chairlift.engine.record import Recorder
+from chairlift.engine.sizing import choose_size, spare_memory
 from chairlift.engine.stats import Pulse, Stats
 from chairlift.engine.stepper import Stepper
 from chairlift.errors import ChairliftError, EngineError, ModelError, RequestError
@@ -40,18 +42,19 @@ class Engine:
         kind = NativeBackend if options.backend == "native" else ReferenceBackend
         self.model, self.options = model, options
         self.footprint = footprint = kind.footprint(model, options)
-        size = choose_size(options, model.spec.context, footprint, machine.available_memory())
+        self._spare_memory = spare_memory(footprint, machine.available_memory())
+        size = choose_size(options, model.spec.context, footprint.block_bytes, self._spare_memory)
         self.intake = Intake(model, size.max_model_len)
         try:
-            self.backend: ModelBackend = kind(model, footprint, *size)
+            self.backend: ModelBackend = kind(model, footprint, size.blocks, size.max_model_len)
         except MemoryError:
             raise ModelError(
                 "the system refused the memory for the model and its KV pool"
             ) from None
 
-        cost = CostModel(guess_costs(model.spec, footprint))
-        scratch_blocks = options.swap_space_mb * 2**20 // footprint.block_bytes
-        self.scheduler = Scheduler(options, size.blocks, cost, scratch_blocks)
+        self.first_guess = guess_costs(model.spec, footprint)
+        cost = CostModel(self.first_guess)
+        self.scheduler = Scheduler(options, size.blocks, cost, size.scratch_blocks)
         if serving or options.max_gap_ms:
             probe(self.backend, cost, size.blocks, WARM_UP)
         if serving and options.max_gap_ms is None and options.policy == "continuous":
@@ -59,6 +62,8 @@ class Engine:
         self.stepper = Stepper(self.scheduler, self.backend, clock)
         self.pulse = Pulse(self.scheduler)
         self.stepper.observers.append(self.pulse)
+        self._recorder = options.record and Recorder(options.record, self.stepper, model.name)
+        self._save_profile()  # now too, so that a bad path shows at once
 
         self.failure: EngineError | None = None
         self.step_began: float | None = None  # of the step in progress
@@ -112,6 +117,21 @@ class Engine:
             slot_utilization=self.pulse.slot_steps / (counters.steps * self.options.slots or 1),
             longest_decode_gap=self.pulse.longest_gap,
             cost_model_error=scheduler.cost.error,
+        )
+
+    @property
+    def profile(self) -> Profile:
+        return Profile(
+            model=self.model.name,
+            weights=self.footprint.weights,
+            isa=self.footprint.isa,
+            threads=self.footprint.threads,
+            processor=machine.processor(),
+            context=self.model.spec.context,
+            block_bytes=self.footprint.block_bytes,
+            spare_memory=self._spare_memory,
+            costs=self.scheduler.cost.costs,
+            move=self.scheduler.cost.move,
         )
 
     @property
@@ -214,3 +234,10 @@ class Engine:
             job.failure = self.failure
             self._finish(job, None)
         self._deliver()
+        if self._recorder:
+            self._recorder.close()
+        self._save_profile()
+
+    def _save_profile(self) -> None:
+        if self.options.save_profile:
+            self.profile.save(self.options.save_profile)

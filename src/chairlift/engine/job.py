@@ -65,6 +65,7 @@ class Job:
                 stop_ids=self._stop_ids,
                 seed=mix(seed, choice),
                 request_id=self.id,
+                arrived_at=self.arrived_at,
                 guide=next(self._guides, None),
             )
             if choice:

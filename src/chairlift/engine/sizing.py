@@ -13,12 +13,11 @@ _WORKING_MEMORY = 100 * 2**20  # activations, logits and a slab of the checkpoin
 class Size(NamedTuple):
     blocks: int
     max_model_len: int
+    scratch_blocks: int
 
 
-def choose_size(options: EngineOptions, context: int, footprint: Footprint, memory: int) -> Size:
-    wanted = options.max_model_len or context
-    if wanted > context:
-        raise OptionError(f"max_model_len is {wanted:,}, but the model's context is {context:,}")
+def spare_memory(footprint: Footprint, memory: int) -> int:
+    """What the weights leave for KV."""
     spare = memory - footprint.weight_bytes - _WORKING_MEMORY
     if spare < 2 * footprint.block_bytes:
         smaller = "a smaller model" if footprint.weights == "int4" else "int8 or int4 weights"
@@ -26,7 +25,14 @@ def choose_size(options: EngineOptions, context: int, footprint: Footprint, memo
             f"the model does not fit in memory: it needs {_gib(memory - spare)} with "
             f"{footprint.weights} weights, and {_gib(memory)} is available. Use {smaller}"
         )
-    room = spare // footprint.block_bytes
+    return spare
+
+
+def choose_size(options: EngineOptions, context: int, block_bytes: int, spare: int) -> Size:
+    wanted = options.max_model_len or context
+    if wanted > context:
+        raise OptionError(f"max_model_len is {wanted:,}, but the model's context is {context:,}")
+    room = spare // block_bytes
     if options.kv_cache_tokens:
         blocks = blocks_for(options.kv_cache_tokens)
     else:
@@ -34,13 +40,13 @@ def choose_size(options: EngineOptions, context: int, footprint: Footprint, memo
         blocks = max(blocks, blocks_for(options.max_model_len or 0))
     if blocks > room:
         raise OptionError(
-            f"a KV pool of {blocks * BLOCK:,} tokens takes {_gib(blocks * footprint.block_bytes)}, "
+            f"a KV pool of {blocks * BLOCK:,} tokens takes {_gib(blocks * block_bytes)}, "
             f"and memory holds {room * BLOCK:,} tokens: lower kv_cache_tokens or max_model_len"
         )
     pool = options.kv_cache_tokens or blocks * BLOCK
     if options.max_model_len and wanted > pool:
         raise OptionError(f"max_model_len is {wanted:,}, but kv_cache_tokens is only {pool:,}")
-    return Size(blocks, min(wanted, pool))
+    return Size(blocks, min(wanted, pool), options.swap_space_mb * 2**20 // block_bytes)
 
 
 def _gib(size: int) -> str:

@@ -94,7 +94,7 @@ class CostModel:
         self.costs = costs
         self.slowdown = 1.0
         self.move = 1e-3  # seconds to write or read one block of the scratch file
-        self.errors: deque[float] = deque(maxlen=256)  # log(actual / predicted)
+        self.errors: deque[float] = deque(maxlen=1024)  # log(actual / predicted)
         self._state = np.log([*costs, 1.0])
         self._covariance = np.diag([doubt**2] * len(costs) + [_SWAY])
         self._wander = np.diag([_DRIFT] * len(costs) + [_SWAY])
@@ -127,6 +127,22 @@ class CostModel:
 
     def observe_moves(self, blocks: int, seconds: float) -> None:
         self.move += (seconds / blocks - self.move) * blocks / (blocks + 16)
+
+
+def fit(guess: Costs, steps: list[tuple[Shape, float]]) -> Costs:
+    """The costs that best explain a whole run, by Gauss-Newton on the logarithms."""
+    seconds = np.array([taken for _, taken in steps])
+    weights = np.sqrt(seconds / seconds.mean())  # long steps are most of a run's time
+    start = state = np.log(guess)
+    for _ in range(20):
+        costs = Costs(*np.exp(state).tolist())
+        parts = np.array([costs.parts(shape) for shape, _ in steps])
+        total = parts.sum(1)
+        pull = 0.3 * np.eye(len(guess))  # keeps a cost that the run says little of near the guess
+        matrix = np.vstack([parts * (weights / total)[:, None], pull])
+        wanted = np.concatenate([weights * np.log(seconds / total), pull @ (start - state)])
+        state = state + np.clip(np.linalg.lstsq(matrix, wanted, rcond=None)[0], -1, 1)
+    return Costs(*np.exp(state).tolist())
 
 
 class KnownCosts(CostModel):

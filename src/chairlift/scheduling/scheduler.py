@@ -1,6 +1,7 @@
 """Decides, after every step, who runs in the next one."""
 
 from bisect import bisect_left, insort
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
@@ -47,6 +48,7 @@ class Scheduler:
         self.counters = Counters()
         self.waiting: list[Sequence] = []  # both in order of rank
         self.running: list[Sequence] = []
+        self.on_end: list[Callable[[Sequence], None]] = []
         self._free_slots = list(range(options.slots))
         self._serials = count()
         self._work = 0  # tokens computed so far: the clock by which requests age
@@ -230,6 +232,8 @@ class Scheduler:
         else:
             del self.waiting[bisect_left(self.waiting, sequence.rank, key=_by_rank)]
             self.preemptor.forget(sequence)
+        for observer in self.on_end:
+            observer(sequence)
 
     def _unseat(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

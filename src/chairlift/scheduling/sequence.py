@@ -31,6 +31,7 @@ class Sequence:
     seed: int = 0
     request_id: int = 0
     guide: Guide | None = None
+    arrived_at: float = 0.0
 
     prompt_length: int = field(init=False)
     computed: int = 0  # tokens whose KV is in the pool
@@ -49,6 +50,11 @@ class Sequence:
         self.prompt_length = len(self.tokens)
         if self.params.prompt_logprobs is not None:
             self.unscored = self.prompt_length - 1
+
+    @property
+    def serial(self) -> int:
+        """Its number in order of arrival."""
+        return self.rank[2]
 
     @property
     def pending(self) -> int:

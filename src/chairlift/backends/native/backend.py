@@ -26,7 +26,8 @@ class NativeBackend(ModelBackend):
         weights, precision = model.weights, options.weights
         if precision == "auto":  # float16 is held exactly only by float32
             precision = "bf16" if weights.layers[0].down.weight.dtype == "BF16" else "float32"
-        layers = sum(s.bytes for layer in weights.layers for s in layer_stacks(layer, precision))
+        depth = range(len(weights.layers))
+        layers = sum(s.bytes for index in depth for s in layer_stacks(weights, index, precision))
         head = table_stack(weights.head, precision).bytes
         return Footprint(
             weights=precision,

@@ -46,8 +46,8 @@ def record(model: Model, footprint: Footprint, blocks: int, max_model_len: int) 
 
     table = table_stack(weights.embedding, precision).pack(device, arena)
     program.embed(table, spec.embedding_scale, residual)
-    for kind, layer in zip(spec.layers, weights.layers, strict=True):
-        to_qkv, attention_out, gate_and_up, down = layer_stacks(layer, precision)
+    for index, (kind, layer) in enumerate(zip(spec.layers, weights.layers, strict=True)):
+        to_qkv, attention_out, gate_and_up, down = layer_stacks(weights, index, precision)
         linear(to_qkv, residual, qkv, "store", layer.attention_norm)
         attention = native.Attention(
             rope=rope_id(kind.rope.build(max_model_len)) if kind.rope else -1,

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 import chairlift._native as native
 from chairlift.models.tensors import Tensor
-from chairlift.models.weights import LayerWeights, Projection
+from chairlift.models.weights import Projection, Weights
 
 _HALF_STRIP = native.STRIP // 2
 _PANEL = 16
@@ -64,16 +64,23 @@ class Stack:
 
 def table_stack(table: Tensor, precision: str) -> Stack:
     """Errors in the embedding and the head reach the logits undiluted, so neither is int4."""
-    return Stack((Projection(table, None),), "int8" if precision == "int4" else precision)
+    return Stack((Projection(table, None),), _at_least_int8(precision))
 
 
-def layer_stacks(layer: LayerWeights, precision: str) -> tuple[Stack, Stack, Stack, Stack]:
+def layer_stacks(weights: Weights, index: int, precision: str) -> tuple[Stack, ...]:
+    """The outer layers' down projections are not int4: 4% more bytes take a third off the KL."""
+    layer, depth = weights.layers[index], len(weights.layers)
+    outer = min(index, depth - 1 - index) < depth // 8
     return (
         Stack((layer.query, layer.key, layer.value), precision),
         Stack((layer.attention_out,), precision),
         Stack((layer.gate, layer.up), precision, gated=True),
-        Stack((layer.down,), precision),
+        Stack((layer.down,), _at_least_int8(precision) if outer else precision),
     )
+
+
+def _at_least_int8(precision: str) -> str:
+    return "int8" if precision == "int4" else precision
 
 
 def _alike(arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:

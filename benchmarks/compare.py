@@ -1,0 +1,221 @@
+"""Runs chairlift, llama.cpp and OpenVINO GenAI in alternation, and writes a table and a chart.
+
+docs/performance.md says how to set the peers up. Every run is a fresh process. A peer's setting
+that the first round finds far behind the best peer is not run again, and its row says so.
+"""
+
+import argparse
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from chairlift import machine
+from chairlift.bench.drivers import Remote, play
+from chairlift.bench.experiment import Row, environment, medians
+from chairlift.cli.output import table
+from chairlift.config import DEFAULT_MODEL
+from chairlift.errors import OptionError
+from chairlift.simulate.plots import figure
+from chairlift.simulate.workload import Workload, named, synthetic
+
+FILES = {
+    "llama.cpp": {"bf16": "bf16.gguf", "int8": "Q8_0.gguf", "int4": "Q4_0.gguf"},
+    "OpenVINO": {"bf16": "openvino-fp16", "int8": "openvino-int8", "int4": "openvino-int4"},
+}
+COLOURS = {"chairlift": "#1f6feb", "OpenVINO": "#8c959f", "llama.cpp": "#c9ced4"}
+FAR_BEHIND = 0.8
+WARM_UP = synthetic(4, (16, 16), (4, 4), seed=999)
+
+
+class Side(NamedTuple):
+    workload: str
+    engine: str
+    weights: str
+
+
+@contextmanager
+def process(command: list, **pipes: object) -> Iterator[subprocess.Popen]:
+    quiet = os.environ | {"CI": "true", "DO_NOT_TRACK": "1"}  # no telemetry from the peers
+    with subprocess.Popen(
+        list(map(str, command)), env=quiet, stderr=subprocess.DEVNULL, **pipes
+    ) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def peak_megabytes(child: subprocess.Popen) -> float:
+    return (
+        int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{child.pid}/status").read_text())[1]) / 1024
+    )
+
+
+def server_command(side: Side, workload: Workload, flags: argparse.Namespace) -> list:
+    if side.engine == "chairlift":
+        options = ["--weights", side.weights, "--threads", flags.threads, "--speculate", "off"]
+        return [
+            sys.executable,
+            "-m",
+            "chairlift",
+            "serve",
+            flags.model,
+            *options,
+            "--max-gap-ms",
+            0,
+        ]
+    # One slot is llama.cpp's only way to compute a cold shared prefix once.
+    slots = (
+        1 if workload.name == "shared-prefix" else workload.concurrency or len(workload.requests)
+    )
+    context = slots * 256 * -(-max(r.input + r.output + 8 for r in workload.requests) // 256)
+    model = flags.models / FILES[side.engine][side.weights]
+    options = [
+        "-t",
+        flags.threads,
+        "-np",
+        slots,
+        "-c",
+        context,
+        "-no-kvu",
+        "-fa",
+        "on",
+        "--cache-ram",
+        0,
+    ]
+    return [flags.llama_server, "-m", model, *options, "--host", "127.0.0.1", "--offline"]
+
+
+def over_http(side: Side, workload: Workload, flags: argparse.Namespace) -> Row:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    began = time.perf_counter()
+    with process(
+        [*server_command(side, workload, flags), "--port", port], stdout=subprocess.DEVNULL
+    ) as child:
+        while True:
+            if child.poll() is not None or time.perf_counter() - began > 300:
+                raise SystemExit(f"{side} did not start")
+            try:
+                server = Remote(f"http://127.0.0.1:{port}")
+                if not play(synthetic(1, (8, 8), (1, 1)), server).errors:
+                    break
+            except OptionError:
+                time.sleep(0.05)
+        start = time.perf_counter() - began
+        play(WARM_UP, server)
+        traffic = play(workload, server)
+        if traffic.errors:
+            raise SystemExit(f"{side}: {traffic.errors}")
+        return traffic.figures() | {"start_s": start, "peak_mb": peak_megabytes(child)}
+
+
+def openvino(side: Side, workload: Workload, flags: argparse.Namespace) -> Row:
+    def listed(work: Workload) -> list:
+        return [(work.prompt(i, 32000), request.output) for i, request in enumerate(work.requests)]
+
+    job = {
+        "model": str(flags.models / FILES[side.engine][side.weights]),
+        "threads": flags.threads,
+        "budget": 256 if workload.name == "chat" else 512,
+        "prefix_cache": workload.name == "shared-prefix",
+        "concurrency": workload.concurrency or len(workload.requests),
+        "warm_up": listed(WARM_UP),
+        "requests": listed(workload),
+    }
+    command = [flags.openvino_python, Path(__file__).with_name("openvino_driver.py")]
+    began = time.perf_counter()
+    with process(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
+        print(json.dumps(job), file=child.stdin, flush=True)
+        if not child.stdout.readline():
+            raise SystemExit(f"{side} did not start")
+        start = time.perf_counter() - began
+        return json.loads(child.stdout.readline()) | {
+            "start_s": start,
+            "peak_mb": peak_megabytes(child),
+        }
+
+
+def worth_repeating(side: Side, runs: dict[Side, list[Row]]) -> bool:
+    rivals = [s for s in runs if s.engine != "chairlift" and s.workload == side.workload]
+    rivals = [s for s in rivals if s.weights == side.weights]
+    speed = {s: runs[s][0]["output_tokens_per_s"] for s in rivals}
+    return side not in speed or speed[side] >= FAR_BEHIND * max(speed.values())
+
+
+def draw(rows: list[Row], path: Path) -> None:
+    names = list(dict.fromkeys(row["workload"] for row in rows))
+    made, panels = figure(1, len(names), 2.6 * len(names), 2.6)
+    for panel, name in zip(panels, names, strict=True):
+        own = [row for row in rows if row["workload"] == name and row["weights"] == "int8"]
+        speeds = [row["output_tokens_per_s"] for row in own]
+        engines = [row["engine"] for row in own]
+        bars = panel.bar(engines, speeds, color=[COLOURS[engine] for engine in engines])
+        panel.bar_label(bars, fmt="%.3g")
+        panel.set(title=name, yticks=[], ymargin=0.12)
+        panel.tick_params(labelsize=9)
+        panel.spines["left"].set_visible(False)
+    made.suptitle("Output tokens/s with 8-bit weights", x=0.01, ha="left", weight="bold")
+    made.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--models", type=Path, required=True, help="the folder of converted models")
+    parser.add_argument("--llama-server", type=Path)
+    parser.add_argument("--openvino-python", type=Path)
+    parser.add_argument("--threads", type=int, default=machine.usable_cores())
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--out", type=Path, required=True, help="writes OUT.md, .png and .json")
+    usual = ["single:bf16,int8,int4", "chat:bf16,int8,int4", "documents:int8", "shared-prefix:int8"]
+    parser.add_argument("cases", nargs="*", default=usual, metavar="WORKLOAD:WEIGHTS,...")
+    flags = parser.parse_args()
+
+    installed = {
+        "chairlift": True,
+        "OpenVINO": flags.openvino_python,
+        "llama.cpp": flags.llama_server,
+    }
+    runs: dict[Side, list[Row]] = {
+        Side(name, engine, weights): []
+        for name, _, kinds in (case.partition(":") for case in flags.cases)
+        for weights in kinds.split(",")
+        for engine, present in installed.items()
+        if present
+    }
+    for turn in range(flags.rounds):
+        sides = [side for side in runs if not turn or worth_repeating(side, runs)]
+        for side in reversed(sides) if turn % 2 else sides:
+            run = openvino if side.engine == "OpenVINO" else over_http
+            runs[side].append(run(side, named(side.workload, seed=turn), flags))
+            print(*side, f"{runs[side][-1]['output_tokens_per_s']:.1f}", file=sys.stderr)
+
+    rows = [side._asdict() | medians(own) | {"runs": len(own)} for side, own in runs.items()]
+    keys = [
+        "workload",
+        "weights",
+        "engine",
+        "output_tokens_per_s",
+        "seconds",
+        "start_s",
+        "peak_mb",
+        "runs",
+    ]
+    titles = [*keys[:3], "output tokens/s", "s", "start, s", "peak MiB", "runs"]
+    Path(f"{flags.out}.md").write_text(table(rows, dict(zip(keys, titles, strict=True))) + "\n")
+    every = [side._asdict() | {"runs": own} for side, own in runs.items()]
+    Path(f"{flags.out}.json").write_text(json.dumps({"environment": environment(), "sides": every}))
+    draw(rows, Path(f"{flags.out}.png"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""Compares int8 and int4 with llama.cpp's Q8_0 and Q4_0 schemes on the same tokens.
+
+The schemes are applied to the NumPy decoder as llama.cpp applies them: weights in groups of 32
+with a float16 scale, activations as Q8_0, and the tied embedding as Q8_0 in both.
+
+    python benchmarks/ggml_quality.py TEXT_FILE
+"""
+
+import argparse
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from chairlift.backends.reference.cache import Array, BatchingKvCache, KvCache
+from chairlift.backends.reference.decoder import Decoder
+from chairlift.bench.quality import WINDOW, Logits, compare, native_logits
+from chairlift.cli.output import table
+from chairlift.config import DEFAULT_MODEL, EngineOptions
+from chairlift.models.model import Model, load_model
+from chairlift.models.weights import Projection
+
+
+def through(x: Array, scale_of: Callable[[Array], Array], low: int, high: int) -> Array:
+    groups = x.reshape(-1, 32)
+    scale = scale_of(groups)
+    levels = np.clip(np.floor(groups / np.where(scale == 0, 1, scale) + 0.5), low, high)
+    return (levels * scale.astype(np.float16).astype(np.float32)).reshape(x.shape)
+
+
+def q8_0(x: Array) -> Array:
+    return through(x, lambda g: np.abs(g).max(1, keepdims=True) / 127, -127, 127)
+
+
+def q4_0(x: Array) -> Array:
+    return through(x, lambda g: np.take_along_axis(g, np.abs(g).argmax(1)[:, None], 1) / -8, -8, 7)
+
+
+class GgmlDecoder(Decoder):
+    def __init__(self, model: Model, scheme: Callable[[Array], Array]) -> None:
+        super().__init__(model, WINDOW)
+        tables = (model.weights.embedding, model.weights.head)
+        self._matrix = cache(lambda t: (q8_0 if t in tables else scheme)(t.read()))
+
+    def _project(self, x: Array, projection: Projection) -> Array:
+        return super()._project(q8_0(x), projection)
+
+
+def ggml_logits(model: Model, scheme: Callable[[Array], Array], bits: float) -> tuple[Logits, int]:
+    decoder, spec = GgmlDecoder(model, scheme), model.spec
+
+    def logits(tokens: list[int]) -> Array:
+        caches = [BatchingKvCache(1) for _ in spec.layers]
+        for layer in caches:
+            layer.add_request(KvCache(), 0)
+        return decoder.logits(q8_0(decoder.forward(np.array([tokens]), np.zeros(1), caches)[0]))
+
+    tables = spec.vocabulary * spec.hidden * (1 if spec.tied else 2)
+    return logits, int((spec.layer_weights * bits + tables * 8.5) / 8)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--tokens", type=int, default=8192)
+    flags = parser.parse_args()
+    model, options = load_model(flags.model), EngineOptions()
+    schemes = {name: native_logits(model, options, name) for name in ("bf16", "int8", "int4")}
+    schemes |= {"Q8_0": ggml_logits(model, q8_0, 8.5), "Q4_0": ggml_logits(model, q4_0, 4.5)}
+    tokens = model.tokenizer.encode(flags.text.read_text())[: flags.tokens]
+    print(table(compare(tokens, native_logits(model, options, "float32")[0], schemes)))
+
+
+if __name__ == "__main__":
+    main()

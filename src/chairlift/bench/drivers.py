@@ -1,0 +1,144 @@
+"""Plays a workload for real, against an engine in this process or a server at a URL."""
+
+import json
+import os
+import threading
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Mapping
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple, Protocol
+
+from chairlift.engine.engine import Engine
+from chairlift.engine.job import Update
+from chairlift.errors import OptionError, RequestError
+from chairlift.request import SamplingParams
+from chairlift.simulate.traffic import Traffic
+from chairlift.simulate.workload import Workload
+
+GREEDY = {"temperature": 0.0}
+MAX_CONNECTIONS = 2048
+
+
+class Event(NamedTuple):
+    request: int
+    time: float
+    tokens: int = 0
+    ended: bool = False
+    error: str | None = None
+    total: int | None = None
+
+
+Order = tuple[int, list[int], dict[str, Any]]  # a request's index, prompt and settings
+
+
+class Target(Protocol):
+    vocabulary: int
+    events: SimpleQueue[Event]
+
+    def send(self, orders: list[Order]) -> None: ...
+
+
+def play(workload: Workload, target: Target, sampling: Mapping[str, Any] = GREEDY) -> Traffic:
+    traffic, origin = Traffic(workload), time.perf_counter()
+
+    def order(index: int) -> Order:
+        request = workload.requests[index]
+        settings = {"max_tokens": request.output, "ignore_eos": workload.ignore_eos, "seed": index}
+        settings |= {"priority": request.priority} if request.priority else {}
+        return index, workload.prompt(index, target.vocabulary), {**settings, **sampling}
+
+    while not traffic.done:
+        if due := traffic.due(time.perf_counter() - origin):
+            target.send(list(map(order, due)))
+        wake = traffic.next_time
+        try:
+            patience = None if wake is None else max(origin + wake - time.perf_counter(), 0)
+            event = target.events.get(timeout=patience)
+        except Empty:
+            continue
+        if event.tokens:
+            traffic.heard(event.request, event.time - origin, event.tokens)
+        if event.ended:
+            traffic.ended(event.request, event.error, event.total)
+    return traffic
+
+
+class Local:
+    def __init__(self, engine: Engine) -> None:
+        self.vocabulary = engine.model.spec.vocabulary
+        self.events: SimpleQueue[Event] = SimpleQueue()
+        self._engine = engine
+
+    def send(self, orders: list[Order]) -> None:
+        jobs = []
+        for index, prompt, settings in orders:
+            params = SamplingParams(**settings)
+            try:
+                jobs.append(job := self._engine.intake.job(prompt, params))
+                job.index, job.streaming = index, True
+            except RequestError as error:
+                self.events.put(Event(index, 0.0, ended=True, error=error.code or str(error)))
+        self._engine.submit(jobs, self._receive)
+
+    def _receive(self, updates: list[Update]) -> None:
+        now = time.perf_counter()
+        for job, delta, result in updates:
+            tokens = len(delta.token_ids) if delta else 0
+            self.events.put(
+                Event(job.index, now, tokens, bool(result), result.error if result else None)
+            )
+
+
+class Remote:
+    """Any server with OpenAI's /v1/completions. The key is read from OPENAI_API_KEY."""
+
+    def __init__(self, url: str, model: str | None = None, vocabulary: int = 32000) -> None:
+        self.vocabulary = vocabulary
+        self.events: SimpleQueue[Event] = SimpleQueue()
+        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._connections = threading.Semaphore(MAX_CONNECTIONS)
+        if not url.startswith(("http://", "https://")):
+            raise OptionError(f"the URL must start with http:// or https://, unlike {url}")
+        try:
+            with self._open("models") as response:
+                self.model = model or json.load(response)["data"][0]["id"]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise OptionError(f"{self._url}/models does not list a model: {error}") from None
+
+    def send(self, orders: list[Order]) -> None:
+        for order in orders:
+            self._connections.acquire()
+            threading.Thread(target=self._stream, args=order, daemon=True).start()
+
+    def _open(self, path: str, body: Any = None) -> Any:
+        headers = {"Content-Type": "application/json"}
+        if key := os.environ.get("OPENAI_API_KEY"):
+            headers["Authorization"] = f"Bearer {key}"
+        data = body and json.dumps(body).encode()
+        return urllib.request.urlopen(
+            urllib.request.Request(f"{self._url}/{path}", data, headers), timeout=900
+        )
+
+    def _stream(self, index: int, prompt: list[int], settings: dict[str, Any]) -> None:
+        body = {"model": self.model, "prompt": prompt, "stream": True, **settings}
+        total, error = None, "the stream ended early"
+        try:
+            with self._open(
+                "completions", body | {"stream_options": {"include_usage": True}}
+            ) as lines:
+                for line in (line[6:] for line in lines if line.startswith(b"data: ")):
+                    if line.startswith(b"[DONE]"):
+                        error = ""
+                        break
+                    chunk = json.loads(line)
+                    if "error" in chunk:
+                        raise ValueError(chunk["error"])
+                    total = (chunk.get("usage") or {}).get("completion_tokens")
+                    if chunk.get("choices"):
+                        self.events.put(Event(index, time.perf_counter(), tokens=1))
+        except Exception as failure:  # whatever a server does, its request has to end
+            error = str(failure)
+        self._connections.release()
+        self.events.put(Event(index, 0.0, ended=True, error=error, total=total))

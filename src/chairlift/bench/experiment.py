@@ -1,0 +1,81 @@
+"""Runs cases in alternation and takes medians, since a machine's speed drifts."""
+
+import logging
+import platform
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from statistics import median
+from typing import Any, TypeVar
+
+from chairlift import machine
+from chairlift.bench.drivers import GREEDY, Local, Target, play
+from chairlift.config import EngineOptions
+from chairlift.engine.engine import Engine
+from chairlift.models.model import Model
+from chairlift.simulate.run import engine_figures
+from chairlift.simulate.traffic import Targets
+from chairlift.simulate.workload import Workload
+
+log = logging.getLogger("chairlift")
+
+Row = dict[str, Any]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Case:
+    labels: Row
+    workload: Workload
+    options: Row = field(default_factory=dict)
+    sampling: Mapping[str, Any] = field(default_factory=GREEDY.copy)
+    targets: Targets | None = None
+
+
+def run_on(target: Target, case: Case) -> Row:
+    traffic = play(case.workload, target, case.sampling)
+    for error, count in traffic.errors.most_common(3):
+        log.warning("%d requests failed: %s", count, error)
+    return traffic.figures(case.targets)
+
+
+def run_locally(model: Model, case: Case) -> Row:
+    """On an engine of its own, warmed up as a server's is."""
+    options = EngineOptions.resolve({"max_gap_ms": 0} | case.options)
+    with closing(Engine(model, options, serving=True)) as engine:
+        figures, stats = run_on(Local(engine), case), engine.stats
+    figures |= engine_figures(stats, engine.footprint.block_bytes, stats.slot_utilization)
+    return figures | {"cost_model_error": stats.cost_model_error}
+
+
+def alternate(cases: Sequence[T], repeats: int, run: Callable[[T, int], Row]) -> list[Row]:
+    """Forward, then in reverse, and so on. Each row has its medians, and every run under "runs"."""
+    runs: list[list[Row]] = [[] for _ in cases]
+    for repeat in range(repeats):
+        for index in range(len(cases))[:: -1 if repeat % 2 else 1]:
+            runs[index].append(run(cases[index], repeat))
+    return [medians(own) | {"runs": own} for own in runs]
+
+
+def medians(runs: Sequence[Row]) -> Row:
+    numeric = (key for key, value in runs[0].items() if isinstance(value, int | float))
+    return {key: median(run[key] for run in runs if key in run) for key in numeric}
+
+
+def compare(model: Model, cases: Sequence[Case], repeats: int) -> list[Row]:
+    rows = alternate(cases, repeats, lambda case, _: run_locally(model, case))
+    return [case.labels | row for case, row in zip(cases, rows, strict=True)]
+
+
+def environment() -> Row:
+    from chairlift._native import supported_isas
+
+    return {
+        "processor": machine.processor(),
+        "cores": machine.usable_cores(),
+        "isas": supported_isas(),
+        "system": platform.platform(),
+        "python": platform.python_version(),
+        **{package: version(package) for package in ("chairlift", "numpy", "tokenizers")},
+    }

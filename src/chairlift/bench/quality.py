@@ -1,0 +1,67 @@
+"""What each precision does to the model's predictions."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chairlift.backends.native.backend import NativeBackend
+from chairlift.config import EngineOptions
+from chairlift.errors import OptionError
+from chairlift.kv.pool import BlockPool
+from chairlift.kv.table import BlockTable, blocks_for
+from chairlift.models.model import Model
+from chairlift.scheduling.plan import Chunk
+from chairlift.scheduling.sequence import Sequence
+
+WINDOW = 512
+
+Logits = Callable[[list[int]], NDArray[np.float32]]  # one row for each token of a window
+
+
+def native_logits(model: Model, options: EngineOptions, weights: str) -> tuple[Logits, int]:
+    """The model at one precision, and the bytes that its weights take."""
+    footprint = NativeBackend.footprint(model, replace(options, weights=weights))
+    backend = NativeBackend(model, footprint, blocks_for(WINDOW), WINDOW)
+
+    def logits(tokens: list[int]) -> NDArray[np.float32]:
+        sequence = Sequence(tokens, limit=len(tokens))
+        sequence.table = BlockTable(BlockPool(blocks_for(WINDOW)), tokens, caching=False)
+        sequence.table.grow(len(tokens))
+        return backend.logits([Chunk(sequence, None, 0, tokens, tokens[1:], 1, False)])
+
+    return logits, footprint.weight_bytes
+
+
+def compare(
+    tokens: list[int], truth: Logits, schemes: Mapping[str, tuple[Logits, int]]
+) -> list[dict[str, Any]]:
+    """Mean KL divergence from `truth` and top-1 agreement with it, over every position."""
+    if not tokens:
+        raise OptionError("the text is empty")
+    totals = {name: np.zeros(2) for name in schemes}
+    for first in range(0, len(tokens), WINDOW):
+        window = tokens[first : first + WINDOW]
+        expected = _log_softmax(truth(window))
+        chances, best = np.exp(expected), expected.argmax(-1)
+        for name, (logits, _) in schemes.items():
+            got = _log_softmax(logits(window))
+            divergence = (chances * (expected - got)).sum(dtype=np.float64)
+            totals[name] += divergence, (got.argmax(-1) == best).sum()
+    return [
+        {
+            "weights": name,
+            "megabytes": schemes[name][1] / 1e6,
+            "kl": float(total[0] / len(tokens)),
+            "top1_agreement": float(total[1] / len(tokens)),
+            "tokens": len(tokens),
+        }
+        for name, total in totals.items()
+    ]
+
+
+def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))

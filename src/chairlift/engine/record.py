@@ -1,0 +1,129 @@
+"""The schedule record: what every slot did in every step, as JSON lines, with nobody's text."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from chairlift.engine.stepper import Step, Stepper
+from chairlift.errors import OptionError
+from chairlift.files.formats import check_stamp, stamp
+from chairlift.files.json import parse_json, to_json
+from chairlift.files.text import TextFile
+from chairlift.scheduling.sequence import Sequence
+
+log = logging.getLogger("chairlift")
+
+KINDS = ("prefill", "decode", "speculation", "preemption")
+
+
+class Work(NamedTuple):
+    slot: int  # one past the last for the prompt that the interleaved policy runs ahead
+    request: int
+    kind: str
+    tokens: int
+
+
+def step_entry(step: Step, slots: int, origin: float) -> dict[str, Any]:
+    def lane(slot: int | None) -> int:
+        return slots if slot is None else slot
+
+    work = [Work(lane(slot), s.serial, "preemption", 0) for s, slot in step.plan.preempted]
+    for chunk in step.plan.chunks:
+        kind = "speculation" if chunk.draft else "decode" if chunk.decode else "prefill"
+        work.append(Work(lane(chunk.slot), chunk.sequence.serial, kind, len(chunk.tokens)))
+    return {
+        "start": round(step.start - origin, 6),
+        "end": round(step.end - origin, 6),
+        "work": work,
+        "output": sum(len(progress.sampled) for progress in step.progress),
+        "waiting": step.waiting,
+        "kv": round(step.kv_usage, 4),
+    }
+
+
+class Recorder:
+    """Writes as it goes. If the disk fails, the record ends and the engine carries on."""
+
+    def __init__(self, path: Path, stepper: Stepper, model: str) -> None:
+        try:
+            self._file = path.open("w")
+        except OSError as error:
+            raise OptionError(f"the record {path} cannot be written: {error.strerror}") from None
+        self._scheduler, self._clock = stepper.scheduler, stepper.clock
+        self._origin = stepper.clock()
+        self._slots = (options := stepper.scheduler.options).slots
+        self._write(
+            stamp("record") | {"model": model, "policy": options.policy, "slots": self._slots}
+        )
+        stepper.observers.append(
+            lambda step: self._write(step_entry(step, self._slots, self._origin))
+        )
+        stepper.scheduler.on_end.append(self._ended)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+
+    def _ended(self, sequence: Sequence) -> None:
+        self._write(
+            {
+                "request": sequence.serial,
+                "arrival": round(sequence.arrived_at - self._origin, 6),
+                "end": round(self._clock() - self._origin, 6),
+                "input": sequence.prompt_length,
+                "cached": sequence.cached,
+                "output": len(sequence.tokens) - sequence.prompt_length,
+                "priority": sequence.params.priority,
+                "reason": sequence.finish_reason,
+            }
+        )
+
+    def _write(self, entry: dict[str, Any]) -> None:
+        if self._file.closed:
+            return
+        try:
+            self._file.write(to_json(entry) + "\n")
+            if not self._scheduler.busy:
+                self._file.flush()
+        except OSError as error:
+            log.warning("the record ends here, because it cannot be written: %s", error)
+            self.close()
+
+
+def read_record(file: TextFile) -> Iterator[dict[str, Any]]:
+    """The header, then steps (which have "work") and ended requests (which have "request")."""
+    lines = ((number, line) for number, line in enumerate(file.lines(), 1) if line.strip())
+    header = None
+    for number, line in lines:
+        try:
+            entry = parse_json(line)
+            if header:
+                _check(entry, header["slots"])
+        except (ValueError, KeyError, TypeError) as error:
+            if header and not line.endswith("\n"):
+                log.warning("%s ends in the middle of line %d", file.name, number)
+                return
+            if header:
+                raise OptionError(f"{file.name}, line {number}, is damaged: {error}") from None
+            break
+        if not header:
+            check_stamp(header := entry, "record", file.name)
+            if entry.get("slots") not in range(1, 4097):
+                raise OptionError(f"{file.name} does not say how many slots it has")
+        yield entry
+    if not header:
+        check_stamp(None, "record", file.name)
+
+
+def _check(entry: dict[str, Any], slots: int) -> None:
+    names = ["request", "arrival", "input", "output", "priority"]
+    if "work" in entry:
+        names = ["start", "end", "output", "waiting", "kv"]
+        entry["work"] = [Work(*item) for item in entry["work"]]
+        for slot, request, kind, tokens in entry["work"]:
+            if slot not in range(slots + 1) or kind not in KINDS or not request >= 0 <= tokens:
+                raise ValueError("a slot's work makes no sense")
+    if not all(isinstance(entry[name], int | float) for name in names):
+        raise ValueError(f"{', '.join(names)} must be numbers")

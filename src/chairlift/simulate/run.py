@@ -1,0 +1,73 @@
+"""The real scheduler and step loop, with a cost profile in place of the model."""
+
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
+
+from chairlift.backends.simulated import SimulatedBackend
+from chairlift.config import EngineOptions
+from chairlift.engine.profile import Profile
+from chairlift.engine.record import Recorder
+from chairlift.engine.sizing import choose_size
+from chairlift.engine.stats import Pulse
+from chairlift.engine.stepper import Stepper
+from chairlift.request import SamplingParams
+from chairlift.scheduling.cost import KnownCosts
+from chairlift.scheduling.scheduler import Counters, Scheduler
+from chairlift.scheduling.sequence import Sequence
+from chairlift.simulate.traffic import Targets, Traffic
+from chairlift.simulate.workload import Workload
+
+_VOCABULARY = 256  # small integers cost Python no memory
+
+
+def simulate(
+    workload: Workload, profile: Profile, options: EngineOptions, targets: Targets | None = None
+) -> dict[str, Any]:
+    """There is no text to guess from, so nothing is speculated."""
+    size = choose_size(options, profile.context, profile.block_bytes, profile.spare_memory)
+    cost = KnownCosts(profile.costs)
+    cost.move = profile.move
+    scheduler = Scheduler(replace(options, speculate="off"), size.blocks, cost, size.scratch_blocks)
+    backend = SimulatedBackend(profile.costs.predict, profile.move)
+    stepper = Stepper(scheduler, backend, backend.clock)
+    stepper.observers.append(pulse := Pulse(scheduler))
+    traffic = Traffic(workload)
+
+    with ExitStack() as cleanup:
+        if options.record:
+            cleanup.enter_context(closing(Recorder(options.record, stepper, profile.model)))
+        while not traffic.done:
+            if not scheduler.busy:
+                backend.now = max(backend.now, traffic.next_time or 0.0)
+            for index in traffic.due(backend.now):
+                if workload.requests[index].input < size.max_model_len:
+                    scheduler.add(_sequence(workload, index, size.max_model_len, backend.now))
+                else:
+                    traffic.ended(index, f"the prompt exceeds the context of {size.max_model_len}")
+            for sequence, _, sampled in stepper.step().progress if scheduler.busy else ():
+                traffic.heard(sequence.request_id, backend.now, len(sampled))
+                if sequence.finish_reason:
+                    traffic.ended(sequence.request_id)
+    used = pulse.slot_steps / (scheduler.counters.steps * options.slots or 1)
+    return traffic.figures(targets) | engine_figures(scheduler.counters, profile.block_bytes, used)
+
+
+def engine_figures(counters: Counters, block_bytes: int, utilization: float) -> dict[str, Any]:
+    shown = ("steps", "cached_tokens", "preemptions", "recomputed_tokens", "accepted_tokens")
+    return {
+        **{name: getattr(counters, name) for name in shown},
+        "swapped_mb": counters.swapped_blocks * block_bytes / 1e6,
+        "slot_utilization": utilization,
+    }
+
+
+def _sequence(workload: Workload, index: int, max_model_len: int, now: float) -> Sequence:
+    request = workload.requests[index]
+    return Sequence(
+        workload.prompt(index, _VOCABULARY),
+        limit=min(request.input + request.output, max_model_len),
+        params=SamplingParams(priority=request.priority),
+        request_id=index,
+        arrived_at=now if workload.concurrency or request.after_tokens else request.time,
+    )

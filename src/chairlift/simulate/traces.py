@@ -1,0 +1,137 @@
+"""Reads Azure's, Mooncake's and BurstGPT's traces, plain tables, and schedule records."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from chairlift.engine.record import read_record
+from chairlift.errors import OptionError, brief
+from chairlift.files.cells import Moment, moment, whole_number
+from chairlift.files.table import Row, Table, plain
+from chairlift.files.text import TextFile
+from chairlift.simulate.workload import Arrival, Workload
+
+log = logging.getLogger("chairlift")
+
+T = TypeVar("T")
+
+MAX_LENGTH = 2**24
+
+_MILLISECONDS = ("arrivalms", "timestampms", "timems")
+_NAMES = {
+    "arrival": (
+        "arrival",
+        "arrivals",
+        "arrivaltime",
+        "timestamp",
+        "timestamps",
+        "time",
+        *_MILLISECONDS,
+    ),
+    "input": (
+        "input",
+        "inputlength",
+        "inputtokens",
+        "contexttokens",
+        "requesttokens",
+        "prompttokens",
+    ),
+    "output": (
+        "output",
+        "outputlength",
+        "outputtokens",
+        "generatedtokens",
+        "responsetokens",
+        "completiontokens",
+    ),
+}
+
+
+def read_trace(path: Path, seed: int = 0) -> Workload:
+    with TextFile(path) as file:
+        first = next((line for line in file.lines() if line.strip()), "")
+        requests = list(_from_record(file) if '"chairlift-record"' in first else _from_table(file))
+    if empty := sum(request.output == 0 for request in requests):
+        log.warning("%s: %d requests made no output and are left out", path, empty)
+    requests = sorted((r for r in requests if r.output), key=lambda request: request.time)
+    if not requests:
+        raise OptionError(f"{path} has no requests")
+    origin = requests[0].time
+    return Workload(path.name, [r._replace(time=round(r.time - origin, 6)) for r in requests], seed)
+
+
+def _from_record(file: TextFile) -> Iterator[Arrival]:
+    ended = sorted((e for e in read_record(file) if "request" in e), key=lambda e: e["request"])
+    return (Arrival(e["arrival"], e["input"], e["output"], priority=e["priority"]) for e in ended)
+
+
+def _from_table(file: TextFile) -> Iterator[Arrival]:
+    def is_header(names: set[str]) -> bool:
+        return all(names.intersection(known) for known in _NAMES.values())
+
+    table = Table(file, is_header, "columns for arrival, input and output")
+    rows = [_Reader(file.name, row, table.separator not in (",", None)).read() for row in table]
+    # 01/02 may be either of two days. That matters only if the readings give different traces.
+    readings = []
+    for order in range(2):
+        times = [when[order] for _, when, _ in rows]
+        if known := [time for time in times if time is not None] if None not in times else None:
+            readings.append([round(time - known[0], 6) for time in known])
+    if rows and (not readings or readings[0] != readings[-1]):
+        line = next(line for line, when, _ in rows if when[0] != when[1])
+        raise OptionError(
+            f"{file.name}, line {line}, the arrival column: it is not clear whether the day or "
+            "the month comes first, so write dates as 2024-02-01"
+        )
+    for index, (_, _, request) in enumerate(rows):
+        yield request._replace(time=readings[0][index])
+
+
+class _Reader:
+    def __init__(self, file: str, row: Row, decimal_comma: bool) -> None:
+        self._where = f"{file}, line {row.line}"
+        self._row = row
+        self._decimal_comma = decimal_comma
+        self._columns = {plain(name): name for name in row.values}
+
+    def read(self) -> tuple[int, Moment, Arrival]:
+        if self._row.problem:
+            raise OptionError(f"{self._where}: {self._row.problem}")
+        arrival, input, output = map(self._column, _NAMES)
+        mooncake = "hashids" in self._columns
+        unit = 0.001 if arrival in _MILLISECONDS or (mooncake and arrival == "timestamp") else 1.0
+        return (
+            self._row.line,
+            self._cell(arrival, lambda value: moment(value, self._decimal_comma, unit)),
+            Arrival(
+                0.0,
+                self._cell(input, lambda value: self._count(value, 1, MAX_LENGTH)),
+                self._cell(output, lambda value: self._count(value, 0, MAX_LENGTH)),
+                self._cell("hashids", self._ids) if mooncake else (),
+            ),
+        )
+
+    def _column(self, role: str) -> str:
+        found = [name for name in _NAMES[role] if name in self._columns]
+        if len(found) != 1:
+            names = " and ".join(self._columns[name] for name in found) or "none"
+            raise OptionError(f"{self._where}: one column must give the {role}, but {names} does")
+        return found[0]
+
+    def _cell(self, column: str, parse: Callable[[Any], T]) -> T:
+        value = self._row.values[name := self._columns[column]]
+        try:
+            return parse(value)
+        except (ValueError, OverflowError) as error:
+            raise OptionError(f"{self._where}, column {name}: {brief(value)} {error}") from None
+
+    def _count(self, value: Any, least: int, most: int) -> int:
+        if not least <= (number := whole_number(value, self._decimal_comma)) <= most:
+            raise ValueError(f"must be from {least} to {most:,}")
+        return number
+
+    def _ids(self, value: Any) -> tuple[int, ...]:
+        items = value if isinstance(value, list) else re.findall(r"[^\s,;\[\]]+", str(value or ""))
+        return tuple(self._count(item, 0, 2**64) for item in items)

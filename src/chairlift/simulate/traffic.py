@@ -1,0 +1,111 @@
+"""One run of a workload as its clients see it: who is due next, and the figures at the end."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chairlift.simulate.workload import Workload
+
+_BIN = math.log(1.002)  # gaps are counted in bins, so that memory does not grow with the steps
+
+
+class Targets(NamedTuple):
+    first_token_ms: float = math.inf
+    gap_ms: float = math.inf
+
+
+@dataclass(slots=True)
+class _Trip:
+    sent: float
+    first: float = math.nan
+    last: float = math.nan
+    longest_gap: float = 0.0
+    tokens: int = 0
+
+
+class Traffic:
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        self.errors: Counter[str] = Counter()
+        self._sent = self._tokens = 0
+        self._flying: dict[int, _Trip] = {}
+        self._landed: dict[int, _Trip] = {}
+        self._gaps: Counter[int] = Counter()
+        self._now = 0.0
+
+    @property
+    def done(self) -> bool:
+        return self._sent == len(self.workload.requests) and not self._flying
+
+    @property
+    def next_time(self) -> float | None:
+        """When the next request is due, unless it waits for something other than time."""
+        if self._sent == len(self.workload.requests):
+            return None
+        request = self.workload.requests[self._sent]
+        full = len(self._flying) >= (self.workload.concurrency or math.inf)
+        return (
+            None if full or (self._flying and self._tokens < request.after_tokens) else request.time
+        )
+
+    def due(self, now: float) -> list[int]:
+        first = self._sent
+        while (time := self.next_time) is not None and time <= now:
+            held = self.workload.concurrency or self.workload.requests[self._sent].after_tokens
+            self._flying[self._sent] = _Trip(sent=max(time, self._now) if held else time)
+            self._sent += 1
+        return list(range(first, self._sent))
+
+    def heard(self, index: int, now: float, tokens: int) -> None:
+        trip, self._now = self._flying[index], now
+        if trip.tokens:
+            trip.longest_gap = max(trip.longest_gap, now - trip.last)
+            self._gaps[round(math.log(max(now - trip.last, 1e-6)) / _BIN)] += 1
+        else:
+            trip.first = now
+        trip.last = now
+        trip.tokens += tokens
+        self._tokens += tokens
+
+    def ended(self, index: int, error: str | None = None, tokens: int | None = None) -> None:
+        """`tokens` corrects the count, since a server may put several into one chunk."""
+        trip = self._flying.pop(index)
+        if error or not trip.tokens:
+            self.errors[error or "no token came"] += 1
+        else:
+            trip.tokens = tokens or trip.tokens
+            self._landed[index] = trip
+
+    def figures(self, targets: Targets | None = None) -> dict[str, Any]:
+        trips, requests = list(self._landed.values()), self.workload.requests
+        figures: dict[str, Any] = {"requests": len(trips), "failed": self.errors.total()}
+        if not trips:
+            return figures
+        seconds = max(trip.last for trip in trips) - min(trip.sent for trip in trips)
+        waits = 1000 * np.array([trip.first - trip.sent for trip in trips])
+        worst = 1000 * np.array([trip.longest_gap for trip in trips])
+        figures |= {
+            "seconds": seconds,
+            "requests_per_s": len(trips) / seconds,
+            "input_tokens_per_s": sum(requests[index].input for index in self._landed) / seconds,
+            "output_tokens_per_s": sum(trip.tokens for trip in trips) / seconds,
+            "latency_p50_s": float(np.median([trip.last - trip.sent for trip in trips])),
+            **{f"first_token_p{q}_ms": float(np.percentile(waits, q)) for q in (50, 95, 99)},
+            "first_token_max_ms": float(waits.max()),
+            **{f"gap_p{q}_ms": min(self._gap_at(q), float(worst.max())) for q in (50, 95, 99)},
+            "gap_max_ms": float(worst.max()),
+        }
+        if targets:
+            met = (waits <= targets.first_token_ms) & (worst <= targets.gap_ms)
+            figures["within_targets"] = int(met.sum()) / len(requests)
+        return figures
+
+    def _gap_at(self, percentile: float) -> float:
+        left = self._gaps.total() * percentile / 100
+        for key, count in sorted(self._gaps.items()):
+            if (left := left - count) <= 0:
+                return 1000 * math.exp(key * _BIN)
+        return 0.0
