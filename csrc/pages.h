@@ -17,6 +17,7 @@ class Pages {
   // Sanitizers watch only the heap, so under them the memory comes from there.
   explicit Pages(size_t bytes) : size_(bytes) {
     if (bytes == 0) return;
+    if (bytes > SIZE_MAX / 2) throw std::bad_alloc();
 #ifdef __SANITIZE_ADDRESS__
     data_ = mapping_ = new char[bytes]();
 #else

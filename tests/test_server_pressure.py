@@ -6,8 +6,11 @@ import json
 import random
 import resource
 import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import psutil
@@ -188,3 +191,19 @@ def test_sigterm_lets_short_requests_finish_and_ends_the_rest(tiny):
         server.process.send_signal(signal.SIGTERM)  # cuts the grace period short
         assert "shutting down" in str(long.exception())
         assert server.process.wait(60) == 0 and "Traceback" not in server.log
+
+
+def test_a_short_soak(tiny):
+    script = Path(__file__).parent.parent / "benchmarks/soak.py"
+    subprocess.run([sys.executable, script, "--model", tiny, "--minutes", "0.1"], check=True)
+
+
+@pytest.mark.slow
+def test_no_request_drawn_from_the_spec_causes_a_server_error(tiny, tmp_path):
+    with serving(tiny, "--max-model-len", 128) as server:
+        flags = ["--checks", "not_a_server_error", "--max-examples", "150", "--seed", "0"]
+        program = Path(sys.executable).with_name("schemathesis")
+        subprocess.run(
+            [program, "run", f"{server.url}/openapi.json", *flags], check=True, cwd=tmp_path
+        )
+        assert "Traceback" not in server.log and server.http.get("/health").status_code == 200

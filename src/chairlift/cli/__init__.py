@@ -5,11 +5,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from chairlift.cli import bench, generate, plan, serve, simulate, timeline
+from chairlift.cli import batch, bench, generate, plan, serve, simulate, timeline
 from chairlift.cli.flags import Parser
 from chairlift.errors import ChairliftError
 
-COMMANDS = (generate, serve, simulate, plan, timeline, bench)
+COMMANDS = (generate, serve, batch, simulate, plan, timeline, bench)
 
 
 def build_parser() -> Parser:

@@ -42,6 +42,13 @@ def add_flags(parser: Parser) -> None:
 
     serve = part(_serve, SPECS)
     serve.add_argument("--url", help="an OpenAI-compatible server, instead of a local engine")
+    serve.add_argument(
+        "--vocabulary",
+        type=number(int, 2),
+        default=32000,
+        metavar="N",
+        help="with --url, prompts use ids below this",
+    )
     serve.add_argument("--temperature", type=float, default=0.0, metavar="N", help="(default: 0)")
     serve.add_argument("--top-p", type=float, default=1.0, metavar="N", help="(default: 1)")
     traffic.add_traffic(serve)
@@ -90,7 +97,7 @@ def _serve(flags: Flags) -> Report:
         raise OptionError("with --url, engine options belong to the server's own command")
     if flags.record and len(cases) * flags.repeat > 1:
         raise OptionError("--record holds one run: leave out --compare and --repeat")
-    target = Remote(flags.url, flags.model) if flags.url else _model(flags)
+    target = Remote(flags.url, flags.model, flags.vocabulary) if flags.url else _model(flags)
 
     def run(case: Case, repeat: int) -> dict[str, Any]:
         # Fresh tokens, or a server would find the earlier run in its cache.

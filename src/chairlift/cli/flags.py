@@ -82,6 +82,10 @@ def engine_given(flags: Flags) -> dict[str, Any]:
     return {name: value for name in SPECS if (value := getattr(flags, name, None)) is not None}
 
 
+def add_ray(parser: Parser) -> None:
+    parser.add_argument("--ray", metavar="ADDRESS", help="a Ray cluster; local starts one here")
+
+
 def add_sampling(parser: Parser) -> None:
     group = parser.add_argument_group("sampling; the defaults are the model's")
     for name, (kind, text) in _SAMPLING.items():

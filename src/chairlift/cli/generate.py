@@ -56,7 +56,7 @@ def run(flags: Flags) -> int:
     results: list[Result] = []
     with LLM(flags.model, **options) as llm, live_slots(llm._engine, len(prompts)) as pause:
         began = clock()
-        sent = prompts if flags.raw else map(as_conversation, prompts)
+        sent = prompts if flags.raw else list(map(as_conversation, prompts))
         try:
             for result in llm.as_completed(sent, each):
                 results.append(result)

@@ -1,10 +1,10 @@
 """Serve a model through OpenAI's HTTP interface."""
 
 import os
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
-from chairlift.cli.flags import Flags, Parser, add_engine, engine_given, flag, number
+from chairlift.cli.flags import Flags, Parser, add_engine, add_ray, engine_given, flag, number
 from chairlift.config import DEFAULT_MODEL, EngineOptions
 from chairlift.errors import OptionError
 from chairlift.files.text import TextFile
@@ -45,6 +45,10 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument(
         "--chat-template", metavar="FILE", help="a Jinja file, or the template itself"
     )
+    add_ray(parser)
+    parser.add_argument(
+        "--replicas", type=number(int, 1), metavar="N", help="with --ray (default: one a node)"
+    )
     add_engine(parser)
 
 
@@ -59,7 +63,20 @@ def run(flags: Flags) -> int:
             given["chat_template"] = "".join(file.lines())
     options, settings = EngineOptions.resolve(engine_given(flags)), Settings(**given)
 
-    from chairlift.server.run import serve
+    if flags.ray:
+        from chairlift.cluster.connect import connect
 
-    serve(flags.model, options, settings)
+        if not flags.port:
+            raise OptionError("with --ray the port cannot be 0")
+        with connect(flags.ray, flags.model, options) as model:
+            from chairlift.cluster.serve import serve_replicas
+
+            named = replace(settings, served_model_name=flags.served_model_name or [flags.model])
+            serve_replicas(model, options, named, flags.replicas)
+    elif flags.replicas:
+        raise OptionError("--replicas goes with --ray")
+    else:
+        from chairlift.server.run import serve
+
+        serve(flags.model, options, settings)
     return 0

@@ -27,6 +27,7 @@ FIGURES = {
     "output_tokens_per_s": "output tokens/s",
     "first_token_p50_ms": "first token p50, ms",
     "first_token_p95_ms": "p95",
+    "first_token_max_ms": "max",
     "gap_p50_ms": "gap p50, ms",
     "gap_p99_ms": "p99",
     "gap_max_ms": "max",

@@ -62,17 +62,24 @@ class LLM(Front):
 
     def as_completed(self, prompts: Iterable[Prompt], params: Params = None) -> Iterator[Result]:
         """Results as they finish. It reads only a little ahead, and a bad prompt fails alone."""
+        prompts, window = _each_prompt(prompts), 2 * self._engine.options.slots
+        jobs: list[Job] = []
         with closing(Session(self._engine)) as session:
             try:
-                for index, (prompt, own) in enumerate(_paired(_each_prompt(prompts), params)):
+                for index, (prompt, own) in enumerate(_paired(prompts, params)):
                     try:
-                        session.submit([self._job(index, prompt, own, {})])
+                        jobs.append(self._job(index, prompt, own, {}))
                     except RequestError as error:
                         yield Result(index=index, error=str(error))
-                    yield from session.results(keep=2 * self._engine.options.slots)
+                    # A list's first prompts arrive together, so their schedule is predictable.
+                    if index >= window or not isinstance(prompts, Sized):
+                        session.submit(jobs)
+                        jobs = []
+                        yield from session.results(keep=window)
             except Exception:  # from the caller's iterable: what has begun is not thrown away
                 yield from session.results()
                 raise
+            session.submit(jobs)
             yield from session.results()
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Delta]:

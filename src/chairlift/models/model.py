@@ -1,5 +1,6 @@
 """Everything that a checkpoint says, short of reading its matrices."""
 
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetit
 @dataclass(frozen=True)
 class Model:
     name: str
+    config_text: str
     spec: DecoderSpec
     weights: Weights
     tokenizer: Tokenizer
@@ -46,7 +48,16 @@ def load_model(model: str | os.PathLike[str], chat_template: str | None = None) 
         eos += ids if isinstance(ids := part.get("eos_token_id"), list) else [ids]
     eos_ids = frozenset(i for i in eos if isinstance(i, int) and 0 <= i < spec.vocabulary)
     template = ChatTemplate(sources, special)
-    return Model(source.name, spec, weights, tokenizer, template, eos_ids, _defaults(generation))
+    return Model(
+        source.name,
+        json.dumps(config, sort_keys=True),
+        spec,
+        weights,
+        tokenizer,
+        template,
+        eos_ids,
+        _defaults(generation),
+    )
 
 
 def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:

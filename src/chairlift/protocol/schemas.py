@@ -51,7 +51,7 @@ def _either(*names: str) -> Any:
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="ignore")
 
-    model: str | None = None
+    model: str | None = Field(None, description="may be left out")
 
     @classmethod
     def parse(cls, body: Any) -> Self:

@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import Callable
 from importlib.metadata import version
+from importlib.resources import files
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import HTMLResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -16,8 +18,14 @@ from chairlift.protocol.api import CHAT, COMPLETIONS
 from chairlift.protocol.errors import ApiError
 from chairlift.server.auth import RequireKey
 from chairlift.server.http import decode, error_response, json_response, read_body
+from chairlift.server.live import MAX_WATCHERS, feed
 from chairlift.server.reply import Reply
 from chairlift.server.service import Service
+
+_PAGE_POLICY = (
+    "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'; "
+    "script-src 'unsafe-inline'; style-src 'unsafe-inline'"
+)
 
 
 def create_app(service: Service) -> FastAPI:
@@ -86,6 +94,18 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> Response:
+        html = files("chairlift.server").joinpath("page.html").read_bytes()
+        return HTMLResponse(html, headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    @app.get("/live", include_in_schema=False)
+    async def live() -> Response:
+        if service.watchers >= MAX_WATCHERS:
+            raise ApiError(429, f"{MAX_WATCHERS} pages are watching already")
+        headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+        return StreamingResponse(feed(service), headers=headers, media_type="application/x-ndjson")
 
     return app
 

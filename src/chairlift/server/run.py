@@ -27,7 +27,7 @@ def serve(model: str, options: EngineOptions, settings: Settings) -> None:
     with _bind(settings) as listener:  # first, so that a port in use shows before a long load
         service = Service(model, options, settings)
         with closing(service.engine):
-            _prepare_process()
+            prepare_process()
             config = uvicorn.Config(
                 create_app(service),
                 log_config=None,
@@ -55,7 +55,9 @@ class _Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         service = self._service
-        _announce(service, *self.servers[0].sockets[0].getsockname()[:2])
+        if gap := service.engine.scheduler.pacer.max_gap:
+            log.info("holding gaps between tokens to %.0f ms", gap * 1000)
+        announce(service.settings, *self.servers[0].sockets[0].getsockname()[:2])
         while service.deadline is None:
             await asyncio.sleep(_TICK_SECONDS)
             service.tick()
@@ -66,10 +68,9 @@ class _Server(uvicorn.Server):
         service.tick()
 
 
-def _announce(service: Service, host: str, port: int) -> None:
-    if gap := service.engine.scheduler.pacer.max_gap:
-        log.info("holding gaps between tokens to %.0f ms", gap * 1000)
-    if not service.settings.api_key and not ipaddress.ip_address(host).is_loopback:
+def announce(settings: Settings, host: str, port: int) -> None:
+    address = socket.getaddrinfo(host, port)[0][4][0]
+    if not settings.api_key and not ipaddress.ip_address(address).is_loopback:
         log.warning("anyone who can reach %s can use this server: set --api-key", host)
     log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
@@ -87,7 +88,7 @@ def _bind(settings: Settings) -> socket.socket:
     return listener
 
 
-def _prepare_process() -> None:
+def prepare_process() -> None:
     with suppress(ValueError, OSError):  # every waiting request holds a socket
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -32,6 +32,7 @@ class Service:
         self.api = Api(self.engine.intake, settings.served_model_name)
         self.metrics = Metrics(self.engine, self.api.names[0])
         self.replies: set[Interruptible] = set()
+        self.watchers = 0  # of the live page
         self.held = 0  # sequences, running or waiting
         self.deadline: float | None = None  # set once it is shutting down
         self._reported = clock(), self.engine.stats

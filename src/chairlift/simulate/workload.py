@@ -84,7 +84,7 @@ def named(name: str, seed: int = 0, count: int | None = None) -> Workload:
         )
     if name.startswith("stall"):
         long = name == "stall-7000"
-        streams = [Arrival(0.0, 32, 1200 if long else 200)] * (count or 4)
+        streams = [Arrival(0.0, 32, 600 if long else 200)] * (count or 4)
         prompt = Arrival(0.0, 7000 if long else 2000, 1, after_tokens=20 * len(streams))
         return Workload(name, [*streams, prompt], seed)
     usual, request = {

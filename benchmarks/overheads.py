@@ -1,0 +1,96 @@
+"""What features and sizes cost, as seconds for the same work done with and without them.
+
+python benchmarks/overheads.py
+"""
+
+import argparse
+import itertools
+import json
+import resource
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+from chairlift import LLM, SamplingParams
+from chairlift.batch.inputs import Recipe
+from chairlift.batch.job import run_job
+from chairlift.batch.local import LocalRunner
+from chairlift.bench.experiment import alternate
+from chairlift.cli.output import table
+from chairlift.config import EngineOptions
+from chairlift.simulate.workload import synthetic
+
+OPTIONS = {"weights": "int8", "speculate": "off"}
+TEXTS = [f"Describe mountain number {i} as JSON." for i in range(96)]
+PEAK = {"type": "object", "properties": {"name": {"type": "string"}, "notes": {"type": "string"}}}
+ENDLESS = {"type": "array", "items": PEAK | {"required": ["name", "notes"]}, "minItems": 20}
+
+
+def timed(run: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    run()
+    return time.perf_counter() - began
+
+
+def features(model: str) -> list[dict]:
+    """The same 96 prompts and 24 tokens each, in three ways."""
+
+    def library(**settings: object) -> float:
+        params = SamplingParams(max_tokens=24, temperature=0, **settings)
+        with LLM(model, **OPTIONS) as llm:
+            llm.generate("warm", SamplingParams(max_tokens=1, json_schema=ENDLESS))
+            return timed(lambda: llm.chat(TEXTS, params))
+
+    def batch() -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "in.jsonl")
+            source.write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
+            recipe = Recipe(
+                prompt="{text}", defaults={"max_tokens": 24, "temperature": 0, "ignore_eos": True}
+            )
+            runner = LocalRunner(model, EngineOptions(**OPTIONS), [])
+            return timed(
+                lambda: run_job(str(source), Path(folder, "out"), recipe, lambda: runner, id)
+            )
+
+    ways = {
+        "LLM.chat": lambda: library(ignore_eos=True),
+        "with a JSON schema": lambda: library(json_schema=ENDLESS),
+        "as a batch job": batch,
+    }
+    rows = alternate(list(ways.values()), 3, lambda way, _: {"seconds": way()})
+    return [{"way": name, "seconds": row["seconds"]} for name, row in zip(ways, rows, strict=True)]
+
+
+def one_size(model: str, count: int, prompt: int, output: int, slots: int) -> dict:
+    workload = synthetic(count, (prompt, prompt), (output, output))
+    prompts = [workload.prompt(index, 32000) for index in range(count)]
+    params = SamplingParams(max_tokens=output, temperature=0, ignore_eos=True)
+    with LLM(model, slots=slots, **OPTIONS) as llm:
+        seconds = timed(lambda: llm.generate(prompts, params))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return {
+        "requests": count,
+        "prompt": prompt,
+        "slots": slots,
+        "seconds": seconds,
+        "peak_MiB": peak,
+    }
+
+
+def sizes(model: str) -> list[dict]:
+    """Longer prompts, more running and more waiting, each at its usual size and ten times that."""
+    pairs = [((1, 800, 1, 32), (1, 8000, 1, 32)), ((26, 8, 24, 26), (256, 8, 24, 256))]
+    pairs.append(((1000, 1, 1, 32), (10000, 1, 1, 32)))
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh:
+        return [fresh.submit(one_size, model, *size).result() for size in itertools.chain(*pairs)]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    name = parser.parse_args().model
+    print(table(sizes(name)), table(features(name)), sep="\n\n")

@@ -1,0 +1,74 @@
+"""Compares simulated with real runs of three workloads, at 50% and 85% of capacity.
+
+The profile is measured on other traffic just before each round. A cell shows the median over the
+rounds of the simulation's error, and in brackets the spread of the real runs.
+
+    python benchmarks/simulator_accuracy.py AZURE_CONVERSATION_TRACE.csv
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+from chairlift.bench.experiment import Case, run_locally
+from chairlift.bench.profiling import measure_profile
+from chairlift.cli.output import table
+from chairlift.config import EngineOptions
+from chairlift.models.model import load_model
+from chairlift.simulate.run import simulate
+from chairlift.simulate.traces import read_trace
+from chairlift.simulate.workload import synthetic
+
+OPTIONS = {"weights": "int8", "speculate": "off", "max_gap_ms": 100}
+FIGURES = {
+    "output_tokens_per_s": "throughput",
+    "gap_p50_ms": "gap p50",
+    "latency_p50_s": "latency p50",
+    "first_token_p95_ms": "first token p95",
+    "gap_p95_ms": "gap p95",
+}
+
+
+def cell(pairs: list[tuple[dict, dict]], key: str) -> str:
+    real = [run[key] for run, _ in pairs]
+    error = median(guess[key] / run[key] - 1 for run, guess in pairs)
+    return f"{error:+.0%} ({(max(real) - min(real)) / median(real):.0%})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rounds", type=int, default=3)
+    flags = parser.parse_args()
+    model, options = load_model(flags.model), EngineOptions(**OPTIONS)
+    azure = read_trace(flags.trace)
+    workloads = {
+        "chat": synthetic(40, (32, 128), (16, 128), seed=11),
+        "long prompts": synthetic(12, (300, 700), (8, 32), seed=12),
+        "Azure": replace(azure, requests=azure.requests[1000:1030]).scaled(length=0.15),
+    }
+    runs: dict[tuple[str, float], list[tuple[dict, dict]]] = {}
+    capacity: dict[str, float] = {}
+    for _ in range(flags.rounds):
+        profile = measure_profile(model, options)
+        for name, workload in workloads.items():
+            flood = simulate(workload.scaled(time=0), profile, options)
+            for load in (0.5, 0.85):
+                paced = workload.at_rate(load * capacity.setdefault(name, flood["requests_per_s"]))
+                pair = (
+                    run_locally(model, Case({}, paced, OPTIONS)),
+                    simulate(paced, profile, options),
+                )
+                runs.setdefault((name, load), []).append(pair)
+    rows = [
+        {"workload": name, "load": f"{load:.0%}"}
+        | {title: cell(pairs, key) for key, title in FIGURES.items()}
+        for (name, load), pairs in runs.items()
+    ]
+    print(table(rows))
+
+
+if __name__ == "__main__":
+    main()

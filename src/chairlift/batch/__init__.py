@@ -1,0 +1,1 @@
+"""Bulk jobs: every row exactly once, whatever happens in between."""

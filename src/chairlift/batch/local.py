@@ -1,0 +1,99 @@
+"""Answers rows on an engine in this process."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+
+from chairlift.batch.tasks import Answer, Task
+from chairlift.config import EngineOptions
+from chairlift.engine.engine import Engine
+from chairlift.engine.job import Job
+from chairlift.engine.llm import Session
+from chairlift.errors import ChairliftError, EngineError
+from chairlift.models.model import Model, load_model
+from chairlift.protocol.api import Api
+from chairlift.protocol.errors import ApiError
+from chairlift.protocol.exchange import Exchange
+
+
+class LocalRunner:
+    def __init__(self, model: str, options: EngineOptions, names: Sequence[str]) -> None:
+        self.engine = Engine(load_model(model), options)
+        self.api = Api(self.engine.intake, names)
+        self.identity = {
+            "model": _fingerprint(self.engine.model),
+            "precision": self.engine.footprint.weights,
+            "backend": options.backend,
+            "max_model_len": options.max_model_len,
+        }
+
+    def answer(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Answer | None]]:
+        pending: dict[Job, tuple[Task, Exchange]] = {}
+
+        def finished(keep: int) -> Iterator[tuple[Task, Answer]]:
+            for update in session.updates(keep):
+                if update.job not in pending:
+                    continue  # another of its row's prompts has failed
+                task, exchange = pending[update.job]
+                try:
+                    exchange.absorb([update])
+                    answer = Answer(200, exchange.reply()) if exchange.done else None
+                except ChairliftError as error:
+                    answer = refusal(error)
+                    self.engine.abort(exchange.jobs)
+                if answer:
+                    for job in exchange.jobs:
+                        del pending[job]
+                    yield task, answer
+
+        with closing(Session(self.engine)) as session:
+            for task in tasks:
+                try:
+                    exchange = None if task.problem else self.api.open(task.url, task.body)
+                except ChairliftError as error:
+                    yield task, refusal(error)
+                    continue
+                if exchange:
+                    pending.update(dict.fromkeys(exchange.jobs, (task, exchange)))
+                    session.submit(exchange.jobs)
+                else:
+                    yield task, None
+                yield from finished(keep=2 * self.engine.options.slots)
+            yield from finished(keep=0)
+
+    def close(self) -> None:
+        self.engine.close()
+
+
+def refusal(error: ChairliftError) -> Answer:
+    """A failed engine is no fault of the row, which has to be tried again when the job resumes."""
+    if isinstance(error, EngineError):
+        raise error
+    error = ApiError.of(error)
+    return Answer(error.status, error.body)
+
+
+def _fingerprint(model: Model) -> str:
+    """Of what it is and not where it lies. One row of each matrix tells two tunings apart."""
+    about = (
+        model.tokenizer.definition,
+        model.template.sources,
+        sorted(model.eos_ids),
+        model.sampling_defaults,
+    )
+    digest = hashlib.sha256(repr(about).encode() + model.config_text.encode())
+    tensors = [model.weights.embedding, model.weights.head]
+    for layer in model.weights.layers:
+        parts = (
+            layer.query,
+            layer.key,
+            layer.value,
+            layer.attention_out,
+            layer.gate,
+            layer.up,
+            layer.down,
+        )
+        tensors += [part.weight for part in parts]
+    for tensor in tensors:
+        digest.update(tensor.rows(0, 1).tobytes())
+    return digest.hexdigest()

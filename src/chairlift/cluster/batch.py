@@ -1,0 +1,159 @@
+"""Answers rows on one engine a node. Each has a window of rows in flight, so none ever drains."""
+
+import asyncio
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from chairlift.batch.local import LocalRunner, refusal
+from chairlift.batch.tasks import Answer, Object, Task
+from chairlift.cluster.connect import nodes, on_this_node
+from chairlift.config import EngineOptions
+from chairlift.engine.async_llm import AsyncSession
+from chairlift.errors import ChairliftError, EngineError, ModelError
+
+log = logging.getLogger("chairlift")
+
+_STARTS_PER_NODE = 3
+_LOOK_AROUND_SECONDS = 5.0
+
+
+class Worker:
+    """The actor. It loads in `start`, so that a failure there arrives as itself."""
+
+    async def start(
+        self, model: str, options: EngineOptions, names: Sequence[str], cpus: int
+    ) -> Object:
+        self._runner = LocalRunner(model, on_this_node(options, cpus), names)
+        return self._runner.identity
+
+    async def answer(self, url: Any, body: Any) -> Answer:
+        try:
+            exchange = await asyncio.to_thread(self._runner.api.open, url, body)
+            with closing(AsyncSession(self._runner.engine, exchange.jobs)) as session:
+                while not exchange.done:
+                    exchange.absorb(await session.updates())
+        except ChairliftError as error:
+            return refusal(error)
+        return Answer(200, exchange.reply())
+
+
+@dataclass(eq=False)
+class _Engine:
+    node: str
+    actor: Any
+    room: int = 0  # none until it has loaded
+
+
+class RayRunner:
+    """Ray would retry a row on the actor that lost it, and that waits for ever if its node has gone.
+
+    So the rows of a lost engine go to the others, and every node that appears gets an engine.
+    """
+
+    def __init__(self, model: str, options: EngineOptions, names: Sequence[str]) -> None:
+        self.identity: Object = {}
+        self._arguments = model, options, names
+        self._window = 2 * options.slots
+        self._engines: dict[str, _Engine] = {}
+        self._starts: Counter[str] = Counter()
+        self._news: SimpleQueue[tuple[_Engine, Task | None, Future[Any]]] = SimpleQueue()
+        self._again: deque[Task] = deque()
+        self._flying = 0
+        self._looked = -_LOOK_AROUND_SECONDS
+        self._cause = "the cluster has no node with a CPU"
+        while not self.identity:
+            self._wait()
+
+    def answer(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Answer | None]]:
+        fresh = iter(tasks)
+        task = next(fresh, None)
+        while task or self._again or self._flying:
+            engine = max(self._engines.values(), key=lambda engine: engine.room, default=None)
+            if task and task.problem:
+                yield task, None
+                task = next(fresh, None)
+            elif engine and engine.room and self._again:
+                self._send(engine, self._again.popleft())
+            elif engine and engine.room and task:
+                self._send(engine, task)
+                task = next(fresh, None)
+            elif finished := self._wait():
+                yield finished
+
+    def close(self) -> None:
+        for engine in self._engines.values():
+            ray.kill(engine.actor)
+
+    def _send(self, engine: _Engine, task: Task) -> None:
+        engine.room -= 1
+        self._flying += 1
+        self._follow(engine, task, engine.actor.answer.remote(task.url, task.body))
+
+    def _follow(self, engine: _Engine, task: Task | None, reference: Any) -> None:
+        def report(reference: Any, future: Future[Any]) -> None:  # holds the reference until then
+            self._news.put((engine, task, future))
+
+        reference.future().add_done_callback(partial(report, reference))
+
+    def _wait(self) -> tuple[Task, Answer] | None:
+        if not self._engines or time.monotonic() - self._looked > _LOOK_AROUND_SECONDS:
+            self._start_engines()
+        try:
+            engine, task, future = self._news.get(timeout=_LOOK_AROUND_SECONDS)
+        except Empty:
+            return None
+        self._flying -= task is not None
+        try:
+            result = future.result()
+        except RayError as error:
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            if isinstance(cause, ChairliftError) and not self.identity:
+                raise cause from None
+            self._lose(engine, cause)
+            self._again.extend([task] if task else [])
+            return None
+        if task:
+            engine.room += 1
+            return task, result
+        if self.identity and result != self.identity:
+            raise ModelError(f"node {engine.node[:8]} has another copy of the model than the rest")
+        self.identity, engine.room = result, self._window
+        log.info("an engine is ready on node %s", engine.node[:8])
+        return None
+
+    def _start_engines(self) -> None:
+        self._looked = time.monotonic()
+        for node, cpus in nodes().items():
+            if node in self._engines or self._starts[node] >= _STARTS_PER_NODE:
+                continue
+            self._starts[node] += 1
+            there = NodeAffinitySchedulingStrategy(node, soft=False)
+            settings = {
+                "num_cpus": cpus,
+                "max_concurrency": self._window,
+                "scheduling_strategy": there,
+            }
+            actor: Any = ray.remote(Worker).options(**settings).remote()
+            self._engines[node] = engine = _Engine(node, actor)
+            self._follow(engine, None, actor.start.remote(*self._arguments, cpus))
+        if not self._engines:
+            raise EngineError(f"no engine is left ({self._cause}): run the same command to resume")
+
+    def _lose(self, engine: _Engine, cause: BaseException) -> None:
+        if self._engines.get(engine.node) is engine:
+            self._cause = (str(cause).strip().splitlines() or [type(cause).__name__])[0]
+            log.warning("the engine on node %s is lost, and its rows go elsewhere", engine.node[:8])
+            del self._engines[engine.node]
+            ray.kill(engine.actor)

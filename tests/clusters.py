@@ -1,0 +1,137 @@
+"""Scenarios on real Ray clusters. Run as a script, in a network namespace with only loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+from helpers import chairlift, command, eventually
+
+from chairlift.cluster.connect import private_environment
+
+
+@contextmanager
+def two_nodes():
+    with private_environment() as variables:
+        os.environ.update(variables)
+        from ray.cluster_utils import Cluster
+
+        node = {"num_cpus": 1, "object_store_memory": 2**27}
+        cluster = Cluster(True, head_node_args=node | {"include_dashboard": False})
+        try:
+            yield cluster, cluster.add_node(**node)
+        finally:
+            cluster.shutdown()
+
+
+def job(model, folder, rows, name):
+    source, output = Path(folder, "in.csv"), Path(folder, f"{name}.jsonl")
+    source.write_text("id,text\n" + "".join(f"{i},row {i}\n" for i in range(rows)) + "0,\n")
+    flags = ["--prompt", "{text}", "--max-tokens", 60, "--ignore-eos", "--model", model]
+    return ["batch", source, "-o", output, *flags], output
+
+
+def local(model, folder):
+    (alone, expected), (flags, output) = (job(model, folder, 100, name) for name in "ab")
+    chairlift(*alone, status=3)
+    chairlift(*flags, "--ray", "local", status=3)
+    assert output.read_bytes() == expected.read_bytes()
+
+
+def node_killed(model, folder):
+    (alone, expected), (flags, output) = (job(model, folder, 4000, name) for name in "ab")
+    chairlift(*alone, status=3)
+    log = Path(folder, "log")
+    with two_nodes() as (cluster, second), log.open("w") as sink:
+        with subprocess.Popen(command(*flags, "--ray", cluster.address), stderr=sink) as process:
+            eventually(lambda: log.read_text().count("is ready") == 2 and output.exists(), 120)
+            size = output.stat().st_size
+            eventually(lambda: output.stat().st_size > size + 20_000)
+            cluster.remove_node(second, allow_graceful=False)
+        assert process.returncode == 3 and "is lost" in log.read_text(), log.read_text()
+    assert output.read_bytes() == expected.read_bytes()
+
+
+def replicas(model, folder):
+    log, url = Path(folder, "log"), "http://127.0.0.1:8000"
+    with two_nodes() as (cluster, _), log.open("w") as sink:
+        flags = [
+            "serve",
+            model,
+            "--ray",
+            cluster.address,
+            "--served-model-name",
+            "m",
+            "--speculate",
+            "off",
+        ]
+        process = subprocess.Popen(command(*flags), stderr=sink)
+        try:
+            eventually(lambda: "listening" in log.read_text() or process.poll() is not None, 180)
+            assert process.poll() is None, log.read_text()
+            client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=5)
+            ask = {
+                "model": "m",
+                "messages": [{"role": "user", "content": "Hi"}],
+                "seed": 0,
+                "max_tokens": 40,
+            }
+
+            def streamed():
+                chunks = client.chat.completions.create(**ask, stream=True)
+                return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+            expected = client.chat.completions.create(**ask).choices[0].message.content
+            assert streamed() == expected
+
+            body = {"prompt": "a", "n": 128, "max_tokens": 1000, "ignore_eos": True, "stream": True}
+            with httpx.stream("POST", f"{url}/v1/completions", json=body) as response:
+                next(response.iter_lines())
+            aborted = 'finished_reason="abort",model_name="m"} 1.0'
+            eventually(lambda: aborted in httpx.get(f"{url}/metrics").text)
+
+            family = psutil.Process().children(recursive=True)
+            victim = next(p for p in family if "ServeReplica" in " ".join(p.cmdline()))
+            victim.kill()
+            assert [streamed() for _ in range(20)] == [expected] * 20
+            process.terminate()
+            assert process.wait(90) == 0, log.read_text()
+        finally:
+            process.kill()
+
+
+def speed(model, folder):
+    """A measurement for the docs, not a test: rows a second on two nodes and then on one."""
+    with two_nodes() as (cluster, second):
+        for name in ("two", "one"):
+            flags, _ = job(model, folder, 256 if name == "two" else 128, name)
+            more = [
+                "--ray",
+                cluster.address,
+                "--weights",
+                "int8",
+                "--slots",
+                8,
+                "--max-tokens",
+                16,
+                "--json",
+            ]
+            tally = json.loads(chairlift(*flags, *more, status=3).stdout)
+            print(name, tally["rows"] / tally["seconds"], "rows/s")
+            if name == "two":
+                cluster.remove_node(second)
+                time.sleep(2)
+
+
+if __name__ == "__main__":
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    routes = subprocess.check_output(["ip", "-o", "address"], text=True).splitlines()
+    assert {line.split()[1] for line in routes} == {"lo"}, socket.if_nameindex()
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,109 @@
+"""That each part measures the right thing. How fast it is, no test says."""
+
+import hashlib
+import json
+
+import pytest
+from helpers import chairlift
+from servers import serving
+
+from chairlift.cli import main
+from chairlift.engine.profile import Profile
+from chairlift.simulate.traffic import Targets, Traffic
+from chairlift.simulate.workload import Arrival, Workload
+
+
+@pytest.fixture
+def bench(tiny, tmp_path, capsys):
+    def run(part, *flags, model=tiny):
+        plot = tmp_path / "plot.png"
+        source = ["--model", model] if model else []
+        assert main(list(map(str, ["bench", part, *source, "--json", "--plot", plot, *flags]))) == 0
+        report = json.loads(capsys.readouterr().out)
+        assert plot.stat().st_size and report["environment"]["processor"] and report["version"] == 1
+        return report
+
+    return run
+
+
+def test_figures():
+    traffic = Traffic(Workload("", [Arrival(0, 10, 3), Arrival(1, 10, 2), Arrival(1, 9, 9)]))
+    assert (traffic.due(0.5), traffic.next_time, traffic.due(1.2)) == ([0], 1, [1, 2])
+    for index, time in [(0, 1.5), (0, 1.6), (0, 2.0), (1, 3.9), (1, 4.0)]:
+        traffic.heard(index, time, 1)
+    traffic.ended(0), traffic.ended(1), traffic.ended(2, "refused")
+    figures = traffic.figures(Targets(first_token_ms=2000, gap_ms=500))
+    wanted = {
+        "output_tokens_per_s": 1.25,
+        "first_token_max_ms": 2900,
+        "gap_p50_ms": 100,
+        "gap_max_ms": 400,
+    }
+    wanted |= {"failed": 1, "within_targets": 1 / 3}
+    assert {key: figures[key] for key in wanted} == pytest.approx(wanted, rel=0.002)
+
+
+def test_serve_locally_and_at_a_url(bench, tiny, monkeypatch):
+    rows = bench(
+        "serve", "--workload", "chat,stall", "--length-scale", 0.3, "--compare", "slots=2,8"
+    )["rows"]
+    assert [(row["workload"], row["slots"], row["requests"]) for row in rows] == [
+        ("chat", 2, 32),
+        ("chat", 8, 32),
+        ("stall", 2, 5),
+        ("stall", 8, 5),
+    ]
+    monkeypatch.setenv("OPENAI_API_KEY", "k")
+    with serving(tiny, "--api-key", "k", key="k") as server:
+        flags = [
+            "--url",
+            server.url,
+            "--vocabulary",
+            256,
+            "--rate",
+            50,
+            "--requests",
+            10,
+            "--output",
+            7,
+        ]
+        (row,) = bench("serve", *flags, model=None)["rows"]
+        assert row["output_tokens_per_s"] * row["seconds"] == pytest.approx(70)
+        assert server.metric("generation_tokens_total") == 70
+        assert "--url" in chairlift("bench", "serve", *flags, "--slots", 2, status=1).stderr
+
+
+def test_chunked_prefill_keeps_its_record(bench):
+    report = bench("chunked-prefill", "--repeat", 2)
+    text = json.dumps(report["token_ids"], separators=(",", ":"))
+    assert hashlib.sha256(text.encode()).hexdigest() == report["token_ids_sha256"]
+    assert report["process_order"] == report["process_order"][::-1] and len(report["rows"]) == 6
+    runs = [run for row in report["rows"] for run in row["runs"]]
+    assert len({run["output_sha256"] for run in runs}) == 1 and all(
+        run["decode_gaps_ms"] for run in runs
+    )
+
+
+def test_policies(bench):
+    *_, static, continuous = bench("policies")["rows"]
+    assert static["slot_utilization"] < continuous["slot_utilization"]
+
+
+def test_preemption(bench):
+    recompute, swap, _, free = bench("preemption")["rows"]
+    assert recompute["recomputed_tokens"] and swap["swapped_mb"] and not free["preemptions"]
+    assert not swap["recomputed_tokens"] and not recompute["swapped_mb"]
+
+
+def test_quality_ranks_the_precisions(bench):
+    bf16, int8, int4 = bench("quality", __file__, "--tokens", 600)["rows"]
+    assert 0 <= bf16["kl"] < int8["kl"] < int4["kl"] and bf16["tokens"] == 600
+
+
+def test_limits_speculation_and_profile(bench, tmp_path):
+    (row,) = bench("limits", "--weights", "int8", "--repeat", 1)["rows"]
+    assert row["bandwidth_share"] > 0 and row["peak_share"] > 0
+    rows = bench("speculation", "--repeat", 1)["rows"]
+    assert not any(row["accepted_tokens"] for row in rows if row["speculate"] == "off")
+    bench("profile", "-o", tmp_path / "p.json")
+    assert Profile.load(tmp_path / "p.json").context == 1024

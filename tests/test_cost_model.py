@@ -1,0 +1,71 @@
+import random
+
+import pytest
+from test_scheduler import COSTS
+
+from chairlift.scheduling.cost import CostModel, Costs, Shape, fit
+from chairlift.scheduling.lookup import Lookup
+
+WRONG = Costs(
+    *(cost * factor for cost, factor in zip(COSTS, [3, 0.4, 0.5, 2, 3, 0.3, 2], strict=True))
+)
+
+
+def shapes(count, seed=0):
+    rng = random.Random(seed)
+    for _ in range(count):
+        shape = Shape()
+        for _ in range(rng.choice([1, 1, 4, 16])):
+            shape = shape.plus(rng.randrange(3000), 1, 1)
+        yield (
+            shape.plus(rng.randrange(4000), rng.randint(1, 100), 0) if rng.random() < 0.4 else shape
+        )
+
+
+def worst_error(model, slowdown=1):
+    return max(abs(model.predict(s) / COSTS.predict(s) / slowdown - 1) for s in shapes(50, 1))
+
+
+def trained(steps):
+    model, rng = CostModel(WRONG), random.Random(0)
+    for shape in shapes(steps):
+        model.observe(shape, COSTS.predict(shape) * rng.uniform(0.98, 1.02))
+    return model
+
+
+def test_it_learns_from_a_bad_guess():
+    assert worst_error(CostModel(WRONG)) > 1 and worst_error(trained(100)) < 0.08
+    assert trained(400).error < 0.025
+
+
+def test_it_follows_a_neighbour_and_recovers():
+    model = trained(200)
+    for slowdown in (2, 1):
+        for shape in shapes(12, 2):
+            model.observe(shape, COSTS.predict(shape) * slowdown)
+        assert worst_error(model, slowdown) < 0.12
+
+
+def test_one_stall_does_not_throw_it():
+    model = trained(200)
+    model.observe(next(shapes(1)), 30.0)
+    assert worst_error(model) < 0.2
+
+
+def test_fitting_a_whole_run():
+    fitted = fit(WRONG, [(shape, COSTS.predict(shape)) for shape in shapes(400)])
+    assert worst_error(CostModel(fitted)) < 0.03
+
+
+def test_a_shape_counts_each_querys_positions():
+    assert Shape().plus(10, 3, 1) == Shape(
+        rows=3, outputs=1, pairs=11 + 12 + 13, context=13, sequences=1
+    )
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [([1, 2, 3, 4, 9, 2, 7, 1, 2], [3, 4, 9]), ([5, 6, 5], [6, 5, 6]), ([1, 2, 3], [])],
+)
+def test_lookup_continues_the_longest_match(tokens, expected):
+    assert [token for token, _ in Lookup(tokens).guesses()][:3] == expected

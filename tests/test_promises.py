@@ -1,0 +1,79 @@
+"""What has been released stays: names, flags, routes and stored files. Only ever add to these."""
+
+import argparse
+import inspect
+import json
+import shutil
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+import chairlift
+from chairlift import OptionError
+from chairlift.batch.journal import Journal
+from chairlift.batch.layouts import choose_layout
+from chairlift.cli import build_parser
+from chairlift.config import SPECS
+from chairlift.engine.profile import Profile
+from chairlift.simulate.timeline import Timeline
+from chairlift.simulate.traces import read_trace
+
+SAMPLES = Path(__file__).parent / "samples"
+
+
+def members(thing):
+    if not inspect.isclass(thing):
+        return list(inspect.signature(thing).parameters)
+    names = [name for name in dir(thing) if name[0] != "_" and not hasattr(Exception, name)]
+    names += (
+        [field.name for field in fields(thing)] if hasattr(thing, "__dataclass_fields__") else []
+    )
+    methods = {n: getattr(thing, n) for n in names if inspect.isfunction(getattr(thing, n, None))}
+    return names + [f"{n}({p})" for n, method in methods.items() for p in members(method)[1:]]
+
+
+def flags(parser, path="chairlift"):
+    found = {path: [name for action in parser._actions for name in action.option_strings]}
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for name, inner in action.choices.items():
+                found |= flags(inner, f"{path} {name}")
+    return found
+
+
+def interface(routes):
+    found = {name: members(getattr(chairlift, name)) for name in chairlift.__all__}
+    found |= flags(build_parser()) | {"options": list(SPECS), "routes": list(routes)}
+    return {key: " ".join(sorted(set(names))) for key, names in found.items()}
+
+
+def test_the_interface_is_the_pinned_one(server):
+    pinned = json.loads((SAMPLES / "interface.json").read_text())
+    assert interface(server.http.get("/openapi.json").json()["paths"]) == pinned
+
+
+def test_stored_profiles_and_records_open():
+    assert Profile.load(SAMPLES / "profile-1.json").weights == "int8"
+    assert [request[1:3] for request in read_trace(SAMPLES / "record-1.jsonl").requests] == [
+        (9, 3)
+    ] * 2
+    assert len(Timeline(SAMPLES / "record-1.jsonl", 0, 1e9).steps) == 3
+
+
+@pytest.mark.parametrize(("name", "columns"), [("job-1.jsonl", []), ("job-1.csv", ["text"])])
+def test_stored_jobs_resume(tmp_path, name, columns):
+    for file in (name, f"{name}.job"):
+        shutil.copy(SAMPLES / file, tmp_path)
+    journal = Journal(tmp_path / name, choose_layout(tmp_path / name, columns, ",", False))
+    journal.open({"seed": 0})
+    journal.close()
+    assert (journal.written, journal.failed) == (2, 1)
+    assert (tmp_path / name).read_bytes() == (SAMPLES / name).read_bytes()
+
+
+def test_a_newer_version_is_refused_by_name(tmp_path):
+    content = json.loads((SAMPLES / "profile-1.json").read_text()) | {"version": 99}
+    (tmp_path / "p.json").write_text(json.dumps(content))
+    with pytest.raises(OptionError, match="version 99"):
+        Profile.load(tmp_path / "p.json")

@@ -1,0 +1,219 @@
+"""Traces, the simulator, records and the planner."""
+
+import json
+import shlex
+import tracemalloc
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from helpers import chairlift, greedy, random_prompts
+from hypothesis import given
+from hypothesis import strategies as st
+
+from chairlift import LLM, OptionError
+from chairlift.cli import build_parser
+from chairlift.config import EngineOptions
+from chairlift.engine.profile import Profile
+from chairlift.files.table import Table
+from chairlift.files.text import TextFile
+from chairlift.scheduling.cost import Shape
+from chairlift.simulate.run import simulate
+from chairlift.simulate.timeline import Timeline
+from chairlift.simulate.traces import read_trace
+from chairlift.simulate.workload import Arrival, Workload, named, synthetic
+
+SAMPLE = Path(__file__).parent / "samples/profile-1.json"
+PROFILE = Profile.load(SAMPLE)
+
+
+def trace(tmp_path, content):
+    (path := tmp_path / "trace").write_bytes(
+        content if isinstance(content, bytes) else content.encode()
+    )
+    return read_trace(path)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "TIMESTAMP,ContextTokens,GeneratedTokens\r\n2023-11-16 23:59:59.6805900,1200,4\r\n2023-11-17 00:00:01.1805900,7,8",
+        '{"timestamp": 0, "input_length": 1200, "output_length": 4, "hash_ids": [0]}\n'
+        '{"timestamp": 1500, "input_length": 7, "output_length": 8, "hash_ids": [1]}\n',
+        "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n5,a,1200,4,1204,x\n6,a,9,0,9,x\n6.5,a,7,8,15,x",
+        "arrival,input,output\n1.5,7,8\n0,1200,4\n",
+        "\ufeffLoad test\r\n\r\nArrival;Input;Output\r\n0;1.200;4,0\r\n;;\r\n1,5;7;8\r\n",
+        'Arrival (ms)\tInput\tOutput\n0\t"1,200"\t4\n1500\t7\t8\n'.encode("utf-16"),
+        "time,input,output\n11/16/2023 6:15:46 PM,1200,4\n11/16/2023 6:15:47.5 PM,7,8\n",
+        "time,input,output\n01.02.2024 10:00:00,1200,4\n01.02.2024 10:00:01.5,7,8\n",
+    ],
+    ids=["azure", "mooncake", "burstgpt", "unsorted", "european", "utf-16", "american", "one day"],
+)
+def test_every_form_of_a_trace(tmp_path, content):
+    assert [r[:3] for r in trace(tmp_path, content).requests] == [(0, 1200, 4), (1.5, 7, 8)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "named"),
+    [
+        ("0,5,5\n1,five,5", "line 3, column input"),
+        ("0,5,-1", "line 2, column output"),
+        ("0,5.5,1", "line 2, column input"),
+        ("0,1.000,1", "line 2, column input"),
+        ("15:46.7,5,1", "line 2, column arrival"),
+        ("nan,5,1", "line 2, column arrival"),
+        ("0,5", "line 2, column output"),
+        ("0,5,1,9", "line 2"),
+        ("01/02/2024 10:00,5,1\n02/02/2024 10:00,5,1", "line 2, the arrival column"),
+        ("", "no requests"),
+    ],
+)
+def test_a_bad_or_ambiguous_row_is_named(tmp_path, rows, named):
+    with pytest.raises(OptionError, match=named):
+        trace(tmp_path, f"arrival,input,output\n{rows}")
+
+
+PIECES = [",", ";", '"', "\n", "\r", "1", "0.5", "-", ":", "/", "e999", "{", "}", "\0", " ", "é"]
+
+
+@given(
+    st.sampled_from(["", "arrival,input,output\n"]),
+    st.lists(st.sampled_from(PIECES)),
+    st.binary(max_size=3),
+)
+def test_any_file_is_read_or_refused_clearly(tmp_path, header, pieces, junk):
+    with suppress(OptionError):
+        requests = trace(tmp_path, (header + "".join(pieces)).encode() + junk).requests
+        assert all(r.time >= 0 and r.input > 0 and r.output > 0 for r in requests)
+
+
+@given(st.lists(st.lists(st.text('a,;"\n\t é'), min_size=2, max_size=2)), st.sampled_from(",;\t"))
+def test_what_the_csv_module_writes_is_read_back(tmp_path, rows, separator):
+    import csv
+
+    rows = [["k" + a, "k" + b] for a, b in rows]
+    with (path := tmp_path / "t.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=separator).writerows([["x", "y"], *rows])
+    with TextFile(path) as file:
+        assert [list(row.values.values()) for row in Table(file, {"x", "y"}.issubset, "")] == rows
+
+
+def test_a_lone_request_takes_what_the_profile_says():
+    figures = simulate(Workload("", [Arrival(3.0, 100, 2)]), PROFILE, EngineOptions())
+    prefill, decode = (PROFILE.costs.predict(Shape().plus(*run, 1)) for run in [(0, 100), (100, 1)])
+    assert figures["first_token_max_ms"] == pytest.approx(1000 * prefill)
+    assert figures["gap_max_ms"] == pytest.approx(1000 * decode)
+
+
+def test_shared_prefixes_hit_the_cache():
+    assert simulate(named("shared-prefix"), PROFILE, EngineOptions())["cached_tokens"] == 15 * 992
+
+
+def test_memory_does_not_grow_with_the_steps():
+    def peak(output):
+        tracemalloc.start()
+        options = EngineOptions(prefix_cache=False)
+        simulate(replace(synthetic(10, (5, 5), (output, output)), concurrency=1), PROFILE, options)
+        return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+
+    assert peak(1000)[0] < peak(100)[0] + 60_000
+
+
+def test_the_simulated_schedule_is_the_real_one(tiny, tmp_path):
+    settings = {"slots": 3, "prefill_budget": 40, "kv_cache_tokens": 256, "preemption": "recompute"}
+    workload = synthetic(8, (10, 90), (5, 90))
+    prompts = random_prompts([request.input for request in workload.requests])
+    with LLM(tiny, record=tmp_path / "real", speculate="off", **settings) as llm:
+        llm._engine.scheduler.cost.costs = PROFILE.costs
+        llm._engine.scheduler.cost.observe = lambda *_: None
+        llm.generate(
+            prompts, [greedy(request.output, ignore_eos=True) for request in workload.requests]
+        )
+    simulate(workload, PROFILE, EngineOptions(record=tmp_path / "simulated", **settings))
+    real, simulated = (
+        Timeline(tmp_path / name, 0, 1e9).table(9999) for name in ("real", "simulated")
+    )
+    assert real == simulated and "!" in real
+    assert [r[1:3] for r in read_trace(tmp_path / "real").requests] == [
+        r[1:3] for r in workload.requests
+    ]
+
+
+def test_records_are_drawn(tmp_path):
+    record = tmp_path / "r.jsonl"
+    chairlift(
+        "simulate",
+        "--profile",
+        SAMPLE,
+        "--input",
+        9,
+        "--output",
+        3,
+        "--requests",
+        2,
+        "--record",
+        record,
+    )
+    assert "slot 2 B+ B B" in " ".join(chairlift("timeline", record).stdout.split())
+    for name in ("t.png", "t.svg", "t.json"):
+        chairlift("timeline", record, record, "-o", tmp_path / name)
+    assert (tmp_path / "t.png").read_bytes()[1:4] == b"PNG" and "<svg" in (
+        tmp_path / "t.svg"
+    ).read_text()
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    assert [e["name"] for e in events if e["ph"] == "X"][:4] == [
+        "prefill A",
+        "prefill B",
+        "decode A",
+        "decode B",
+    ]
+    record.write_text(record.read_text()[:-9])
+    assert "middle of line" in chairlift("timeline", record).stderr
+
+
+def test_a_full_disk_ends_the_record_and_nothing_else(tiny, caplog):
+    with LLM(tiny, record="/dev/full") as llm:
+        assert llm.generate("a", greedy(2))[0].token_ids
+    assert "record ends" in caplog.text
+
+
+def test_options_side_by_side(tmp_path):
+    flags = [
+        "--workload",
+        "stall",
+        "--compare",
+        "max-gap-ms=0,100",
+        "--json",
+        "--plot",
+        tmp_path / "p.png",
+    ]
+    free, held = json.loads(chairlift("simulate", "--profile", SAMPLE, *flags).stdout)["rows"]
+    assert held["gap_max_ms"] <= 100 < 500 < free["gap_max_ms"] and (tmp_path / "p.png").exists()
+
+
+def test_a_plan_meets_its_targets_or_says_why_not(tmp_path):
+    traffic = ["--profile", SAMPLE, "--requests", 40, "--input", "50-200", "--output", "5-20"]
+    targets = ["--first-token-ms", 1500, "--gap-ms", 100]
+    plan = json.loads(
+        chairlift(
+            "plan", *traffic, *targets, "--rate", 10, "--json", "--plot", tmp_path / "p.svg"
+        ).stdout
+    )
+    assert (plan["replicas"] - 1) * plan["rate"] < 10 <= plan["replicas"] * plan["rate"]
+    served = build_parser().parse_args(shlex.split(plan["command"])[1:])
+    options = ["--slots", served.slots, "--max-gap-ms", served.max_gap_ms, "--json"]
+
+    def at(rate):
+        return json.loads(chairlift("simulate", *traffic, *options, "--rate", rate).stdout)["rows"][
+            0
+        ]
+
+    assert (
+        at(plan["rate"])["first_token_p95_ms"] <= 1500 < at(2 * plan["rate"])["first_token_p95_ms"]
+    )
+    assert "decode step" in chairlift("plan", *traffic, *targets[:3], 2, status=1).stdout
+    assert (
+        "prefill"
+        in chairlift("plan", *traffic, "--first-token-ms", 5, *targets[2:], status=1).stdout
+    )
