@@ -32,7 +32,7 @@ class Recipe:
     names: Sequence[str] = ()  # by which a row may ask for the model
 
     def complete(self, body: Object, ordinal: int) -> Object:
-        """The seed depends on the job and the row alone, so a resumed job equals an unbroken one."""
+        """The seed depends on the job and the row alone, so resuming changes no answer."""
         body = self.defaults | {key: value for key, value in body.items() if value is not None}
         content = json.dumps([self.seed, ordinal, body], sort_keys=True).encode()
         return {"seed": int.from_bytes(hashlib.sha256(content).digest()[:7])} | body

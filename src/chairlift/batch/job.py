@@ -1,6 +1,5 @@
 """A job from start to end: check, resume, answer, write."""
 
-import hashlib
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -44,9 +43,8 @@ def run_job(
                 raise OptionError(f"{own} is the input: choose another output")
         tasks = TableInput(file, recipe) if recipe.prompt is not None else BatchInput(file, recipe)
         layout = choose_layout(output, tasks.columns, tasks.separator, file.encoding != "utf-8")
-        file.raw.seek(0)
         identity = {
-            "input": hashlib.file_digest(file.raw, "sha256").hexdigest(),  # type: ignore[arg-type]
+            "input": file.sha256(),
             "prompt": recipe.prompt,
             "system prompt": recipe.system,
             "sampling": recipe.defaults,

@@ -1,6 +1,7 @@
 """Answers rows on an engine in this process."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 
@@ -81,7 +82,7 @@ def _fingerprint(model: Model) -> str:
         sorted(model.eos_ids),
         model.sampling_defaults,
     )
-    digest = hashlib.sha256(repr(about).encode() + model.config_text.encode())
+    digest = hashlib.sha256(json.dumps(about, sort_keys=True).encode() + model.config_text.encode())
     tensors = [model.weights.embedding, model.weights.head]
     for layer in model.weights.layers:
         parts = (

@@ -90,10 +90,9 @@ def run(flags: Flags) -> int:
     if flags.json:
         print(json.dumps(asdict(tally)))
     else:
-        print(
-            f"{tally.done - tally.failed:,} rows answered and {tally.failed:,} failed, in {flags.output}"
-            f" ({tally.resumed:,} from before, {tally.seconds:.1f} s)"
-        )
+        counts = f"{tally.done - tally.failed:,} rows answered and {tally.failed:,} failed"
+        earlier = f", {tally.resumed:,} of them before this run" if tally.resumed else ""
+        print(f"{counts}{earlier}: {flags.output} ({tally.seconds:.1f} s)")
     return SOME_ROWS_FAILED if tally.failed else 0
 
 

@@ -57,7 +57,7 @@ class _Engine:
 
 
 class RayRunner:
-    """Ray would retry a row on the actor that lost it, and that waits for ever if its node has gone.
+    """Ray would retry a row on the actor that lost it, which never returns if its node is gone.
 
     So the rows of a lost engine go to the others, and every node that appears gets an engine.
     """

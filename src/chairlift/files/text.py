@@ -1,6 +1,7 @@
 """Lines of text, whatever the encoding's mark and the line ends."""
 
 import codecs
+import hashlib
 import io
 import logging
 import re
@@ -66,6 +67,16 @@ class TextFile:
             if not self.raw.closed:
                 reader.detach()
 
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for block in self._blocks():
+            digest.update(block)
+        return digest.hexdigest()
+
+    def _blocks(self) -> Iterator[bytes]:
+        self.raw.seek(0)
+        return iter(lambda: self.raw.read(2**18), b"")
+
     def _detect(self) -> str:
         self.raw.seek(0)
         head = self.raw.read(4096)
@@ -77,11 +88,8 @@ class TextFile:
                 raise OptionError(f"{self.name} is {kind}: save it as text, CSV or JSONL")
         if head.count(0) > len(head) / 4:
             return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-        self.raw.seek(0)
         invalid = False
-        for text in codecs.iterdecode(
-            iter(lambda: self.raw.read(2**20), b""), "utf-8", "surrogateescape"
-        ):
+        for text in codecs.iterdecode(self._blocks(), "utf-8", "surrogateescape"):
             if not text.isascii() and _BEYOND_ASCII.search(text):
                 return "utf-8"
             invalid = invalid or not text.isascii()

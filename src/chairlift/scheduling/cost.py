@@ -138,7 +138,7 @@ def fit(guess: Costs, steps: list[tuple[Shape, float]]) -> Costs:
         costs = Costs(*np.exp(state).tolist())
         parts = np.array([costs.parts(shape) for shape, _ in steps])
         total = parts.sum(1)
-        pull = 0.3 * np.eye(len(guess))  # keeps a cost that the run says little of near the guess
+        pull = 0.1 * np.eye(len(guess))  # keeps a cost that the run says little of near the guess
         matrix = np.vstack([parts * (weights / total)[:, None], pull])
         wanted = np.concatenate([weights * np.log(seconds / total), pull @ (start - state)])
         state = state + np.clip(np.linalg.lstsq(matrix, wanted, rcond=None)[0], -1, 1)
