@@ -19,12 +19,12 @@ using Floats = std::vector<float>;
 using Ids = std::vector<int32_t>;
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
-void fill(Matrix& matrix, Source source, Bytes rows, int first) {
+void fill(Matrix& matrix, Source source, Bytes rows, int first, bool alternate) {
   require(rows.shape(1) == size_t(matrix.inputs) * (source == Source::kFloat32 ? 4 : 2) &&
               rows.shape(0) <= size_t(matrix.outputs),
           "the rows do not fit the matrix");
   nb::gil_scoped_release released;
-  matrix.fill(source, reinterpret_cast<const char*>(rows.data()), first, rows.shape(0));
+  matrix.fill(source, reinterpret_cast<const char*>(rows.data()), first, rows.shape(0), alternate);
 }
 
 void make_segment(Segment* place, Ids tokens, int start, Ids blocks, const Sampling& sampling,
@@ -75,9 +75,9 @@ NB_MODULE(_native, m) {
       .value("int8", Format::kInt8)
       .value("int4", Format::kInt4);
   nb::enum_<Source>(m, "Source")
-      .value("float32", Source::kFloat32)
-      .value("bfloat16", Source::kBf16)
-      .value("float16", Source::kFloat16);
+      .value("F32", Source::kFloat32)
+      .value("BF16", Source::kBf16)
+      .value("F16", Source::kFloat16);
   nb::enum_<Epilogue>(m, "Epilogue")
       .value("store", Epilogue::kStore)
       .value("add", Epilogue::kAdd)
@@ -92,7 +92,7 @@ NB_MODULE(_native, m) {
       .def(nb::init<std::shared_ptr<Device>, std::shared_ptr<Arena>, Format, int, int>(),
            "device"_a, "arena"_a, "format"_a, "outputs"_a, "inputs"_a)
       .def_static("bytes", Matrix::bytes, "format"_a, "outputs"_a, "inputs"_a)
-      .def("fill", fill, "source"_a, "rows"_a, "first"_a);
+      .def("fill", fill, "source"_a, "rows"_a, "first"_a, "alternate"_a = false);
 
   nb::class_<Shape>(m, "Shape")
       .def(nb::init<int, int, int, int, float, bool>(), "layers"_a, "heads"_a, "kv_heads"_a,

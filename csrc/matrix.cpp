@@ -21,15 +21,17 @@ Matrix::Matrix(std::shared_ptr<Device> device, std::shared_ptr<Arena> arena, For
   arena->used += size;
 }
 
-void Matrix::fill(Source source, const char* rows, int first, int count) {
-  require(first >= 0 && first % kPanel == 0 && count >= 0 && count <= outputs - first,
+void Matrix::fill(Source source, const char* rows, int first, int count, bool alternate) {
+  const auto place = [&](int row) { return row + (alternate ? row - row % (kStrip / 2) : 0); };
+  require(first >= 0 && first % kPanel == 0 && count > 0 && count <= outputs &&
+              place(count - 1) < outputs - first,
           "rows must start a panel and lie within the matrix");
   const size_t row_bytes = size_t(inputs) * (source == Source::kFloat32 ? 4 : 2);
   std::lock_guard lock(device->busy);
   device->pool.run(ceil_div(count, kPanel), [&](int task, int) {
     const int row = task * kPanel;
     device->kernels.pack(format, source, rows + row * row_bytes, std::min(kPanel, count - row),
-                         inputs, const_cast<char*>(panel(first + row)));
+                         inputs, const_cast<char*>(panel(first + place(row))));
   });
 }
 

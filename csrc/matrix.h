@@ -23,7 +23,8 @@ class Matrix {
   static size_t bytes(Format format, int outputs, int inputs);
 
   // Packs `count` rows of a checkpoint as the outputs from `first` on, which must start a panel.
-  void fill(Source source, const char* rows, int first, int count);
+  // With `alternate` they take every other half of a strip, as a gated matrix needs.
+  void fill(Source source, const char* rows, int first, int count, bool alternate = false);
 
   const char* panel(int output) const {
     return data_ + output / kPanel * panel_bytes(format, inputs);

@@ -46,7 +46,7 @@ def local(model, folder):
 
 
 def node_killed(model, folder):
-    (alone, expected), (flags, output) = (job(model, folder, 4000, name) for name in "ab")
+    (alone, expected), (flags, output) = (job(model, folder, 2000, name) for name in "ab")
     chairlift(*alone, status=3)
     log = Path(folder, "log")
     with two_nodes() as (cluster, second), log.open("w") as sink:

@@ -96,5 +96,5 @@ def _fingerprint(model: Model) -> str:
         )
         tensors += [part.weight for part in parts]
     for tensor in tensors:
-        digest.update(tensor.rows(0, 1).tobytes())
+        digest.update(tensor.part(0, 1).raw().tobytes())
     return digest.hexdigest()

@@ -154,6 +154,6 @@ class RayRunner:
     def _lose(self, engine: _Engine, cause: BaseException) -> None:
         if self._engines.get(engine.node) is engine:
             self._cause = (str(cause).strip().splitlines() or [type(cause).__name__])[0]
-            log.warning("the engine on node %s is lost, and its rows go elsewhere", engine.node[:8])
+            log.warning("the engine on node %s is lost: %s", engine.node[:8], self._cause)
             del self._engines[engine.node]
             ray.kill(engine.actor)

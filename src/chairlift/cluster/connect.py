@@ -27,6 +27,7 @@ def private_environment() -> Iterator[dict[str, str]]:
         nowhere = f"http://127.0.0.1:{closed.getsockname()[1]}"
         yield {
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",  # by default any other program would starve the engine
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
             **dict.fromkeys(("http_proxy", "HTTP_PROXY"), nowhere),
             **dict.fromkeys(("no_proxy", "NO_PROXY"), "localhost,127.0.0.1"),

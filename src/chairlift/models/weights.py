@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from chairlift.errors import ModelError
 from chairlift.models.spec import DecoderSpec
-from chairlift.models.tensors import Tensor, list_tensors
+from chairlift.models.tensors import STORED_AS, Tensor, list_tensors
 
 Vector = NDArray[np.float32]
 
@@ -126,6 +126,6 @@ class _Finder:
             raise ModelError(f"the checkpoint in {self._folder} has no tensor {name}")
         if tensor.shape != shape:
             raise ModelError(f"{name} has the shape {tensor.shape}, but config.json means {shape}")
-        if tensor.dtype not in ("BF16", "F16", "F32"):
+        if tensor.dtype not in STORED_AS:
             raise ModelError(f"{name} is stored as {tensor.dtype}, not as BF16, F16 or F32")
         return tensor

@@ -1,6 +1,5 @@
 """A tokenizer.json, with the bytes behind every token."""
 
-import json
 import re
 from typing import Any
 
@@ -26,21 +25,24 @@ class Tokenizer:
             if hasattr(loaded, "compile"):  # tokenizers 1.x
                 loaded.truncation = loaded.padding = None
                 self._inner = loaded.compile()
+                added = self._inner.added_tokens
             else:
                 loaded.no_truncation()
                 loaded.no_padding()
                 self._inner = loaded
+                added = loaded.get_added_tokens_decoder()
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"tokenizer.json cannot be read: {error}") from None
-        described = json.loads(definition)
-        added = described.get("added_tokens") or []
-        self.added = {token["content"]: token["id"] for token in added}
-        special = (t for t in added if t.get("special") and not _MARKUP.fullmatch(t["content"]))
-        self.special_ids = frozenset(token["id"] for token in special)
+        self.added = {token.content: index for index, token in added.items()}
+        self.special_ids = frozenset(
+            index
+            for index, token in added.items()
+            if token.special and not _MARKUP.fullmatch(token.content)
+        )
         self.size: int = self._inner.get_vocab_size()
-        decoder = json.dumps(described.get("decoder"))
-        self._byte_level = '"ByteLevel"' in decoder
-        self._byte_fallback = '"ByteFallback"' in decoder
+        decoder = repr(loaded.decoder)
+        self._byte_level = "ByteLevel" in decoder
+        self._byte_fallback = "ByteFallback" in decoder
         self._anchor = self.encode("a", add_special_tokens=False)[-1:]
         self._pieces: dict[int, bytes] = {}
 

@@ -1,7 +1,7 @@
 """Turns a checkpoint's tensors into the kernels' matrices, a slab at a time."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -44,22 +44,19 @@ class Stack:
 
     def pack(self, device: Any, arena: Any) -> Any:
         matrix = native.Matrix(device, arena, native.Format[self.precision], *self.shape)
-        first = 0
-        for rows in self._slabs():
-            source = native.Source[rows.dtype.name]
-            matrix.fill(source, np.ascontiguousarray(rows).view(np.uint8), first)
-            first += len(rows)
-        return matrix
 
-    def _slabs(self) -> Iterator[NDArray[Any]]:
+        def fill(dtype: str, rows: NDArray[Any], first: int) -> None:
+            matrix.fill(native.Source[dtype], rows.view(np.uint8), first, self.gated)
+
         tensors = [part.weight for part in self.parts]
-        if self.gated:
-            for slab in tensors[0].slabs():
-                yield _interleave(_alike([tensor.rows(*slab) for tensor in tensors]))
-        elif any(len(tensor) % _PANEL for tensor in tensors[:-1]):  # parts share a panel
-            yield np.concatenate([tensor.read() for tensor in tensors])
-        else:
-            yield from (tensor.rows(*slab) for tensor in tensors for slab in tensor.slabs())
+        starts = [0, _HALF_STRIP] if self.gated else [0, *accumulate(map(len, tensors[:-1]))]
+        if any(start % _PANEL for start in starts):  # two parts share a panel
+            fill("F32", np.concatenate([tensor.read() for tensor in tensors]), 0)
+            return matrix
+        for start, tensor in zip(starts, tensors, strict=True):
+            for first, slab in tensor.slabs():
+                fill(slab.dtype, slab.raw(), start + first * (2 if self.gated else 1))
+        return matrix
 
 
 def table_stack(table: Tensor, precision: str) -> Stack:
@@ -83,14 +80,6 @@ def _at_least_int8(precision: str) -> str:
     return "int8" if precision == "int4" else precision
 
 
-def _alike(arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
-    mixed = len({array.dtype for array in arrays}) > 1
-    return [array.astype(np.float32) for array in arrays] if mixed else arrays
-
-
 def _interleave(pair: list[NDArray[Any]]) -> NDArray[Any]:
-    rest = pair[0].shape[1:]
-    if missing := -len(pair[0]) % _HALF_STRIP:
-        pair = [np.concatenate([part, np.zeros((missing, *rest), part.dtype)]) for part in pair]
-    runs = [part.reshape(-1, _HALF_STRIP, *rest) for part in pair]
-    return np.stack(runs, axis=1).reshape(-1, *rest)
+    runs = [np.pad(part, (0, -len(part) % _HALF_STRIP)).reshape(-1, _HALF_STRIP) for part in pair]
+    return np.stack(runs, axis=1).ravel()
