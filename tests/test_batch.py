@@ -77,6 +77,7 @@ def test_a_bad_row_fails_alone(batch, tiny):
         ("in.csv", 'My export\n\nID;Text;\n1;café, hot;\n2;"two\nlines";\n'.encode("cp1252")),
         ("in.txt", 'sep=\t\nid\t TEXT \n1\tcafé, hot\n2\t"two\nlines"\n'.encode("utf-16")),
         ("in.csv", 'text\ncafé, hot\n"two\nlines"\n'),
+        ("in.csv", 'Text\nid,text\n1,"café, hot"\n2,"two\nlines"\n'),
         ("in.jsonl", '{"Text": "caf\\u00e9, hot"}\r\n\r\n{"Text": "two\\nlines"}'),
     ],
 )
@@ -149,6 +150,11 @@ def test_refusals(batch, tiny, tmp_path):
     refused(
         "another model", ROWS, *TABLE, "--model", edited(tiny, tmp_path / "m", rms_norm_eps=0.1)
     )
+    refused("another max_model_len", ROWS, *TABLE, "--kv-cache-tokens", 64)
+    refused("a column for each of text", "id,review\n1,hello\n2,text\n3,bye\n", *TABLE)
+    refused("no rows", "text\n", *TABLE)
+    refused("no folder", ROWS, *TABLE, output="nowhere/out.csv")
+    refused("is the input", ROWS, *TABLE, "--record", tmp_path / "in.csv")
     refused("is the input", ROWS, *TABLE, output="in.csv")
     refused("a column for each of label", ROWS, "--prompt", "{label}")
     refused("--prompt", ROWS)

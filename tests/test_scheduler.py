@@ -114,6 +114,13 @@ def test_every_request_ends_once_and_no_block_leaks(seed, blocks, scratch, optio
     for _ in range(14):
         length = rng.randint(1, rng.choice([blocks * BLOCK, 20]))
         prompt = [*stem[: length - 1], rng.randrange(3)] if rng.random() < 0.6 else length
+        if rng.random() < 0.4:  # whole blocks, which others share to the last token
+            prompt = stem[
+                : (
+                    length := max(length // BLOCK * BLOCK + rng.choice([0, 0, 1]), 1)
+                    - (length == blocks * BLOCK)
+                )
+            ]
         output = rng.randint(0, min(blocks * BLOCK - length, 100))
         extras = {"priority": rng.randint(-1, 1), "prompt_logprobs": rng.choice([None, None, 0])}
         sequences.append(rig.add(prompt, output, **extras))
@@ -281,3 +288,10 @@ def test_speculation_uses_only_spare_compute(streams, speculates):
         rig.add(8, 100)
     rig.run(60)
     assert (rig.scheduler.counters.drafted_tokens > 0) == speculates
+
+
+def test_a_sequence_with_only_shared_blocks_is_no_useful_victim():
+    rig = Rig(blocks=12, prefill_budget=2)
+    sequences = [rig.add(p, 100) for p in ([1] * 32, [1] * 32, [2] * 64, [3] * 32, [3] * 33)]
+    rig.run()
+    assert all(sequence.finish_reason == "length" for sequence in sequences)

@@ -160,6 +160,21 @@ def test_prompt_logprobs_ignore_sampling_and_stream_alike(server):
     assert streamed == narrow["logprobs"]["token_logprobs"]
 
 
+def test_offsets_count_only_the_text_that_is_there(server):
+    body = {
+        "echo": True,
+        "logprobs": 0,
+        "max_tokens": 2.0,
+        "ignore_eos": True,
+        "logit_bias": {"2": 100},
+    }
+    (choice,) = server.post(C, prompt="A<|im_end|> B", **body)["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == (
+        "A<|im_end|> B",
+        [0, 1, 11, 13, 13],
+    )
+
+
 def test_lists_of_prompts_number_their_choices(server):
     reply = server.sdk.completions.create(
         model="m", prompt=["a", "b"], n=2, echo=True, max_tokens=0

@@ -66,6 +66,8 @@ def test_every_form_of_a_trace(tmp_path, content):
         ("0,5", "line 2, column output"),
         ("0,5,1,9", "line 2"),
         ("01/02/2024 10:00,5,1\n02/02/2024 10:00,5,1", "line 2, the arrival column"),
+        ("1700000000000,5,1", "arrival_ms"),
+        ("2024-01-01T10:00:00+02:00,5,1\n2024-01-01 10:00:01,5,1", "line 3, the arrival"),
         ("", "no requests"),
     ],
 )
@@ -111,13 +113,13 @@ def test_shared_prefixes_hit_the_cache():
 
 
 def test_memory_does_not_grow_with_the_steps():
-    def peak(output):
+    def peak(count):
         tracemalloc.start()
         options = EngineOptions(prefix_cache=False)
-        simulate(replace(synthetic(10, (5, 5), (output, output)), concurrency=1), PROFILE, options)
+        simulate(replace(synthetic(count, (5, 5), (1000, 1000)), concurrency=1), PROFILE, options)
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
 
-    assert peak(1000)[0] < peak(100)[0] + 60_000
+    assert peak(2)[0] + 60_000 > peak(12)[0]  # 10,000 more steps
 
 
 def test_the_simulated_schedule_is_the_real_one(tiny, tmp_path):

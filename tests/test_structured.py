@@ -98,6 +98,8 @@ def test_regex_and_choice(tiny, backend):
         ({"json_schema": {"enum": ["x" * 2**18]}}, "limit"),
         ({"regex": "(a"}, "not supported"),
         ({"regex": "a", "choice": ["a"]}, "together"),
+        ({"regex": "\ud800"}, "surrogate"),
+        ({"choice": ["<|im_end|>"]}, "special token"),
         ({"choice": []}, "choice"),
     ],
 )
@@ -218,7 +220,15 @@ FIRST, SECOND = '{"name": "ping"}', f'{{"name": "weather", "arguments": {CALLS[1
         (HERMES, "a <tool b \n", None, []),
         (HERMES, tagged("{broken"), None, []),
         (HERMES, tagged('{"name": "unknown"}'), None, []),
-        (LLAMA3, f" {FIRST}; {SECOND.replace('arguments', 'parameters')}", "", CALLS),
+        (
+            LLAMA3,
+            f' {FIRST[:-1]}, "parameters": {{}}}}; {SECOND.replace("arguments", "parameters")}',
+            "",
+            CALLS,
+        ),
+        (HERMES, tagged("{}") + tagged(FIRST), tagged("{}"), CALLS[:1]),
+        (HERMES, tagged('{"name": "ping", "arguments": {"x": 1e999}}'), None, []),
+        (LLAMA3, '{"name": "ping", "age": 3}', None, []),
         (LLAMA3, '{"just": "JSON"}', None, []),
         (LLAMA3, f" Try {FIRST} ", None, []),
     ],
@@ -277,5 +287,6 @@ def test_reasoning_is_split_capped_and_free_of_the_schema(smol_folder):
         )
         assert reasoning == " apple" * 2 and json.loads(content).keys() == {"ok"}
         opens = {"logit_bias": {"44": 100}, "chat_template_kwargs": {}}  # "<"
+        assert message(**opens, thinking_token_budget=9, max_tokens=3) == ("", "<<<")
         reasoning, content = message(**opens, thinking_token_budget=2, guided_choice=["yes"])
         assert (reasoning, content) == ("<<", "yes")

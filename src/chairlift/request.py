@@ -50,6 +50,8 @@ def _number(name: str, value: Any, whole: bool, least: float, most: float) -> An
 
 
 def _items(name: str, value: Any) -> tuple[Any, ...]:
+    if value is None:
+        return ()
     if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping):
         _refuse(name, "a list", value)
     return tuple(value)
@@ -96,7 +98,7 @@ class SamplingParams:
         self._check_constraint()
         values["stop_token_ids"] = tuple(
             _number("stop_token_ids", token, True, 0, math.inf)
-            for token in _items("stop_token_ids", self.stop_token_ids or ())
+            for token in _items("stop_token_ids", self.stop_token_ids)
         )
         if not isinstance(bias := self.logit_bias or {}, Mapping):
             _refuse("logit_bias", "a mapping from token ids to numbers", bias)
@@ -124,7 +126,7 @@ class SamplingParams:
                 _refuse("choice", "a list of texts", self.choice)
 
     def _stops(self) -> tuple[str, ...]:
-        stops = (self.stop,) if isinstance(self.stop, str) else _items("stop", self.stop or ())
+        stops = (self.stop,) if isinstance(self.stop, str) else _items("stop", self.stop)
         if len(stops) > MAX_STOPS:
             _refuse("stop", f"at most {MAX_STOPS} strings", len(stops))
         for stop in stops:

@@ -42,6 +42,8 @@ def run_job(
             if source != "-" and own.exists() and own.samefile(source):
                 raise OptionError(f"{own} is the input: choose another output")
         tasks = TableInput(file, recipe) if recipe.prompt is not None else BatchInput(file, recipe)
+        if not tasks.count:
+            raise OptionError(f"{file.name} has no rows")
         layout = choose_layout(output, tasks.columns, tasks.separator, file.encoding != "utf-8")
         identity = {
             "input": file.sha256(),

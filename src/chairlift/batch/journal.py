@@ -55,8 +55,8 @@ class Journal:
         check_stamp(recorded, "job", self._manifest_path)
         if changed := [key for key in identity if recorded.get(key) != identity[key]]:
             raise OptionError(
-                f"{self.path} was begun with another {' and '.join(changed)}: restore that to "
-                "resume, or delete the output to start again"
+                f"{self.path} was begun with another {' and '.join(changed)}: restore what "
+                f"{self._manifest_path.name} records, or delete the output to start again"
             )
 
     def open(self, identity: Object) -> None:

@@ -136,7 +136,7 @@ def choose_layout(
     """By the output's name. A CSV keeps the input's separator and its byte-order mark."""
     suffix = output.suffix.lower()
     if suffix in (".xlsx", ".xls", ".ods", ".parquet", ".gz", ".zip"):
-        raise OptionError(f"{output} must be a .jsonl, a .csv or a .tsv")
+        raise OptionError(f"{suffix} files cannot be written: use .jsonl, .csv or .tsv")
     if suffix not in (".csv", ".tsv"):
         return JsonColumns(columns) if columns else BatchLines()
     if not columns:

@@ -25,7 +25,7 @@ class LocalRunner:
             "model": _fingerprint(self.engine.model),
             "precision": self.engine.footprint.weights,
             "backend": options.backend,
-            "max_model_len": options.max_model_len,
+            "max_model_len": self.engine.intake.max_model_len,
         }
 
     def answer(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Answer | None]]:

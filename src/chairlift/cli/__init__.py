@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from chairlift.cli import batch, bench, generate, plan, serve, simulate, timeline
-from chairlift.cli.flags import Parser
+from chairlift.cli.flags import Parser, check_paths
 from chairlift.errors import ChairliftError
 
 COMMANDS = (generate, serve, batch, simulate, plan, timeline, bench)
@@ -38,6 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("chairlift").setLevel(logging.INFO)
     try:
+        check_paths(flags)
         status = flags.run(flags)
         sys.stdout.flush()
         return status

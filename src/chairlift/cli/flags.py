@@ -56,6 +56,24 @@ def listed(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
     return lambda text: [parse(item) for item in text.replace(",", " ").split()]
 
 
+def check_paths(flags: Flags) -> None:
+    """No command writes over a file that it reads, or finds out late that it cannot write."""
+
+    def paths(*names: str) -> list[Path]:
+        given = (getattr(flags, name, None) for name in names)
+        return [Path(path) for path in given if isinstance(path, str | Path)]
+
+    taken = paths("input", "file", "text", "trace", "profile", "schema") + getattr(
+        flags, "records", []
+    )
+    for path in paths("output", "plot", "record", "save_profile"):
+        if not path.parent.is_dir():
+            raise OptionError(f"there is no folder {path.parent} for {path.name}")
+        if any(path.resolve() == other.resolve() for other in taken):
+            raise OptionError(f"{path} is the input, or another output: choose another name")
+        taken.append(path)
+
+
 def add_model(parser: Parser) -> None:
     parser.add_argument(
         "--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)"

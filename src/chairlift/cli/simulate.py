@@ -57,7 +57,7 @@ def _equal_cost(flags: Flags) -> int:
     }
     if not flags.lengths or changed - {"lengths", "arrivals", "slots", "json", "run"}:
         raise OptionError(
-            "equal-cost tables need --lengths, and take only --arrivals, --slots and --json"
+            "equal-cost tables take --lengths, and beside it only --arrivals, --slots and --json"
         )
     slots = EngineOptions.resolve(engine_given(flags)).slots
     schedules = {

@@ -175,8 +175,10 @@ def _span(text: str) -> tuple[int, int]:
 
 def _comparison(text: str) -> tuple[str, list[Any]]:
     name, _, values = text.replace("-", "_").partition("=")
-    if name not in SPECS or not values:
+    if not values:
         raise argparse.ArgumentTypeError("write it as policy=static,continuous")
+    if name not in SPECS:
+        raise argparse.ArgumentTypeError(f"{name} is not one of {', '.join(SPECS)}")
     try:
         return name, [SPECS[name].parse(name, value) for value in values.split(",")]
     except OptionError as error:

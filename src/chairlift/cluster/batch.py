@@ -27,6 +27,7 @@ log = logging.getLogger("chairlift")
 
 _STARTS_PER_NODE = 3
 _LOOK_AROUND_SECONDS = 5.0
+_PATIENCE_SECONDS = 30.0
 
 
 class Worker:
@@ -73,8 +74,12 @@ class RayRunner:
         self._flying = 0
         self._looked = -_LOOK_AROUND_SECONDS
         self._cause = "the cluster has no node with a CPU"
+        notice = time.monotonic() + _PATIENCE_SECONDS
         while not self.identity:
             self._wait()
+            if time.monotonic() > notice:
+                notice += _PATIENCE_SECONDS
+                log.warning("no engine is ready yet: each needs the model and all of a node's CPUs")
 
     def answer(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Answer | None]]:
         fresh = iter(tasks)
@@ -128,7 +133,8 @@ class RayRunner:
             engine.room += 1
             return task, result
         if self.identity and result != self.identity:
-            raise ModelError(f"node {engine.node[:8]} has another copy of the model than the rest")
+            other = " and ".join(key for key in result if result[key] != self.identity[key])
+            raise ModelError(f"node {engine.node[:8]} has another {other} than the rest")
         self.identity, engine.room = result, self._window
         log.info("an engine is ready on node %s", engine.node[:8])
         return None

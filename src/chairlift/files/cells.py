@@ -7,9 +7,16 @@ import math
 import re
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
-Moment = tuple[float | None, float | None]  # seconds, if the day comes first and if the month does
+
+class Moment(NamedTuple):
+    """Seconds, by each reading of a date such as 01/02; None where that reading is impossible."""
+
+    day_first: float | None
+    month_first: float | None
+    form: str = "date"
+
 
 _SPACING = re.compile(r"[\s'\u2019_]")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
@@ -52,9 +59,11 @@ def moment(value: Any, decimal_comma: bool, unit: float) -> Moment:
     """A bare number counts in `unit` seconds."""
     text = str(value).strip()
     if ":" not in text:
-        return (number(value, decimal_comma) * unit,) * 2
+        seconds = number(value, decimal_comma) * unit
+        return Moment(seconds, seconds, "number")
     with suppress(ValueError):
-        return (_seconds(datetime.fromisoformat(text)),) * 2
+        time = datetime.fromisoformat(text)
+        return Moment(_seconds(time), _seconds(time), "date with a zone" if time.tzinfo else "date")
     if not (found := _DATE.fullmatch(text)):
         raise ValueError("is neither seconds nor a date and time such as 2024-02-01 18:15:46.68")
     a, b, c, hour, minute = map(int, found.groups()[:5])
@@ -71,7 +80,7 @@ def moment(value: Any, decimal_comma: bool, unit: float) -> Moment:
     readings = (reading(a, b, c),) * 2 if a > 31 else (reading(c, b, a), reading(c, a, b))
     if readings == (None, None):
         raise ValueError("is not a date")
-    return readings[0], readings[1]
+    return Moment(readings[0], readings[1])
 
 
 def _seconds(time: datetime) -> float:

@@ -1,6 +1,7 @@
 """Rows with named columns, from CSV, TSV or JSON lines. A bad row does not stop the reading."""
 
 import csv
+import logging
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 from chairlift.errors import OptionError, brief
 from chairlift.files.json import parse_json
 from chairlift.files.text import MAX_LINE, TextFile, flaw
+
+log = logging.getLogger("chairlift")
 
 _WHOLE_LINE = "\x1f"  # the separator of a table with one column, whose commas are only text
 _SEPARATORS = (_WHOLE_LINE, ",", "\t", ";", "|")
@@ -27,6 +30,10 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
 class Table:
     """The header is the first row whose plain names satisfy `is_header`, so a title is skipped."""
 
@@ -42,14 +49,22 @@ class Table:
             raise OptionError(f"{file.name} is one JSON document: write one object a line instead")
         if file.name.lower().endswith((".jsonl", ".ndjson")) or re.match(r'\s*{\s*"', top[0]):
             return
-        self._header_line = 0
+        self._header_line, above = 0, []
         for separator in _SEPARATORS:
-            for line, cells, _ in islice(self._records(separator), _TITLE_LINES):
-                names = [cell.strip() for cell in cells]
-                if is_header(set(map(plain, names))):
-                    if len(names) > len(self.columns):
-                        self.columns, self.separator, self._header_line = names, separator, line
-                    break
+            records = list(islice(self._records(separator), _TITLE_LINES))
+            for index, (line, cells, _) in enumerate(records):
+                if is_header(set(map(plain, cells))):
+                    if _filled(cells) > _filled(self.columns):
+                        self.columns, above = [cell.strip() for cell in cells], records[:index]
+                        self.separator, self._header_line = separator, line
+                    if _filled(cells) > 1:  # a lone word may be a title that repeats a column
+                        break
+        # Full rows right up to it mean that this is only a row of data with the name in a cell.
+        full = [line for line, cells, _ in above if _filled(cells) >= _filled(self.columns) > 1]
+        if above and len(full) == len(above) and full[-1] == self._header_line - 1:
+            self.columns = []
+        elif above:
+            log.warning("%s: the header is taken to be line %d", file.name, self._header_line)
         if not self.columns:
             raise OptionError(f"{file.name} needs {wanted}, but it starts {brief(top[0].strip())}")
         while not self.columns[-1]:

@@ -16,6 +16,7 @@ _OPTIONAL = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
     INDEX,
 )
 
@@ -91,8 +92,14 @@ class Source:
             return None
         folder = Path(config).parent
         needed = ["tokenizer.json", "tokenizer_config.json", *weight_files(folder)]
-        settled = try_to_load_from_cache(self.name, "generation_config.json") is not None
-        return folder if settled and all((folder / name).exists() for name in needed) else None
+        if not all((folder / name).exists() for name in needed):
+            return None
+        # An optional file counts as absent only if the hub has said so, not if a download broke.
+        optional = ["generation_config.json"]
+        if "chat_template" not in read_json(folder / "tokenizer_config.json"):
+            optional.append("chat_template.jinja")
+        settled = all(try_to_load_from_cache(self.name, name) is not None for name in optional)
+        return folder if settled else None
 
     def _download(self, name: str, optional: bool = False) -> Path:
         from huggingface_hub import errors, hf_hub_download

@@ -19,7 +19,11 @@ from chairlift.models.folder import weight_files
 
 SLAB_VALUES = 1 << 22
 MAX_HEADER = 100 * 2**20
-STORED_AS: dict[str, np.dtype[Any]] = {"BF16": np.dtype("<u2"), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
+STORED_AS: dict[str, np.dtype[Any]] = {
+    "BF16": np.dtype("<u2"),
+    "F16": np.dtype("<f2"),
+    "F32": np.dtype("<f4"),
+}
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,20 @@
 """The OpenAI interface of one engine."""
 
+import logging
 import time
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from chairlift.engine.intake import Intake
-from chairlift.errors import RequestError, brief
+from chairlift.errors import ChairliftError, RequestError, brief
 from chairlift.protocol.chat import ChatExchange, conversation
 from chairlift.protocol.completions import CompletionExchange
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.exchange import Exchange, Object
 from chairlift.protocol.schemas import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from chairlift.text.tools import checked_tools
+
+log = logging.getLogger("chairlift")
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
@@ -29,12 +32,18 @@ class Api:
 
     def open(self, url: Any, body: Any) -> Exchange:
         """Checks and tokenises, which can take a while: keep it off an event loop."""
-        if url == CHAT:
-            return ChatExchange(self._intake, self._parse(ChatBody, body), self.names[0])
-        if url == COMPLETIONS:
-            return CompletionExchange(
-                self._intake, self._parse(CompletionBody, body), self.names[0]
-            )
+        try:
+            if url == CHAT:
+                return ChatExchange(self._intake, self._parse(ChatBody, body), self.names[0])
+            if url == COMPLETIONS:
+                return CompletionExchange(
+                    self._intake, self._parse(CompletionBody, body), self.names[0]
+                )
+        except ChairliftError:
+            raise
+        except Exception as error:  # a library's own objection must not stop a whole batch job
+            log.warning("a request was refused after an unforeseen %s", type(error).__name__)
+            raise RequestError(f"the request cannot be used: {brief(repr(error))}") from error
         raise ApiError(
             404, f"the url must be {CHAT} or {COMPLETIONS}, not {brief(url)}", param="url"
         )

@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import replace
 
 from chairlift.engine.intake import Intake
 from chairlift.engine.job import Job
@@ -66,11 +65,12 @@ class ChatExchange(Exchange):
             grammar = (
                 f"{start}\n{calls_grammar(dialect, tools, several, intake.model.tokenizer.added)}"
             )
-        elif tools and dialect.closing and not body.parallel_tool_calls:
-            params = replace(params, stop=[*params.stop, dialect.closing])
 
         super().__init__(intake, body, name, [intake.job(messages, params, variables, grammar)])
-        self._parsers = [CallParser(dialect, tools) for _ in range(params.n if tools else 0)]
+        self._parsers = [
+            CallParser(dialect, tools, body.parallel_tool_calls)
+            for _ in range(params.n if tools else 0)
+        ]
         self._begun: set[int] = set()
 
     def _chunk_choices(self, job: Job, index: int, delta: Choice) -> list[Object]:
@@ -154,7 +154,10 @@ def _callable_tools(body: ChatBody) -> tuple[Sequence[Tool], bool]:
             return tools, True
         case {"type": "function"} as named:
             chosen, forced = [named], True
-        case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [_, *_] as chosen}}:
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as chosen},
+        }:
             forced = mode == "required"
         case other:
             raise RequestError(

@@ -1,6 +1,5 @@
 """/v1/completions"""
 
-import codecs
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +10,8 @@ from chairlift.protocol.exchange import Exchange, Object
 from chairlift.protocol.sampling import sampling_params
 from chairlift.protocol.schemas import CompletionBody
 from chairlift.request import Choice
+from chairlift.text.stream import Detokenizer
+from chairlift.text.tokenizer import Tokenizer
 
 MAX_SEQUENCES = 1024  # prompts times n
 DEFAULT_MAX_TOKENS = 16
@@ -35,7 +36,7 @@ class CompletionExchange(Exchange):
             raise RequestError(f"prompts times n must be at most {MAX_SEQUENCES:,}", param="prompt")
         jobs = [intake.job(_ids(intake, prompt, body), params) for prompt in self._prompts]
         super().__init__(intake, body, name, jobs)
-        self._offsets: dict[int, _Offset] = {}
+        self._offsets: dict[int, _Offsets] = {}
         self._early: dict[Job, list[tuple[int, Choice]]] = {job: [] for job in jobs}
 
     def _chunk_choices(self, job: Job, index: int, delta: Choice) -> list[Object]:
@@ -51,15 +52,19 @@ class CompletionExchange(Exchange):
         entries: list[Entry] = list(
             zip(choice.token_ids, choice.logprobs or (), choice.top_logprobs or (), strict=False)
         )
+        offsets = []
         if index not in self._offsets:
-            self._offsets[index] = _Offset()
+            self._offsets[index] = _Offsets(self._tokenizer, job.prompt)
             if self._echo:
                 given = self._prompts[job.index]
-                text = (given if isinstance(given, str) else self._tokenizer.decode(given)) + text
+                echoed = given if isinstance(given, str) else self._tokenizer.decode(given)
+                text, self._offsets[index].length = echoed + text, len(echoed)
                 scored = ((token, logprob, dict(top)) for token, logprob, top in job.scored)
                 entries = [(job.prompt[0], None, None), *scored, *entries]
+                offsets = _Offsets(self._tokenizer, []).of(job.prompt, within=echoed)
         if choice.logprobs is not None:
-            logprobs = self._logprobs(entries, self._offsets[index])
+            offsets += self._offsets[index].of(choice.token_ids)
+            logprobs = self._logprobs(entries) | {"text_offset": offsets}
         return {
             "index": index,
             "text": text,
@@ -67,7 +72,7 @@ class CompletionExchange(Exchange):
             "finish_reason": choice.finish_reason,
         }
 
-    def _logprobs(self, entries: list[Entry], offset: "_Offset") -> Object:
+    def _logprobs(self, entries: list[Entry]) -> Object:
         return {
             "tokens": [self._token_text(token) for token, _, _ in entries],
             "token_logprobs": [logprob for _, logprob, _ in entries],
@@ -75,7 +80,6 @@ class CompletionExchange(Exchange):
                 None if top is None else self._named([*top.items(), (token, logprob)])
                 for token, logprob, top in entries
             ],
-            "text_offset": [offset.take(self._tokenizer.piece(token)) for token, _, _ in entries],
         }
 
     def _named(self, best_first: Iterable[tuple[int, float | None]]) -> Object:
@@ -85,17 +89,24 @@ class CompletionExchange(Exchange):
         return named
 
 
-class _Offset:
-    """Counts characters, which a token's bytes may start or finish."""
+class _Offsets:
+    """Where each token starts in a text."""
 
-    def __init__(self) -> None:
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._count = 0
+    def __init__(self, tokenizer: Tokenizer, before: list[int]) -> None:
+        self.length = 0
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(tokenizer, before)
 
-    def take(self, piece: bytes) -> int:
-        before = self._count
-        self._count += len(self._utf8.decode(piece))
-        return before
+    def of(self, tokens: list[int], within: str = "") -> list[int]:
+        """A special token takes room only where `within` spells it out, as a prompt may."""
+        offsets = []
+        for token in tokens:
+            offsets.append(self.length)
+            self.length += len(self._detokenizer.push(token))
+            if token in self._tokenizer.special_ids:
+                name = self._tokenizer.decode([token])
+                self.length += len(name) * within.startswith(name, self.length)
+        return offsets
 
 
 def _ids(intake: Intake, prompt: Any, body: CompletionBody) -> Any:

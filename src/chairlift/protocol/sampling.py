@@ -3,6 +3,7 @@
 from typing import Any
 
 from chairlift.errors import RequestError, brief
+from chairlift.files.json import parse_json
 from chairlift.protocol.schemas import Generation
 from chairlift.request import SamplingParams
 
@@ -23,7 +24,13 @@ def sampling_params(body: Generation, **own: Any) -> SamplingParams:
     constraints = [(name, value) for name, value in _constraints(body) if value is not None]
     if len(constraints) > 1:
         raise RequestError("only one output constraint can be given", param="response_format")
-    return SamplingParams(**values | dict(constraints) | own)
+    values |= dict(constraints)
+    if isinstance(schema := values.get("json_schema"), str):  # as vLLM allows
+        try:
+            values["json_schema"] = parse_json(schema)
+        except ValueError as error:
+            raise RequestError(f"the schema is not JSON: {error}", param="json_schema") from None
+    return SamplingParams(**values | own)
 
 
 def _token(key: str) -> int:

@@ -48,6 +48,11 @@ def _either(*names: str) -> Any:
     return Field(None, validation_alias=AliasChoices(*names))
 
 
+def _tidy(value: Any) -> Any:
+    """To JSON, 3.0 is the whole number 3, and pandas writes it so."""
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="ignore")
 
@@ -57,7 +62,7 @@ class Body(BaseModel):
     def parse(cls, body: Any) -> Self:
         if not isinstance(body, dict):
             raise RequestError("the request must be a JSON object")
-        given = {name: value for name, value in body.items() if value is not None}
+        given = {name: _tidy(value) for name, value in body.items() if value is not None}
         for name in sorted(given.keys() & _NOT_HONOURED.keys()):
             if given[name] not in _NOT_HONOURED[name]:
                 raise RequestError(
@@ -89,7 +94,7 @@ class Generation(Body):
     priority: int = 0
     response_format: Object | None = None
     structured_outputs: Object | None = None
-    guided_json: Object | None = _either("guided_json", "json_schema")
+    guided_json: Object | str | None = _either("guided_json", "json_schema")
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     stream: bool = False

@@ -1,5 +1,6 @@
 """Who gives up KV memory when it runs out, and whether that KV is swapped or recomputed."""
 
+import math
 from typing import NamedTuple
 
 from chairlift.config import BLOCK
@@ -30,7 +31,7 @@ class Preemptor:
 
         def merit(sequence: Sequence) -> tuple[object, ...]:
             freed = len(sequence.table.blocks) - self._shared(sequence)
-            price = min(self._prices(sequence)) / freed
+            price = min(self._prices(sequence)) / freed if freed else math.inf
             return sequence.params.priority, -round(price, 6), sequence.rank
 
         return max(candidates, key=merit)
@@ -84,5 +85,5 @@ class Preemptor:
         recompute = self._lost * (costs.row * work.rows + costs.pair * work.pairs)
         swap = self._cost.move * blocks * (1 + self._lost)
         if self._method == "recompute" or blocks > self._scratch.available:
-            return recompute, float("inf")
-        return (float("inf") if self._method == "swap" else recompute), swap
+            return recompute, math.inf
+        return (math.inf if self._method == "swap" else recompute), swap

@@ -13,8 +13,8 @@ def check_plot(path: Path | None) -> None:
     """To be called before a long run, not after it."""
     if path is None:
         return
-    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
-        raise OptionError(f"{path} must be a .png, .svg or .pdf in a folder that exists")
+    if path.suffix.lower() not in (".png", ".svg"):
+        raise OptionError(f"a picture is a .png or an .svg, unlike {path}")
     try:
         import matplotlib  # noqa: F401
     except ImportError:

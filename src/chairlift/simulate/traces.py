@@ -73,14 +73,18 @@ def _from_table(file: TextFile) -> Iterator[Arrival]:
 
     table = Table(file, is_header, "columns for arrival, input and output")
     rows = [_Reader(file.name, row, table.separator not in (",", None)).read() for row in table]
+    for line, when, _ in rows:
+        if when.form != (usual := rows[0][1].form):
+            raise OptionError(
+                f"{file.name}, line {line}, the arrival column: a {when.form} after a {usual}"
+            )
     # 01/02 may be either of two days. That matters only if the readings give different traces.
     readings = []
-    for order in range(2):
-        times = [when[order] for _, when, _ in rows]
+    for times in [when.day_first for _, when, _ in rows], [when.month_first for _, when, _ in rows]:
         if known := [time for time in times if time is not None] if None not in times else None:
             readings.append([round(time - known[0], 6) for time in known])
     if rows and (not readings or readings[0] != readings[-1]):
-        line = next(line for line, when, _ in rows if when[0] != when[1])
+        line = next(line for line, when, _ in rows if when.day_first != when.month_first)
         raise OptionError(
             f"{file.name}, line {line}, the arrival column: it is not clear whether the day or "
             "the month comes first, so write dates as 2024-02-01"
@@ -102,9 +106,18 @@ class _Reader:
         arrival, input, output = map(self._column, _NAMES)
         mooncake = "hashids" in self._columns
         unit = 0.001 if arrival in _MILLISECONDS or (mooncake and arrival == "timestamp") else 1.0
+
+        def time(value: Any) -> Moment:
+            when = moment(value, self._decimal_comma, unit)
+            # Azure's times are dates and Mooncake's are milliseconds, so neither is in seconds.
+            foreign = arrival == "timestamp" and input in ("contexttokens", "inputlength")
+            if when.form == "number" and unit == 1 and (foreign or (when.day_first or 0) > 1e11):
+                raise ValueError("may not be seconds: name the column arrival or arrival_ms")
+            return when
+
         return (
             self._row.line,
-            self._cell(arrival, lambda value: moment(value, self._decimal_comma, unit)),
+            self._cell(arrival, time),
             Arrival(
                 0.0,
                 self._cell(input, lambda value: self._count(value, 1, MAX_LENGTH)),

@@ -8,7 +8,7 @@ from typing import Any
 
 from chairlift.errors import RequestError
 from chairlift.request import SamplingParams
-from chairlift.text.tokenizer import Tokenizer
+from chairlift.text.tokenizer import Tokenizer, check_unicode
 
 MAX_GRAMMAR = 2**18  # characters
 
@@ -32,6 +32,7 @@ def answer_rule(params: SamplingParams) -> str | None:
     if params.regex is not None:
         from llguidance import regex_to_lark
 
+        check_unicode(params.regex)
         return f"/{regex_to_lark(params.regex, '')}/"
     return None
 
@@ -41,6 +42,7 @@ class Compiler:
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_ids: frozenset[int]) -> None:
         self._arguments = tokenizer.definition, max(vocabulary, tokenizer.size), sorted(eos_ids)
+        self._special = [text for text, i in tokenizer.added.items() if i in tokenizer.special_ids]
         self._vocabulary: Any = None
         self._building = threading.Lock()
         self.compile = lru_cache(maxsize=32)(self._compile)
@@ -65,6 +67,10 @@ class Compiler:
         if len(lark) > MAX_GRAMMAR:
             raise RequestError(
                 f"the constraint has {len(lark):,} characters, and the limit is {MAX_GRAMMAR:,}"
+            )
+        for text in (text for text in self._special if text in lark):
+            raise RequestError(
+                f"the constraint spells the special token {text}, which gives no text"
             )
         self.prepare()
         matcher = LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0)

@@ -79,6 +79,13 @@ class GrammarGuide:
             if self._matcher and begun and tail.endswith(begun):  # no answer may ride on the ">"
                 return _State(Thinking.NO, self._close[-1:] + self._gap)
             return self._capped(state._replace(tail=tail, thought=state.thought + 1))
+        if state.thinking is Thinking.MAYBE and not self._matcher:
+            tail = (state.tail + self._tokenizer.piece(token)).lstrip()
+            if tail.startswith(OPEN.encode()):
+                return self._capped(_State(Thinking.YES))
+            return (
+                state._replace(tail=tail) if OPEN.encode().startswith(tail) else _State(Thinking.NO)
+            )
         if state.thinking is Thinking.MAYBE and self._opens(token):
             return self._capped(_State(Thinking.YES, self._open[1:]))
         if self._matcher:
@@ -86,8 +93,7 @@ class GrammarGuide:
         return _State(Thinking.NO, fed=state.fed + bool(self._matcher))
 
     def _opens(self, token: int) -> bool:
-        answers = self._matcher and self._matcher.validate_tokens([token])
-        return token == self._open[0] and not answers
+        return token == self._open[0] and not self._matcher.validate_tokens([token])
 
     def _capped(self, state: _State) -> _State:
         spent = self._budget is not None and state.thought >= self._budget

@@ -47,12 +47,7 @@ class Tokenizer:
         self._pieces: dict[int, bytes] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"the text is not valid Unicode: a lone surrogate at character {error.start}"
-            ) from None
+        check_unicode(text)
         # Unlike encode, this lets go of the GIL, so a huge prompt holds up no stream.
         return self._inner.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
 
@@ -82,6 +77,15 @@ class Tokenizer:
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(byte[1])
         return self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :].encode()
+
+
+def check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"the text is not valid Unicode: a lone surrogate at character {error.start}"
+        ) from None
 
 
 def _indent(text: bytes) -> int:

@@ -1,6 +1,7 @@
 """Tool calls: how a model is told about tools, held to them, and understood."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,6 +17,8 @@ from chairlift.text.stream import Scanner
 
 MAX_TOOLS = 128
 MAX_FORCED_CALLS = 16
+
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 
 Tool = Mapping[str, Any]  # OpenAI's: {"type": "function", "function": {...}}
 
@@ -129,7 +132,8 @@ def calls_grammar(
 class CallParser:
     """Splits an answer into text and calls. What does not parse as a call stays text."""
 
-    def __init__(self, dialect: Dialect, tools: Sequence[Tool]) -> None:
+    def __init__(self, dialect: Dialect, tools: Sequence[Tool], several: bool = True) -> None:
+        self._several = several
         self.count = 0
         self._dialect = dialect
         self._names = [tool["function"]["name"] for tool in tools]
@@ -146,7 +150,8 @@ class CallParser:
                 if self._scanner.found:
                     self._call, self._scanner = "", Scanner([self._dialect.opening])
             else:
-                found, text = self._extend(text)
+                shown, found, text = self._extend(text)
+                content += self._content(shown)
                 calls += found
         if last:
             found = self._parse(self._call or "")
@@ -154,23 +159,24 @@ class CallParser:
             content += self._content(self._scanner.flush() + unparsed)
             content += "" if self.count or calls or found else self._space
             calls += found
+        calls = calls if self._several else calls[: 1 - self.count]
         self.count += len(calls)
         return content, calls
 
-    def _extend(self, text: str) -> tuple[list[Call], str]:
-        """Adds to the call in progress. Returns it if it has closed, and the text that is left."""
+    def _extend(self, text: str) -> tuple[str, list[Call], str]:
+        """Adds to the call in progress. Once it closes: its text or its calls, and what follows."""
         closing, before = self._dialect.closing, self._call or ""
         self._call = whole = before + text
         if not closing and whole.lstrip()[:1] not in ("", "{"):
             self._call = None
-            return [], whole
+            return "", [], whole
         at = whole.find(closing, max(len(before) - len(closing) + 1, 0)) if closing else -1
-        while at >= 0:  # the tag may also stand inside one of the call's strings
-            if found := self._parse(whole[:at]):
-                self._call = None
-                return found, whole[at + len(closing) :]
+        while at >= 0 and '"' in _STRING.sub("", whole[:at]):  # the tag is inside a string
             at = whole.find(closing, at + 1)
-        return [], ""
+        if at < 0:
+            return "", [], ""
+        self._call, found, end = None, self._parse(whole[:at]), at + len(closing)
+        return "" if found else self._dialect.opening + whole[:end], found, whole[end:]
 
     def _content(self, text: str) -> str:
         text = self._space + text
@@ -184,14 +190,16 @@ class CallParser:
             while text := text.lstrip("; \t\r\n"):
                 end = json.JSONDecoder().raw_decode(text)[1]
                 call, text = parse_json(text[:end]), text[end:]
-                arguments = call.get("arguments", call.get("parameters")) or {}
+                # Outside tags, JSON with only a name is more likely an answer than a call.
+                implied: Any = {} if self._dialect.opening else None
+                arguments = call.get("arguments", call.get("parameters", implied))
                 if call["name"] not in self._names or not isinstance(arguments, dict):
                     return []
-                calls.append(Call(call["name"], _dumps(arguments)))
+                calls.append(Call(call["name"], _dumps(arguments, allow_nan=False)))
         except (ValueError, KeyError, AttributeError, RecursionError):
             return []
         return calls
 
 
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _dumps(value: Any, allow_nan: bool = True) -> str:
+    return json.dumps(value, allow_nan=allow_nan, ensure_ascii=False)
