@@ -5,6 +5,7 @@ from test_scheduler import COSTS
 
 from chairlift.scheduling.cost import CostModel, Costs, Shape, fit
 from chairlift.scheduling.lookup import Lookup
+from chairlift.scheduling.pacing import Pacer
 
 WRONG = Costs(
     *(cost * factor for cost, factor in zip(COSTS, [3, 0.4, 0.5, 2, 3, 0.3, 2], strict=True))
@@ -69,3 +70,15 @@ def test_a_shape_counts_each_querys_positions():
 )
 def test_lookup_continues_the_longest_match(tokens, expected):
     assert [token for token, _ in Lookup(tokens).guesses()][:3] == expected
+
+
+def test_overruns_lower_the_aim_for_a_while():
+    model = trained(400)
+    pacer = Pacer(model, None, 100)
+    assert pacer.allowance == pytest.approx(0.093)
+    for index, shape in enumerate(shapes(60)):
+        model.observe(shape, COSTS.predict(shape) * (1.5 if index % 20 == 19 else 1))
+    assert pacer.allowance < 0.08
+    for shape in shapes(400):
+        model.observe(shape, COSTS.predict(shape))
+    assert pacer.allowance == pytest.approx(0.093)

@@ -47,4 +47,5 @@ def probe(backend: Backend, cost: CostModel, blocks: int, probes: Iterable[Probe
                 shape = shape.plus(start, rows, 1)
         if chunks:
             cost.observe(shape, backend.execute(Plan(chunks, shape, [], [], [])).seconds)
-    cost.errors.clear()
+    cost.errors.clear()  # they were the guess's
+    cost.overrun = 0.0

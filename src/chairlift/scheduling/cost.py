@@ -93,6 +93,7 @@ class CostModel:
     def __init__(self, costs: Costs, doubt: float = 0.7) -> None:
         self.costs = costs
         self.slowdown = 1.0
+        self.overrun = 0.0  # roughly the worst error in a hundred steps, as a logarithm
         self.move = 1e-3  # seconds to write or read one block of the scratch file
         self.errors: deque[float] = deque(maxlen=1024)  # log(actual / predicted)
         self._state = np.log([*costs, 1.0])
@@ -113,6 +114,7 @@ class CostModel:
         parts = self.costs.parts(shape)
         surprise = math.log(max(seconds, 1e-9) / (self.slowdown * sum(parts)))
         self.errors.append(surprise)
+        self.overrun = max(self.overrun - 0.001, (self.overrun + min(surprise, 0.5)) / 2)
         shares = np.array([*parts, sum(parts)]) / sum(parts)
         blame = self._covariance @ shares
         variance = float(shares @ blame) + _NOISE

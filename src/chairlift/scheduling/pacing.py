@@ -1,5 +1,6 @@
 """How much fits into a step: the prefill budget, and the target for the gap between tokens."""
 
+import math
 from bisect import bisect_right
 
 from chairlift.scheduling.cost import CostModel, Shape
@@ -27,8 +28,9 @@ class Pacer:
     def allowance(self) -> float:
         """The seconds that a step may be predicted to take while someone is streaming."""
         if not self.max_gap:
-            return float("inf")
-        return max(_AIM * self.max_gap, _FLOOR * self.cost.predict(LONE_DECODE))
+            return math.inf
+        aim = min(_AIM, math.exp(-self.cost.overrun))  # lower on a machine whose speed jumps
+        return max(aim * self.max_gap, _FLOOR * self.cost.predict(LONE_DECODE))
 
     def can_carry(self, sequences: list[Sequence]) -> bool:
         """Whether all of these could decode together within the target."""
