@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import cache
 
 import checkpoints
@@ -12,6 +13,9 @@ from chairlift.models.folder import Source
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 for name in [name for name in os.environ if name.startswith("CHAIRLIFT_")]:
     del os.environ[name]
+
+# A shell starts background jobs deaf to Ctrl-C, and the processes under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

@@ -57,6 +57,15 @@ def _items(name: str, value: Any) -> tuple[Any, ...]:
     return tuple(value)
 
 
+def _schema_of(model: Any) -> dict[str, Any]:
+    """Pydantic lets unknown fields through, and a language model would invent them without end."""
+    schema = model.model_json_schema()
+    for part in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in part:
+            part.setdefault("additionalProperties", False)
+    return schema
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to continue a prompt. Sampling values left as None come from the model's defaults."""
@@ -115,7 +124,7 @@ class SamplingParams:
         if given and len(given := given + ["ignore_eos"] * self.ignore_eos) > 1:
             raise RequestError(f"{' and '.join(given)} cannot be used together", param=given[0])
         if hasattr(self.json_schema, "model_json_schema"):
-            values["json_schema"] = self.json_schema.model_json_schema()
+            values["json_schema"] = _schema_of(self.json_schema)
         if not isinstance(self.json_schema, Mapping | None):
             _refuse("json_schema", "a JSON Schema object or a pydantic model", self.json_schema)
         if self.regex is not None and not (isinstance(self.regex, str) and self.regex):

@@ -72,8 +72,12 @@ def run(flags: Flags) -> int:
     from chairlift.simulate.plots import check_plot
 
     check_plot(flags.plot)
-    logging.getLogger("chairlift").addFilter(_first_time())
-    return flags.measure(flags).show(flags)
+    log = logging.getLogger("chairlift")
+    log.addFilter(once := _first_time())
+    try:
+        return flags.measure(flags).show(flags)
+    finally:
+        log.removeFilter(once)
 
 
 def _serve(flags: Flags) -> Report:
