@@ -198,6 +198,7 @@ def test_ten_kills_and_a_full_disk_change_nothing(tiny, tmp_path, count):
         with subprocess.Popen(command(*flags), stderr=subprocess.DEVNULL) as process:
             eventually(lambda goal=goal: broken.stat().st_size > goal or process.poll() is not None)
             process.send_signal(rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGINT]))
+        assert process.returncode, "the job ended before it was stopped"
     assert json.loads(chairlift(*flags, "--json").stdout)["resumed"] > count / 3
     assert choices(broken) == choices(unbroken) and len(choices(broken)) == count
 
