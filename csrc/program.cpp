@@ -276,17 +276,22 @@ void Program::attend(const Attention& op, int layer, const Buffer& qkv, const Bu
     }
   });
 
-  const int stretch = std::max(1, kQueriesPerTask / group);
+  // Even a short chunk is cut for every thread: five KV heads alone would keep two unevenly busy.
+  const auto stretch = [&](const Segment& segment) {
+    const int share = round_up(ceil_div(segment.size(), device_->pool.size()), 2);
+    return std::clamp(kQueriesPerTask / group, 1, share);
+  };
   std::vector<int> tops;
   for (int r = 0; r < rows; ++r)
-    if (rows_[r].index % stretch == 0) tops.push_back(r);
+    if (rows_[r].index % stretch(*rows_[r].segment) == 0) tops.push_back(r);
   device_->pool.run(kv_heads * tops.size(), [&](int task, int) {
     const int head = task / tops.size(), r = tops[task % tops.size()];
-    device_->kernels.attend({cache(r, head), rotary(r, op.query_gain),
-                             qkv.row(r) + head * group * dim, qkv.stride, rows_[r].position(),
-                             std::min(stretch, rows_[r].segment->size() - rows_[r].index), group,
-                             op.window ? op.window : kMaxPosition, op.scale,
-                             out.row(r) + head * group * dim, out.stride});
+    device_->kernels.attend(
+        {cache(r, head), rotary(r, op.query_gain), qkv.row(r) + head * group * dim, qkv.stride,
+         rows_[r].position(),
+         std::min(stretch(*rows_[r].segment), rows_[r].segment->size() - rows_[r].index), group,
+         op.window ? op.window : kMaxPosition, op.scale, out.row(r) + head * group * dim,
+         out.stride});
   });
 }
 

@@ -53,7 +53,11 @@ class Workload:
             return max(round(tokens * length), 1)
 
         requests = [
-            r._replace(time=r.time * time, input=size(r.input), output=size(r.output))
+            r._replace(
+                time=(r.time - self.requests[0].time) * time,
+                input=size(r.input),
+                output=size(r.output),
+            )
             for r in self.requests
         ]
         return replace(self, requests=requests, piece=size(self.piece))
