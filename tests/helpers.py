@@ -30,7 +30,7 @@ def chairlift(*arguments, stdin="", status=0, **options):
     done = subprocess.run(
         command(*arguments), input=stdin, capture_output=True, text=True, **options
     )
-    assert done.returncode == status, done.stderr
+    assert done.returncode in (status if isinstance(status, tuple) else (status,)), done.stderr
     assert "Traceback" not in done.stderr
     return done
 

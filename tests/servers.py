@@ -70,23 +70,30 @@ class Server:
         head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n"
         return f"{head}Authorization: {self._headers['Authorization']}\r\n\r\n".encode() + content
 
-    def connect(self, path, **body):
-        """A request on a bare socket, for tests that leave or stop reading."""
+    def socket(self):
         connection = socket.socket()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.settimeout(60)
         connection.connect(("127.0.0.1", self.port))
+        return connection
+
+    def connect(self, path, **body):
+        """A request on a bare socket, for tests that leave or stop reading."""
+        connection = self.socket()
         connection.sendall(self.request_bytes(path, **body))
         return connection
 
 
 @contextmanager
-def serving(model, *flags, before="", key="none", env=None):
+def serving(model, *flags, before="", key="none", env=None, setup=None):
     script = f"{before}\nfrom chairlift.cli import main\nraise SystemExit(main())"
     arguments = ["serve", model, "--port", 0, "--served-model-name", "m", *flags]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as sink:
         process = subprocess.Popen(
-            [sys.executable, "-c", script, *map(str, arguments)], stderr=sink, env=env
+            [sys.executable, "-c", script, *map(str, arguments)],
+            stderr=sink,
+            env=env,
+            preexec_fn=setup,
         )
         try:
             yield Server(process, log, key)

@@ -1,9 +1,11 @@
 """Installations outside the checkout, at both ends of the ranges that matter."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -25,8 +27,11 @@ try:
     url = next(line for line in server.stderr if "listening" in line).split()[-1]
     assert b"<canvas" in urllib.request.urlopen(url).read()
     assert b"choices" in urllib.request.urlopen(url + "/v1/completions", b'{"prompt": "a"}').read()
+    assert b"vllm:" in urllib.request.urlopen(url + "/metrics").read()
+    assert b"messages" in urllib.request.urlopen(url + "/openapi.json").read()
 finally:
     server.kill()
+subprocess.run([sys.executable, "-m", "chairlift", "generate", "--model", sys.argv[1], "--max-tokens", "2", "Hi"], check=True)
 """
 
 
@@ -48,10 +53,12 @@ def install_and_use(folder, python, *packages):
     subprocess.run([python, "-c", USE, SMOL], check=True, cwd=folder)
 
 
-def test_a_wheel_from_the_sdist_with_tokenizers_0(tmp_path, smol_folder):
+def test_a_wheel_from_the_sdist_with_the_oldest_dependencies(tmp_path, smol_folder):
     subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], check=True)
     (wheel,) = tmp_path.glob("*.whl")
-    install_and_use(tmp_path, sys.executable, wheel, "tokenizers<1")
+    ranges = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    oldest = [re.sub(r">=([\d.]+).*", r"==\1", requirement) for requirement in ranges]
+    install_and_use(tmp_path, sys.executable, wheel, *oldest)
 
 
 def test_a_git_url_on_the_newest_python_with_tokenizers_1(tmp_path, smol_folder):

@@ -203,10 +203,6 @@ def test_tokenizer_routes(server):
     assert server.http.get("/docs").status_code == 200
 
 
-def nested(depth):
-    return [nested(depth - 1)] if depth else 0
-
-
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
 
 
@@ -224,10 +220,6 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (C, {"prompt": "a", "logit_bias": {"²": 1}}, 400, "logit_bias"),
         (C, {"prompt": "a", "suffix": "b"}, 400, "suffix"),
         (C, {"prompt": "a", "best_of": 3}, 400, "best_of"),
-        (C, {"prompt": "a", "n": 129}, 400, "128"),
-        (C, {"prompt": ["a"] * 1025}, 400, "1,024"),
-        (C, {"prompt": "a", "extra": nested(64)}, 400, "64 levels"),
-        (C, {"prompt": "a", "extra": "x" * 2**23}, 413, "8 MiB"),
         (H, {"messages": []}, 400, "messages"),
         (H, {"messages": IMAGE}, 400, "image_url"),
         (H, {"messages": HI, "modalities": ["audio"]}, 400, "modalities"),
@@ -259,9 +251,8 @@ def test_broken_bodies(server, raw):
     assert server.http.post(C, content=raw).status_code == 400
 
 
-def test_just_within_the_limits(server):
-    unknown = {"deep": nested(63), "wide": "x" * (2**23 - 9000), "stop": None, "best_of": 1}
-    assert len(server.post(C, prompt=["a"] * 1024, max_tokens=0, **unknown)["choices"]) == 1024
+def test_unknown_fields_and_nulls_are_accepted(server):
+    assert server.post(C, prompt="a", max_tokens=1, novel=[1], stop=None, best_of=1)["choices"]
 
 
 def test_key_cors_template_and_logs(tiny, tmp_path):

@@ -47,8 +47,12 @@ def trace(tmp_path, content):
         'Arrival (ms)\tInput\tOutput\n0\t"1,200"\t4\n1500\t7\t8\n'.encode("utf-16"),
         "time,input,output\n11/16/2023 6:15:46 PM,1200,4\n11/16/2023 6:15:47.5 PM,7,8\n",
         "time,input,output\n01.02.2024 10:00:00,1200,4\n01.02.2024 10:00:01.5,7,8\n",
+        "time,input,output\n30-Nov-23 23:59:59,1200,4\n1-Dec-23 0:00:00.5,7,8\n",
+        "time;input;output\nNovember 16, 2023 6:15 PM;1200;4\nNov 16, 2023 6:15:01.5 PM;7;8\n",
+        "arrival;input;output\n998,5;1200;4\n1.000;7;8\n",
+        "arrival;input;output\n0.000;1200;4\n1.500;7;8\n",
     ],
-    ids=["azure", "mooncake", "burstgpt", "unsorted", "european", "utf-16", "american", "one day"],
+    ids=lambda content: repr(content[-24:]),
 )
 def test_every_form_of_a_trace(tmp_path, content):
     assert [r[:3] for r in trace(tmp_path, content).requests] == [(0, 1200, 4), (1.5, 7, 8)]
@@ -74,6 +78,22 @@ def test_every_form_of_a_trace(tmp_path, content):
 def test_a_bad_or_ambiguous_row_is_named(tmp_path, rows, named):
     with pytest.raises(OptionError, match=named):
         trace(tmp_path, f"arrival,input,output\n{rows}")
+
+
+def test_an_arrival_with_either_mark_is_refused(tmp_path):
+    with pytest.raises(OptionError, match=r"line 3.*decimal"):
+        trace(tmp_path, "arrival_ms\tinput\toutput\n0\t5\t1\n1,500\t5\t1")
+
+
+def test_a_cell_may_open_with_a_quoted_word(tmp_path):
+    (path := tmp_path / "t").write_text('x\ty\n1\t"Best" phone\n2\t"open\n3\t"a ""b"""\n')
+    with TextFile(path) as file:
+        rows = list(Table(file, {"x", "y"}.issubset, ""))
+    assert [row.problem or row.values["y"] for row in rows] == [
+        '"Best" phone',
+        "a quote is not closed",
+        'a "b"',
+    ]
 
 
 PIECES = [",", ";", '"', "\n", "\r", "1", "0.5", "-", ":", "/", "e999", "{", "}", "\0", " ", "é"]

@@ -90,7 +90,8 @@ def run(flags: Flags) -> int:
     if flags.json:
         print(json.dumps(asdict(tally)))
     else:
-        counts = f"{tally.done - tally.failed:,} rows answered and {tally.failed:,} failed"
+        answered = tally.done - tally.failed
+        counts = f"{answered:,} row{'s' * (answered != 1)} answered and {tally.failed:,} failed"
         earlier = f", {tally.resumed:,} of them before this run" if tally.resumed else ""
         print(f"{counts}{earlier}: {flags.output} ({tally.seconds:.1f} s)")
     return SOME_ROWS_FAILED if tally.failed else 0

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from chairlift.cli.flags import Flags, Parser, add_json, number
 from chairlift.cli.output import printable
+from chairlift.errors import OptionError
 
 
 def add_flags(parser: Parser) -> None:
@@ -24,6 +25,8 @@ def run(flags: Flags) -> int:
     from chairlift.simulate.plots import check_plot
     from chairlift.simulate.timeline import LEGEND, Timeline, draw, write_chrome_trace
 
+    if flags.start >= flags.end:
+        raise OptionError("--start must be before --end")
     timelines = [Timeline(path, flags.start, flags.end) for path in flags.records]
     if flags.output and flags.output.suffix.lower() == ".json":
         write_chrome_trace(timelines, flags.output)

@@ -10,77 +10,81 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 
-class Moment(NamedTuple):
-    """Seconds, by each reading of a date such as 01/02; None where that reading is impossible."""
+class Readings(NamedTuple):
+    """A cell such as 1.200 or 01/02 by each convention; None where that reading is impossible."""
 
-    day_first: float | None
-    month_first: float | None
-    form: str = "date"
+    european: float | None
+    american: float | None
+    form: str
 
 
 _SPACING = re.compile(r"[\s'\u2019_]")
-_GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
+_AMERICAN_NUMBER = re.compile(r"[-+]?([1-9]\d{0,2}(,\d{3})+|\d+|(?=\.\d))(\.\d*)?([eE][-+]?\d+)?")
+_SWAP_MARKS = str.maketrans(",.", ".,")
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _DATE = re.compile(
-    r"(\d+)[-/.](\d+)[-/.](\d+),?[ T]+(\d+):(\d+)(?::(\d+(?:[.,]\d+)?))? ?([ap]m)?", re.IGNORECASE
+    r"(\w+)[-/. ]+(\w+)[-/., ]+(\d+),?[ t]+(\d+):(\d+)(?::(\d+(?:[.,]\d+)?))? ?([ap]m)?"
 )
 
 
-def number(value: Any, decimal_comma: bool) -> float:
-    text = _SPACING.sub("", str(value))
-    if (grouped := _GROUPED.fullmatch(text)) and grouped[2]:
-        text = text.replace(grouped[1], "")
-    elif "," in text and "." in text:
-        text = text.replace(min(",.", key=text.rfind), "")
-    elif grouped and grouped[1] == "," and not decimal_comma:
-        text = text.replace(",", "")
-    try:
-        if math.isfinite(result := float(text.replace(",", "."))):
-            return result
-    except ValueError:
-        pass
-    raise ValueError("is not a number")
-
-
 def whole_number(value: Any, decimal_comma: bool) -> int:
+    """A count has no fraction, so 1.234 has a thousands mark. Only 1.000 can be read both ways."""
     if type(value) is int:
         return value
-    text = _SPACING.sub("", str(value))
-    if isinstance(value, str) and (grouped := _GROUPED.fullmatch(text)):
-        # A count has no fraction, so 1.234 has a thousands mark. Only 1.000 can be read both ways.
-        if grouped[2] or not text.endswith("000") or (grouped[1] == "," and not decimal_comma):
-            return int(text.replace(grouped[1], ""))
+    european, american = _numbers(value)
+    if not isinstance(value, str) or (american is not None and "," in value and not decimal_comma):
+        european = None
+    whole = {int(n) for n in (european, american) if n is not None and n.is_integer()}
+    if len(whole) > 1:
         raise ValueError("may have a decimal mark or a thousands mark: write it without either")
-    if not (result := number(value, decimal_comma)).is_integer():
+    if not whole:
         raise ValueError("is not a whole number")
-    return int(result)
+    return whole.pop()
 
 
-def moment(value: Any, decimal_comma: bool, unit: float) -> Moment:
-    """A bare number counts in `unit` seconds."""
+def moment(value: Any, decimal_comma: bool, unit: float) -> Readings:
+    """In seconds. A bare number counts in `unit` seconds."""
     text = str(value).strip()
     if ":" not in text:
-        seconds = number(value, decimal_comma) * unit
-        return Moment(seconds, seconds, "number")
+        european, american = (n and n * unit for n in _numbers(text))
+        if not decimal_comma:
+            european = american = european if american is None else american
+        return Readings(european, american, "number")
     with suppress(ValueError):
         time = datetime.fromisoformat(text)
-        return Moment(_seconds(time), _seconds(time), "date with a zone" if time.tzinfo else "date")
-    if not (found := _DATE.fullmatch(text)):
+        form = "date with a zone" if time.tzinfo else "date"
+        return Readings(_seconds(time), _seconds(time), form)
+    if not (found := _DATE.fullmatch(text.lower())):
         raise ValueError("is neither seconds nor a date and time such as 2024-02-01 18:15:46.68")
-    a, b, c, hour, minute = map(int, found.groups()[:5])
-    if found[7]:
-        hour = hour % 12 + 12 * (found[7].lower() == "pm")
-    second = float((found[6] or "0").replace(",", "."))
+    a, b, c, hour, minute, second, half = found.groups()
+    hours = int(hour) % 12 + 12 * (half == "pm") if half else int(hour)
 
-    def reading(year: int, month: int, day: int) -> float | None:
-        try:
-            return _seconds(datetime(year + 2000 * (year < 100), month, day, hour, minute)) + second
-        except ValueError:
-            return None
+    def reading(year: str, month: str, day: str) -> float | None:
+        with suppress(ValueError, OverflowError):
+            number = _MONTHS.index(month[:3]) + 1 if month.isalpha() else int(month)
+            century = 2000 if len(year) < 3 else 0
+            time = datetime(century + int(year), number, int(day), hours, int(minute))
+            return _seconds(time) + float((second or "0").replace(",", "."))
+        return None
 
-    readings = (reading(a, b, c),) * 2 if a > 31 else (reading(c, b, a), reading(c, a, b))
-    if readings == (None, None):
+    year_first = a.isdigit() and len(a) == 4
+    both = (reading(a, b, c),) * 2 if year_first else (reading(c, b, a), reading(c, a, b))
+    if both == (None, None):
         raise ValueError("is not a date")
-    return Moment(readings[0], readings[1])
+    return Readings(both[0], both[1], "date")
+
+
+def _numbers(value: Any) -> tuple[float | None, float | None]:
+    """With a decimal comma, and with a decimal point."""
+
+    def read(text: str) -> float | None:
+        number = float(text.replace(",", "")) if _AMERICAN_NUMBER.fullmatch(text) else math.nan
+        return number if math.isfinite(number) else None
+
+    text = _SPACING.sub("", str(value))
+    if (both := (read(text.translate(_SWAP_MARKS)), read(text))) == (None, None):
+        raise ValueError("is not a number")
+    return both
 
 
 def _seconds(time: datetime) -> float:

@@ -3,7 +3,7 @@
 import csv
 import logging
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
@@ -70,9 +70,9 @@ class Table:
         while not self.columns[-1]:
             self.columns.pop()
         self.columns = [name or f"column {i + 1}" for i, name in enumerate(self.columns)]
-        for index, name in enumerate(self.columns):
-            if name.casefold() in map(str.casefold, self.columns[:index]):
-                raise OptionError(f"{file.name} has two columns named {brief(name)}: rename one")
+        name, count = Counter(map(str.casefold, self.columns)).most_common(1)[0]
+        if count > 1:
+            raise OptionError(f"{file.name} has two columns named {brief(name)}: rename one")
 
     def __iter__(self) -> Iterator[Row]:
         return self._delimited(self.separator) if self.separator else self._objects()
@@ -122,8 +122,11 @@ class Table:
                 )
             except csv.Error:
                 again.extendleft(reversed(taken[1:]))
-                yield taken[0][0], [], "a quote is not closed, or has text after it"
-                continue
+                del taken[1:]
+                cells = taken[0][1].rstrip("\n").split(separator)  # as in: "Best" phone ever
+                if any(cell.count('"') % 2 for cell in cells):
+                    yield taken[0][0], [], "a quote is not closed"
+                    continue
             if cells is None:
                 return
             if any(cell.strip(" \t\x1a") for cell in cells):

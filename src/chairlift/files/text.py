@@ -57,8 +57,8 @@ class TextFile:
         errors = "replace" if self.encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
         reader = io.TextIOWrapper(self.raw, self.encoding, errors)
         try:
-            while line := reader.readline(MAX_LINE):
-                if len(line) == MAX_LINE and not line.endswith("\n"):
+            while line := reader.readline(MAX_LINE + 1):
+                if len(line) > MAX_LINE and not line.endswith("\n"):
                     while line and not line.endswith("\n"):
                         line = reader.readline(MAX_LINE)
                     line = TOO_LONG + "\n"

@@ -86,7 +86,7 @@ def _describe(given: Config) -> DecoderSpec:
     hidden, heads = size("hidden_size"), size("num_attention_heads", most=1024)
     kv_heads, head_dim = size("num_key_value_heads", heads), size("head_dim", hidden // heads, 256)
     if heads % kv_heads or heads // kv_heads > 64:
-        raise ModelError(f"{heads} heads cannot be shared out evenly over {kv_heads} KV heads")
+        raise ModelError(f"{heads} heads are not {kv_heads} KV heads times a number up to 64")
     positions = size("max_position_embeddings", most=2**24)
     depth = size("num_hidden_layers", most=1024)
     layers = tuple(_layer(family, config, index, head_dim) for index in range(depth))

@@ -15,7 +15,7 @@ from chairlift.scheduling.cost import Costs, KnownCosts
 from chairlift.scheduling.scheduler import Scheduler
 from chairlift.scheduling.sequence import Sequence
 
-MAX_TOKENS = 10_000_000
+MAX_TOKENS = 1_000_000
 
 
 @dataclass(frozen=True)

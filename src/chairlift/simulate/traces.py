@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from chairlift.engine.record import read_record
 from chairlift.errors import OptionError, brief
-from chairlift.files.cells import Moment, moment, whole_number
+from chairlift.files.cells import Readings, moment, whole_number
 from chairlift.files.table import Row, Table, plain
 from chairlift.files.text import TextFile
 from chairlift.simulate.workload import Arrival, Workload
@@ -19,6 +19,10 @@ T = TypeVar("T")
 
 MAX_LENGTH = 2**24
 
+_UNCLEAR = {
+    "date": "it is not clear whether the day or the month comes first: write dates as 2024-02-01",
+    "number": "it is not clear which mark is the decimal one: write numbers as 1200.5",
+}
 _MILLISECONDS = ("arrivalms", "timestampms", "timems")
 _NAMES = {
     "arrival": (
@@ -78,17 +82,14 @@ def _from_table(file: TextFile) -> Iterator[Arrival]:
             raise OptionError(
                 f"{file.name}, line {line}, the arrival column: a {when.form} after a {usual}"
             )
-    # 01/02 may be either of two days. That matters only if the readings give different traces.
+    # 01/02 and 1.200 can each be read in two ways. That matters only if the traces then differ.
     readings = []
-    for times in [when.day_first for _, when, _ in rows], [when.month_first for _, when, _ in rows]:
+    for times in [when.european for _, when, _ in rows], [when.american for _, when, _ in rows]:
         if known := [time for time in times if time is not None] if None not in times else None:
             readings.append([round(time - known[0], 6) for time in known])
     if rows and (not readings or readings[0] != readings[-1]):
-        line = next(line for line, when, _ in rows if when.day_first != when.month_first)
-        raise OptionError(
-            f"{file.name}, line {line}, the arrival column: it is not clear whether the day or "
-            "the month comes first, so write dates as 2024-02-01"
-        )
+        line, when, _ = next(row for row in rows if row[1].european != row[1].american)
+        raise OptionError(f"{file.name}, line {line}, the arrival column: {_UNCLEAR[when.form]}")
     for index, (_, _, request) in enumerate(rows):
         yield request._replace(time=readings[0][index])
 
@@ -100,18 +101,19 @@ class _Reader:
         self._decimal_comma = decimal_comma
         self._columns = {plain(name): name for name in row.values}
 
-    def read(self) -> tuple[int, Moment, Arrival]:
+    def read(self) -> tuple[int, Readings, Arrival]:
         if self._row.problem:
             raise OptionError(f"{self._where}: {self._row.problem}")
         arrival, input, output = map(self._column, _NAMES)
         mooncake = "hashids" in self._columns
         unit = 0.001 if arrival in _MILLISECONDS or (mooncake and arrival == "timestamp") else 1.0
 
-        def time(value: Any) -> Moment:
+        def time(value: Any) -> Readings:
             when = moment(value, self._decimal_comma, unit)
             # Azure's times are dates and Mooncake's are milliseconds, so neither is in seconds.
             foreign = arrival == "timestamp" and input in ("contexttokens", "inputlength")
-            if when.form == "number" and unit == 1 and (foreign or (when.day_first or 0) > 1e11):
+            huge = (when.european or when.american or 0) > 1e11
+            if when.form == "number" and unit == 1 and (foreign or huge):
                 raise ValueError("may not be seconds: name the column arrival or arrival_ms")
             return when
 
