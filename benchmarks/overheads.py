@@ -53,7 +53,7 @@ def features(model: str) -> list[dict]:
             )
             runner = LocalRunner(model, EngineOptions(**OPTIONS), [])
             return timed(
-                lambda: run_job(str(source), Path(folder, "out"), recipe, lambda: runner, id)
+                lambda: run_job(str(source), Path(folder, "out"), recipe, lambda _: runner, id)
             )
 
     ways = {

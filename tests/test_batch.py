@@ -13,7 +13,7 @@ from checkpoints import edited
 from helpers import chairlift, command, eventually, greedy
 from servers import C, H
 
-from chairlift import LLM
+from chairlift import LLM, machine
 from chairlift.cli import main
 
 
@@ -137,7 +137,26 @@ def test_an_output_torn_anywhere_resumes_to_the_same_bytes(batch, tmp_path, outp
         assert (tmp_path / output).read_bytes() == whole
 
 
-def test_refusals(batch, tiny, tmp_path):
+def test_a_job_keeps_its_context_when_free_memory_changes(batch, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 102 * 2**20)
+    whole = batch(ROWS, *TABLE)
+    assert json.loads((tmp_path / "out.jsonl.job").read_text())["max_model_len"] < 1024
+    os.truncate(tmp_path / "out.jsonl", 200)
+    monkeypatch.undo()
+    assert batch(ROWS, *TABLE) == whole
+
+
+def test_a_rows_own_setting_wins_under_any_name(batch):
+    rows = [request("a", max_tokens=None, n_predict=5, seed=-1), request("b", max_tokens=None)]
+    flags = ["--max-tokens", 1, "--ignore-eos"]
+    first, again = (
+        batch("\n".join(rows), *flags, name="i.jsonl", output=o) for o in ("a.jsonl", "b.jsonl")
+    )
+    assert [row["response"]["body"]["usage"]["completion_tokens"] for row in first] == [5, 1]
+    assert first[0]["response"]["body"]["choices"] == again[0]["response"]["body"]["choices"]
+
+
+def test_refusals(batch, tiny, tmp_path, monkeypatch):
     def refused(reason, content, *flags, **options):
         batch(content, *flags, status=1, **options)
         assert reason in batch.printed and (tmp_path / "out.jsonl").read_bytes() == before
@@ -164,6 +183,12 @@ def test_refusals(batch, tiny, tmp_path):
     assert (tmp_path / "notes.jsonl").read_text() == "mine" and not (
         tmp_path / "notes.jsonl.job"
     ).exists()
+    (tmp_path / "new.jsonl.job").write_text("mine")
+    refused("not the output of a job", ROWS, *TABLE, output="new.jsonl")
+    assert (tmp_path / "new.jsonl.job").read_text() == "mine"
+    with monkeypatch.context() as patch:
+        patch.setenv("CHAIRLIFT_RECORD", str(tmp_path / "in.csv"))
+        refused("is the input", ROWS, *TABLE)
     with (tmp_path / "out.jsonl.job").open() as manifest:
         fcntl.flock(manifest, fcntl.LOCK_EX)
         refused("another job", ROWS, *TABLE)

@@ -39,6 +39,10 @@ def tools(count):
     return {"messages": HI, "tools": listed, "tool_choice": "none"}
 
 
+def echoed(tokens):
+    return {"prompt": [1] * tokens, "n": 128, "logprobs": 15, "echo": True}
+
+
 def padded(size):
     return {"extra": "x" * (size - len(encode({"extra": ""})))}
 
@@ -54,6 +58,7 @@ REQUESTS = [
     ("prompt plus output", lambda n: {"prompt": [1] * n}, CONTEXT - 1, CONTEXT, "too long"),
     ("`n`", lambda n: {"n": n}, 128, 129, "128"),
     ("prompts times `n`", lambda n: {"prompt": ["a"] * n}, 1024, 1025, "1,024"),
+    ("echoed logprobs", echoed, 1024, 1025, "2,097,152"),
     ("stop strings", lambda n: {"stop": ["x"] * n}, 64, 65, "64"),
     ("stop strings", lambda n: {"stop": "x" * n}, 1024, 1025, "1,024"),
     ("alternatives in logprobs", lambda n: {"logprobs": n}, 20, 21, "20"),

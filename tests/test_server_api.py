@@ -220,6 +220,8 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (C, {"prompt": "a", "logit_bias": {"²": 1}}, 400, "logit_bias"),
         (C, {"prompt": "a", "suffix": "b"}, 400, "suffix"),
         (C, {"prompt": "a", "best_of": 3}, 400, "best_of"),
+        (C, {"prompt": "a", "stream_options": {"include_usage": "no"}}, 400, "include_usage"),
+        (H, {"messages": HI, "logprobs": True, "top_logprobs": 21}, 400, "top_logprobs"),
         (H, {"messages": []}, 400, "messages"),
         (H, {"messages": IMAGE}, 400, "image_url"),
         (H, {"messages": HI, "modalities": ["audio"]}, 400, "modalities"),
@@ -249,6 +251,11 @@ def test_errors_have_openais_shape(server, path, body, status, named):
 )
 def test_broken_bodies(server, raw):
     assert server.http.post(C, content=raw).status_code == 400
+
+
+def test_a_seed_of_minus_one_is_no_seed(server):
+    one, other = (server.post(C, prompt="a", seed=-1, temperature=9)["choices"] for _ in range(2))
+    assert one != other
 
 
 def test_unknown_fields_and_nulls_are_accepted(server):

@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from servers import HI, H, serving
 
 from chairlift import LLM, RequestError, SamplingParams
+from chairlift.protocol.api import Api
 from chairlift.text.reasoning import ReasoningSplitter, Thinking
-from chairlift.text.tools import HERMES, LLAMA3, Call, CallParser, dialect_of
+from chairlift.text.tools import HERMES, LLAMA3, Call, CallParser, Dialect, dialect_of
 
 
 def closed(**properties):
@@ -100,12 +101,46 @@ def test_regex_and_choice(tiny, backend):
         ({"regex": "a", "choice": ["a"]}, "together"),
         ({"regex": "\ud800"}, "surrogate"),
         ({"choice": ["<|im_end|>"]}, "special token"),
+        ({"regex": "a\\"}, "backslash"),
         ({"choice": []}, "choice"),
     ],
 )
 def test_an_unsupported_constraint_is_refused_with_the_reason(smol, constraint, named):
     with pytest.raises(RequestError, match=named):
         smol.generate("a", SamplingParams(**constraint))
+
+
+def test_a_description_may_spell_a_special_token(smol):
+    schema = {"type": "null", "description": 'true if "<filename>" exists'}
+    assert smol.generate("a", SamplingParams(json_schema=schema))[0].text == "null"
+
+
+@pytest.mark.parametrize(
+    "dialect", [HERMES, LLAMA3, Dialect("<reponame>", "<filename>", "arguments")]
+)
+def test_a_strict_tool_holds_calls_to_its_schema_and_leaves_text_free(smol, monkeypatch, dialect):
+    monkeypatch.setattr("chairlift.protocol.chat.dialect_of", lambda template: dialect)
+    intake = smol._engine.intake
+    strict = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
+
+    def allowed(text):
+        (job,) = Api(intake).open(H, {"messages": HI, "tools": [strict]}).jobs
+        tokens = intake.model.tokenizer.encode(text + "<|im_end|>")
+        masks = job.start(intake.model.tokenizer)[0].guide.masks(job.prompt, tokens[:-1])
+        return all(
+            mask and mask[t // 8] >> t % 8 & 1 for mask, t in zip(masks, tokens, strict=True)
+        )
+
+    def call(arguments):
+        body = json.dumps({"name": "weather", dialect.arguments_key: arguments})
+        return (
+            f"Let me see.\n{dialect.opening}\n{body}\n{dialect.closing}"
+            if dialect.opening
+            else body
+        )
+
+    assert allowed("It is <b>cold</b> {today}.") and allowed(call({"city": "Oslo"}))
+    assert not allowed(call({"town": "Oslo"}))
 
 
 def test_whitespace_cannot_go_on_forever(server):

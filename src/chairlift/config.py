@@ -120,11 +120,16 @@ class EngineOptions:
             hint = difflib.get_close_matches(name, SPECS, n=1)
             remedy = f"did you mean {hint[0]}?" if hint else f"use one of {', '.join(SPECS)}"
             raise OptionError(f"there is no option {brief(name)}: {remedy}")
-        values = {name: value for name, value in given.items() if value is not None}
-        for name in SPECS.keys() - values.keys():
-            if text := os.environ.get(variable := f"CHAIRLIFT_{name.upper()}"):
-                values[name] = SPECS[name].parse(variable, text)
-        return cls(**values)
+        values = {
+            name: from_environment(name) if given.get(name) is None else given[name]
+            for name in SPECS
+        }
+        return cls(**{name: value for name, value in values.items() if value is not None})
+
+
+def from_environment(name: str) -> Any:
+    text = os.environ.get(variable := f"CHAIRLIFT_{name.upper()}")
+    return SPECS[name].parse(variable, text) if text and name in SPECS else None
 
 
 SPECS: dict[str, Spec] = {option.name: option.metadata["spec"] for option in fields(EngineOptions)}

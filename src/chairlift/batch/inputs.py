@@ -9,11 +9,12 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from chairlift.batch.tasks import Object, Task
+from chairlift.batch.tasks import Task
 from chairlift.errors import OptionError, brief
 from chairlift.files.table import Row, Table, plain
 from chairlift.files.text import TextFile
 from chairlift.protocol.api import CHAT
+from chairlift.protocol.schemas import Object, with_defaults
 
 MAX_COLUMNS = 16384
 
@@ -33,7 +34,7 @@ class Recipe:
 
     def complete(self, body: Object, ordinal: int) -> Object:
         """The seed depends on the job and the row alone, so resuming changes no answer."""
-        body = self.defaults | {key: value for key, value in body.items() if value is not None}
+        body = with_defaults(body, self.defaults)
         content = json.dumps([self.seed, ordinal, body], sort_keys=True).encode()
         return {"seed": int.from_bytes(hashlib.sha256(content).digest()[:7])} | body
 

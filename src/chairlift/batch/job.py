@@ -33,10 +33,13 @@ def run_job(
     source: str,
     output: Path,
     recipe: Recipe,
-    start: Callable[[], Runner],
+    start: Callable[[int | None], Runner],
     watch: Callable[[Tally], None],
 ) -> Tally:
-    """Whatever can be refused without the model is refused before `start` loads it."""
+    """Whatever can be refused without the model is refused before `start` loads it.
+
+    `start` is told the context length that a resumed job began with.
+    """
     with TextFile(source) as file:
         for own in (output, Path(f"{output}.job")):
             if source != "-" and own.exists() and own.samefile(source):
@@ -54,7 +57,7 @@ def run_job(
         }
         with closing(Journal(output, layout)) as journal:
             journal.check(identity)
-            with closing(start()) as runner:
+            with closing(start(journal.recorded().get("max_model_len"))) as runner:
                 if isinstance(tasks, TableInput):
                     _try_out(runner, Task(0, url=CHAT, body=tasks.body("Hi") | {"max_tokens": 0}))
                 journal.open(identity | runner.identity)

@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import IO
 
 from chairlift.batch.layouts import Layout
-from chairlift.batch.tasks import Object
 from chairlift.errors import OptionError
 from chairlift.files.formats import check_stamp, stamp
+from chairlift.protocol.schemas import Object
 
 log = logging.getLogger("chairlift")
 
 _SYNC_SECONDS = 5.0
+_OPENING = '{\n "format": "chairlift-job"'  # of every manifest, even a torn one
 
 
 class Journal:
@@ -34,25 +35,33 @@ class Journal:
         if path.exists() and not path.is_file():
             raise OptionError(f"{path} is not a regular file, so a job could not resume from it")
         self._manifest_path = path.with_name(path.name + ".job")
-        self._manifest = self._manifest_path.open("a+")
+        self._manifest = self._manifest_path.open("a+", errors="replace")
         try:
             fcntl.flock(self._manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self._manifest.close()
             raise OptionError(f"another job is writing {path} right now") from None
 
-    def check(self, identity: Object) -> None:
-        """Refuses to go on with rows that were made from anything else."""
-        if not self._begun:
-            return
+    def recorded(self) -> Object:
+        """What the output was begun with: nothing, if it is new."""
         self._manifest.seek(0)
+        text = self._manifest.read()
+        if not self._begun and _OPENING.startswith(text[: len(_OPENING)]):
+            return {}
         try:
-            recorded = json.load(self._manifest)
+            recorded = json.loads(text)
         except ValueError:
             raise OptionError(
-                f"{self.path} exists and is not the output of a job: choose another name"
+                f"{self.path if self._begun else self._manifest_path} exists and is not the "
+                "output of a job: choose another name"
             ) from None
         check_stamp(recorded, "job", self._manifest_path)
+        return recorded
+
+    def check(self, identity: Object) -> None:
+        """Refuses to go on with rows that were made from anything else."""
+        if not (recorded := self.recorded()):
+            return
         if changed := [key for key in identity if recorded.get(key) != identity[key]]:
             raise OptionError(
                 f"{self.path} was begun with another {' and '.join(changed)}: restore what "

@@ -9,10 +9,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from chairlift.batch.inputs import as_text
-from chairlift.batch.tasks import Answer, Object, Task
+from chairlift.batch.tasks import Answer, Task
 from chairlift.errors import OptionError
 from chairlift.files.json import to_json
 from chairlift.files.table import plain
+from chairlift.protocol.schemas import Object
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-Object = dict[str, Any]
+from chairlift.protocol.schemas import Object
 
 
 @dataclass

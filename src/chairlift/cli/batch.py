@@ -3,7 +3,7 @@
 import json
 import sys
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +71,10 @@ def run(flags: Flags) -> int:
         prompt=flags.prompt, system=flags.system, defaults=defaults, seed=seed, names=names
     )
 
-    def start() -> Runner:
+    def start(begun_with: int | None) -> Runner:
+        nonlocal options
+        if not (options.max_model_len or options.kv_cache_tokens):  # or it would follow free memory
+            options = replace(options, max_model_len=begun_with)
         if not flags.ray:
             from chairlift.batch.local import LocalRunner
 

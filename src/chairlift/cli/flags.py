@@ -1,12 +1,13 @@
 """Flags that several commands share, and the values that they stand for."""
 
 import argparse
+import os
 from collections.abc import Callable, Collection
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from chairlift.config import DEFAULT_MODEL, SPECS, EngineOptions, Spec
+from chairlift.config import DEFAULT_MODEL, SPECS, EngineOptions, Spec, from_environment
 from chairlift.errors import OptionError
 
 T = TypeVar("T")
@@ -60,16 +61,15 @@ def check_paths(flags: Flags) -> None:
     """No command writes over a file that it reads, or finds out late that it cannot write."""
 
     def paths(*names: str) -> list[Path]:
-        given = (getattr(flags, name, None) for name in names)
+        given = (getattr(flags, name) or from_environment(name) for name in names if name in flags)
         return [Path(path) for path in given if isinstance(path, str | Path)]
 
-    taken = paths("input", "file", "text", "trace", "profile", "schema") + getattr(
-        flags, "records", []
-    )
+    taken = paths("input", "file", "text", "trace", "profile", "schema", "chat_template")
+    taken += getattr(flags, "records", []) + [Path(f"{path}.job") for path in paths("output")]
     for path in paths("output", "plot", "record", "save_profile"):
         if not path.parent.is_dir():
             raise OptionError(f"there is no folder {path.parent} for {path.name}")
-        if any(path.resolve() == other.resolve() for other in taken):
+        if any(os.path.realpath(path) == os.path.realpath(other) for other in taken):
             raise OptionError(f"{path} is the input, or another output: choose another name")
         taken.append(path)
 

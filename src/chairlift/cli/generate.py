@@ -48,7 +48,7 @@ def run(flags: Flags) -> int:
     each = [params] * len(prompts)
     if not prompts:
         prompts = [prompt for prompt, _ in demo.PROMPTS]
-        lengths = (params.max_tokens or length for _, length in demo.PROMPTS)
+        lengths = (n if params.max_tokens is None else params.max_tokens for _, n in demo.PROMPTS)
         each = [replace(params, max_tokens=length) for length in lengths]
         if "CHAIRLIFT_SLOTS" not in os.environ:
             options.setdefault("slots", demo.SLOTS)

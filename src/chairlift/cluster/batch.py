@@ -17,11 +17,12 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from chairlift.batch.local import LocalRunner, refusal
-from chairlift.batch.tasks import Answer, Object, Task
+from chairlift.batch.tasks import Answer, Task
 from chairlift.cluster.connect import nodes, on_this_node
 from chairlift.config import EngineOptions
 from chairlift.engine.async_llm import AsyncSession
 from chairlift.errors import ChairliftError, EngineError, ModelError
+from chairlift.protocol.schemas import Object
 
 log = logging.getLogger("chairlift")
 
@@ -134,7 +135,8 @@ class RayRunner:
             return task, result
         if self.identity and result != self.identity:
             other = " and ".join(key for key in result if result[key] != self.identity[key])
-            raise ModelError(f"node {engine.node[:8]} has another {other} than the rest")
+            remedy = ": pass --max-model-len" if other == "max_model_len" else ""
+            raise ModelError(f"node {engine.node[:8]} has another {other} than the rest{remedy}")
         self.identity, engine.room = result, self._window
         log.info("an engine is ready on node %s", engine.node[:8])
         return None

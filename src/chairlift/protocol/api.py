@@ -10,8 +10,15 @@ from chairlift.errors import ChairliftError, RequestError, brief
 from chairlift.protocol.chat import ChatExchange, conversation
 from chairlift.protocol.completions import CompletionExchange
 from chairlift.protocol.errors import ApiError
-from chairlift.protocol.exchange import Exchange, Object
-from chairlift.protocol.schemas import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from chairlift.protocol.exchange import Exchange
+from chairlift.protocol.schemas import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    Object,
+    TokenizeBody,
+)
 from chairlift.text.tools import checked_tools
 
 log = logging.getLogger("chairlift")

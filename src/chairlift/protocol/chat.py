@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from chairlift.engine.intake import Intake
 from chairlift.engine.job import Job
 from chairlift.errors import RequestError, brief
-from chairlift.protocol.exchange import Exchange, Object
+from chairlift.protocol.exchange import Exchange
 from chairlift.protocol.sampling import sampling_params
-from chairlift.protocol.schemas import ChatBody, TokenizeBody
+from chairlift.protocol.schemas import ChatBody, Object, TokenizeBody
 from chairlift.request import Choice, SamplingParams
 from chairlift.text.chat import ChatTemplate, normalise
 from chairlift.text.grammar import answer_rule
@@ -59,12 +59,13 @@ class ChatExchange(Exchange):
             raise RequestError(
                 "ignore_eos cannot be used with a forced tool call", param="ignore_eos"
             )
-        if forced or (tools and answer):
-            several = body.parallel_tool_calls and isinstance(body.tool_choice, str)
-            start = "start: calls" if forced else f"start: calls | answer\nanswer: {answer}"
-            grammar = (
-                f"{start}\n{calls_grammar(dialect, tools, several, intake.model.tokenizer.added)}"
-            )
+        strict = any(tool["function"].get("strict") for tool in tools) and not params.ignore_eos
+        if forced or strict or (tools and answer):
+            several = body.parallel_tool_calls and (not forced or isinstance(body.tool_choice, str))
+            prose = not (forced or answer)
+            calls = calls_grammar(dialect, tools, several, prose, intake.model.tokenizer.added)
+            other = "" if forced else f" | answer\nanswer: {answer or 'PROSE?'}"
+            grammar = f"start: calls{other}\n{calls}"
 
         super().__init__(intake, body, name, [intake.job(messages, params, variables, grammar)])
         self._parsers = [

@@ -6,14 +6,15 @@ from typing import Any
 from chairlift.engine.intake import Intake
 from chairlift.engine.job import Job
 from chairlift.errors import RequestError
-from chairlift.protocol.exchange import Exchange, Object
+from chairlift.protocol.exchange import Exchange
 from chairlift.protocol.sampling import sampling_params
-from chairlift.protocol.schemas import CompletionBody
+from chairlift.protocol.schemas import CompletionBody, Object
 from chairlift.request import Choice
 from chairlift.text.stream import Detokenizer
 from chairlift.text.tokenizer import Tokenizer
 
 MAX_SEQUENCES = 1024  # prompts times n
+MAX_ECHOED = 2**21  # logprobs of prompts, which the reply repeats for each choice
 DEFAULT_MAX_TOKENS = 16
 
 Entry = tuple[int, float | None, dict[int, float] | None]
@@ -35,6 +36,9 @@ class CompletionExchange(Exchange):
         if len(self._prompts) * params.n > MAX_SEQUENCES:
             raise RequestError(f"prompts times n must be at most {MAX_SEQUENCES:,}", param="prompt")
         jobs = [intake.job(_ids(intake, prompt, body), params) for prompt in self._prompts]
+        each = 0 if params.prompt_logprobs is None else params.n * (1 + params.prompt_logprobs)
+        if each * sum(len(job.prompt) for job in jobs) > MAX_ECHOED:
+            raise RequestError(f"echo would give over {MAX_ECHOED:,} logprobs", param="echo")
         super().__init__(intake, body, name, jobs)
         self._offsets: dict[int, _Offsets] = {}
         self._early: dict[Job, list[tuple[int, Choice]]] = {job: [] for job in jobs}

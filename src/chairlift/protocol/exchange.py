@@ -7,14 +7,13 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from chairlift.engine.intake import Intake
 from chairlift.engine.job import Job, Update
-from chairlift.protocol.schemas import Generation
+from chairlift.errors import RequestError
+from chairlift.protocol.schemas import Generation, Object
 from chairlift.request import Choice, Result
-
-Object = dict[str, Any]
 
 
 class Exchange(ABC):
@@ -28,7 +27,9 @@ class Exchange(ABC):
         self.sequences = len(jobs) * body.n
         self.results: dict[Job, Result] = {}
         self._tokenizer = intake.model.tokenizer
-        self._wants_usage = bool((body.stream_options or {}).get("include_usage"))
+        self._wants_usage = (body.stream_options or {}).get("include_usage")
+        if not isinstance(self._wants_usage, bool | None):
+            raise RequestError("include_usage must be true or false", param="stream_options")
         identity = f"{self.prefix}-{secrets.token_hex(12)}"
         self._head = {"id": identity, "created": int(time.time()), "model": name}
         for index, job in enumerate(jobs):

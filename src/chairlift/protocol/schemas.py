@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
 
 from chairlift.errors import RequestError
+from chairlift.request import MAX_LOGPROBS
 
 Object = dict[str, Any]
 
@@ -18,25 +19,46 @@ _NOT_HONOURED: dict[str, tuple[Any, ...]] = {
     "continue_final_message": (False,),
     "documents": ([],),
     "dry_multiplier": (0,),
+    "dynatemp_range": (0,),
     "function_call": ("none",),
     "functions": ([],),
     "grammar": ("",),
     "guided_grammar": (),
     "include_stop_str_in_output": (False,),
+    "logits_processors": ([],),
     "min_tokens": (0,),
     "mirostat": (0,),
     "modalities": (["text"], []),
     "prompt_embeds": (),
     "prompt_logprobs": (),
+    "return_token_strs": (False,),
     "return_tokens_as_token_ids": (False,),
     "skip_special_tokens": (True,),
+    "structural_tag": (),
     "suffix": ("",),
+    "top_n_sigma": (-1, 0),
     "truncate_prompt_tokens": (),
     "typical_p": (1,),
     "use_beam_search": (False,),
     "web_search_options": (),
     "xtc_probability": (0,),
 }
+
+_LENGTH = ("max_completion_tokens", "max_tokens", "n_predict")
+_REPETITION = ("repetition_penalty", "repeat_penalty")
+_SCHEMA = ("guided_json", "json_schema")
+_CONSTRAINT = (*_SCHEMA, "guided_regex", "guided_choice", "response_format", "structured_outputs")
+_RANDOM_SEED = -1  # to llama.cpp and vLLM
+
+
+def with_defaults(body: Object, defaults: Object) -> Object:
+    """A default gives way to the body's own setting, under whichever name the body has it."""
+    own = {name: value for name, value in body.items() if value is not None}
+    groups = (_LENGTH, _REPETITION, _CONSTRAINT)
+    taken = [name for group in groups if own.keys() & group for name in group]
+    if own.get("seed") == _RANDOM_SEED:
+        del own["seed"]
+    return {name: value for name, value in defaults.items() if name not in taken} | own
 
 
 def _loose(*types: str) -> WithJsonSchema:
@@ -62,7 +84,7 @@ class Body(BaseModel):
     def parse(cls, body: Any) -> Self:
         if not isinstance(body, dict):
             raise RequestError("the request must be a JSON object")
-        given = {name: _tidy(value) for name, value in body.items() if value is not None}
+        given = {name: _tidy(value) for name, value in with_defaults(body, {}).items()}
         for name in sorted(given.keys() & _NOT_HONOURED.keys()):
             if given[name] not in _NOT_HONOURED[name]:
                 raise RequestError(
@@ -72,12 +94,12 @@ class Body(BaseModel):
             return cls.model_validate(given)
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
-            name = str(first["loc"][0]) if first["loc"] else None
-            raise RequestError(f"{name}: {first['msg']}", param=name) from None
+            param = str(first["loc"][0]) if first["loc"] else None
+            raise RequestError(f"{param}: {first['msg']}", param=param) from None
 
 
 class Generation(Body):
-    max_tokens: int | None = _either("max_completion_tokens", "max_tokens", "n_predict")
+    max_tokens: int | None = _either(*_LENGTH)
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -90,11 +112,11 @@ class Generation(Body):
     logit_bias: dict[str, float] | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    repetition_penalty: float | None = _either("repetition_penalty", "repeat_penalty")
+    repetition_penalty: float | None = _either(*_REPETITION)
     priority: int = 0
     response_format: Object | None = None
     structured_outputs: Object | None = None
-    guided_json: Object | str | None = _either("guided_json", "json_schema")
+    guided_json: Object | str | None = _either(*_SCHEMA)
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     stream: bool = False
@@ -111,7 +133,7 @@ class CompletionBody(Generation):
 class ChatBody(Generation):
     messages: list[Object] = Field(examples=[[{"role": "user", "content": "Hello"}]], min_length=1)
     logprobs: bool = False
-    top_logprobs: int | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     tools: list[Object] | None = None
     tool_choice: Annotated[Any, _loose("string", "object")] = "auto"
     parallel_tool_calls: bool = True

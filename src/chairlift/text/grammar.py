@@ -1,6 +1,7 @@
 """Constraints as llguidance grammars, and their compilation."""
 
 import json
+import re
 import threading
 from collections.abc import Mapping
 from functools import lru_cache
@@ -14,6 +15,7 @@ MAX_GRAMMAR = 2**18  # characters
 
 # With no free whitespace a model cannot pad forever, and more of the text is forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_NOTES = re.compile(r'"(description|title|\$comment)": "(?:[^"\\]|\\.)*+"')  # never generated
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
@@ -33,6 +35,8 @@ def answer_rule(params: SamplingParams) -> str | None:
         from llguidance import regex_to_lark
 
         check_unicode(params.regex)
+        if (len(params.regex) - len(params.regex.rstrip("\\"))) % 2:
+            raise RequestError("the regex ends in a lone backslash", param="regex")
         return f"/{regex_to_lark(params.regex, '')}/"
     return None
 
@@ -68,7 +72,8 @@ class Compiler:
             raise RequestError(
                 f"the constraint has {len(lark):,} characters, and the limit is {MAX_GRAMMAR:,}"
             )
-        for text in (text for text in self._special if text in lark):
+        spelled = _NOTES.sub("", lark)
+        for text in (text for text in self._special if text in spelled):
             raise RequestError(
                 f"the constraint spells the special token {text}, which gives no text"
             )
@@ -76,6 +81,7 @@ class Compiler:
         matcher = LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0)
         matcher.compute_bitmask()
         if problem := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
+            problem = problem.partition("<state>")[0]
             lines = [line for line in problem.splitlines() if line.strip() and " | " not in line]
             reason = " ".join(" ".join(lines or [problem]).split())[:300]
             raise RequestError(f"the constraint is not supported: {reason}")

@@ -6,6 +6,7 @@ from chairlift.text.reasoning import CLOSE, OPEN, Thinking
 from chairlift.text.tokenizer import Tokenizer
 
 _FREE = b""
+_LONGEST_RUN = 1024  # a forced run is tokenised whole at every step, which others would wait for
 
 
 class _State(NamedTuple):
@@ -32,6 +33,7 @@ class GrammarGuide:
         self._eos_ids = eos_ids
         self._original = matcher
         self._matcher: Any = None  # copied once it runs, since many may be waiting
+        self._forcing = True
         self._budget = budget
         self._seen = prompt_length
         self._open, self._close, self._gap = (
@@ -46,7 +48,9 @@ class GrammarGuide:
         state = self._catch_up(tokens)
         if state.script or state.thinking is not Thinking.NO or not self._matcher:
             return list(state.script)
-        return self._matcher.compute_ff_tokens()
+        forced = self._matcher.compute_ff_tokens() if self._forcing else []
+        self._forcing &= len(forced) <= _LONGEST_RUN
+        return forced
 
     def masks(self, tokens: list[int], draft: list[int]) -> list[bytes]:
         state = self._catch_up(tokens)

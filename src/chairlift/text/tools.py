@@ -103,9 +103,12 @@ def announce_tools(messages: list[dict[str, Any]], tools: Sequence[Tool]) -> lis
 
 
 def calls_grammar(
-    dialect: Dialect, tools: Sequence[Tool], several: bool, added: Mapping[str, int]
+    dialect: Dialect, tools: Sequence[Tool], several: bool, prose: bool, added: Mapping[str, int]
 ) -> str:
-    """Lark rules, the first named `calls`. `added` has the tags that are tokens of their own."""
+    """Lark rules, the first named `calls`. `added` has the tags that are tokens of their own.
+
+    With `prose`, text may come before the calls, and `PROSE` is any text that opens none.
+    """
 
     def tag(text: str) -> str:
         return f"<[{added[text]}]>" if text in added else json.dumps(text)
@@ -118,15 +121,18 @@ def calls_grammar(
         if "properties" in schema:  # a function takes no arguments beyond those that it declares
             schema.setdefault("additionalProperties", False)
         rules.append(f"arguments_{index}: {json_rule(schema)}")
-    call = (
-        f'{tag(dialect.opening)} "\\n" body "\\n" {tag(dialect.closing)}'
-        if dialect.opening
-        else "body"
-    )
-    more = f' ("\\n" call){{0,{MAX_FORCED_CALLS - 1}}}' if several and dialect.opening else ""
-    return "\n".join(
-        [f"calls: call{more}", f"call: {call}", f"body: {' | '.join(options)}", *rules]
-    )
+    rules.append(f"body: {' | '.join(options)}")
+    if not dialect.opening:
+        return "\n".join(["calls: body", *rules, *[r"PROSE: /\s*[^{\s](?s:.*)/"] * prose])
+    first = opening = tag(dialect.opening)
+    if prose:
+        first = "lead"
+        rules.append(f"PROSE: /(?s:.+)/ & ~/(?s:.*)[<]{dialect.opening[1:]}(?s:.*)/")
+        whole = dialect.opening in added
+        rules.append(f"lead: PROSE? {opening}" if whole else f"lead[lazy]: /(?s:.*)/ {opening}")
+    more = f' ("\\n" {opening} rest){{0,{MAX_FORCED_CALLS - 1}}}' if several else ""
+    rest = f'rest: "\\n" body "\\n" {tag(dialect.closing)}'
+    return "\n".join([f"calls: {first} rest{more}", rest, *rules])
 
 
 class CallParser:
