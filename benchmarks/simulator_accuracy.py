@@ -1,7 +1,7 @@
 """Compares simulated with real runs of three workloads, at 50% and 85% of capacity.
 
-The profile is measured on other traffic just before each round. A cell shows the median over the
-rounds of the simulation's error, and in brackets the spread of the real runs.
+The profile is measured on other traffic just before each pair of runs. A cell shows the median
+over the rounds of the simulation's error, and in brackets the spread of the real runs.
 
     python benchmarks/simulator_accuracy.py AZURE_CONVERSATION_TRACE.csv
 """
@@ -52,8 +52,8 @@ def main() -> None:
     runs: dict[tuple[str, float], list[tuple[dict, dict]]] = {}
     capacity: dict[str, float] = {}
     for _ in range(flags.rounds):
-        profile = measure_profile(model, options)
         for name, workload in workloads.items():
+            profile = measure_profile(model, options)
             flood = simulate(workload.scaled(time=0), profile, options)
             for load in (0.5, 0.85):
                 paced = workload.at_rate(load * capacity.setdefault(name, flood["requests_per_s"]))

@@ -53,8 +53,9 @@ def test_one_stall_does_not_throw_it():
     assert worst_error(model) < 0.2
 
 
-def test_fitting_a_whole_run():
-    fitted = fit(WRONG, [(shape, COSTS.predict(shape)) for shape in shapes(400)])
+def test_fitting_a_whole_run_with_stalls_in_it():
+    stalls = ((shape, 0.3 * (i % 15 == 0)) for i, shape in enumerate(shapes(400)))
+    fitted = fit(WRONG, [(shape, COSTS.predict(shape) + stall) for shape, stall in stalls])
     assert worst_error(CostModel(fitted)) < 0.03
 
 
@@ -73,12 +74,13 @@ def test_lookup_continues_the_longest_match(tokens, expected):
 
 
 def test_overruns_lower_the_aim_for_a_while():
-    model = trained(400)
-    pacer = Pacer(model, None, 100)
-    assert pacer.allowance == pytest.approx(0.093)
-    for index, shape in enumerate(shapes(60)):
-        model.observe(shape, COSTS.predict(shape) * (1.5 if index % 20 == 19 else 1))
-    assert pacer.allowance < 0.08
-    for shape in shapes(400):
-        model.observe(shape, COSTS.predict(shape))
-    assert pacer.allowance == pytest.approx(0.093)
+    pacer = Pacer(trained(400), None, 100)
+
+    def run(count, delay):
+        for index, shape in enumerate(shapes(count)):
+            pacer.observe(shape, COSTS.predict(shape) + delay * (index % 20 == 19))
+        return pacer.allowance
+
+    assert run(60, 0.004) == pytest.approx(0.093)
+    assert run(60, 0.06) < 0.085
+    assert run(400, 0) == pytest.approx(0.093)

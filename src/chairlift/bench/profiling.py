@@ -14,13 +14,15 @@ from chairlift.simulate.workload import Span, synthetic
 
 log = logging.getLogger("chairlift")
 
-# Requests, inputs, outputs and the prefill budget. Batches drain, so every size occurs.
-_ROUNDS: list[tuple[int, Span, Span, int]] = [
-    (4, (8, 40), (10, 60), 16),
-    (24, (4, 24), (2, 30), 64),
-    (1, (1800, 1800), (20, 20), 256),
-    (6, (100, 500), (10, 50), 48),
-    (3, (8, 100), (10, 60), 128),
+# Requests, inputs, outputs and the prefill budget. Batches drain, so every size occurs. Small
+# steps follow memory's speed, which drifts most, so they come between all the others.
+_FEW: tuple[int, Span, Span, int] = (4, (8, 40), (10, 150), 32)
+_ROUNDS = [
+    *(_FEW, (24, (4, 24), (2, 30), 64)),
+    *(_FEW, (1, (1800, 1800), (60, 60), 256)),
+    *(_FEW, (6, (100, 500), (10, 80), 48)),
+    *(_FEW, (8, (8, 100), (10, 80), 128)),
+    _FEW,
 ]
 
 

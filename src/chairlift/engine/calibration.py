@@ -48,4 +48,3 @@ def probe(backend: Backend, cost: CostModel, blocks: int, probes: Iterable[Probe
         if chunks:
             cost.observe(shape, backend.execute(Plan(chunks, shape, [], [], [])).seconds)
     cost.errors.clear()  # they were the guess's
-    cost.overrun = 0.0

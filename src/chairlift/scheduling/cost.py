@@ -93,7 +93,6 @@ class CostModel:
     def __init__(self, costs: Costs, doubt: float = 0.7) -> None:
         self.costs = costs
         self.slowdown = 1.0
-        self.overrun = 0.0  # roughly the worst error in a hundred steps, as a logarithm
         self.move = 1e-3  # seconds to write or read one block of the scratch file
         self.errors: deque[float] = deque(maxlen=1024)  # log(actual / predicted)
         self._state = np.log([*costs, 1.0])
@@ -114,7 +113,6 @@ class CostModel:
         parts = self.costs.parts(shape)
         surprise = math.log(max(seconds, 1e-9) / (self.slowdown * sum(parts)))
         self.errors.append(surprise)
-        self.overrun = max(self.overrun - 0.001, (self.overrun + min(surprise, 0.5)) / 2)
         shares = np.array([*parts, sum(parts)]) / sum(parts)
         blame = self._covariance @ shares
         variance = float(shares @ blame) + _NOISE
@@ -132,17 +130,22 @@ class CostModel:
 
 
 def fit(guess: Costs, steps: list[tuple[Shape, float]]) -> Costs:
-    """The costs that best explain a whole run, by Gauss-Newton on the logarithms."""
+    """The costs of a run's typical steps, by Gauss-Newton on the logarithms.
+
+    Large errors count by their size and not its square, since a stall says nothing of the costs.
+    """
     seconds = np.array([taken for _, taken in steps])
-    weights = np.sqrt(seconds / seconds.mean())  # long steps are most of a run's time
+    pull = 0.1 * np.eye(len(guess))  # keeps a cost that the run says little of near the guess
     start = state = np.log(guess)
-    for _ in range(20):
+    for _ in range(40):
         costs = Costs(*np.exp(state).tolist())
         parts = np.array([costs.parts(shape) for shape, _ in steps])
         total = parts.sum(1)
-        pull = 0.1 * np.eye(len(guess))  # keeps a cost that the run says little of near the guess
+        errors = np.log(seconds / total)
+        length = np.sqrt(total / total.mean())  # long steps are most of a run's time
+        weights = np.sqrt(length / np.maximum(abs(errors) / _NOISE**0.5, 1))
         matrix = np.vstack([parts * (weights / total)[:, None], pull])
-        wanted = np.concatenate([weights * np.log(seconds / total), pull @ (start - state)])
+        wanted = np.concatenate([weights * errors, pull @ (start - state)])
         state = state + np.clip(np.linalg.lstsq(matrix, wanted, rcond=None)[0], -1, 1)
     return Costs(*np.exp(state).tolist())
 

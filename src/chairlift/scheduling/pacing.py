@@ -10,6 +10,7 @@ THROUGHPUT_BUDGET = 256  # larger steps are no faster on a CPU, and newcomers wa
 LONE_DECODE = Shape().plus(0, 1, 1)
 
 _AIM = 0.93  # of the target, which leaves room for the prediction's error
+_WORST_OVERRUN = 0.6  # beyond this, a stall is not worth planning for
 _DECODE_SHARE = 0.9  # of a step that decodes may fill before admission stops
 _FLOOR = 1.3  # a step may always take this many lone decodes, or batching would stop altogether
 
@@ -19,6 +20,14 @@ class Pacer:
         self.cost = cost
         self.budget = budget or THROUGHPUT_BUDGET
         self.max_gap = (max_gap_ms or 0.0) / 1000
+        self._overrun = 0.0  # roughly the worst in a hundred steps, as a share of the target
+
+    def observe(self, shape: Shape, seconds: float) -> None:
+        """A short step that runs a little late does not endanger the target."""
+        predicted = self.cost.predict(shape)
+        late = min((seconds - predicted) / max(predicted, self.max_gap), _WORST_OVERRUN)
+        self._overrun = max(self._overrun - 0.001, (self._overrun + late) / 2, 0.0)
+        self.cost.observe(shape, seconds)
 
     @property
     def attainable(self) -> bool:
@@ -29,7 +38,7 @@ class Pacer:
         """The seconds that a step may be predicted to take while someone is streaming."""
         if not self.max_gap:
             return math.inf
-        aim = min(_AIM, math.exp(-self.cost.overrun))  # lower on a machine whose speed jumps
+        aim = min(_AIM, 1 / (1 + self._overrun))  # lower on a machine whose speed jumps
         return max(aim * self.max_gap, _FLOOR * self.cost.predict(LONE_DECODE))
 
     def can_carry(self, sequences: list[Sequence]) -> bool:

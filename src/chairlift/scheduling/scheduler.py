@@ -107,7 +107,7 @@ class Scheduler:
         if plan.chunks:
             self.counters.steps += 1
             self._work += plan.shape.rows
-            self.cost.observe(plan.shape, outcome.seconds)
+            self.pacer.observe(plan.shape, outcome.seconds)
         both = zip(plan.chunks, outcome.picks, strict=True)
         progress = [self._advance(chunk, picks) for chunk, picks in both]
         return [p for p in progress if p.scored or p.sampled or p.sequence.finish_reason]
