@@ -1,11 +1,9 @@
 """Scenarios on real Ray clusters. Run as a script, in a network namespace with only loopback."""
 
-import json
 import os
 import socket
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,6 +14,14 @@ from helpers import chairlift, command, eventually
 
 from chairlift.cluster.connect import private_environment
 
+NODE = {"num_cpus": 1, "object_store_memory": 2**27}
+
+
+def require_loopback():
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    routes = subprocess.check_output(["ip", "-o", "address"], text=True).splitlines()
+    assert {line.split()[1] for line in routes} == {"lo"}, socket.if_nameindex()
+
 
 @contextmanager
 def two_nodes():
@@ -23,10 +29,9 @@ def two_nodes():
         os.environ.update(variables)
         from ray.cluster_utils import Cluster
 
-        node = {"num_cpus": 1, "object_store_memory": 2**27}
-        cluster = Cluster(True, head_node_args=node | {"include_dashboard": False})
+        cluster = Cluster(True, head_node_args=NODE | {"include_dashboard": False})
         try:
-            yield cluster, cluster.add_node(**node)
+            yield cluster, cluster.add_node(**NODE)
         finally:
             cluster.shutdown()
 
@@ -107,31 +112,6 @@ def replicas(model, folder):
             process.kill()
 
 
-def speed(model, folder):
-    """A measurement for the docs, not a test: rows a second on two nodes and then on one."""
-    with two_nodes() as (cluster, second):
-        for name in ("two", "one"):
-            flags, _ = job(model, folder, 256 if name == "two" else 128, name)
-            more = [
-                "--ray",
-                cluster.address,
-                "--weights",
-                "int8",
-                "--slots",
-                8,
-                "--max-tokens",
-                16,
-                "--json",
-            ]
-            tally = json.loads(chairlift(*flags, *more, status=3).stdout)
-            print(name, tally["rows"] / tally["seconds"], "rows/s")
-            if name == "two":
-                cluster.remove_node(second)
-                time.sleep(2)
-
-
 if __name__ == "__main__":
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    routes = subprocess.check_output(["ip", "-o", "address"], text=True).splitlines()
-    assert {line.split()[1] for line in routes} == {"lo"}, socket.if_nameindex()
+    require_loopback()
     globals()[sys.argv[1]](*sys.argv[2:])
