@@ -82,5 +82,6 @@ def test_overruns_lower_the_aim_for_a_while():
         return pacer.allowance
 
     assert run(60, 0.004) == pytest.approx(0.093)
-    assert run(60, 0.06) < 0.085
+    assert run(60, 5.0) == pytest.approx(0.093)
+    assert run(60, 0.03) < 0.09
     assert run(400, 0) == pytest.approx(0.093)

@@ -10,7 +10,7 @@ THROUGHPUT_BUDGET = 256  # larger steps are no faster on a CPU, and newcomers wa
 LONE_DECODE = Shape().plus(0, 1, 1)
 
 _AIM = 0.93  # of the target, which leaves room for the prediction's error
-_WORST_OVERRUN = 0.6  # beyond this, a stall is not worth planning for
+_STALL = 0.35  # of the target: this late, the machine has paused, and no smaller step would help
 _DECODE_SHARE = 0.9  # of a step that decodes may fill before admission stops
 _FLOOR = 1.3  # a step may always take this many lone decodes, or batching would stop altogether
 
@@ -25,8 +25,8 @@ class Pacer:
     def observe(self, shape: Shape, seconds: float) -> None:
         """A short step that runs a little late does not endanger the target."""
         predicted = self.cost.predict(shape)
-        late = min((seconds - predicted) / max(predicted, self.max_gap), _WORST_OVERRUN)
-        self._overrun = max(self._overrun - 0.001, (self._overrun + late) / 2, 0.0)
+        if (late := (seconds - predicted) / max(predicted, self.max_gap)) < _STALL:
+            self._overrun = max(self._overrun - 0.001, (self._overrun + late) / 2, 0.0)
         self.cost.observe(shape, seconds)
 
     @property
