@@ -49,6 +49,7 @@ def trace(tmp_path, content):
         "time,input,output\n01.02.2024 10:00:00,1200,4\n01.02.2024 10:00:01.5,7,8\n",
         "time,input,output\n30-Nov-23 23:59:59,1200,4\n1-Dec-23 0:00:00.5,7,8\n",
         "time;input;output\nNovember 16, 2023 6:15 PM;1200;4\nNov 16, 2023 6:15:01.5 PM;7;8\n",
+        "arrival,input,output\n0,1.200E+03,4\n1.500E+00,7,8\n",
         "arrival;input;output\n998,5;1200;4\n1.000;7;8\n",
         "arrival;input;output\n0.000;1200;4\n1.500;7;8\n",
     ],

@@ -19,7 +19,9 @@ class Readings(NamedTuple):
 
 
 _SPACING = re.compile(r"[\s'\u2019_]")
-_AMERICAN_NUMBER = re.compile(r"[-+]?([1-9]\d{0,2}(,\d{3})+|\d+|(?=\.\d))(\.\d*)?([eE][-+]?\d+)?")
+_AMERICAN_NUMBER = re.compile(
+    r"[-+]?([1-9]\d{0,2}(,\d{3})+(\.\d*)?|(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?)"
+)
 _SWAP_MARKS = str.maketrans(",.", ".,")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _DATE = re.compile(
