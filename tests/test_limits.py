@@ -85,11 +85,15 @@ REQUESTS = [
 
 @pytest.mark.parametrize("case", REQUESTS, ids=lambda case: f"{case[0]} {case[2]}")
 def test_a_request(capped, case):
-    _, fields, limit, past, named = case
+    row, fields, limit, past, named = case
     path = H if "messages" in fields(limit) else C
     taken, refused = (capped.http.post(path, content=encode(fields(n))) for n in (limit, past))
     assert taken.status_code == 200, taken.text
-    assert refused.status_code in (400, 413) and named in refused.json()["error"]["message"]
+    sent, error = json.loads(taken.request.content), refused.json()["error"]
+    prompts = len(sent["prompt"]) if row == "prompts times `n`" else 1
+    assert len(taken.json()["choices"]) == prompts * sent.get("n", 1)
+    assert refused.status_code == (413 if row == "a request's body" else 400)
+    assert error.keys() == {"message", "type", "param", "code"} and named in error["message"]
 
 
 def test_text_before_tokenising(capped):

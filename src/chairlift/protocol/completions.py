@@ -63,6 +63,7 @@ class CompletionExchange(Exchange):
                 given = self._prompts[job.index]
                 echoed = given if isinstance(given, str) else self._tokenizer.decode(given)
                 text, self._offsets[index].length = echoed + text, len(echoed)
+            if self._echo and choice.logprobs is not None:
                 scored = ((token, logprob, dict(top)) for token, logprob, top in job.scored)
                 entries = [(job.prompt[0], None, None), *scored, *entries]
                 offsets = _Offsets(self._tokenizer, []).of(job.prompt, within=echoed)

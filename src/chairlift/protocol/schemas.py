@@ -53,12 +53,17 @@ _RANDOM_SEED = -1  # to llama.cpp and vLLM
 
 def with_defaults(body: Object, defaults: Object) -> Object:
     """A default gives way to the body's own setting, under whichever name the body has it."""
-    own = {name: value for name, value in body.items() if value is not None}
-    groups = (_LENGTH, _REPETITION, _CONSTRAINT)
+    own, groups = _stated(body), (_LENGTH, _REPETITION, _CONSTRAINT)
     taken = [name for group in groups if own.keys() & group for name in group]
+    return {name: value for name, value in defaults.items() if name not in taken} | own
+
+
+def _stated(body: Object) -> Object:
+    """Without the values that stand for no setting."""
+    own = {name: value for name, value in body.items() if value is not None}
     if own.get("seed") == _RANDOM_SEED:
         del own["seed"]
-    return {name: value for name, value in defaults.items() if name not in taken} | own
+    return own
 
 
 def _loose(*types: str) -> WithJsonSchema:
@@ -84,7 +89,7 @@ class Body(BaseModel):
     def parse(cls, body: Any) -> Self:
         if not isinstance(body, dict):
             raise RequestError("the request must be a JSON object")
-        given = {name: _tidy(value) for name, value in with_defaults(body, {}).items()}
+        given = {name: _tidy(value) for name, value in _stated(body).items()}
         for name in sorted(given.keys() & _NOT_HONOURED.keys()):
             if given[name] not in _NOT_HONOURED[name]:
                 raise RequestError(

@@ -24,9 +24,10 @@ class Pacer:
 
     def observe(self, shape: Shape, seconds: float) -> None:
         """A short step that runs a little late does not endanger the target."""
-        predicted = self.cost.predict(shape)
-        if (late := (seconds - predicted) / max(predicted, self.max_gap)) < _STALL:
-            self._overrun = max(self._overrun - 0.001, (self._overrun + late) / 2, 0.0)
+        if self.max_gap:
+            predicted = self.cost.predict(shape)
+            if (late := (seconds - predicted) / max(predicted, self.max_gap)) < _STALL:
+                self._overrun = max(self._overrun - 0.001, (self._overrun + late) / 2, 0.0)
         self.cost.observe(shape, seconds)
 
     @property

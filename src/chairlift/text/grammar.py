@@ -15,7 +15,8 @@ MAX_GRAMMAR = 2**18  # characters
 
 # With no free whitespace a model cannot pad forever, and more of the text is forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_NOTES = re.compile(r'"(description|title|\$comment)": "(?:[^"\\]|\\.)*+"')  # never generated
+JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
+_NOTES = re.compile(rf'"(description|title|\$comment)": {JSON_STRING.pattern}')  # never generated
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:

@@ -1,7 +1,6 @@
 """Tool calls: how a model is told about tools, held to them, and understood."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,13 +11,11 @@ from jinja2 import Environment
 
 from chairlift.errors import RequestError
 from chairlift.files.json import parse_json
-from chairlift.text.grammar import json_rule
+from chairlift.text.grammar import JSON_STRING, json_rule
 from chairlift.text.stream import Scanner
 
 MAX_TOOLS = 128
 MAX_FORCED_CALLS = 16
-
-_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 
 Tool = Mapping[str, Any]  # OpenAI's: {"type": "function", "function": {...}}
 
@@ -177,7 +174,7 @@ class CallParser:
             self._call = None
             return "", [], whole
         at = whole.find(closing, max(len(before) - len(closing) + 1, 0)) if closing else -1
-        while at >= 0 and '"' in _STRING.sub("", whole[:at]):  # the tag is inside a string
+        while at >= 0 and '"' in JSON_STRING.sub("", whole[:at]):  # the tag is inside a string
             at = whole.find(closing, at + 1)
         if at < 0:
             return "", [], ""
