@@ -2,10 +2,13 @@ import random
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from chairlift import SamplingParams
 
 APPLE = 11977
+ROOT = Path(__file__).parent.parent
+SAMPLES = ROOT / "tests" / "samples"
 
 
 def greedy(max_tokens, **settings):

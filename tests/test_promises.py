@@ -1,25 +1,25 @@
 """What has been released stays: names, flags, routes and stored files. Only ever add to these."""
 
 import argparse
+import csv
 import inspect
 import json
 import shutil
 from dataclasses import fields
-from pathlib import Path
 
 import pytest
+from checkpoints import SMOL
+from helpers import SAMPLES
 
 import chairlift
 from chairlift import OptionError
 from chairlift.batch.journal import Journal
 from chairlift.batch.layouts import choose_layout
-from chairlift.cli import build_parser
+from chairlift.cli import build_parser, main
 from chairlift.config import SPECS
 from chairlift.engine.profile import Profile
 from chairlift.simulate.timeline import Timeline
 from chairlift.simulate.traces import read_trace
-
-SAMPLES = Path(__file__).parent / "samples"
 
 
 def members(thing):
@@ -77,3 +77,17 @@ def test_a_newer_version_is_refused_by_name(tmp_path):
     (tmp_path / "p.json").write_text(json.dumps(content))
     with pytest.raises(OptionError, match="version 99"):
         Profile.load(tmp_path / "p.json")
+
+
+def test_a_half_finished_job_is_finished(tmp_path):
+    """Its manifest pins the model's fingerprint: another one would strand every stored job."""
+    for name in ("half-done-1.csv", "half-done-1.csv.job"):
+        shutil.copy(SAMPLES / name, tmp_path)
+    output = tmp_path / "half-done-1.csv"
+    flags = ["--prompt", "Name the capital of {country}.", "--max-tokens", 10, "--temperature", 0]
+    flags += ["--model", SMOL, "--weights", "int8"]
+    assert main(list(map(str, ["batch", SAMPLES / "countries.csv", "-o", output, *flags]))) == 0
+    assert output.read_bytes().startswith((SAMPLES / output.name).read_bytes())
+    rows = list(csv.DictReader(output.read_text().splitlines()))
+    assert [row["country"] for row in rows] == ["France", "Japan", "Peru", "Kenya"]
+    assert "Lima" in rows[2]["answer"]

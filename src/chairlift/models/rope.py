@@ -42,7 +42,9 @@ class RopeSpec:
 
     def build(self, max_model_len: int) -> Rope:
         exponents = np.arange(0, self.dims, 2, dtype=np.float32) / np.float32(self.dims)
-        frequencies: Any = 1 / np.float32(self.settings["rope_theta"]) ** exponents
+        # One by one, since the last bit of NumPy's vectorised power depends on the processor.
+        theta = np.float32(self.settings["rope_theta"])
+        frequencies: Any = 1 / np.array([theta**exponent for exponent in exponents])
         amplitude = 1.0
         match self.kind:
             case "default":
