@@ -10,8 +10,9 @@ find_package(Threads REQUIRED)
 # The same answer under any load rests on the compiler leaving the arithmetic as it is written.
 add_compile_options(-ffp-contract=off -fno-math-errno)
 
-add_library(core STATIC csrc/device.cpp csrc/matrix.cpp csrc/program.cpp csrc/sampler.cpp
-                        csrc/thread_pool.cpp)
+file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/ops/*.cpp)
+list(FILTER sources EXCLUDE REGEX "bindings.cpp$")
+add_library(core STATIC ${sources})
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads)
 target_compile_options(core PRIVATE -Wall -Wextra)

@@ -1,6 +1,6 @@
 """Compares int8 and int4 with llama.cpp's Q8_0 and Q4_0 schemes on the same tokens.
 
-The schemes are applied to the NumPy decoder as llama.cpp applies them: weights in groups of 32
+The schemes are applied to the NumPy interpreter as llama.cpp applies them: weights in groups of 32
 with a float16 scale, activations as Q8_0, and the tied embedding as Q8_0 in both.
 
     python benchmarks/ggml_quality.py TEXT_FILE
@@ -14,12 +14,14 @@ from pathlib import Path
 import numpy as np
 
 from chairlift.backends.reference.cache import Array, BatchingKvCache, KvCache
-from chairlift.backends.reference.decoder import Decoder
+from chairlift.backends.reference.interpreter import Interpreter
 from chairlift.bench.quality import WINDOW, Logits, compare, native_logits
+from chairlift.checkpoint.tensor import Tensor
 from chairlift.cli.output import table
 from chairlift.config import DEFAULT_MODEL, EngineOptions
+from chairlift.graph.graph import Graph
+from chairlift.graph.work import count_weights
 from chairlift.models.model import Model, load_model
-from chairlift.models.weights import Projection
 
 
 def through(x: Array, scale_of: Callable[[Array], Array], low: int, high: int) -> Array:
@@ -37,27 +39,35 @@ def q4_0(x: Array) -> Array:
     return through(x, lambda g: np.take_along_axis(g, np.abs(g).argmax(1)[:, None], 1) / -8, -8, 7)
 
 
-class GgmlDecoder(Decoder):
-    def __init__(self, model: Model, scheme: Callable[[Array], Array]) -> None:
-        super().__init__(model, WINDOW)
-        tables = (model.weights.embedding, model.weights.head)
-        self._matrix = cache(lambda t: (q8_0 if t in tables else scheme)(t.read()))
+class GgmlInterpreter(Interpreter):
+    def __init__(self, graph: Graph, scheme: Callable[[Array], Array]) -> None:
+        super().__init__(graph, WINDOW)
+        tables = (graph.ops[0].table, graph.output.table)
 
-    def _project(self, x: Array, projection: Projection) -> Array:
-        return super()._project(q8_0(x), projection)
+        @cache
+        def read(tensor: Tensor) -> Array:
+            if len(tensor.shape) == 1:
+                return tensor.read()
+            return (q8_0 if tensor in tables else scheme)(tensor.read())
+
+        self._read = read
+
+    def _project(self, x: Array, weight: Tensor) -> Array:
+        return super()._project(q8_0(x), weight)
 
 
 def ggml_logits(model: Model, scheme: Callable[[Array], Array], bits: float) -> tuple[Logits, int]:
-    decoder, spec = GgmlDecoder(model, scheme), model.spec
+    network = GgmlInterpreter(model.graph, scheme)
 
     def logits(tokens: list[int]) -> Array:
-        caches = [BatchingKvCache(1) for _ in spec.layers]
+        caches = [BatchingKvCache(1) for _ in range(network.layers)]
         for layer in caches:
             layer.add_request(KvCache(), 0)
-        return decoder.logits(q8_0(decoder.forward(np.array([tokens]), np.zeros(1), caches)[0]))
+        return network.logits(network.forward(np.array([tokens]), np.zeros(1), caches)[0])
 
-    tables = spec.vocabulary * spec.hidden * (1 if spec.tied else 2)
-    return logits, int((spec.layer_weights * bits + tables * 8.5) / 8)
+    embedding, *layers, head = model.graph.ops
+    tables = count_weights([head] if head.table == embedding.table else [head, embedding])
+    return logits, int((count_weights(layers) * bits + tables * 8.5) / 8)
 
 
 def main() -> None:

@@ -15,8 +15,6 @@ using namespace chairlift;
 
 namespace {
 
-using Floats = std::vector<float>;
-using Ids = std::vector<int32_t>;
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 void fill(Matrix& matrix, Source source, Bytes rows, int first, bool alternate) {
@@ -27,38 +25,41 @@ void fill(Matrix& matrix, Source source, Bytes rows, int first, bool alternate) 
   matrix.fill(source, reinterpret_cast<const char*>(rows.data()), first, rows.shape(0), alternate);
 }
 
-void make_segment(Segment* place, Ids tokens, int start, Ids blocks, const Sampling& sampling,
-                  Ids targets, Floats uniforms, Ids earlier, const std::vector<nb::bytes>& masks) {
-  new (place) Segment{std::move(tokens),  start,
-                      std::move(blocks),  sampling,
-                      std::move(targets), std::move(uniforms),
-                      std::move(earlier), {}};
-  for (const auto& mask : masks) place->masks.emplace_back(mask.c_str(), mask.size());
+using Masks = std::vector<std::pair<int, nb::bytes>>;
+
+void make_batch(Batch* place, Ids tokens, Ids lengths, Ids starts, Ids slots, Ids scored,
+                Ids sampled, Ids edits, const Masks& masks) {
+  new (place) Batch{std::move(tokens), std::move(lengths), std::move(starts), std::move(slots),
+                    std::move(scored), std::move(sampled), std::move(edits),  {}};
+  for (const auto& [output, mask] : masks)
+    place->masks.emplace_back(output, std::string(mask.c_str(), mask.size()));
 }
 
-nb::list step(Program& program, const std::vector<Segment>& segments) {
-  std::vector<std::vector<Pick>> picks;
-  {
-    nb::gil_scoped_release released;
-    picks = program.step(segments);
-  }
-  nb::list all;
-  for (const auto& segment : picks) {
-    nb::list own;
-    for (const Pick& pick : segment) own.append(nb::make_tuple(pick.token, pick.logprob, pick.top));
-    all.append(own);
-  }
-  return all;
+Outcome without_gil(Program& program, const Batch& batch, bool keep_logits) {
+  nb::gil_scoped_release released;
+  return program.step(batch, keep_logits);
 }
 
-auto logits(Program& program, const std::vector<Segment>& segments) {
-  Floats values;
-  {
-    nb::gil_scoped_release released;
-    program.step(segments, &values);
-  }
-  const size_t width = program.vocabulary();
-  return nb::ndarray<nb::numpy, float>(values.data(), {values.size() / width, width}).cast();
+nb::tuple step(Program& program, const Batch& batch) {
+  const Outcome outcome = without_gil(program, batch, false);
+  nb::list picks;
+  for (const Pick& pick : outcome.picks)
+    picks.append(nb::make_tuple(pick.token, pick.logprob, pick.top));
+  return nb::make_tuple(picks, outcome.experts_touched);
+}
+
+auto raw_logits(Program& program, const Batch& batch) {
+  Outcome outcome = without_gil(program, batch, true);
+  const size_t width = program.workspace.vocabulary;
+  return nb::ndarray<nb::numpy, float>(outcome.logits.data(), {outcome.picks.size(), width}).cast();
+}
+
+// A method that appends an op to a program.
+template <class... Arguments>
+auto recording(Op (*make)(Workspace&, Arguments...)) {
+  return [make](Program& program, Arguments... arguments) {
+    program.record(make(program.workspace, std::move(arguments)...));
+  };
 }
 
 }  // namespace
@@ -68,6 +69,7 @@ NB_MODULE(_native, m) {
   m.attr("BLOCK") = kBlock;
   m.attr("STRIP") = kStrip;
   m.def("supported_isas", supported_isas);
+  m.def("head_block_bytes", head_block_bytes, "head_dim"_a, "quantised"_a);
 
   nb::enum_<Format>(m, "Format")
       .value("float32", Format::kFloat32)
@@ -78,11 +80,10 @@ NB_MODULE(_native, m) {
       .value("F32", Source::kFloat32)
       .value("BF16", Source::kBf16)
       .value("F16", Source::kFloat16);
-  nb::enum_<Epilogue>(m, "Epilogue")
-      .value("store", Epilogue::kStore)
-      .value("add", Epilogue::kAdd)
-      .value("silu", Epilogue::kSiluGate)
-      .value("gelu", Epilogue::kGeluGate);
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::kNone)
+      .value("silu", Activation::kSilu)
+      .value("gelu", Activation::kGelu);
 
   nb::class_<Device>(m, "Device").def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a);
   m.def("read_rate", read_rate, "device"_a);
@@ -94,44 +95,50 @@ NB_MODULE(_native, m) {
       .def_static("bytes", Matrix::bytes, "format"_a, "outputs"_a, "inputs"_a)
       .def("fill", fill, "source"_a, "rows"_a, "first"_a, "alternate"_a = false);
 
-  nb::class_<Shape>(m, "Shape")
-      .def(nb::init<int, int, int, int, float, bool>(), "layers"_a, "heads"_a, "kv_heads"_a,
-           "head_dim"_a, "epsilon"_a, "quantised_cache"_a)
-      .def_prop_ro("block_bytes", &Shape::block_bytes);
-  nb::class_<Linear>(m, "Linear")
-      .def(nb::init<std::shared_ptr<Matrix>, Floats, Floats, Epilogue>(), "matrix"_a, "gain"_a,
-           "bias"_a, "epilogue"_a);
-  nb::class_<Attention>(m, "Attention")
-      .def(nb::init<int, Floats, Floats, int, float>(), "rope"_a, "query_gain"_a, "key_gain"_a,
-           "window"_a, "scale"_a);
+  nb::class_<RmsNorm>(m, "RmsNorm").def(nb::init<Floats, float>(), "gain"_a, "epsilon"_a);
+  nb::class_<Input>(m, "Input").def(nb::init<int, RmsNorm>(), "buffer"_a, "norm"_a = RmsNorm{});
+  nb::class_<Output>(m, "Output")
+      .def(nb::init<int, int, float>(), "buffer"_a, "base"_a = -1, "scale"_a = 1.f);
+  nb::class_<Heads>(m, "Heads")
+      .def(nb::init<int, int, int, RmsNorm>(), "buffer"_a, "column"_a, "count"_a,
+           "norm"_a = RmsNorm{});
   nb::class_<Sampling>(m, "Sampling")
       .def(nb::init<float, float, float, int, float, float, float,
                     std::vector<std::pair<int32_t, float>>, int, int, int>(),
            "temperature"_a, "top_p"_a, "min_p"_a, "top_k"_a, "presence_penalty"_a,
            "frequency_penalty"_a, "repetition_penalty"_a, "logit_bias"_a, "prompt_length"_a,
            "logprobs"_a, "prompt_logprobs"_a);
-  nb::class_<Segment>(m, "Segment")
-      .def("__init__", make_segment, "tokens"_a, "start"_a, "blocks"_a, "sampling"_a, "targets"_a,
-           "uniforms"_a, "earlier"_a, "masks"_a);
+  nb::class_<Batch>(m, "Batch")
+      .def("__init__", make_batch, "tokens"_a, "lengths"_a, "starts"_a, "slots"_a, "scored"_a,
+           "sampled"_a, "edits"_a, "masks"_a);
 
   nb::class_<Program>(m, "Program")
-      .def(nb::init<std::shared_ptr<Device>, Shape, int>(), "device"_a, "shape"_a, "blocks"_a)
-      .def("buffer", &Program::buffer, "width"_a)
-      .def("rope", &Program::rope, "frequencies"_a, "amplitude"_a)
-      .def("embed", &Program::embed, "table"_a, "scale"_a, "out"_a)
-      .def("linear", &Program::linear, "op"_a, "source"_a, "out"_a)
-      .def("attention", &Program::attention, "op"_a, "qkv"_a, "out"_a)
-      .def("add_normalised", &Program::add_normalised, "gain"_a, "source"_a, "out"_a)
-      .def("keep_output_rows", &Program::keep_output_rows, "buffers"_a)
-      .def("head", &Program::head, "op"_a, "source"_a)
-      .def("step", step, "segments"_a)
-      .def("logits", logits, "segments"_a)
+      .def(nb::init<std::shared_ptr<Device>, int, size_t, int>(), "device"_a, "vocabulary"_a,
+           "block_bytes"_a, "blocks"_a)
+      .def("buffer", [](Program& p, int width) { return p.workspace.add_buffer(width); })
+      .def("rope",
+           [](Program& p, Floats frequencies, float amplitude) {
+             return p.workspace.add_rope(std::move(frequencies), amplitude);
+           })
+      .def("embed", recording(embed))
+      .def("linear", recording(linear))
+      .def("elementwise", recording(elementwise))
+      .def("attention", recording(attention))
+      .def("route", recording(route))
+      .def("experts", recording(experts))
+      .def("keep_output_rows", recording(keep_output_rows))
+      .def("logits", recording(logits))
+      .def("open", [](Program& p, int slot, const Sampling& sampling, uint64_t seed,
+                      Ids tokens) { p.slots.open(slot, sampling, seed, std::move(tokens)); })
+      .def("step", step)
+      .def("raw_logits", raw_logits)
       .def("interrupt", &Program::interrupt)
+      .def_ro("seconds", &Program::seconds)
       .def_prop_ro(
           "cache",
-          [](Program& program) {
-            return nb::ndarray<nb::numpy, uint8_t>(program.cache().data(),
-                                                   {program.cache().size()});
+          [](Program& p) {
+            const Pages& cache = p.workspace.cache;
+            return nb::ndarray<nb::numpy, uint8_t>(cache.data(), {cache.size()});
           },
           nb::rv_policy::reference_internal);
 }

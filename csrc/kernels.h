@@ -25,9 +25,7 @@ constexpr int kMaxQueries = 64;
 enum class Format { kFloat32, kBf16, kInt8, kInt4 };
 enum class Source { kFloat32, kBf16, kFloat16 };
 
-// What happens to a product on its way out. The gated ones read a strip as 32 gates, then 32
-// values.
-enum class Epilogue { kStore, kAdd, kSiluGate, kGeluGate };
+enum class Activation { kNone, kSilu, kGelu };
 
 struct Norm {
   const float* gain;  // null for no normalisation
@@ -43,7 +41,9 @@ struct StripTask {
   size_t activation_stride;
   int rows;
   const float* bias;  // or null
-  Epilogue epilogue;
+  Activation gate;    // with one, the strip is 32 gates and then their 32 values
+  float scale;
+  const float* base;  // added to the scaled result and laid out like it, or null
   float* out;
   size_t out_stride;
 };
@@ -81,11 +81,13 @@ struct Kernels {
   void (*pack)(Format, Source, const char* rows, int count, int inputs, char* panel);
   void (*unpack)(Format, const char* panel, int lane, int inputs, float* out);
   void (*normalise)(const float* row, int width, Norm, float* out);
+  void (*activate)(Activation, float* row, int width);
   void (*prepare)(Format, const float* row, int inputs, char* out);
   void (*multiply_strip)(const StripTask&);
-  void (*remember)(const HeadCache&, Rotary, int position, const float* key, const float* value);
+  void (*store_kv)(const HeadCache&, Rotary, int position, const float* key, const float* value);
   void (*attend)(const AttentionTask&);
   // These take a multiple of kPanel values.
+  float (*dot)(const float* a, const float* b, int count);
   float (*maximum)(const float* values, int count);
   float (*exponentiate)(const float* values, int count, float peak, float scale, float* out);
   float (*mass_from)(const float* values, int count, float threshold);

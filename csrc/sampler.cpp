@@ -8,7 +8,7 @@
 namespace chairlift {
 namespace {
 
-constexpr int kStretch = 256;  // values that a search skips with one vector pass
+constexpr int kSearchRun = 256;  // values that a search skips with one vector pass
 constexpr float kTiny = std::numeric_limits<float>::min();
 
 // The highest threshold from `low` to 1 that is `enough`. Positive floats order as their bits do,
@@ -99,8 +99,8 @@ const float* Sampler::adjust(const float* logits, const Sampling& sampling, cons
 
 int32_t Sampler::first_at(const float* values, float peak) const {
   int first = 0;
-  while (kernels_.maximum(values + first, std::min(kStretch, padded_ - first)) < peak)
-    first += kStretch;
+  while (kernels_.maximum(values + first, std::min(kSearchRun, padded_ - first)) < peak)
+    first += kSearchRun;
   return std::find(values + first, values + padded_, peak) - values;
 }
 
@@ -123,15 +123,17 @@ float Sampler::cutoff(const Sampling& sampling) const {
 
 int32_t Sampler::draw_from(float least, float uniform) const {
   const auto mass = [&](int first) {
-    return kernels_.mass_from(weights_.data() + first, std::min(kStretch, padded_ - first), least);
+    return kernels_.mass_from(weights_.data() + first, std::min(kSearchRun, padded_ - first),
+                              least);
   };
   double total = 0, passed = 0;
-  for (int first = 0; first < padded_; first += kStretch) total += mass(first);
+  for (int first = 0; first < padded_; first += kSearchRun) total += mass(first);
   const double goal = total * uniform;
   int first = 0;
-  for (; first < padded_ && passed + mass(first) <= goal; first += kStretch) passed += mass(first);
+  for (; first < padded_ && passed + mass(first) <= goal; first += kSearchRun)
+    passed += mass(first);
   int32_t token = -1;
-  for (int id = first; id < std::min(first + kStretch, vocabulary_) && passed <= goal; ++id) {
+  for (int id = first; id < std::min(first + kSearchRun, vocabulary_) && passed <= goal; ++id) {
     if (weights_[id] < least) continue;
     token = id;
     passed += weights_[id];

@@ -8,7 +8,7 @@ namespace chairlift {
 namespace {
 
 // Longer than Python takes between two steps, and far too short to show on an idle server.
-constexpr auto kPatience = std::chrono::microseconds(500);
+constexpr auto kSpinTime = std::chrono::microseconds(500);
 
 // Spins for a few microseconds, then offers the core to whoever else is ready, such as HTTP.
 template <class Condition>
@@ -90,9 +90,9 @@ void ThreadPool::drain(int thread) {
 void ThreadPool::serve(int thread) {
   for (uint64_t seen = 0;;) {
     const auto called = [&] { return round_ != seen; };
-    const auto bedtime = std::chrono::steady_clock::now() + kPatience;
+    const auto spin_until = std::chrono::steady_clock::now() + kSpinTime;
     while (!spin_briefly(called)) {
-      if (std::chrono::steady_clock::now() < bedtime) continue;
+      if (std::chrono::steady_clock::now() < spin_until) continue;
       std::unique_lock lock(mutex_);
       ++sleepers_;
       wake_.wait(lock, called);

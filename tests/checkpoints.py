@@ -9,6 +9,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE_1B = "ibm-granite/granite-3.1-1b-a400m-instruct"
 EOS = 256
 VOCABULARY = 300  # more logits than the tokenizer has tokens
 TEMPLATE = (
@@ -65,6 +66,29 @@ VARIANTS = {
         },
     ),
 }
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+    "tie_word_embeddings": True,
+}
+QWEN3_MOE = {"head_dim": 32, "moe_intermediate_size": 40, "num_experts_per_tok": 3}
+VARIANTS |= {
+    "granite": ("granite", GRANITE | {"tie_word_embeddings": False, "mlp_bias": True}),
+    "granitemoe": ("granitemoe", GRANITE | {"num_local_experts": 5}),
+    "qwen3_moe": ("qwen3_moe", QWEN3_MOE | {"num_experts": 19, "norm_topk_prob": True}),
+    "qwen3_moe-mixed": (
+        "qwen3_moe",
+        QWEN3_MOE
+        | {
+            "num_experts": 4,
+            "num_hidden_layers": 4,
+            "decoder_sparse_step": 2,
+            "mlp_only_layers": [3],
+        },
+    ),
+}
 LONGROPE = (
     "phi3",
     {"hidden_size": 96, **ORIGINAL, **rope("longrope", partial_rotary_factor=0.75, **LONG)},
@@ -79,8 +103,8 @@ def random_model(model_type, settings):
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     with torch.no_grad():
         for name, tensor in model.named_parameters():
-            if tensor.ndim == 2:
-                tensor.normal_(0, 1.5 / tensor.shape[1] ** 0.5)
+            if tensor.ndim >= 2:
+                tensor.normal_(0, 1.5 / tensor.shape[-1] ** 0.5)
             else:
                 tensor.add_(torch.randn_like(tensor) * (0.2 if "norm" in name else 0.3))
     return model.eval()

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from servers import serving
 
 from chairlift import LLM
-from chairlift.models.folder import Source
+from chairlift.checkpoint.folder import Source
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 for name in [name for name in os.environ if name.startswith("CHAIRLIFT_")]:

@@ -3,19 +3,21 @@ import random
 import pytest
 from test_scheduler import COSTS
 
-from chairlift.scheduling.cost import CostModel, Costs, Shape, fit
+from chairlift.scheduling.cost import CostModel, Costs, fit
 from chairlift.scheduling.lookup import Lookup
 from chairlift.scheduling.pacing import Pacer
+from chairlift.scheduling.shape import Shape, Structure
 
+DENSE = Structure()
 WRONG = Costs(
-    *(cost * factor for cost, factor in zip(COSTS, [3, 0.4, 0.5, 2, 3, 0.3, 2], strict=True))
+    *(cost * factor for cost, factor in zip(COSTS, [3, 0.4, 0.5, 2, 3, 0.3, 2, 1, 1], strict=True))
 )
 
 
-def shapes(count, seed=0):
+def shapes(count, seed=0, structure=DENSE):
     rng = random.Random(seed)
     for _ in range(count):
-        shape = Shape()
+        shape = Shape(structure)
         for _ in range(rng.choice([1, 1, 4, 16])):
             shape = shape.plus(rng.randrange(3000), 1, 1)
         yield (
@@ -28,14 +30,14 @@ def worst_error(model, slowdown=1):
 
 
 def trained(steps):
-    model, rng = CostModel(WRONG), random.Random(0)
+    model, rng = CostModel(WRONG, DENSE), random.Random(0)
     for shape in shapes(steps):
         model.observe(shape, COSTS.predict(shape) * rng.uniform(0.98, 1.02))
     return model
 
 
 def test_it_learns_from_a_bad_guess():
-    assert worst_error(CostModel(WRONG)) > 1 and worst_error(trained(100)) < 0.08
+    assert worst_error(CostModel(WRONG, DENSE)) > 1 and worst_error(trained(100)) < 0.08
     assert trained(400).error < 0.025
 
 
@@ -56,7 +58,7 @@ def test_one_stall_does_not_throw_it():
 def test_fitting_a_whole_run_with_stalls_in_it():
     stalls = ((shape, 0.3 * (i % 15 == 0)) for i, shape in enumerate(shapes(400)))
     fitted = fit(WRONG, [(shape, COSTS.predict(shape) + stall) for shape, stall in stalls])
-    assert worst_error(CostModel(fitted)) < 0.03
+    assert worst_error(CostModel(fitted, DENSE)) < 0.03
 
 
 def test_a_shape_counts_each_querys_positions():
@@ -85,3 +87,25 @@ def test_overruns_lower_the_aim_for_a_while():
     assert run(60, 5.0) == pytest.approx(0.093)
     assert run(60, 0.03) < 0.09
     assert run(400, 0) == pytest.approx(0.093)
+
+
+@pytest.mark.parametrize(("start", "rows"), [(0, 5), (3, 20), (8, 1), (40, 7)])
+def test_attention_stops_at_a_window(start, rows):
+    empty = Shape(Structure(windows=((8, 0.75),)))
+    seen = [[p for p in range(q + 1) if q - p < 8] for q in range(start, start + rows)]
+    whole, shape = Shape().plus(start, rows, 1), empty.plus(start, rows, 1)
+    assert shape.pairs == 0.25 * whole.pairs + 0.75 * sum(map(len, seen))
+    assert shape.context == 0.25 * whole.context + 0.75 * len(set().union(*seen))
+    assert empty.plus_decodes([start + 1]) == empty.plus(start, 1, 1)
+
+
+def test_it_learns_what_experts_cost_and_how_many_a_step_touches():
+    true, skewed = COSTS._replace(experts=0.2, routed=0.001), Structure((), 1 / 16, 0.6)
+    model = CostModel(WRONG._replace(experts=0.05, routed=0.002), skewed._replace(spread=1))
+    for shape in shapes(600, structure=skewed):
+        model.observe_routing(shape.rows, shape.touched)
+        model.observe(shape, true.predict(shape))
+    for expected, real in zip(
+        *(shapes(50, 1, s) for s in (model.empty.structure, skewed)), strict=True
+    ):
+        assert model.predict(expected) == pytest.approx(true.predict(real), rel=0.08)

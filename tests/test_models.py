@@ -1,20 +1,25 @@
 """Every family and file layout against transformers."""
 
 import json
+import re
 
 import checkpoints
 import pytest
 import torch
-from checkpoints import VARIANTS, edited, oracle_logprobs, random_model, save
-from helpers import greedy, random_prompts
+from checkpoints import GRANITE_1B, VARIANTS, edited, oracle_logprobs, random_model, save
+from helpers import ROOT, greedy, random_prompts
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from chairlift import LLM, ModelError, OptionError
+from chairlift.bench.quality import compare, native_logits
+from chairlift.config import EngineOptions
+from chairlift.models.model import load_model
 
 BACKENDS = ["native", "reference"]
 
 
-def assert_matches(folder, oracle, prompts=None, tolerance=0.002, **options):
+def assert_matches(folder, oracle, prompts=None, **options):
     """Two slots and a small budget make requests join and leave at different positions."""
     prompts = prompts or random_prompts([5, 300, 33, 1, 70])
     params = [
@@ -27,9 +32,8 @@ def assert_matches(folder, oracle, prompts=None, tolerance=0.002, **options):
         tokens = result.prompt_token_ids + result.token_ids
         expected = oracle_logprobs(oracle, tokens)[:-1]
         ours = torch.tensor(result.prompt_logprobs[1:] + result.logprobs)
-        assert (ours - expected[range(len(ours)), tokens[1:]]).abs().max() < tolerance
-        if tolerance <= 0.002:
-            assert result.token_ids == expected[-len(result.token_ids) :].argmax(-1).tolist()
+        assert (ours - expected[range(len(ours)), tokens[1:]]).abs().max() < 0.002
+        assert result.token_ids == expected[-len(result.token_ids) :].argmax(-1).tolist()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -44,10 +48,65 @@ def test_smollm2_matches_transformers(backend):
     assert_matches(checkpoints.SMOL, checkpoints.smol_oracle(), texts, backend=backend)
 
 
-@pytest.mark.parametrize(("weights", "tolerance"), [("bf16", 0.1), ("int8", 0.8), ("int4", 3)])
-@pytest.mark.parametrize("name", ["llama-biased", "qwen3"])
-def test_lower_precisions_stay_close(variant, name, weights, tolerance):
-    assert_matches(*variant(name), weights=weights, tolerance=tolerance)
+def divergences(folder, tokens, *precisions):
+    """The mean KL from float32 at each precision."""
+    model, options = load_model(folder), EngineOptions()
+    schemes = {weights: native_logits(model, options, weights) for weights in precisions}
+    rows = compare(tokens, native_logits(model, options, "float32")[0], schemes)
+    return [row["kl"] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("name", "bounds"),
+    [
+        ("llama-biased", [0.001, 0.008, 0.18]),
+        ("qwen3", [0.001, 0.008, 0.18]),
+        ("granitemoe", [0.002, 0.008, 0.08]),
+        ("qwen3_moe", [0.03, 0.07, 0.5]),  # a random router's choices are often close
+    ],
+)
+def test_lower_precisions_stay_close(variant, name, bounds):
+    found = divergences(variant(name)[0], *random_prompts([500]), "bf16", "int8", "int4")
+    assert all(0 < kl < bound for kl, bound in zip(found, bounds, strict=True))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_real_granite():
+    texts = ["Once upon a time", "The capital of France is", "def add(a, b):\n" * 9]
+    oracle = AutoModelForCausalLM.from_pretrained(GRANITE_1B, dtype=torch.float32).eval()
+    assert_matches(GRANITE_1B, oracle, texts)
+    del oracle
+    text = (ROOT / "LICENSE").read_text()
+    assert (
+        divergences(GRANITE_1B, load_model(GRANITE_1B).tokenizer.encode(text)[:512], "int8")[0]
+        < 0.01
+    )
+
+
+@pytest.mark.parametrize("name", ["granitemoe", "qwen3_moe"])
+def test_experts_saved_as_transformers_holds_them(variant, tmp_path, name):
+    model = variant(name)[1]
+    save(model, tmp_path, save_original_format=False)
+    assert (
+        load_file(tmp_path / "model.safetensors").keys()
+        != load_file(variant(name)[0] / "model.safetensors").keys()
+    )
+    assert_matches(tmp_path, model)
+
+
+def test_tied_experts_go_to_the_lower_index(variant, tmp_path):
+    def level(tensors):
+        return {n: t * 0 if n.endswith("mlp.gate.weight") else t for n, t in tensors.items()}
+
+    def spoil_the_others(tensors):
+        unused = re.compile(r"experts\.([3-9]|\d\d)\.")
+        return {n: t * torch.nan if unused.search(n) else t for n, t in tensors.items()}
+
+    rewrite(edited(variant("qwen3_moe")[0], tmp_path), lambda t: spoil_the_others(level(t)))
+    for backend in BACKENDS:
+        with LLM(tmp_path, backend=backend) as llm:
+            assert llm.generate("Hi", greedy(3))[0].finish_reason == "length"
 
 
 @pytest.mark.parametrize(("limit", "lengths"), [(64, [9, 40]), (1024, [70, 200])])
@@ -104,6 +163,8 @@ def rewrite(folder, change):
 
 EMBEDDING = "model.embed_tokens.weight"
 
+EXPERT = "model.layers.1.mlp.experts.7.up_proj.weight"
+
 
 @pytest.mark.parametrize(
     "change",
@@ -111,8 +172,9 @@ EMBEDDING = "model.embed_tokens.weight"
         lambda t: t | {"lm_head.weight": t[EMBEDDING].clone()},
         lambda t: {"lm_head.weight" if n == EMBEDDING else n: v for n, v in t.items()},
         lambda t: {n.removeprefix("model."): v for n, v in t.items()},
+        lambda t: t | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)},
     ],
-    ids=["duplicate head", "only the head", "no prefix"],
+    ids=["duplicate head", "only the head", "no prefix", "stored frequencies"],
 )
 def test_tied_layouts(variant, tmp_path, change):
     folder, model = variant("qwen3")
@@ -139,13 +201,33 @@ def test_a_head_that_differs_is_not_tied(variant, tmp_path):
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"drop": ["vocab_size"]}, "vocab_size"),
         ({"num_key_value_heads": 4}, "KV heads"),
-        ({"num_hidden_layers": 3}, "model.layers.2"),
+        ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
+        ({"num_hidden_layers": 1}, "has the tensor 'model.layers.1.* and 8 more"),
+        ({"num_local_experts": 8}, "num_local_experts"),
         ({"intermediate_size": 128}, "gate_proj.weight has the shape"),
     ],
 )
 def test_a_config_that_cannot_run_is_refused_by_name(tiny, tmp_path, changes, named):
     with pytest.raises(ModelError, match=named):
         LLM(edited(tiny, tmp_path, **changes))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda t: t.pop(EXPERT), f"no tensor {EXPERT}"),
+        (lambda t: t.update({EXPERT: t[EXPERT][1:]}), f"{EXPERT} has the shape"),
+        (lambda t: t.update({EXPERT: t[EXPERT].char()}), f"{EXPERT} is stored as 'I8'"),
+        (lambda t: t.update({f"{EXPERT}_scale": torch.ones(1)}), f"the tensor '{EXPERT}_scale'"),
+    ],
+)
+def test_a_missing_misshapen_or_unknown_part_is_named(variant, tmp_path, change, named):
+    rewrite(
+        edited(variant("qwen3_moe")[0], tmp_path), lambda tensors: (change(tensors), tensors)[1]
+    )
+    with pytest.raises(ModelError, match=named) as refusal:
+        LLM(tmp_path)
+    assert "\n" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("file", ["config.json", "model.safetensors", "tokenizer.json"])
@@ -174,12 +256,13 @@ def test_a_cached_model_needs_no_network(smol_folder, monkeypatch):
     assert LLM(checkpoints.SMOL).generate("Hi", greedy(1))[0].token_ids
 
 
-def test_logits_that_are_not_finite_fail_only_their_request(tiny, tmp_path):
+@pytest.mark.parametrize("name", ["llama3", "qwen3_moe"])
+def test_logits_that_are_not_finite_fail_only_their_request(variant, tmp_path, name):
     def poison(tensors):
         tensors[EMBEDDING][7] = float("nan")
         return tensors
 
-    rewrite(edited(tiny, tmp_path), poison)
+    rewrite(edited(variant(name)[0], tmp_path), poison)
     for options in ({"weights": "float32"}, {"weights": "bf16"}, {"backend": "reference"}):
         with LLM(tmp_path, prefix_cache=False, **options) as llm:
             (before,) = llm.generate([[1, 2]], greedy(3))

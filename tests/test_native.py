@@ -3,14 +3,13 @@
 import platform
 import shutil
 import subprocess
-from pathlib import Path
+from functools import reduce
 
 import chairlift._native as native
 import numpy as np
 import pytest
-from helpers import command
+from helpers import ROOT, command
 
-ROOT = Path(__file__).parent.parent
 X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 host")
 SANITIZE = "-DCMAKE_CXX_FLAGS=-O1 -fno-sanitize-recover=all -fsanitize="
 ARM = [
@@ -59,36 +58,88 @@ def test_the_same_build_runs_on_older_processors(tiny, cpu, isa):
     assert refused.returncode == 1 and "cannot run avx512" in refused.stderr
 
 
+def packed(device, precision, values):
+    size = (native.Format[precision], *values.shape)
+    matrix = native.Matrix(device, native.Arena(native.Matrix.bytes(*size)), *size)
+    matrix.fill(native.Source.F32, np.array(values, np.float32).view(np.uint8), 0)
+    return matrix
+
+
+@pytest.mark.parametrize("isa", native.supported_isas())
+@pytest.mark.parametrize(("precision", "largest"), [("int8", 63), ("int4", 7)])
+def test_integer_products_are_exact(isa, precision, largest):
+    """The operands are whole numbers once rotated, and reach each group's limit, so that
+    quantising loses nothing and the product has to be NumPy's."""
+    rng, tokens, width = np.random.default_rng(0), 100, 320
+    x = rng.integers(-127, 128, (tokens, width))
+    x[:, ::128] = rng.choice([-127, 127], (tokens, 3))
+    w = rng.integers(-largest, largest + 1, (tokens, width))
+    if precision == "int8":
+        w[:, ::128], w[:, 16::128] = 127, 0  # a pair of weights shares a byte's range
+    else:
+        w[:, ::8] = -8
+    x, w = (each << rng.integers(0, 3, (tokens, 3)).repeat(128, 1)[:, :width] for each in (x, w))
+    rotation = reduce(np.kron, [np.eye(width // 64), *[[[1, 1], [1, -1]]] * 6])
+
+    device = native.Device(isa, 2)
+    program = native.Program(device, tokens, 0, 4)
+    program.embed(packed(device, "float32", x @ rotation / 64), 1, rows := program.buffer(width))
+    program.keep_output_rows([rows])
+    program.logits(native.Input(rows), packed(device, precision, w @ rotation), 1)
+    program.open(0, native.Sampling(0, 1, 0, 0, 0, 0, 1, [], 0, -1, 0), 0, [])
+    edits = [number for block in range(4) for number in (0, block, block)]
+    for count in [*range(1, 14), tokens]:
+        batch = native.Batch([*range(count)], [count], [0], [0], [0], [count], edits, [])
+        assert (program.raw_logits(batch) == x[:count] @ w.T).all()
+
+
 def test_a_program_that_does_not_fit_together_is_refused():
     device, arena = native.Device("portable", 1), native.Arena(2**15)
-    shape, store = native.Shape(1, 2, 1, 8, 1e-5, True), native.Epilogue.store
     matrix = native.Matrix(device, arena, native.Format.int8, 32, 16)
-    program = native.Program(device, shape, 1)
-    narrow, wide = program.buffer(16), program.buffer(32)
-    rows = np.zeros((32, 64), np.uint8)
-    for call in (
-        lambda: native.Device("sse", 1),
-        lambda: native.Device("portable", 0),
-        lambda: native.Matrix(device, arena, native.Format.float32, 999, 999),
-        lambda: native.Matrix(device, arena, native.Format.int8, -1, 16),
-        lambda: matrix.fill(native.Source.BF16, rows, 0),
-        lambda: matrix.fill(native.Source.F32, rows, 16),
-        lambda: matrix.fill(native.Source.F32, rows[:4], -16),
-        lambda: native.Program(device, native.Shape(1, 2, 1, 257, 1e-5, True), 1),
-        lambda: native.Program(device, native.Shape(1, 65, 1, 8, 1e-5, True), 1),
-        lambda: native.Program(device, shape, 0),
-        lambda: program.rope([1.0] * 5, 1.0),
-        lambda: program.embed(matrix, 1.0, wide),
-        lambda: program.linear(native.Linear(matrix, [], [], store), wide, wide),
-        lambda: program.linear(native.Linear(matrix, [], [], store), narrow, narrow),
-        lambda: program.linear(native.Linear(matrix, [1.0], [], store), narrow, wide),
-        lambda: program.linear(native.Linear(matrix, [], [], store), narrow, 7),
-        lambda: program.attention(native.Attention(0, [], [], 0, 1.0), wide, narrow),
-        lambda: program.attention(native.Attention(-1, [], [], 0, 1.0), narrow, narrow),
-        lambda: program.head(native.Linear(matrix, [], [], store), narrow),
-        lambda: program.step([]),
-    ):
-        with pytest.raises(ValueError):
+    program = native.Program(device, 32, 2**20, 1)
+    narrow, wide, huge = program.buffer(16), program.buffer(32), program.buffer(65 * 8)
+    rows, none, silu = np.zeros((32, 64), np.uint8), native.Activation.none, native.Activation.silu
+    Input, Output = native.Input, native.Output
+
+    def linear(source, out):
+        return lambda: program.linear(source, matrix, [], none, out)
+
+    def attention(buffer=wide, heads=2, head_dim=8, rope=-1, out=narrow):
+        q, kv = native.Heads(buffer, 0, heads), native.Heads(buffer, 0, 1)
+        return lambda: program.attention(q, kv, kv, head_dim, rope, 1.0, 0, True, out)
+
+    for message, call in [
+        ("cannot run the sse", lambda: native.Device("sse", 1)),
+        ("threads must be", lambda: native.Device("portable", 0)),
+        ("too small", lambda: native.Matrix(device, arena, native.Format.float32, 999, 999)),
+        ("4,194,304 outputs", lambda: native.Matrix(device, arena, native.Format.int8, -1, 16)),
+        ("rows do not fit", lambda: matrix.fill(native.Source.BF16, rows, 0)),
+        ("within the matrix", lambda: matrix.fill(native.Source.F32, rows, 16)),
+        ("within the matrix", lambda: matrix.fill(native.Source.F32, rows[:4], -16)),
+        ("16,777,216 blocks", lambda: native.Program(device, 32, 64, 0)),
+        ("fit its input", lambda: program.embed(matrix, 1.0, wide)),
+        ("fit its input", linear(Input(wide), Output(wide))),
+        ("fit its output", linear(Input(narrow), Output(narrow))),
+        ("wrong length", linear(Input(narrow, native.RmsNorm([1.0], 0)), Output(wide))),
+        ("no such buffer", linear(Input(narrow), Output(7))),
+        ("equal width", linear(Input(narrow), Output(wide, narrow))),
+        ("equal width", lambda: program.elementwise(Input(wide), none, narrow, Output(wide))),
+        ("256 dimensions", attention(head_dim=257)),
+        ("64 at most", attention(huge, heads=65)),
+        ("do not fit the heads", attention(heads=5)),
+        ("no such rope", attention(rope=9)),
+        ("more frequencies", attention(rope=program.rope([1.0] * 5, 1.0))),
+        ("an output of its own", attention(narrow)),
+        ("a row for each expert", lambda: program.route(Input(wide), [0] * 33, True, narrow)),
+        ("k of the experts", lambda: program.route(Input(wide), [0] * 64, True, narrow)),
+        (
+            "fit the experts",
+            lambda: program.experts(Input(narrow), wide, 2, matrix, silu, matrix, Output(wide)),
+        ),
+        ("follow keep_output_rows", lambda: program.logits(Input(narrow), matrix, 1.0)),
+        ("no such slot", lambda: program.step(native.Batch([1], [1], [0], [0], [0], [1], [], []))),
+    ]:
+        with pytest.raises(ValueError, match=message):
             call()
     with pytest.raises(MemoryError):
         native.Arena(2**64 - 1)

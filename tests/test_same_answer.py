@@ -51,7 +51,7 @@ def random_options(rng):
     return {
         "policy": policy,
         "slots": rng.choice([2, 5, 32]),
-        "threads": rng.choice([1, 2, 3]),
+        "threads": rng.choice([1, 2, 3, 17, 64]),
         "prefill_budget": rng.choice([1, 7, 32, 100, 512]),
         "kv_cache_tokens": rng.choice([448, 448, 640, 8192]),
         "prefix_cache": rng.random() < 0.7,
@@ -82,7 +82,7 @@ def test_whatever_the_schedule(variant, weights):
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4"])
-@pytest.mark.parametrize("name", ["qwen3", "gemma3", "llama-biased"])
+@pytest.mark.parametrize("name", ["qwen3", "gemma3", "llama-biased", "granitemoe", "qwen3_moe"])
 def test_integer_weights_give_the_same_bits_on_every_isa(variant, name, weights):
     prompts, params = random_requests(random.Random(0))
     answers = []

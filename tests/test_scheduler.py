@@ -1,8 +1,9 @@
 """The scheduler with no model and no real clock."""
 
 import random
+import sys
 from collections import Counter
-from itertools import pairwise
+from itertools import count, islice, pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -10,11 +11,13 @@ from hypothesis import strategies as st
 
 from chairlift import SamplingParams
 from chairlift.config import BLOCK, EngineOptions
+from chairlift.engine.sizing import Size
 from chairlift.engine.stepper import Stepper
+from chairlift.scheduling.batch import Outcome
 from chairlift.scheduling.cost import Costs, KnownCosts
-from chairlift.scheduling.plan import Outcome
 from chairlift.scheduling.scheduler import Scheduler
 from chairlift.scheduling.sequence import Sequence
+from chairlift.scheduling.shape import Structure
 
 COSTS = Costs(
     weights=0.01, row=0.002, head=0.002, output=3e-4, pair=6e-7, context=1e-6, sequence=1e-5
@@ -30,38 +33,48 @@ class Ledger:
 
     def __init__(self, failing=lambda: False):
         self.now, self.failing, self.blocks, self.disk = 0.0, failing, {}, {}
+        self.tokens, self.tables = {}, {}  # by slot
 
-    def execute(self, plan):
-        failed = [move for move in plan.swap_out + plan.swap_in if self.failing()]
-        for moves, out in ((plan.swap_out, True), (plan.swap_in, False)):
+    def execute(self, batch):
+        failed = [move for move in batch.swap_out + batch.swap_in if self.failing()]
+        for moves, out in ((batch.swap_out, True), (batch.swap_in, False)):
             for move in (move for move in moves if move not in failed):
                 for block, place in zip(move.blocks, move.places, strict=True):
                     if out:
                         self.disk[place] = dict(self.blocks[block])
                     else:
                         self.blocks[block] = dict(self.disk[place])
-        picks = [self.run(chunk) for chunk in plan.chunks]
-        self.now += COSTS.predict(plan.shape)
+        for opening in batch.openings:
+            self.tokens[opening.slot], self.tables[opening.slot] = opening.tokens, {}
+        for slot, index, block in zip(*[iter(batch.edits)] * 3, strict=True):
+            self.tables[slot][index] = block
+        picks, rows = [], iter(batch.tokens)
+        chunks = (batch.slots, batch.starts, batch.lengths, batch.scored, batch.sampled)
+        for slot, start, length, scored, sampled in zip(*chunks, strict=True):
+            self.tokens[slot][start : start + length] = islice(rows, length)
+            picks += self.run(slot, start, start + length, scored, sampled)
+        assert len(picks) == batch.shape.outputs and len(batch.tokens) == batch.shape.rows
+        self.now += COSTS.predict(batch.shape)
         return Outcome(picks, 0.0, 0.0, failed)
 
-    def run(self, chunk):
-        tokens, entry = chunk.sequence.tokens[: chunk.start] + chunk.tokens, 0
-        for position, token in enumerate(tokens):
+    def run(self, slot, start, end, scored, sampled):
+        tokens, entry = self.tokens[slot], 0
+        for position, token in enumerate(tokens[:end]):
             entry = hash((entry, token))
-            block = self.blocks.setdefault(chunk.sequence.table.blocks[position // BLOCK], {})
-            if position >= chunk.start:
+            block = self.blocks.setdefault(self.tables[slot][position // BLOCK], {})
+            if position >= start:
                 block[position % BLOCK] = entry
             assert block[position % BLOCK] == entry
-        first = len(tokens) - chunk.samples - len(chunk.targets) + 1
-        assert chunk.targets == chunk.sequence.tokens[first : first + len(chunk.targets)]
-        ends = range(len(tokens) - chunk.samples + 1, len(tokens) + 1)
-        return [(t, 0.0, []) for t in [*chunk.targets, *(successor(tokens[:end]) for end in ends)]]
+        first = end - sampled + 1
+        new = [successor(tokens[:length]) for length in range(first, end + 1)]
+        return [(token, 0.0, []) for token in tokens[first - scored : first] + new]
 
 
 class Rig:
-    def __init__(self, blocks=1000, scratch=1000, backend=None, **options):
+    def __init__(self, blocks=1000, scratch=1000, backend=None, cost=None, **options):
         options = EngineOptions(**{"speculate": "off"} | options)
-        self.scheduler = Scheduler(options, blocks, KnownCosts(COSTS), scratch)
+        cache = Size(blocks, blocks * BLOCK, block_bytes=1000).cache(options)
+        self.scheduler = Scheduler(options, cache, cost or KnownCosts(COSTS, Structure()), scratch)
         self.backend = backend or Ledger()
         self.stepper = Stepper(self.scheduler, self.backend, lambda: self.backend.now)
         self.steps, self.fresh = [], 10
@@ -148,8 +161,8 @@ def test_every_request_ends_once_and_no_block_leaks(seed, blocks, scratch, optio
         assert len(set(slots)) == len(slots) and all(slot < options["slots"] for slot in slots)
         prefill = sum(len(chunk.tokens) for chunk in step.plan.chunks if not chunk.decode)
         assert prefill <= options["prefill_budget"]
-    assert scheduler.pool.used == scheduler.scratch.used == 0
-    assert len({scheduler.pool.allocate() for _ in range(blocks)}) == blocks
+    assert scheduler.kv_usage == scheduler.scratch.used == 0
+    assert len({scheduler.cache._pool.allocate() for _ in range(blocks)}) == blocks
 
 
 def test_continuous_mixes_decodes_with_a_chunk():
@@ -277,7 +290,7 @@ def test_shared_blocks_are_not_swapped():
     for i in range(2):
         rig.add([1] * 8 * BLOCK + [i], 150)
     rig.run()
-    written = [len(move.blocks) for step in rig.steps for move in step.plan.swap_out]
+    written = [len(move.blocks) for step in rig.steps for move in step.plan.swap_out.values()]
     assert written == [3]
 
 
@@ -295,3 +308,40 @@ def test_a_sequence_with_only_shared_blocks_is_no_useful_victim():
     sequences = [rig.add(p, 100) for p in ([1] * 32, [1] * 32, [2] * 64, [3] * 32, [3] * 33)]
     rig.run()
     assert all(sequence.finish_reason == "length" for sequence in sequences)
+
+
+@pytest.mark.parametrize("policy", ["static", "interleaved"])
+def test_the_textbook_policies_start_prompts_in_the_order_given(policy):
+    rig = Rig(policy=policy, slots=2)
+    sequences = [rig.add(length, 3) for length in (300, 10, 20, 5)]
+    rig.run()
+    assert list(dict.fromkeys(c.sequence for s in rig.steps for c in s.plan.chunks)) == sequences
+
+
+@pytest.mark.parametrize("displacing", [False, True])
+def test_the_work_of_a_plan_grows_linearly_with_the_slots(displacing):
+    def calls(slots):
+        rig, seen = Rig(blocks=3 * slots, slots=slots, max_gap_ms=1e8), count()
+        for priority in [1, 0][: 1 + displacing]:
+            rig.run(1)
+            for _ in range(slots):
+                rig.add(8, 9, priority=priority)
+        sys.setprofile(lambda *_: next(seen))
+        rig.scheduler.plan(0.0)
+        sys.setprofile(None)
+        assert [s.params.priority for s in rig.scheduler.running] == [priority] * slots
+        return next(seen)
+
+    assert calls(1000) < 11 * calls(100)
+
+
+def test_guesses_pay_for_the_experts_that_they_touch():
+    def drafted(routed_share):
+        costs = COSTS._replace(weights=1e-4, row=1e-5, experts=0.05 / routed_share, routed=0.002)
+        cost = KnownCosts(costs, Structure(routed_share=routed_share, spread=1))
+        rig = Rig(speculate="auto", cost=cost)
+        rig.add(8, 200)
+        rig.run()
+        return rig.scheduler.counters.drafted_tokens
+
+    assert drafted(0.01) == 0 < drafted(1)

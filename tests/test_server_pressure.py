@@ -149,10 +149,10 @@ FAULT = """
 import time
 from chairlift.backends.native.backend import NativeBackend
 run = NativeBackend.run
-def faulty(self, chunks):
-    if len(chunks) == 2:
+def faulty(self, batch):
+    if len(batch.slots) == 2:
         {}
-    return time.sleep(0.01) or run(self, chunks)
+    return time.sleep(0.01) or run(self, batch)
 NativeBackend.run = faulty
 """
 

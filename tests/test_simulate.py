@@ -18,7 +18,7 @@ from chairlift.config import EngineOptions
 from chairlift.engine.profile import Profile
 from chairlift.files.table import Table
 from chairlift.files.text import TextFile
-from chairlift.scheduling.cost import Shape
+from chairlift.scheduling.shape import Shape
 from chairlift.simulate.run import simulate
 from chairlift.simulate.timeline import Timeline
 from chairlift.simulate.traces import read_trace

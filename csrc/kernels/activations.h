@@ -8,6 +8,15 @@ void normalise(const float* row, int width, Norm norm, float* out) {
     store(out + i, load<Floats>(row + i) * scale * load<Floats>(norm.gain + i));
 }
 
+CHAIRLIFT_INLINE Floats activated(Activation kind, Floats x) {
+  if (kind == Activation::kSilu) return x * sigmoid(x);
+  return x * sigmoid(1.5957691f * (x + 0.044715f * x * x * x));  // GELU's tanh form
+}
+
+void activate(Activation kind, float* row, int width) {
+  for (int i = 0; i < width; i += kLanes) store(row + i, activated(kind, load<Floats>(row + i)));
+}
+
 // The stages of a Hadamard transform that pair whole registers.
 template <int kCount>
 CHAIRLIFT_INLINE void butterflies(Floats* x) {

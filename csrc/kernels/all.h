@@ -24,6 +24,6 @@
 // clang-format on
 
 extern const Kernels kKernels;
-const Kernels kKernels = {pack,       unpack,       normalise,    prepare,      multiply_strip,
-                          remember,   attend,       maximum,      exponentiate, mass_from,
-                          count_from, read_through, multiply_only};
+const Kernels kKernels = {pack,           unpack,    normalise,  activate,     prepare,
+                          multiply_strip, store_kv,  attend,     dot,          maximum,
+                          exponentiate,   mass_from, count_from, read_through, multiply_only};

@@ -84,7 +84,7 @@ inline float encode_head(const float* head, int head_dim, Rotary rotary, void* o
 }
 
 template <class Cache>
-void remember_in(const HeadCache& cache, Rotary rotary, int position, const float* key,
+void store_kv_in(const HeadCache& cache, Rotary rotary, int position, const float* key,
                  const float* value) {
   using Element = typename Cache::Element;
   const BlockView<Cache> block(cache, position);
@@ -151,7 +151,7 @@ struct SpanTile {
     }
   }
 
-  CHAIRLIFT_INLINE void soften() {
+  CHAIRLIFT_INLINE void softmax() {
     const int count = round_up(end - begin, kBlock);
     float value_scales[kSpan];
     for (int i = 0; i < count; i += kBlock)
@@ -198,7 +198,7 @@ struct SpanTile {
 
   __attribute__((noinline)) void run() {
     score();
-    soften();
+    softmax();
     mix();
   }
 };
@@ -235,10 +235,10 @@ void attend_in(const AttentionTask& task) {
   }
 }
 
-void remember(const HeadCache& cache, Rotary rotary, int position, const float* key,
+void store_kv(const HeadCache& cache, Rotary rotary, int position, const float* key,
               const float* value) {
-  if (cache.quantised) return remember_in<ShortCache>(cache, rotary, position, key, value);
-  remember_in<ExactCache>(cache, rotary, position, key, value);
+  if (cache.quantised) return store_kv_in<ShortCache>(cache, rotary, position, key, value);
+  store_kv_in<ExactCache>(cache, rotary, position, key, value);
 }
 
 void attend(const AttentionTask& task) {

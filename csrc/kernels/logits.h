@@ -1,4 +1,9 @@
-// The passes over a row of scores that softmax and sampling are made of.
+// The passes over a row of scores that routing, softmax and sampling are made of.
+
+// Unfused, so that every instruction set routes a row to the same experts.
+float dot(const float* a, const float* b, int count) {
+  return sum_of(count, [&](int i) { return load<Floats>(a + i) * load<Floats>(b + i); });
+}
 
 float maximum(const float* values, int count) {
   return max_of(count, [&](int i) { return load<Floats>(values + i); });

@@ -57,22 +57,16 @@ CHAIRLIFT_INLINE void product(NibbleDot, Runs rows, Runs panels, int padded, Loo
   }
 }
 
-CHAIRLIFT_INLINE Floats gate(Epilogue epilogue, Floats x) {
-  if (epilogue == Epilogue::kSiluGate) return x * sigmoid(x);
-  return x * sigmoid(1.5957691f * (x + 0.044715f * x * x * x));  // GELU's tanh form
-}
-
-inline void finish_row(const StripTask& task, float* sums, float* out) {
+inline void finish_row(const StripTask& task, float* sums, size_t offset) {
   for (int i = 0; task.bias && i < kStrip; i += kLanes)
     add_to(sums + i, load<Floats>(task.bias + i));
-  if (task.epilogue == Epilogue::kStore) {
-    for (int i = 0; i < kStrip; i += kLanes) store(out + i, load<Floats>(sums + i));
-  } else if (task.epilogue == Epilogue::kAdd) {
-    for (int i = 0; i < kStrip; i += kLanes) add_to(out + i, load<Floats>(sums + i));
-  } else {
-    for (int i = 0; i < kStrip / 2; i += kLanes)
-      store(out + i,
-            gate(task.epilogue, load<Floats>(sums + i)) * load<Floats>(sums + kStrip / 2 + i));
+  const bool gated = task.gate != Activation::kNone;
+  const float *base = task.base, scale = task.scale;
+  float* out = task.out + offset;
+  for (int i = 0; i < (gated ? kStrip / 2 : kStrip); i += kLanes) {
+    Floats x = load<Floats>(sums + i);
+    if (gated) x = activated(task.gate, x) * load<Floats>(sums + kStrip / 2 + i);
+    store(out + i, base ? load<Floats>(base + offset + i) + x * scale : x * scale);
   }
 }
 
@@ -99,7 +93,7 @@ __attribute__((noinline)) void multiply_rows(const StripTask& task, int first, i
                                  lookahead(panels, tile, tiles), sums + p * kPanel);
   }
   for (int r = 0; r < kRows; ++r)
-    finish_row(task, sums + r * kStrip, task.out + (first + r) * task.out_stride);
+    finish_row(task, sums + r * kStrip, (first + r) * task.out_stride);
 }
 
 template <class Dot>

@@ -5,7 +5,6 @@
 #include <cmath>
 #include <cstdio>
 #include <map>
-#include <numeric>
 #include <random>
 
 #include "program.h"
@@ -20,10 +19,7 @@ namespace chairlift::avx512_bf16 { extern const Kernels kKernels; }
 namespace {
 
 constexpr int kVocabulary = 150, kHidden = 136, kInner = 96, kHeads = 6, kKvHeads = 2, kDim = 40;
-constexpr int kTokens = 290, kBlocks = 10;
-
-using Floats = std::vector<float>;
-using Ids = std::vector<int32_t>;
+constexpr int kTokens = 290, kBlocks = 10, kExperts = 5, kTopK = 2;
 
 // Integers from a fixed generator, so that every platform builds the same model.
 Floats noise(std::mt19937& rng, size_t count, float scale, float mean = 0) {
@@ -44,52 +40,68 @@ std::unique_ptr<Program> build(const Kernels& kernels, int threads, Format forma
   };
   const auto gain = [&](int width) { return noise(rng, width, 0.3f, 1); };
 
-  const Shape shape{2, kHeads, kKvHeads, kDim, 1e-5f, format != Format::kFloat32};
-  auto program = std::make_unique<Program>(device, shape, kBlocks);
+  const auto norm = [&](int width) { return RmsNorm{gain(width), 1e-5f}; };
+
+  const bool quantised = format != Format::kFloat32;
+  auto program = std::make_unique<Program>(
+      device, kVocabulary, 2 * kKvHeads * head_block_bytes(kDim, quantised), kBlocks);
+  Workspace& space = program->workspace;
   constexpr int kQkv = (kHeads + 2 * kKvHeads) * kDim;
-  const int x = program->buffer(kHidden), branch = program->buffer(kHidden);
-  const int qkv = program->buffer(kQkv), heard = program->buffer(kHeads * kDim);
-  const int inner = program->buffer(kInner), rope = program->rope(noise(rng, 15, 0.5f, 0.5f), 1);
+  constexpr auto kNone = Activation::kNone, kSilu = Activation::kSilu, kGelu = Activation::kGelu;
+  const int x = space.add_buffer(kHidden), branch = space.add_buffer(kHidden);
+  const int qkv = space.add_buffer(kQkv), attended = space.add_buffer(kHeads * kDim);
+  const int inner = space.add_buffer(kInner), routes = space.add_buffer(2 * kTopK);
+  const int rope = space.add_rope(noise(rng, 15, 0.5f, 0.5f), 1);
   const auto table = matrix(kVocabulary, kHidden, format == Format::kInt4 ? Format::kInt8 : format);
-  program->embed(table, 4, x);
+  const auto product = [&](Input in, int outputs, Floats bias, Activation gate, Output out) {
+    const auto weights = matrix(outputs, space.buffer(in.buffer).width, format);
+    program->record(linear(space, in, weights, bias, gate, out));
+  };
+
+  program->record(embed(space, table, 4, x));
+  // First, so that the floating formats, which differ a little by instruction set, route alike.
+  program->record(route(space, {x}, noise(rng, kExperts * kHidden, 0.1f), true, routes));
   for (int layer = 0; layer < 2; ++layer) {
-    program->linear({matrix(kQkv, kHidden, format), gain(kHidden), gain(kQkv), Epilogue::kStore}, x,
-                    qkv);
-    program->attention({rope, gain(kDim), gain(kDim), layer * 50, 0.2f}, qkv, heard);
-    if (layer == 1) program->keep_output_rows({x, heard});
-    program->linear({matrix(kHidden, kHeads * kDim, format), {}, {}, Epilogue::kAdd}, heard, x);
-    const Epilogue gate = layer ? Epilogue::kGeluGate : Epilogue::kSiluGate;
-    program->linear({matrix(2 * kInner, kHidden, format), gain(kHidden), {}, gate}, x, inner);
-    program->linear({matrix(kHidden, kInner, format), {}, {}, Epilogue::kStore}, inner, branch);
-    program->add_normalised(gain(kHidden), branch, x);
+    product({x, norm(kHidden)}, kQkv, gain(kQkv), kNone, {qkv});
+    program->record(attention(space, {qkv, 0, kHeads, norm(kDim)},
+                              {qkv, kHeads * kDim, kKvHeads, norm(kDim)},
+                              {qkv, (kHeads + kKvHeads) * kDim, kKvHeads}, kDim, rope, 0.2f,
+                              layer * 50, quantised, attended));
+    if (layer == 1) program->record(keep_output_rows(space, {x, attended, routes}));
+    product({attended}, kHidden, {}, kNone, {x, x, 0.9f});
+    product({x, norm(kHidden)}, 2 * kInner, {}, layer ? kGelu : kSilu, {inner});
+    product({inner}, kHidden, {}, kNone, {branch});
+    program->record(elementwise(space, {branch, norm(kHidden)}, layer ? kNone : kSilu, -1, {x, x}));
   }
-  program->head({table, gain(kHidden), {}, Epilogue::kStore}, x);
+  program->record(experts(
+      space, {x, norm(kHidden)}, routes, kExperts, matrix(kExperts * 2 * kInner, kHidden, format),
+      kSilu, matrix(kExperts * round_up(kHidden, kStrip), kInner, format), {x, x, 0.5f}));
+  program->record(logits(space, {x, norm(kHidden)}, table, 0.9f));
   return program;
 }
 
-Segment segment(int start, int count) {
-  Segment made{Ids(count), start, Ids(kBlocks), {}, {}, Floats(count), Ids(start, 3), {}};
-  for (int i = 0; i < count; ++i) {
-    made.tokens[i] = (start + i) * 37 % kVocabulary;
-    made.uniforms[i] = (start + i) % 97 / 97.f;
-  }
-  std::iota(made.blocks.rbegin(), made.blocks.rend(), 0);
-  made.sampling = {0.8f, 0.9f, 0.01f, 40, 0, 0, 1, {{5, 1.f}}, 0, 3, 0};
+const Sampling kSampling = {0.8f, 0.9f, 0.01f, 40, 0, 0, 1, {{5, 1.f}}, 0, 3, 0};
+
+Batch chunk(int start, int count) {
+  Batch made{Ids(count), {count}, {start}, {0}, {0}, {count}, {}, {}};
+  for (int i = 0; i < count; ++i) made.tokens[i] = (start + i) * 37 % kVocabulary;
+  for (int i = 0; i < kBlocks; ++i) made.edits.insert(made.edits.end(), {0, i, kBlocks - 1 - i});
   return made;
 }
 
-struct Output {
+struct Answer {
   Floats logits, logprobs;
-  bool operator==(const Output& o) const { return logits == o.logits && logprobs == o.logprobs; }
+  bool operator==(const Answer& o) const { return logits == o.logits && logprobs == o.logprobs; }
 };
 
 // In chunks of 1, 2, 3, ... tokens, which reaches every height of tile; or else in one.
-Output run(Program& program, bool chunked) {
-  Output output;
+Answer run(Program& program, bool chunked) {
+  Answer output;
+  program.slots.open(0, kSampling, 7, {});
   for (int start = 0, size = chunked ? 1 : kTokens; start < kTokens; start += size++) {
-    const auto picks =
-        program.step({segment(start, std::min(size, kTokens - start))}, &output.logits);
-    for (const Pick& pick : picks[0]) output.logprobs.push_back(pick.logprob);
+    const Outcome outcome = program.step(chunk(start, std::min(size, kTokens - start)), true);
+    output.logits.insert(output.logits.end(), outcome.logits.begin(), outcome.logits.end());
+    for (const Pick& pick : outcome.picks) output.logprobs.push_back(pick.logprob);
   }
   return output;
 }
@@ -110,30 +122,35 @@ bool survives_nonsense(Program& program) {
   const float odd[] = {NAN, INFINITY, -INFINITY, -1, 0, 1e-40f, 1, 2, 1e38f};
   int ran = 0, refused = 0;
   for (int trial = 0; trial < 600; ++trial) {
-    Segment s = segment(rng() % 300, 1 + rng() % 5);
+    Batch b = chunk(rng() % 300, 1 + rng() % 5);
+    Sampling s = kSampling;
+    Ids history(b.starts[0], 3);
     const int32_t edge = edges[rng() % std::size(edges)];
     const float value = odd[rng() % std::size(odd)];
-    s.sampling.frequency_penalty = trial % 2;
+    s.frequency_penalty = trial % 2;
     const std::function<void()> changes[] = {
-        [&] { s.start = edge, s.earlier.clear(); },
-        [&] { s.tokens[0] = edge; },
-        [&] { s.tokens.resize(rng() % 3); },
-        [&] { s.blocks[rng() % kBlocks] = edge; },
-        [&] { s.blocks.resize(rng() % kBlocks); },
-        [&] { s.targets = {edge}, s.uniforms.resize(rng() % 2); },
-        [&] { s.earlier.assign(s.start + rng() % 2, edge); },
-        [&] { s.masks.assign(s.uniforms.size(), std::string(17 + rng() % 3, char(edge))); },
-        [&] { s.uniforms[0] = value; },
-        [&] { s.sampling.logit_bias = {{edge, value}}; },
-        [&] { s.sampling.temperature = value; },
-        [&] { s.sampling.top_p = s.sampling.min_p = value; },
-        [&] { s.sampling.repetition_penalty = value; },
-        [&] { s.sampling.top_k = s.sampling.logprobs = s.sampling.prompt_length = edge; },
+        [&] { b.starts[0] = edge; },
+        [&] { b.lengths[0] = edge; },
+        [&] { b.slots[0] = edge; },
+        [&] { b.tokens[0] = edge; },
+        [&] { b.tokens.resize(rng() % 3); },
+        [&] { b.edits[rng() % b.edits.size()] = edge; },
+        [&] { b.edits.resize(rng() % b.edits.size()); },
+        [&] { b.scored[0] = edge, b.sampled[0] = rng() % 2; },
+        [&] { b.sampled.resize(rng() % 3, edge); },
+        [&] { history.assign(history.size() + rng() % 2, edge); },
+        [&] { b.masks = {{rng() % 2 ? edge : 0, std::string(17 + rng() % 3, char(edge))}}; },
+        [&] { s.logit_bias = {{edge, value}}; },
+        [&] { s.temperature = value; },
+        [&] { s.top_p = s.min_p = value; },
+        [&] { s.repetition_penalty = value; },
+        [&] { s.top_k = s.logprobs = s.prompt_length = edge; },
     };
     changes[rng() % std::size(changes)]();
     try {
-      const auto picks = program.step({s});
-      for (const Pick& pick : picks[0])
+      program.slots.open(0, s, trial, history);
+      const Outcome outcome = program.step(b);
+      for (const Pick& pick : outcome.picks)
         if (pick.token < -1 || pick.token >= kVocabulary) return false;
       ++ran;
     } catch (const std::invalid_argument&) {
@@ -164,9 +181,9 @@ int main(int argc, char** argv) {
                                                             {"int8", Format::kInt8, 0.f},
                                                             {"int4", Format::kInt4, 0.f}};
   for (const auto& [precision, format, tolerance] : formats) {
-    const Output portable = run(*build(*sets["portable"], 1, format), false);
+    const Answer portable = run(*build(*sets["portable"], 1, format), false);
     for (const auto& [isa, kernels] : sets) {
-      const Output whole = run(*build(*kernels, 1, format), false);
+      const Answer whole = run(*build(*kernels, 1, format), false);
       const auto program = build(*kernels, 3, format);
       const std::string name = isa + " " + precision;
       expect(tolerance ? distance(whole.logits, portable.logits) < tolerance : whole == portable,

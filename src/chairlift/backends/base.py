@@ -5,15 +5,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-from chairlift.backends.swap import SwapFile
-from chairlift.scheduling.plan import Chunk, Outcome, Pick, Plan
+from chairlift.scheduling.batch import Batch, Move, Opening, Outcome, Pick
 
 
 class Backend(Protocol):
-    def execute(self, plan: Plan) -> Outcome: ...
+    def execute(self, batch: Batch) -> Outcome: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,30 +22,36 @@ class Footprint:
     weight_bytes: int
     head_bytes: int  # the part of those that only rows with logits read
     layer_bytes: int  # the part that every step reads
+    expert_bytes: int  # the part of which a step reads the share that it touches
     block_bytes: int
 
 
 class ModelBackend(ABC):
-    memory: NDArray[np.uint8]  # the KV pool, one row for each block
-
-    def __init__(self) -> None:
-        self._swap = SwapFile()
-
-    def execute(self, plan: Plan) -> Outcome:
+    def execute(self, batch: Batch) -> Outcome:
         began = time.perf_counter()
-        failed = [move for move in plan.swap_out if not self._swap.write(self.memory, move)]
-        failed += [move for move in plan.swap_in if not self._swap.read(self.memory, move)]
+        failed = [move for move in batch.swap_out if not self.swap_out(move)]
+        failed += [move for move in batch.swap_in if not self.swap_in(move)]
         moved = time.perf_counter()
-        picks = self.run(plan.chunks) if plan.chunks else []
-        return Outcome(picks, time.perf_counter() - moved, moved - began, failed)
+        for opening in batch.openings:
+            self.open(opening)
+        picks, touched = self.run(batch) if batch.tokens else ([], None)
+        return Outcome(picks, time.perf_counter() - moved, moved - began, failed, touched)
 
     @abstractmethod
-    def run(self, chunks: list[Chunk]) -> list[list[Pick]]:
-        """One pass of the model over all the chunks."""
+    def open(self, opening: Opening) -> None: ...
+
+    @abstractmethod
+    def run(self, batch: Batch) -> tuple[list[Pick], float | None]:
+        """One pass of the model. Gives the picks, and the share of any experts that it touched."""
+
+    @abstractmethod
+    def swap_out(self, move: Move) -> bool: ...
+
+    @abstractmethod
+    def swap_in(self, move: Move) -> bool: ...
 
     def interrupt(self) -> None:  # noqa: B027  (optional)
         """Cuts the current step short, from any thread. No step can follow."""
 
-    def close(self) -> None:
-        self._swap.close()
-        del self.memory
+    @abstractmethod
+    def close(self) -> None: ...

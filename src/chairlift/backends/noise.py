@@ -1,7 +1,5 @@
 """Sampling noise as a function of the seed, the choice and the position, and of nothing else."""
 
-from chairlift.scheduling.plan import Chunk
-
 _WORD = 2**64 - 1
 
 
@@ -13,7 +11,6 @@ def mix(seed: int, index: int) -> int:
     return x ^ x >> 31
 
 
-def uniforms(chunk: Chunk) -> list[float]:
-    """One draw from [0, 1) for each token that a chunk samples, exact in float32."""
-    first = len(chunk.sequence.tokens)
-    return [(mix(chunk.sequence.seed, first + i) >> 40) / 2**24 for i in range(chunk.samples)]
+def uniform(seed: int, position: int) -> float:
+    """The draw from [0, 1) for the token at a position, exact in float32."""
+    return (mix(seed, position) >> 40) / 2**24

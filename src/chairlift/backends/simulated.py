@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from chairlift.scheduling.cost import Shape
-from chairlift.scheduling.plan import Outcome, Pick, Plan
+from chairlift.scheduling.batch import Batch, Outcome, Pick
+from chairlift.scheduling.shape import Shape
 
 _PICK: Pick = (0, 0.0, [])
 
@@ -17,9 +17,8 @@ class SimulatedBackend:
     def clock(self) -> float:
         return self.now
 
-    def execute(self, plan: Plan) -> Outcome:
-        moving = self._move_seconds * sum(len(m.blocks) for m in plan.swap_out + plan.swap_in)
-        seconds = self._step_seconds(plan.shape)
+    def execute(self, batch: Batch) -> Outcome:
+        moving = self._move_seconds * sum(len(m.blocks) for m in batch.swap_out + batch.swap_in)
+        seconds = self._step_seconds(batch.shape)
         self.now += moving + seconds
-        picks = [[_PICK] * (len(chunk.targets) + chunk.samples) for chunk in plan.chunks]
-        return Outcome(picks, seconds, moving)
+        return Outcome([_PICK] * batch.shape.outputs, seconds, moving)

@@ -1,40 +1,47 @@
-"""The scratch file for swapped KV. It has no name, so nobody else can open it and none is left."""
+"""Swapping for backends whose KV lies in this process's memory.
+
+The scratch file has no name, so nobody else can open it and none is left behind.
+"""
 
 import logging
 import os
 import tempfile
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from chairlift.scheduling.plan import Move
+from chairlift.backends.base import ModelBackend
+from chairlift.scheduling.batch import Move
 
 log = logging.getLogger("chairlift")
 
 
-class SwapFile:
-    def __init__(self) -> None:
+class HostBackend(ModelBackend):
+    def __init__(self, pool: NDArray[np.uint8]) -> None:
+        """`pool` has a row for each block."""
+        self._pool = pool
         self._file: IO[bytes] | None = None
         self._warned = False
 
-    def write(self, memory: NDArray[np.uint8], move: Move) -> bool:
-        return self._copy(os.pwritev, memory, move)
+    def swap_out(self, move: Move) -> bool:
+        return self._copy(os.pwritev, move)
 
-    def read(self, memory: NDArray[np.uint8], move: Move) -> bool:
-        return self._copy(os.preadv, memory, move)
+    def swap_in(self, move: Move) -> bool:
+        return self._copy(os.preadv, move)
 
     def close(self) -> None:
         if self._file:
             self._file.close()
+        del self._pool
 
-    def _copy(self, transfer: Callable[..., int], memory: NDArray[Any], move: Move) -> bool:
-        size = memory.shape[1]
+    def _copy(self, transfer: Callable[..., int], move: Move) -> bool:
+        size = self._pool.shape[1]
         try:
             self._file = self._file or tempfile.TemporaryFile(prefix="chairlift-")  # noqa: SIM115
             for block, place in zip(move.blocks, move.places, strict=True):
-                if transfer(self._file.fileno(), [memory[block]], place * size) != size:
+                if transfer(self._file.fileno(), [self._pool[block]], place * size) != size:
                     raise OSError("only part of a block was copied")
         except OSError as error:
             if not self._warned:

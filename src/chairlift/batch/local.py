@@ -1,7 +1,5 @@
 """Answers rows on an engine in this process."""
 
-import hashlib
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 
@@ -11,7 +9,8 @@ from chairlift.engine.engine import Engine
 from chairlift.engine.job import Job
 from chairlift.engine.llm import Session
 from chairlift.errors import ChairliftError, EngineError
-from chairlift.models.model import Model, load_model
+from chairlift.models.fingerprint import fingerprint
+from chairlift.models.model import load_model
 from chairlift.protocol.api import Api
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.exchange import Exchange
@@ -22,7 +21,7 @@ class LocalRunner:
         self.engine = Engine(load_model(model), options)
         self.api = Api(self.engine.intake, names)
         self.identity = {
-            "model": _fingerprint(self.engine.model),
+            "model": fingerprint(self.engine.model),
             "precision": self.engine.footprint.weights,
             "backend": options.backend,
             "max_model_len": self.engine.intake.max_model_len,
@@ -72,29 +71,3 @@ def refusal(error: ChairliftError) -> Answer:
         raise error
     error = ApiError.of(error)
     return Answer(error.status, error.body)
-
-
-def _fingerprint(model: Model) -> str:
-    """Of what it is and not where it lies. One row of each matrix tells two tunings apart."""
-    about = (
-        model.tokenizer.definition,
-        model.template.sources,
-        sorted(model.eos_ids),
-        model.sampling_defaults,
-    )
-    digest = hashlib.sha256(json.dumps(about, sort_keys=True).encode() + model.config_text.encode())
-    tensors = [model.weights.embedding, model.weights.head]
-    for layer in model.weights.layers:
-        parts = (
-            layer.query,
-            layer.key,
-            layer.value,
-            layer.attention_out,
-            layer.gate,
-            layer.up,
-            layer.down,
-        )
-        tensors += [part.weight for part in parts]
-    for tensor in tensors:
-        digest.update(tensor.part(0, 1).raw().tobytes())
-    return digest.hexdigest()

@@ -45,8 +45,8 @@ def _measure(model: str, options: Row, prompts: list[list[int]]) -> Row:
     params = SamplingParams(max_tokens=OUTPUT_TOKENS, temperature=0, ignore_eos=True)
     with LLM(model, **{"speculate": "off", "prefix_cache": False} | options) as llm:
         llm.generate([prompts[0][:64]], params)
-        pulse, gaps = llm._engine.pulse, []
-        llm._engine.stepper.observers.append(lambda step: gaps.append(pulse.gap))
+        meter, gaps = llm._engine.meter, []
+        llm._engine.stepper.observers.append(lambda step: gaps.append(meter.gap))
         began = time.perf_counter()
         results = llm.generate(prompts, params)
         seconds = time.perf_counter() - began

@@ -67,7 +67,7 @@ def play(workload: Workload, target: Target, sampling: Mapping[str, Any] = GREED
 
 class Local:
     def __init__(self, engine: Engine) -> None:
-        self.vocabulary = engine.model.spec.vocabulary
+        self.vocabulary = engine.model.graph.vocabulary
         self.events: SimpleQueue[Event] = SimpleQueue()
         self._engine = engine
 

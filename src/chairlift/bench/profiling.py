@@ -9,7 +9,8 @@ from chairlift.config import EngineOptions
 from chairlift.engine.engine import Engine
 from chairlift.engine.profile import Profile
 from chairlift.models.model import Model
-from chairlift.scheduling.cost import Shape, fit
+from chairlift.scheduling.cost import fit
+from chairlift.scheduling.shape import Shape
 from chairlift.simulate.workload import Span, synthetic
 
 log = logging.getLogger("chairlift")
@@ -40,4 +41,4 @@ def measure_profile(model: Model, options: EngineOptions, seed: int = 0) -> Prof
             play(
                 synthetic(count, inputs, outputs, seed + index).scaled(length=shrink), Local(engine)
             )
-        return replace(engine.profile, costs=fit(engine.first_guess, steps))
+        return replace(engine.profile, costs=fit(engine.loaded.first_guess, steps))

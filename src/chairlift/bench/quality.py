@@ -8,13 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chairlift.backends.native.backend import NativeBackend
+from chairlift.cache.pool import blocks_for
 from chairlift.config import EngineOptions
 from chairlift.errors import OptionError
-from chairlift.kv.pool import BlockPool
-from chairlift.kv.table import BlockTable, blocks_for
 from chairlift.models.model import Model
-from chairlift.scheduling.plan import Chunk
-from chairlift.scheduling.sequence import Sequence
+from chairlift.scheduling.batch import trial_batch
+from chairlift.scheduling.shape import Shape
 
 WINDOW = 512
 
@@ -23,14 +22,11 @@ Logits = Callable[[list[int]], NDArray[np.float32]]  # one row for each token of
 
 def native_logits(model: Model, options: EngineOptions, weights: str) -> tuple[Logits, int]:
     """The model at one precision, and the bytes that its weights take."""
-    footprint = NativeBackend.footprint(model, replace(options, weights=weights))
-    backend = NativeBackend(model, footprint, blocks_for(WINDOW), WINDOW)
+    footprint = NativeBackend.footprint(model.graph, replace(options, weights=weights))
+    backend = NativeBackend(model.graph, footprint, blocks_for(WINDOW), WINDOW)
 
     def logits(tokens: list[int]) -> NDArray[np.float32]:
-        sequence = Sequence(tokens, limit=len(tokens))
-        sequence.table = BlockTable(BlockPool(blocks_for(WINDOW)), tokens, caching=False)
-        sequence.table.grow(len(tokens))
-        return backend.logits([Chunk(sequence, None, 0, tokens, tokens[1:], 1, False)])
+        return backend.logits(trial_batch(Shape(), [(tokens, 0)], blocks_for(WINDOW), scoring=True))
 
     return logits, footprint.weight_bytes
 

@@ -120,7 +120,7 @@ def _chunked_prefill(flags: Flags) -> Report:
 
     model = _model(flags)
     rows, record = compare_budgets(
-        model.name, model.spec.vocabulary, engine_given(flags), flags.seed, flags.repeat
+        model.name, model.graph.vocabulary, engine_given(flags), flags.seed, flags.repeat
     )
     shown = _SPEED | {"gap_p50_ms": "decode gap p50, ms", "gap_max_ms": "longest decode gap, ms"}
     return Report(rows, ["prefill_budget", "policy"], shown, shown, record)

@@ -40,8 +40,8 @@ def add_flags(parser: Parser) -> None:
 
 def run(flags: Flags) -> int:
     from chairlift.cli.live import live_slots
-    from chairlift.engine.engine import clock
     from chairlift.engine.llm import LLM, as_conversation
+    from chairlift.engine.stepper import clock
 
     params, options = SamplingParams(**sampling_given(flags)), engine_given(flags)
     prompts = _prompts(flags)

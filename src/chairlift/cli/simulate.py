@@ -70,7 +70,7 @@ def _equal_cost(flags: Flags) -> int:
         figures = made.figures()
         cells = {
             (slot, step): letter(request)
-            for request, (slot, steps) in enumerate(made.seats)
+            for request, (slot, steps) in enumerate(made.placements)
             for step in range(steps.start, min(steps.stop, MAX_COLUMNS))
         }
         width = shutil.get_terminal_size().columns

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from chairlift import machine
+from chairlift.checkpoint.folder import Source
 from chairlift.config import EngineOptions
 from chairlift.errors import OptionError
-from chairlift.models.folder import Source
 
 
 @contextmanager

@@ -22,7 +22,7 @@ class Intake:
     def __init__(self, model: Model, max_model_len: int) -> None:
         self.model = model
         self.max_model_len = max_model_len
-        self.compiler = Compiler(model.tokenizer, model.spec.vocabulary, model.eos_ids)
+        self.compiler = Compiler(model.tokenizer, model.graph.vocabulary, model.eos_ids)
 
     def job(
         self,
@@ -50,7 +50,7 @@ class Intake:
         budget, guides = params.thinking_token_budget, []
         if grammar or (budget is not None and thinking is not Thinking.NO):
             matcher = self.compiler.compile(grammar) if grammar else None
-            vocabulary = (model.tokenizer, model.spec.vocabulary, model.eos_ids)
+            vocabulary = (model.tokenizer, model.graph.vocabulary, model.eos_ids)
             guides = [
                 GrammarGuide(*vocabulary, matcher, thinking, budget, len(tokens))
                 for _ in range(params.n)
@@ -80,7 +80,7 @@ class Intake:
         return self.checked_ids(tokens, "prompt")
 
     def checked_ids(self, tokens: Iterable[Any], param: str) -> list[int]:
-        size, ids = self.model.spec.vocabulary, list(tokens)
+        size, ids = self.model.graph.vocabulary, list(tokens)
         for token in ids:
             whole = type(token) is int or isinstance(token, np.integer)
             if not whole or not 0 <= token < size:
@@ -107,7 +107,9 @@ class Intake:
 
     def _too_long(self, size: str) -> RequestError:
         limit = self.max_model_len
-        cause = "" if limit == self.model.spec.context else " (set by max_model_len or the KV pool)"
+        cause = (
+            "" if limit == self.model.graph.context else " (set by max_model_len or the KV pool)"
+        )
         return RequestError(
             f"the prompt is too long: it has {size}, and the context holds {limit} tokens of "
             f"prompt and output together{cause}",

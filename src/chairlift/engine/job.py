@@ -9,7 +9,8 @@ from chairlift.backends.noise import mix
 from chairlift.engine.writer import Writer
 from chairlift.errors import ChairliftError
 from chairlift.request import Delta, Result, SamplingParams, Timings
-from chairlift.scheduling.plan import Pick, Progress
+from chairlift.scheduling.batch import Pick
+from chairlift.scheduling.plan import Progress
 from chairlift.scheduling.sequence import Guide, Sequence
 from chairlift.text.reasoning import Thinking
 from chairlift.text.tokenizer import Tokenizer

@@ -161,7 +161,8 @@ def batch_generate(
 ) -> list[tuple[int, str]]:
     """The textbook loop: greedy and interleaved. Gives (prompt index, text) in finishing order."""
     options = {"slots": batch_size, "max_model_len": max_seq_len, "prefill_budget": prefill_step}
-    with LLM(model, policy="interleaved", speculate="off", max_gap_ms=0, **options) as llm:
+    plain = {"speculate": "off", "prefix_cache": False, "max_gap_ms": 0}  # these change the order
+    with LLM(model, policy="interleaved", **plain, **options) as llm:
         results = llm._finishing(prompts, SamplingParams(temperature=0), {})
     return [(result.index, result.text) for result in results]
 

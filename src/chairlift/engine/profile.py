@@ -1,34 +1,40 @@
 """A cost profile: all that a simulation has to know of one model on one machine."""
 
 import json
-import math
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
+
+from pydantic import PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
 from chairlift.errors import OptionError
 from chairlift.files.formats import check_stamp, stamp
 from chairlift.files.json import parse_json
 from chairlift.files.text import TextFile
 from chairlift.scheduling.cost import Costs
+from chairlift.scheduling.shape import Structure
 
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
+    """Version 1 had no structure and no costs of experts, which is what their defaults mean."""
+
+    __pydantic_config__ = {"allow_inf_nan": False}  # noqa: RUF012
+
     model: str
     weights: str
     isa: str
     threads: int
     processor: str
-    context: int
-    block_bytes: int
+    context: PositiveInt
+    block_bytes: PositiveInt
     spare_memory: int  # what was left for KV
     costs: Costs
-    move: float  # seconds to swap one block
+    move: PositiveFloat  # seconds to swap one block
+    structure: Structure = Structure()  # noqa: RUF009  (immutable)
 
     def as_json(self) -> str:
-        return json.dumps(
-            stamp("profile") | asdict(self) | {"costs": self.costs._asdict()}, indent=1
-        )
+        named = {"costs": self.costs._asdict(), "structure": self.structure._asdict()}
+        return json.dumps(stamp("profile") | asdict(self) | named, indent=1)
 
     def save(self, path: Path) -> None:
         path.write_text(self.as_json() + "\n")
@@ -38,21 +44,13 @@ class Profile:
         with TextFile(path) as file:
             text = "".join(file.lines())
         try:
-            content = parse_json(text)
-            check_stamp(content, "profile", path)
-            values = {field.name: content[field.name] for field in fields(cls)}
-            values["costs"] = Costs(**values["costs"])
-            for field in fields(cls):
-                if not isinstance(values[field.name], field.type):  # type: ignore[arg-type]
-                    raise ValueError(f"{field.name} has the wrong type")
-            profile = cls(**values)
-            numbers = [*profile.costs, profile.move, profile.context, profile.block_bytes]
-            if not all(0 < number < math.inf for number in numbers):
-                raise ValueError("its numbers must be positive")
+            check_stamp(content := parse_json(text), "profile", path)
+            return TypeAdapter(cls).validate_python(content)
         except OptionError:
             raise
-        except (KeyError, TypeError, ValueError) as error:
-            raise OptionError(
-                f"{path} is not a usable profile ({error}): measure it again"
-            ) from None
-        return profile
+        except ValidationError as error:
+            fault = error.errors()[0]
+            cause = f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].lower()}"
+        except ValueError as error:
+            cause = str(error)
+        raise OptionError(f"{path} is not a usable profile ({cause}): measure it again")

@@ -29,7 +29,7 @@ def step_entry(step: Step, slots: int, origin: float) -> dict[str, Any]:
     def lane(slot: int | None) -> int:
         return slots if slot is None else slot
 
-    work = [Work(lane(slot), s.serial, "preemption", 0) for s, slot in step.plan.preempted]
+    work = [Work(lane(slot), s.serial, "preemption", 0) for s, slot in step.plan.preempted.items()]
     for chunk in step.plan.chunks:
         kind = "speculation" if chunk.draft else "decode" if chunk.decode else "prefill"
         work.append(Work(lane(chunk.slot), chunk.sequence.serial, kind, len(chunk.tokens)))

@@ -3,9 +3,11 @@
 from typing import NamedTuple
 
 from chairlift.backends.base import Footprint
+from chairlift.cache.full import FullCache
+from chairlift.cache.interface import Cache
+from chairlift.cache.pool import BlockPool, blocks_for
 from chairlift.config import BLOCK, EngineOptions
 from chairlift.errors import ModelError, OptionError
-from chairlift.kv.table import blocks_for
 
 _WORKING_MEMORY = 100 * 2**20  # activations, logits and a slab of the checkpoint
 
@@ -13,7 +15,12 @@ _WORKING_MEMORY = 100 * 2**20  # activations, logits and a slab of the checkpoin
 class Size(NamedTuple):
     blocks: int
     max_model_len: int
-    scratch_blocks: int
+    scratch_blocks: int = 0
+    block_bytes: int = 1
+
+    def cache(self, options: EngineOptions) -> Cache:
+        pool = BlockPool(self.blocks, options.prefix_cache_tokens // BLOCK)
+        return FullCache(pool, self.block_bytes, options.prefix_cache)
 
 
 def spare_memory(footprint: Footprint, memory: int) -> int:
@@ -46,7 +53,9 @@ def choose_size(options: EngineOptions, context: int, block_bytes: int, spare: i
     pool = options.kv_cache_tokens or blocks * BLOCK
     if options.max_model_len and wanted > pool:
         raise OptionError(f"max_model_len is {wanted:,}, but kv_cache_tokens is only {pool:,}")
-    return Size(blocks, min(wanted, pool), options.swap_space_mb * 2**20 // block_bytes)
+    return Size(
+        blocks, min(wanted, pool), options.swap_space_mb * 2**20 // block_bytes, block_bytes
+    )
 
 
 def _gib(size: int) -> str:

@@ -24,19 +24,24 @@ class Stats(Counters):
     cost_model_error: float
 
 
-class Pulse:
+class StepMeter:
     """Watches steps for busy slots, and for the time between decodes while anyone is decoding."""
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self.slot_steps = 0
+        self._slot_steps = 0
         self.longest_gap = 0.0
         self.gap: float | None = None  # the one that the latest step closed, if any
         self._scheduler = scheduler
         self._last_decode: float | None = None
 
+    @property
+    def slot_utilization(self) -> float:
+        scheduler = self._scheduler
+        return self._slot_steps / (scheduler.counters.steps * scheduler.options.slots or 1)
+
     def __call__(self, step: Step) -> None:
         chunks = step.plan.chunks
-        self.slot_steps += sum(chunk.slot is not None for chunk in chunks)
+        self._slot_steps += sum(chunk.slot is not None for chunk in chunks)
         self.gap = None
         if chunks and chunks[0].decode:
             if self._last_decode is not None:

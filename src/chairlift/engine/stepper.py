@@ -1,11 +1,14 @@
 """The whole idea in one method: plan, execute, commit. Real runs and simulations share it."""
 
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from chairlift.backends.base import Backend
 from chairlift.scheduling.plan import Plan, Progress
 from chairlift.scheduling.scheduler import Scheduler
+
+clock = time.perf_counter  # of real runs
 
 
 class Step(NamedTuple):
@@ -32,11 +35,11 @@ class Stepper:
         # The time between two busy steps is part of a stream's gap, so it counts as the step's.
         start = self._previous_end if scheduler.running and self._previous_end else now
 
-        plan = scheduler.plan(now)
-        outcome = self.backend.execute(plan)
+        plan, batch = scheduler.plan(now)
+        outcome = self.backend.execute(batch)
         end = self._previous_end = self.clock()
         outcome.seconds = end - start - outcome.move_seconds
-        kv_usage = scheduler.pool.used / scheduler.pool.size
+        kv_usage = scheduler.kv_usage
         progress = scheduler.commit(plan, outcome)
 
         step = Step(start, end, plan, progress, len(scheduler.waiting), kv_usage)

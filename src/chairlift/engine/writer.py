@@ -1,7 +1,7 @@
 """Turns one sequence's tokens into its choice: reasoning, text and logprobs."""
 
 from chairlift.request import Choice, Delta
-from chairlift.scheduling.plan import Pick
+from chairlift.scheduling.batch import Pick
 from chairlift.scheduling.sequence import Sequence
 from chairlift.text.reasoning import ReasoningSplitter, Thinking
 from chairlift.text.stream import Detokenizer, Scanner

@@ -1,1 +1,1 @@
-"""Finding and reading a checkpoint, and describing its decoder."""
+"""From a checkpoint to a model: its graph, its tokenizer and its defaults."""

@@ -1,39 +1,89 @@
-"""How a family of models differs from plain Llama."""
+"""A family of models: the config that it reads, and the function that builds its graph."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-Config = Mapping[str, Any]
-LayerRule = Callable[[Config, int], bool]
+from pydantic import ValidationError
+
+from chairlift.checkpoint.inventory import Inventory
+from chairlift.errors import ModelError, brief
+from chairlift.graph.builder import Builder
+from chairlift.graph.graph import Graph
+from chairlift.graph.ops import Logits
+from chairlift.models.config import Config
+
+Build = TypeVar("Build", bound=Callable[[Builder, Any], Logits])
+
+# Each of these changes what a model computes, so a family that does not read it must refuse it.
+_MUST_BE_READ = (
+    "quantization_config",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "use_bidirectional_attention",
+    "attention_chunk_size",
+    "clip_qkv",
+    "num_experts",
+    "num_local_experts",
+    "llama_4_scaling_beta",
+    "rope_interleaved",
+)
 
 
-def never(config: Config, layer: int) -> bool:
-    return False
-
-
-def always(config: Config, layer: int) -> bool:
-    return True
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Family:
-    model_type: str
     architecture: str
-    # What transformers assumes for the keys that a config.json leaves out.
-    defaults: Config = field(default_factory=dict)
-    # Settings that the family's code fixes, whatever the config says.
-    fixed: Config = field(default_factory=dict)
-    qkv_bias: bool = False
-    qk_norm: bool = False  # an RMS norm on each head's query and key
-    fused: bool = False  # qkv_proj and gate_up_proj are single tensors
-    output_norms: bool = False  # attention's and the MLP's outputs are normalised too
-    gain_offset: float = 0.0  # added to every norm's weights
-    scaled_embedding: bool = False  # by the square root of the hidden size
-    slides: LayerRule = never  # whether a layer has a window, where layer_types does not say
-    rotates: LayerRule = always
+    config: type[Config]
+    build: Callable[[Builder, Any], Logits]
 
-    @property
-    def bare_architecture(self) -> str:
-        """The name under which transformers saves the same model without its head."""
-        return self.architecture.replace("ForCausalLM", "Model")
+
+FAMILIES: dict[str, Family] = {}
+
+
+def family(model_type: str, architecture: str, config: type[Config]) -> Callable[[Build], Build]:
+    def register(build: Build) -> Build:
+        FAMILIES[model_type] = Family(architecture, config, build)
+        return build
+
+    return register
+
+
+def build_graph(given: Mapping[str, Any], inventory: Inventory) -> Graph:
+    try:
+        found, settings = _identify(given)
+        config = found.config.model_validate(settings)
+        for key in _MUST_BE_READ:
+            places = (given, settings, config.rope_parameters or {})
+            if key not in found.config.model_fields and any(place.get(key) for place in places):
+                raise ModelError(f"config.json sets {key}, which chairlift does not implement")
+        output = found.build(
+            Builder(inventory, inventory.decoder_prefix, config.rms_norm_eps), config
+        )
+        graph = Graph(output, config.max_position_embeddings)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = ".".join(map(str, fault["loc"])) or "text_config"
+        if fault["type"] == "missing":
+            raise ModelError(f"config.json has no {key}") from None
+        expected = fault["msg"].removeprefix("Input ")
+        raise ModelError(f"{key} in config.json {expected}, not {brief(fault['input'])}") from None
+    except KeyError as error:
+        raise ModelError(f"config.json has no {error.args[0]}") from None
+    except (TypeError, ValueError, IndexError, AttributeError, ZeroDivisionError) as error:
+        raise ModelError(f"config.json has a value that makes no sense: {error}") from None
+    inventory.refuse_leftovers()
+    return graph
+
+
+def _identify(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
+    """The family and its settings. A model that also sees images keeps those in text_config."""
+    kind, names = config.get("model_type", ""), config.get("architectures") or []
+    if found := FAMILIES.get(f"{kind}_text"):
+        return found, config["text_config"]
+    if found := FAMILIES.get(kind):
+        headless = found.architecture.replace("ForCausalLM", "Model")
+        if not names or {found.architecture, headless} & set(names):
+            return found, config
+    known = ", ".join(sorted(each.architecture for each in FAMILIES.values()))
+    name = names[0] if found else f"{kind} ({', '.join(names)})"
+    raise ModelError(f"the architecture {brief(name)} is not supported; these are: {known}")

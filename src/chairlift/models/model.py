@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import chairlift.models.families  # noqa: F401  (they register themselves)
+from chairlift.checkpoint.folder import Source, read_json, read_text
+from chairlift.checkpoint.inventory import Inventory, Placeholders
+from chairlift.checkpoint.safetensors import list_tensors
 from chairlift.errors import ModelError, RequestError
-from chairlift.models.folder import Source, read_json, read_text
-from chairlift.models.spec import DecoderSpec, describe
-from chairlift.models.weights import Weights, find_weights
+from chairlift.graph.graph import Graph
+from chairlift.models.family import build_graph
 from chairlift.request import SamplingParams
 from chairlift.text.chat import ChatTemplate
 from chairlift.text.tokenizer import Tokenizer
@@ -21,8 +24,7 @@ _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetit
 class Model:
     name: str
     config_text: str
-    spec: DecoderSpec
-    weights: Weights
+    graph: Graph
     tokenizer: Tokenizer
     template: ChatTemplate
     eos_ids: frozenset[int]
@@ -33,9 +35,9 @@ def load_model(model: str | os.PathLike[str], chat_template: str | None = None) 
     source = Source(model)
     folder = source.folder
     config = read_json(folder / "config.json")
-    spec = describe(config)
+    build_graph(config, Placeholders())  # a model that cannot run is not downloaded
     source.fetch_rest()
-    weights = find_weights(folder, spec)
+    graph = build_graph(config, Inventory(list_tensors(folder), folder))
     tokenizer = Tokenizer(read_text(folder / "tokenizer.json"))
     generation = read_json(folder / "generation_config.json", optional=True)
     settings = read_json(folder / "tokenizer_config.json", optional=True)
@@ -46,13 +48,12 @@ def load_model(model: str | os.PathLike[str], chat_template: str | None = None) 
     eos = [tokenizer.token_id(special["eos_token"])] if "eos_token" in special else []
     for part in (generation, config, config.get("text_config") or {}):
         eos += ids if isinstance(ids := part.get("eos_token_id"), list) else [ids]
-    eos_ids = frozenset(i for i in eos if isinstance(i, int) and 0 <= i < spec.vocabulary)
+    eos_ids = frozenset(i for i in eos if isinstance(i, int) and 0 <= i < graph.vocabulary)
     template = ChatTemplate(sources, special)
     return Model(
         source.name,
         json.dumps(config, sort_keys=True),
-        spec,
-        weights,
+        graph,
         tokenizer,
         template,
         eos_ids,

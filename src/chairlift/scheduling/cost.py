@@ -2,48 +2,28 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
 from statistics import median
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
+from pydantic import NonNegativeFloat, PositiveFloat
 
-from chairlift.scheduling.sequence import Sequence
-
-
-class Shape(NamedTuple):
-    rows: int = 0
-    outputs: int = 0  # rows that need logits
-    pairs: int = 0  # of a query and a position that it attends to
-    context: int = 0  # positions whose KV is read
-    sequences: int = 0
-
-    def plus(self, start: int, rows: int, outputs: int, sequences: int = 1) -> "Shape":
-        """With `rows` more from position `start`, of a new sequence or of one already counted."""
-        return Shape(
-            self.rows + rows,
-            self.outputs + outputs,
-            self.pairs + rows * start + rows * (rows + 1) // 2,
-            self.context + sequences * start + rows,
-            self.sequences + sequences,
-        )
-
-    @classmethod
-    def of_decodes(cls, sequences: Iterable[Sequence]) -> "Shape":
-        lengths = [len(sequence.tokens) for sequence in sequences]
-        return cls(len(lengths), len(lengths), sum(lengths), sum(lengths), len(lengths))
+from chairlift.scheduling.shape import Shape, Structure
 
 
 class Costs(NamedTuple):
     """Seconds for each unit of work."""
 
-    weights: float  # reading the layers' weights once
-    row: float  # multiplying one row by them
-    head: float  # reading the output head once
-    output: float  # multiplying one row by it, and sampling
-    pair: float  # one query attending to one position
-    context: float  # reading one position's KV
-    sequence: float  # bookkeeping for one sequence
+    weights: PositiveFloat  # reading the weights that all rows share, once
+    row: PositiveFloat  # multiplying one row by them
+    head: PositiveFloat  # reading the output head once
+    output: PositiveFloat  # multiplying one row by it, and sampling
+    pair: PositiveFloat  # one query attending to one position
+    context: PositiveFloat  # reading one position's KV
+    sequence: PositiveFloat  # bookkeeping for one sequence
+    experts: NonNegativeFloat = 0.0  # reading all the experts once
+    routed: NonNegativeFloat = 0.0  # multiplying one row by its own
 
     def predict(self, shape: Shape) -> float:
         return (
@@ -52,6 +32,7 @@ class Costs(NamedTuple):
             + self.pair * shape.pairs
             + self.context * shape.context
             + self.sequence * shape.sequences
+            + _overlapped(self.experts * shape.touched, self.routed * shape.rows)
         )
 
     def parts(self, shape: Shape) -> list[float]:
@@ -62,7 +43,11 @@ class Costs(NamedTuple):
             self.pair * shape.pairs,
             self.context * shape.context,
             self.sequence * shape.sequences,
+            *_split(self.experts * shape.touched, self.routed * shape.rows),
         ]
+
+    def scaled(self, logarithms: NDArray[np.float64]) -> "Costs":
+        return Costs(*(np.exp(logarithms) * self).tolist())
 
 
 def _overlapped(reading: float, computing: float) -> float:
@@ -78,30 +63,36 @@ def _split(reading: float, computing: float) -> tuple[float, float]:
 # Variances of logarithms, so 0.05**2 stands for about 5%.
 _NOISE = 0.04**2  # of one step's time
 _DRIFT = 0.002**2  # of each cost, in one step
-_SWAY = 0.025**2  # of the whole machine's speed, in one step
+_SPEED_DRIFT = 0.025**2  # of the whole machine's speed, in one step
 _RECOVERY = 0.98  # the part of a slowdown that is expected to last into the next step
 _OUTLIER = 2.5  # standard deviations beyond which a surprise counts no more
+_SPREAD_RATE = 0.2
 
 
 class CostModel:
     """A Kalman filter over the logarithms of the costs, and of a slowdown common to them all.
 
-    A surprise is blamed on each cost by its share of the step and by how little is known of it.
+    A surprise is divided among the costs by their shares of the step and how little is known.
     The slowdown moves quickly, so a busy neighbour is followed without unlearning the costs.
     """
 
-    def __init__(self, costs: Costs, doubt: float = 0.7) -> None:
-        self.costs = costs
+    def __init__(self, costs: Costs, structure: Structure, prior_std: float = 0.7) -> None:
+        self.costs = self._prior = costs
+        self.empty = Shape(structure)  # the step from which all others are built
         self.slowdown = 1.0
         self.move = 1e-3  # seconds to write or read one block of the scratch file
         self.errors: deque[float] = deque(maxlen=1024)  # log(actual / predicted)
-        self._state = np.log([*costs, 1.0])
-        self._covariance = np.diag([doubt**2] * len(costs) + [_SWAY])
-        self._wander = np.diag([_DRIFT] * len(costs) + [_SWAY])
-        self._fade = np.array([1.0] * len(costs) + [_RECOVERY])
+        self._state = np.zeros(len(costs) + 1)  # relative to the prior, so that a cost of 0 stays 0
+        self._covariance = np.diag([prior_std**2] * len(costs) + [_SPEED_DRIFT])
+        self._process_noise = np.diag([_DRIFT] * len(costs) + [_SPEED_DRIFT])
+        self._decay = np.array([1.0] * len(costs) + [_RECOVERY])
 
     def predict(self, shape: Shape) -> float:
         return self.slowdown * self.costs.predict(shape)
+
+    @property
+    def lone_decode(self) -> Shape:
+        return self.empty.plus(0, 1, 1)
 
     @property
     def error(self) -> float:
@@ -114,16 +105,21 @@ class CostModel:
         surprise = math.log(max(seconds, 1e-9) / (self.slowdown * sum(parts)))
         self.errors.append(surprise)
         shares = np.array([*parts, sum(parts)]) / sum(parts)
-        blame = self._covariance @ shares
-        variance = float(shares @ blame) + _NOISE
+        cross_covariance = self._covariance @ shares
+        variance = float(shares @ cross_covariance) + _NOISE
         bound = _OUTLIER * math.sqrt(variance)
-        self._state += blame * (min(max(surprise, -bound), bound) / variance)
-        self._state *= self._fade
-        self._covariance -= np.outer(blame, blame / variance)
-        self._covariance *= np.outer(self._fade, self._fade)
-        self._covariance += self._wander
-        *costs, self.slowdown = np.exp(self._state).tolist()
-        self.costs = Costs(*costs)
+        self._state += cross_covariance * (min(max(surprise, -bound), bound) / variance)
+        self._state *= self._decay
+        self._covariance -= np.outer(cross_covariance, cross_covariance / variance)
+        self._covariance *= np.outer(self._decay, self._decay)
+        self._covariance += self._process_noise
+        self.costs, self.slowdown = self._prior.scaled(self._state[:-1]), math.exp(self._state[-1])
+
+    def observe_routing(self, rows: int, touched: float) -> None:
+        """Real rows favour the same experts, by as much as the model and the traffic make them."""
+        structure = self.empty.structure
+        spread = structure.spread + _SPREAD_RATE * (touched - structure.touched(rows))
+        self.empty = Shape(structure._replace(spread=min(max(spread, 0.1), 1.0)))
 
     def observe_moves(self, blocks: int, seconds: float) -> None:
         self.move += (seconds / blocks - self.move) * blocks / (blocks + 16)
@@ -136,18 +132,18 @@ def fit(guess: Costs, steps: list[tuple[Shape, float]]) -> Costs:
     """
     seconds = np.array([taken for _, taken in steps])
     pull = 0.1 * np.eye(len(guess))  # keeps a cost that the run says little of near the guess
-    start = state = np.log(guess)
+    state = np.zeros(len(guess))
     for _ in range(40):
-        costs = Costs(*np.exp(state).tolist())
+        costs = guess.scaled(state)
         parts = np.array([costs.parts(shape) for shape, _ in steps])
         total = parts.sum(1)
         errors = np.log(seconds / total)
         length = np.sqrt(total / total.mean())  # long steps are most of a run's time
         weights = np.sqrt(length / np.maximum(abs(errors) / _NOISE**0.5, 1))
         matrix = np.vstack([parts * (weights / total)[:, None], pull])
-        wanted = np.concatenate([weights * errors, pull @ (start - state)])
+        wanted = np.concatenate([weights * errors, -pull @ state])
         state = state + np.clip(np.linalg.lstsq(matrix, wanted, rcond=None)[0], -1, 1)
-    return Costs(*np.exp(state).tolist())
+    return guess.scaled(state)
 
 
 class KnownCosts(CostModel):

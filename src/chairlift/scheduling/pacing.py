@@ -3,11 +3,11 @@
 import math
 from bisect import bisect_right
 
-from chairlift.scheduling.cost import CostModel, Shape
+from chairlift.scheduling.cost import CostModel
 from chairlift.scheduling.sequence import Sequence
+from chairlift.scheduling.shape import Shape
 
 THROUGHPUT_BUDGET = 256  # larger steps are no faster on a CPU, and newcomers wait longer
-LONE_DECODE = Shape().plus(0, 1, 1)
 
 _AIM = 0.93  # of the target, which leaves room for the prediction's error
 _STALL = 0.35  # of the target: this late, the machine has paused, and no smaller step would help
@@ -32,7 +32,7 @@ class Pacer:
 
     @property
     def attainable(self) -> bool:
-        return not self.max_gap or self.cost.costs.predict(LONE_DECODE) <= self.max_gap
+        return not self.max_gap or self.cost.costs.predict(self.cost.lone_decode) <= self.max_gap
 
     @property
     def allowance(self) -> float:
@@ -40,13 +40,13 @@ class Pacer:
         if not self.max_gap:
             return math.inf
         aim = min(_AIM, 1 / (1 + self._overrun))  # lower on a machine whose speed jumps
-        return max(aim * self.max_gap, _FLOOR * self.cost.predict(LONE_DECODE))
+        return max(aim * self.max_gap, _FLOOR * self.cost.predict(self.cost.lone_decode))
 
-    def can_carry(self, sequences: list[Sequence]) -> bool:
-        """Whether all of these could decode together within the target."""
-        if not self.max_gap or len(sequences) == 1:
+    def can_carry(self, decodes: Shape) -> bool:
+        """Whether so many could decode together within the target."""
+        if not self.max_gap or decodes.sequences == 1:
             return True
-        return self.cost.predict(Shape.of_decodes(sequences)) <= _DECODE_SHARE * self.allowance
+        return self.cost.predict(decodes) <= _DECODE_SHARE * self.allowance
 
     def prefill_rows(self, step: Shape, decodes: int, sequence: Sequence) -> int:
         """How many of a sequence's pending tokens can join a step that has these decodes."""
@@ -64,4 +64,4 @@ class Pacer:
 
 def streaming_gap(cost: CostModel) -> float:
     """A server's target in seconds when none is given: quicker than reading, yet cheap to hold."""
-    return max(0.1, 5 * cost.predict(LONE_DECODE))
+    return max(0.1, 5 * cost.predict(cost.lone_decode))

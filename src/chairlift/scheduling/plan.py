@@ -1,27 +1,23 @@
-"""The boundary between the scheduler and a backend: a plan goes in, and an outcome comes back."""
+"""The scheduler's side of a step: which sequence each part of the batch belongs to."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from chairlift.scheduling.cost import Shape
+from chairlift.cache.interface import Cache
+from chairlift.scheduling.batch import Batch, Move, Opening, Pick
 from chairlift.scheduling.sequence import Sequence
-
-# A token, its logprob, and the likeliest alternatives with theirs.
-Pick = tuple[int, float, list[tuple[int, float]]]
+from chairlift.scheduling.shape import Shape
 
 
 class Chunk(NamedTuple):
-    """A run of one sequence's tokens. Its last rows score `targets`, then sample `samples` times.
-
-    A decode is one known token, followed by any guesses at the ones after it.
-    """
+    """A decode is one known token, followed by any guesses at the ones after it."""
 
     sequence: Sequence
     slot: int | None
     start: int
     tokens: list[int]
-    targets: list[int]
-    samples: int
+    scored: int
+    sampled: int
     decode: bool
 
     @property
@@ -29,30 +25,13 @@ class Chunk(NamedTuple):
         return self.tokens[1:] if self.decode else []
 
 
-class Move(NamedTuple):
-    """Blocks to copy to or from these places in the scratch file."""
-
-    sequence: Sequence
-    blocks: list[int]
-    places: list[int]
-
-
-class Plan(NamedTuple):
-    """One step: swaps out, then swaps in, then the chunks as one batch, decodes first."""
-
-    chunks: list[Chunk]
+@dataclass(slots=True)
+class Plan:
     shape: Shape
-    swap_out: list[Move]
-    swap_in: list[Move]
-    preempted: list[tuple[Sequence, int | None]]  # with the slots that they left
-
-
-@dataclass
-class Outcome:
-    picks: list[list[Pick]]  # for each chunk, one for each row with output
-    seconds: float  # apart from the moves
-    move_seconds: float = 0.0
-    failed_moves: list[Move] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)  # decodes first
+    swap_out: dict[Sequence, Move] = field(default_factory=dict)
+    swap_in: dict[Sequence, Move] = field(default_factory=dict)
+    preempted: dict[Sequence, int | None] = field(default_factory=dict)  # with the slots they left
 
 
 class Progress(NamedTuple):
@@ -61,3 +40,24 @@ class Progress(NamedTuple):
     sequence: Sequence
     scored: list[Pick]
     sampled: list[Pick]
+
+
+def flatten(plan: Plan, cache: Cache, spare_slot: int) -> Batch:
+    """A prompt that is run ahead of a free slot takes the spare one."""
+    batch = Batch(plan.shape, swap_out=[*plan.swap_out.values()], swap_in=[*plan.swap_in.values()])
+    outputs = 0
+    for sequence, own_slot, start, tokens, scored, sampled, _ in plan.chunks:
+        slot = spare_slot if own_slot is None else own_slot
+        changed = cache.edits(sequence.keys)
+        if sequence.opened_in != slot:
+            sequence.opened_in, changed = slot, range(changed.stop)
+            state = (sequence.params, sequence.seed, sequence.tokens[:], sequence.prompt_length)
+            batch.openings.append(Opening(slot, *state))
+        for index in changed:
+            batch.edits += slot, index, cache.table(sequence.keys)[index]
+        batch.add(slot, start, tokens, scored, sampled)
+        if sampled and sequence.guide:
+            masks = sequence.guide.masks(sequence.tokens, tokens[len(tokens) - sampled + 1 :])
+            batch.masks += [item for item in enumerate(masks, outputs + scored) if item[1]]
+        outputs += scored + sampled
+    return batch

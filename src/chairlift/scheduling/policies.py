@@ -1,6 +1,8 @@
-"""When a request may board, and who moves in the next step."""
+"""When a request may start, and who moves in the next step."""
 
 from chairlift.scheduling.sequence import Sequence
+
+SHORT_PROMPT = 256  # lengths count in these units, so that short prompts keep their order
 
 Turn = tuple[list[Sequence], list[Sequence]]  # those that decode, and those that prefill
 
@@ -10,6 +12,10 @@ class Continuous:
 
     displaces = True  # whether an urgent request may take a less urgent one's place
 
+    def delay(self, uncached: int) -> int:
+        """A long prompt lets later ones by, until twice its length has been computed."""
+        return 2 * (uncached - uncached % SHORT_PROMPT)
+
     def admits(self, running: list[Sequence], slots: int, newcomers: int) -> bool:
         return len(running) < slots
 
@@ -17,10 +23,17 @@ class Continuous:
         return decoding, prefilling
 
 
-class Static(Continuous):
-    """Starts a group together, and admits nobody until the last of them has ended."""
+class InOrder(Continuous):
+    """Takes prompts in the order given, and lets each run to its end."""
 
     displaces = False
+
+    def delay(self, uncached: int) -> int:
+        return 0
+
+
+class Static(InOrder):
+    """Starts a group together, and admits nobody until the last of them has ended."""
 
     def admits(self, running: list[Sequence], slots: int, newcomers: int) -> bool:
         return newcomers == len(running) < slots
@@ -29,13 +42,11 @@ class Static(Continuous):
         return ([], prefilling) if prefilling else (decoding, [])
 
 
-class Interleaved(Continuous):
+class Interleaved(InOrder):
     """The textbook loop: a chunk of one prompt, then a token for every slot, in separate steps.
 
     That one prompt needs no slot until it is ready to decode.
     """
-
-    displaces = False
 
     def __init__(self) -> None:
         self._just_prefilled = False

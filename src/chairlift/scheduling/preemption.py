@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
+from chairlift.cache.interface import Cache
+from chairlift.cache.pool import BlockPool, blocks_for
 from chairlift.config import BLOCK
-from chairlift.kv.pool import BlockPool
-from chairlift.kv.table import blocks_for
-from chairlift.scheduling.cost import CostModel, Shape
-from chairlift.scheduling.plan import Move
+from chairlift.scheduling.batch import Move
+from chairlift.scheduling.cost import CostModel
 from chairlift.scheduling.sequence import Sequence
 
 
@@ -18,34 +18,34 @@ class _Parked(NamedTuple):
 
 
 class Preemptor:
-    def __init__(self, method: str, pool: BlockPool, scratch: BlockPool, cost: CostModel) -> None:
+    def __init__(self, method: str, cache: Cache, scratch: BlockPool, cost: CostModel) -> None:
         self._method = method
-        self._pool = pool
+        self._cache = cache
         self._scratch = scratch
         self._cost = cost
         self._parked: dict[Sequence, _Parked] = {}
         self._lost = 1.0  # the share of parked KV that has left the prefix cache by its return
 
-    def victim(self, candidates: list[Sequence]) -> Sequence:
-        """Among the least urgent, whoever frees a block most cheaply; then the latest."""
+    def victims(self, candidates: list[Sequence]) -> list[Sequence]:
+        """To be popped: the least urgent, then whoever frees a block most cheaply, the latest."""
 
         def merit(sequence: Sequence) -> tuple[object, ...]:
-            freed = len(sequence.table.blocks) - self._shared(sequence)
+            freed = len(self._cache.table(sequence.keys)) - self._shared(sequence)
             price = min(self._prices(sequence)) / freed if freed else math.inf
             return sequence.params.priority, -round(price, 6), sequence.rank
 
-        return max(candidates, key=merit)
+        return sorted(candidates, key=merit)
 
     def park(self, sequence: Sequence) -> Move | None:
         """Takes a sequence's blocks away, and says which of them to save first."""
         first = self._shared(sequence)
         recompute, swap = self._prices(sequence)
-        blocks = sequence.table.blocks[first : blocks_for(sequence.computed)]
+        blocks = self._cache.table(sequence.keys)[first : blocks_for(sequence.computed)]
         places = [self._scratch.allocate() for _ in blocks] if swap < recompute else []
         self._parked[sequence] = _Parked(first, sequence.computed, places)
-        sequence.table.release()
+        self._cache.release(sequence.keys)
         sequence.computed = 0
-        return Move(sequence, blocks, places) if places else None
+        return Move(blocks, places) if places else None
 
     def resume(self, sequence: Sequence) -> Move | None:
         """Says what to read back, for a sequence that has again taken what the cache had."""
@@ -59,7 +59,7 @@ class Preemptor:
         if not places:
             self.forget(sequence)
             return None
-        return Move(sequence, sequence.table.blocks[kept : kept + len(places)], places)
+        return Move(self._cache.table(sequence.keys)[kept : kept + len(places)], places)
 
     def restored(self, sequence: Sequence) -> None:
         if sequence in self._parked:
@@ -71,18 +71,14 @@ class Preemptor:
             self._scratch.release(parked.places)
 
     def _shared(self, sequence: Sequence) -> int:
-        """Its leading blocks that someone else holds too."""
-        full = sequence.table.blocks[: sequence.computed // BLOCK]
-        alone = (index for index, block in enumerate(full) if self._pool.holders(block) == 1)
-        return next(alone, len(full))
+        return self._cache.shared(sequence.keys, sequence.computed) // BLOCK
 
     def _prices(self, sequence: Sequence) -> tuple[float, float]:
         """Expected seconds to recompute its KV, and to swap it; infinite where ruled out."""
         start = self._shared(sequence) * BLOCK
         blocks = blocks_for(sequence.computed - start)
-        work = Shape().plus(start, sequence.computed - start, 0)
-        costs = self._cost.costs
-        recompute = self._lost * (costs.row * work.rows + costs.pair * work.pairs)
+        work, costs = self._cost.empty.plus(start, sequence.computed - start, 0), self._cost.costs
+        recompute = self._lost * ((costs.row + costs.routed) * work.rows + costs.pair * work.pairs)
         swap = self._cost.move * blocks * (1 + self._lost)
         if self._method == "recompute" or blocks > self._scratch.available:
             return recompute, math.inf

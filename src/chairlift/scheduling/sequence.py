@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from chairlift.kv.table import BlockTable
+from chairlift.cache.keys import Keys
 from chairlift.request import SamplingParams
 from chairlift.scheduling.lookup import Lookup
 
@@ -40,14 +40,17 @@ class Sequence:
     preemptions: int = 0
     reached: int = 0  # the most that it had computed when preempted
     rank: tuple[int, int, int] = (0, 0, 0)  # lowest goes first
+    running: bool = False
     slot: int | None = None
+    opened_in: int | None = None  # the backend's slot that holds its state
     admitted_at: float | None = None
     finish_reason: str | None = None
-    table: BlockTable = field(init=False)
+    keys: Keys = field(init=False)
     lookup: Lookup | None = None
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        self.keys = Keys(self.tokens)
         if self.params.prompt_logprobs is not None:
             self.unscored = self.prompt_length - 1
 

@@ -4,10 +4,11 @@ import heapq
 from collections.abc import Iterator
 from itertools import islice
 
-from chairlift.scheduling.cost import Shape
+from chairlift.cache.interface import Cache
 from chairlift.scheduling.lookup import Lookup
 from chairlift.scheduling.pacing import Pacer
 from chairlift.scheduling.sequence import Sequence
+from chairlift.scheduling.shape import Shape
 
 MAX_DRAFT = 16
 _CAUTION = 1.15  # a guess has to pay this much more than it costs, since its chance is an estimate
@@ -15,22 +16,25 @@ _FORCED = 0.95  # the model may still spell a grammar's fixed text with other to
 
 
 def choose_drafts(
-    decoding: list[Sequence], step: Shape, pacer: Pacer, spare_blocks: int
+    decoding: list[Sequence], step: Shape, pacer: Pacer, cache: Cache
 ) -> dict[Sequence, list[int]]:
     """Takes the likeliest guesses first. A full step has no cheap rows, so it takes none."""
     drafts: dict[Sequence, list[int]] = {}
     expected, seconds = float(len(decoding)), pacer.cost.predict(step)
-    one_more = pacer.cost.predict(step.plus(step.context // step.sequences, 1, 1, sequences=0))
+    one_more = pacer.cost.predict(step.plus(int(step.context) // step.sequences, 1, 1, sequences=0))
     if _CAUTION * (one_more - seconds) * expected > _FORCED * seconds:
         return drafts
+    spare = cache.available
     offers = heapq.merge(*map(_offers, decoding), key=lambda offer: -offer[0])
     for chance, sequence, token in offers:
         position = len(sequence.tokens) + len(drafts.get(sequence, ()))
         larger = step.plus(position, 1, 1, sequences=0)
         longer = pacer.cost.predict(larger)
-        spare_blocks -= sequence.table.shortfall(position + 1) - sequence.table.shortfall(position)
+        spare -= cache.shortfall(sequence.keys, position + 1) - cache.shortfall(
+            sequence.keys, position
+        )
         pays = chance * seconds > _CAUTION * (longer - seconds) * expected
-        if not pays or longer > pacer.allowance or spare_blocks < 0:
+        if not pays or longer > pacer.allowance or spare < 0:
             break
         drafts.setdefault(sequence, []).append(token)
         step, seconds, expected = larger, longer, expected + chance

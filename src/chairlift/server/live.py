@@ -4,9 +4,8 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
 
-from chairlift.engine.engine import clock
 from chairlift.engine.record import step_entry
-from chairlift.engine.stepper import Step
+from chairlift.engine.stepper import Step, clock
 from chairlift.files.json import to_json
 from chairlift.server.service import Service
 

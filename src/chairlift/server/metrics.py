@@ -102,7 +102,7 @@ class Metrics:
             yield self._sample(GaugeMetricFamily, name, getattr(stats, field))
         for name, field in _COUNTERS.items():
             yield self._sample(CounterMetricFamily, name, getattr(stats, field))
-        pool = {"block_size": str(BLOCK), "num_gpu_blocks": str(scheduler.pool.size)}
+        pool = {"block_size": str(BLOCK), "num_gpu_blocks": str(stats.kv_cache_tokens // BLOCK)}
         yield self._sample(GaugeMetricFamily, "vllm:cache_config_info", 1, **pool)
         hit_rate = stats.cached_tokens / (stats.prompt_tokens or 1)
         yield self._sample(GaugeMetricFamily, "vllm:gpu_prefix_cache_hit_rate", hit_rate)
@@ -123,7 +123,7 @@ class Metrics:
 
     def _observe_step(self, step: Step) -> None:
         self._histograms["iteration_tokens_total"].observe(step.plan.shape.rows)
-        gap = self._engine.pulse.gap or step.end - step.start
+        gap = self._engine.meter.gap or step.end - step.start
         for chunk in step.plan.chunks:
             if chunk.decode:
                 self._histograms["inter_token_latency_seconds"].observe(gap)

@@ -6,7 +6,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from chairlift.engine.async_llm import AsyncSession
-from chairlift.engine.engine import clock
+from chairlift.engine.stepper import clock
 from chairlift.errors import ChairliftError
 from chairlift.files.json import to_json
 from chairlift.protocol.errors import ApiError

@@ -6,7 +6,8 @@ from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from chairlift.config import EngineOptions
-from chairlift.engine.engine import Engine, clock
+from chairlift.engine.engine import Engine
+from chairlift.engine.stepper import clock
 from chairlift.errors import RequestError
 from chairlift.models.model import load_model
 from chairlift.protocol.api import Api

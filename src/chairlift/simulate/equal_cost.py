@@ -7,13 +7,15 @@ from numbers import Integral
 from typing import Any
 
 from chairlift.backends.simulated import SimulatedBackend
-from chairlift.config import EngineOptions
+from chairlift.cache.pool import blocks_for
+from chairlift.config import BLOCK, EngineOptions
+from chairlift.engine.sizing import Size
 from chairlift.engine.stepper import Stepper
 from chairlift.errors import OptionError, brief
-from chairlift.kv.table import blocks_for
 from chairlift.scheduling.cost import Costs, KnownCosts
 from chairlift.scheduling.scheduler import Scheduler
 from chairlift.scheduling.sequence import Sequence
+from chairlift.scheduling.shape import Structure
 
 MAX_TOKENS = 1_000_000
 
@@ -21,11 +23,11 @@ MAX_TOKENS = 1_000_000
 @dataclass(frozen=True)
 class Schedule:
     slots: int
-    seats: list[tuple[int, range]]  # for each request its slot, and its iterations from 0
+    placements: list[tuple[int, range]]  # for each request its slot, and its iterations from 0
 
     def figures(self) -> dict[str, Any]:
-        finish = [iterations.stop for _, iterations in self.seats]
-        active = sum(len(iterations) for _, iterations in self.seats)
+        finish = [iterations.stop for _, iterations in self.placements]
+        active = sum(len(iterations) for _, iterations in self.placements)
         capacity = max(finish, default=0) * self.slots
         return {
             "iterations": max(finish, default=0),
@@ -50,12 +52,13 @@ def schedule(
         policy=policy, slots=slots, prefill_budget=65536, prefix_cache=False, speculate="off"
     )
     blocks = options.slots * (blocks_for(max(lengths, default=0)) + 1)
-    scheduler = Scheduler(options, blocks, KnownCosts(Costs(*[1.0] * len(Costs._fields))))
+    cost = KnownCosts(Costs(*[1.0] * len(Costs._fields)), Structure())
+    scheduler = Scheduler(options, Size(blocks, blocks * BLOCK).cache(options), cost)
     backend = SimulatedBackend(lambda shape: 1.0)
     stepper = Stepper(scheduler, backend, backend.clock)
 
     coming = deque(sorted(range(len(lengths)), key=arrivals.__getitem__))
-    seats, now = [(0, range(0))] * len(lengths), 0
+    placements, now = [(0, range(0))] * len(lengths), 0
     while coming or scheduler.busy:
         now = now if scheduler.busy else max(now, arrivals[coming[0]])
         while coming and arrivals[coming[0]] <= now:
@@ -64,9 +67,9 @@ def schedule(
         for chunk in stepper.step().plan.chunks:
             if not chunk.decode:
                 index = chunk.sequence.request_id
-                seats[index] = (chunk.slot or 0, range(now, now + lengths[index]))
+                placements[index] = (chunk.slot or 0, range(now, now + lengths[index]))
         now += 1
-    return Schedule(options.slots, seats)
+    return Schedule(options.slots, placements)
 
 
 def simulate_static(lengths: Iterable[int], slots: int) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from chairlift.config import EngineOptions
 from chairlift.engine.profile import Profile
 from chairlift.engine.record import Recorder
 from chairlift.engine.sizing import choose_size
-from chairlift.engine.stats import Pulse
+from chairlift.engine.stats import StepMeter
 from chairlift.engine.stepper import Stepper
 from chairlift.request import SamplingParams
 from chairlift.scheduling.cost import KnownCosts
@@ -26,12 +26,13 @@ def simulate(
 ) -> dict[str, Any]:
     """There is no text to guess from, so nothing is speculated."""
     size = choose_size(options, profile.context, profile.block_bytes, profile.spare_memory)
-    cost = KnownCosts(profile.costs)
+    cost = KnownCosts(profile.costs, profile.structure)
     cost.move = profile.move
-    scheduler = Scheduler(replace(options, speculate="off"), size.blocks, cost, size.scratch_blocks)
+    options = replace(options, speculate="off")
+    scheduler = Scheduler(options, size.cache(options), cost, size.scratch_blocks)
     backend = SimulatedBackend(profile.costs.predict, profile.move)
     stepper = Stepper(scheduler, backend, backend.clock)
-    stepper.observers.append(pulse := Pulse(scheduler))
+    stepper.observers.append(meter := StepMeter(scheduler))
     traffic = Traffic(workload)
 
     with ExitStack() as cleanup:
@@ -49,7 +50,7 @@ def simulate(
                 traffic.heard(sequence.request_id, backend.now, len(sampled))
                 if sequence.finish_reason:
                     traffic.ended(sequence.request_id)
-    used = pulse.slot_steps / (scheduler.counters.steps * options.slots or 1)
+    used = meter.slot_utilization
     return traffic.figures(targets) | engine_figures(scheduler.counters, profile.block_bytes, used)
 
 

@@ -1,5 +1,6 @@
 """A step as one native call, without the GIL."""
 
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -7,49 +8,82 @@ from numpy.typing import NDArray
 
 import chairlift._native as native
 from chairlift import machine
-from chairlift.backends.base import Footprint, ModelBackend
-from chairlift.backends.native.decoder import cache_shape, record
-from chairlift.backends.native.packing import layer_stacks, table_stack
-from chairlift.backends.noise import uniforms
+from chairlift.backends.base import Footprint
+from chairlift.backends.native.fusion import fuse
+from chairlift.backends.native.lowering import Lowering, quantises_kv
+from chairlift.backends.native.packing import stacks_of
+from chairlift.backends.swap import HostBackend
 from chairlift.config import EngineOptions
 from chairlift.errors import OptionError
-from chairlift.models.model import Model
-from chairlift.scheduling.plan import Chunk, Pick
+from chairlift.graph.graph import Graph
+from chairlift.graph.ops import Attention, Embed, Experts, Linear, Logits, Op, Route
+from chairlift.graph.work import count_weights
+from chairlift.scheduling.batch import Batch, Opening, Pick
 
 
-class NativeBackend(ModelBackend):
+class NativeBackend(HostBackend):
     @staticmethod
-    def footprint(model: Model, options: EngineOptions) -> Footprint:
+    def footprint(graph: Graph, options: EngineOptions) -> Footprint:
         supported = native.supported_isas()
         if options.isa not in ("auto", *supported):
             raise OptionError(f"this processor cannot run {options.isa}: use {supported[0]}")
-        weights, precision = model.weights, options.weights
+        precision, calls = options.weights, fuse(graph)
         if precision == "auto":  # float16 is held exactly only by float32
-            precision = "bf16" if weights.layers[0].down.weight.dtype == "BF16" else "float32"
-        depth = range(len(weights.layers))
-        layers = sum(s.bytes for index in depth for s in layer_stacks(weights, index, precision))
-        head = table_stack(weights.head, precision).bytes
+            stored = mode(op.weight.dtype for op in graph.each(Linear))
+            precision = "bf16" if stored == "BF16" else "float32"
+
+        def packed(*kinds: type[Op]) -> int:
+            own = [call for call in calls if isinstance(call.core, kinds)]
+            return sum(s.bytes for s in {s for call in own for s in stacks_of(call, precision)})
+
+        total = packed(Op) + 4 * count_weights(graph.each(Route))
         return Footprint(
             weights=precision,
             isa=supported[0] if options.isa == "auto" else options.isa,
             threads=options.threads or machine.usable_cores(),
-            weight_bytes=layers + head * (1 if weights.head is weights.embedding else 2),
-            head_bytes=head,
-            layer_bytes=layers,
-            block_bytes=cache_shape(model.spec, precision).block_bytes,
+            weight_bytes=total,
+            head_bytes=packed(Logits),
+            layer_bytes=total - packed(Embed, Experts, Logits),
+            expert_bytes=packed(Experts),
+            block_bytes=sum(
+                op.k.width
+                // op.head_dim
+                * native.head_block_bytes(op.head_dim, quantises_kv(precision))
+                for op in graph.each(Attention)
+            ),
         )
 
-    def __init__(self, model: Model, footprint: Footprint, blocks: int, max_model_len: int) -> None:
-        super().__init__()
-        self._program = record(model, footprint, blocks, max_model_len)
-        self.memory = self._program.cache.reshape(blocks, -1)
+    def __init__(self, graph: Graph, footprint: Footprint, blocks: int, max_model_len: int) -> None:
+        self._program = Lowering(fuse(graph), footprint, blocks, max_model_len).program
+        self._experts = sum(len(op.gate) for op in graph.each(Experts))
+        super().__init__(self._program.cache.reshape(blocks, -1))
 
-    def run(self, chunks: list[Chunk]) -> list[list[Pick]]:
-        return self._program.step([_segment(chunk) for chunk in chunks])
+    def open(self, opening: Opening) -> None:
+        slot, params, seed, tokens, prompt_length = opening
+        sampling = native.Sampling(
+            params.temperature or 0.0,
+            params.top_p or 1.0,
+            params.min_p or 0.0,
+            params.top_k or 0,
+            params.presence_penalty,
+            params.frequency_penalty,
+            params.repetition_penalty or 1.0,
+            list(params.logit_bias.items()),
+            prompt_length,
+            -1 if params.logprobs is None else params.logprobs,
+            params.prompt_logprobs or 0,
+        )
+        self._program.open(slot, sampling, seed, tokens)
 
-    def logits(self, chunks: list[Chunk]) -> NDArray[np.float32]:
+    def run(self, batch: Batch) -> tuple[list[Pick], float | None]:
+        picks, touched = self._program.step(_native(batch))
+        return picks, touched / self._experts if self._experts else None
+
+    def logits(self, batch: Batch) -> NDArray[np.float32]:
         """The raw logits of every row with output, for measuring quality."""
-        return self._program.logits([_segment(chunk) for chunk in chunks])
+        for opening in batch.openings:
+            self.open(opening)
+        return self._program.raw_logits(_native(batch))
 
     def interrupt(self) -> None:
         self._program.interrupt()
@@ -59,31 +93,7 @@ class NativeBackend(ModelBackend):
         self._program = None
 
 
-def _segment(chunk: Chunk) -> Any:
-    sequence, params = chunk.sequence, chunk.sequence.params
-    repetition = params.repetition_penalty or 1.0
-    sampling = native.Sampling(
-        params.temperature or 0.0,
-        params.top_p or 1.0,
-        params.min_p or 0.0,
-        params.top_k or 0,
-        params.presence_penalty,
-        params.frequency_penalty,
-        repetition,
-        list(params.logit_bias.items()),
-        sequence.prompt_length,
-        -1 if params.logprobs is None else params.logprobs,
-        params.prompt_logprobs or 0,
-    )
-    penalised = params.presence_penalty or params.frequency_penalty or repetition != 1
-    guide = sequence.guide if chunk.samples else None
-    return native.Segment(
-        chunk.tokens,
-        chunk.start,
-        sequence.table.blocks,
-        sampling,
-        chunk.targets,
-        uniforms(chunk),
-        sequence.tokens[: chunk.start] if penalised and chunk.samples else [],
-        guide.masks(sequence.tokens, chunk.draft) if guide else [],
+def _native(b: Batch) -> Any:
+    return native.Batch(
+        b.tokens, b.lengths, b.starts, b.slots, b.scored, b.sampled, b.edits, b.masks
     )

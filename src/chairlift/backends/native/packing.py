@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import chairlift._native as native
-from chairlift.models.tensors import Tensor
-from chairlift.models.weights import Projection, Weights
+from chairlift.backends.native.fusion import Call
+from chairlift.checkpoint.tensor import Tensor
+from chairlift.graph.ops import Embed, Experts, Logits, Precision
 
 _HALF_STRIP = native.STRIP // 2
 _PANEL = 16
@@ -17,30 +18,27 @@ _PANEL = 16
 
 @dataclass(frozen=True)
 class Stack:
-    """Projections of one input, to be multiplied as one matrix.
+    """Tensors that make one matrix. Each group is an expert, or the whole, and starts a strip.
 
-    Gated stacks alternate 32 gates with their 32 values, so that one task can combine them.
+    A gated group alternates 32 gates with their 32 values, so that one task can combine them.
     """
 
-    parts: tuple[Projection, ...]
+    groups: tuple[tuple[Tensor, ...], ...]
     precision: str
     gated: bool = False
 
     @property
+    def group_outputs(self) -> int:
+        outputs = sum(map(len, self.groups[0]))
+        return outputs + -outputs % native.STRIP if self.gated or len(self.groups) > 1 else outputs
+
+    @property
     def shape(self) -> tuple[int, int]:
-        unit = _HALF_STRIP if self.gated else 1
-        outputs = sum(-(-len(part.weight) // unit) * unit for part in self.parts)
-        return outputs, self.parts[0].weight.shape[1]
+        return len(self.groups) * self.group_outputs, self.groups[0][0].shape[1]
 
     @property
     def bytes(self) -> int:
         return native.Matrix.bytes(native.Format[self.precision], *self.shape)
-
-    @property
-    def bias(self) -> list[float]:
-        biases = [part.bias for part in self.parts if part.bias is not None]
-        join = _interleave if self.gated else np.concatenate
-        return join(biases).tolist() if biases else []
 
     def pack(self, device: Any, arena: Any) -> Any:
         matrix = native.Matrix(device, arena, native.Format[self.precision], *self.shape)
@@ -48,38 +46,38 @@ class Stack:
         def fill(dtype: str, rows: NDArray[Any], first: int) -> None:
             matrix.fill(native.Source[dtype], rows.view(np.uint8), first, self.gated)
 
-        tensors = [part.weight for part in self.parts]
-        starts = [0, _HALF_STRIP] if self.gated else [0, *accumulate(map(len, tensors[:-1]))]
-        if any(start % _PANEL for start in starts):  # two parts share a panel
-            fill("F32", np.concatenate([tensor.read() for tensor in tensors]), 0)
-            return matrix
-        for start, tensor in zip(starts, tensors, strict=True):
-            for first, slab in tensor.slabs():
-                fill(slab.dtype, slab.raw(), start + first * (2 if self.gated else 1))
+        for index, tensors in enumerate(self.groups):
+            origin = index * self.group_outputs
+            starts = [0, _HALF_STRIP] if self.gated else [0, *accumulate(map(len, tensors[:-1]))]
+            if any(start % _PANEL for start in starts):  # two parts share a panel
+                fill("F32", np.concatenate([tensor.read() for tensor in tensors]), origin)
+                continue
+            for start, tensor in zip(starts, tensors, strict=True):
+                for first, slab in tensor.slabs():
+                    fill(slab.dtype, slab.raw(), origin + start + first * (2 if self.gated else 1))
         return matrix
 
 
-def table_stack(table: Tensor, precision: str) -> Stack:
-    """Errors in the embedding and the head reach the logits undiluted, so neither is int4."""
-    return Stack((Projection(table, None),), _at_least_int8(precision))
+def stacks_of(call: Call, precision: str) -> list[Stack]:
+    def at_least(floor: Precision) -> str:
+        return floor if precision == "int4" else precision
+
+    match call.core:
+        case Embed(table) | Logits(_, table):  # their errors reach the logits undiluted
+            return [Stack(((table,),), at_least("int8"))]
+        case Experts(gate=gate, up=up, down=down, down_precision=floor):
+            gate_up = Stack(tuple(zip(gate, up, strict=True)), precision, gated=True)
+            return [gate_up, Stack(tuple(zip(down)), at_least(floor))]
+    if not call.parts:
+        return []
+    tensors = tuple(part.weight for part in call.parts)
+    return [Stack((tensors,), at_least(call.parts[0].min_precision), call.activation != "none")]
 
 
-def layer_stacks(weights: Weights, index: int, precision: str) -> tuple[Stack, ...]:
-    """The outer layers' down projections are not int4: 4% more bytes take a third off the KL."""
-    layer, depth = weights.layers[index], len(weights.layers)
-    outer = min(index, depth - 1 - index) < depth // 8
-    return (
-        Stack((layer.query, layer.key, layer.value), precision),
-        Stack((layer.attention_out,), precision),
-        Stack((layer.gate, layer.up), precision, gated=True),
-        Stack((layer.down,), _at_least_int8(precision) if outer else precision),
-    )
-
-
-def _at_least_int8(precision: str) -> str:
-    return "int8" if precision == "int4" else precision
-
-
-def _interleave(pair: list[NDArray[Any]]) -> NDArray[Any]:
-    runs = [np.pad(part, (0, -len(part) % _HALF_STRIP)).reshape(-1, _HALF_STRIP) for part in pair]
-    return np.stack(runs, axis=1).ravel()
+def bias_of(call: Call) -> list[float]:
+    """In the order of its stack's outputs."""
+    biases = [part.bias.read() for part in call.parts if part.bias]
+    if biases and call.activation != "none":
+        runs = [np.pad(b, (0, -len(b) % _HALF_STRIP)).reshape(-1, _HALF_STRIP) for b in biases]
+        return np.stack(runs, axis=1).ravel().tolist()
+    return np.concatenate(biases).tolist() if biases else []

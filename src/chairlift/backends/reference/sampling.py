@@ -4,7 +4,7 @@ import numpy as np
 
 from chairlift.backends.reference.cache import Array
 from chairlift.request import SamplingParams
-from chairlift.scheduling.plan import Pick
+from chairlift.scheduling.batch import Pick
 from chairlift.scheduling.sequence import NO_TOKEN
 
 

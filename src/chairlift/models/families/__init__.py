@@ -1,11 +1,7 @@
-"""Every module here defines one FAMILY."""
+"""Every module here registers one or more families."""
 
 from importlib import import_module
 from pkgutil import iter_modules
 
-from chairlift.models.family import Family
-
-FAMILIES: dict[str, Family] = {
-    family.model_type: family
-    for family in (import_module(f"{__name__}.{m.name}").FAMILY for m in iter_modules(__path__))
-}
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

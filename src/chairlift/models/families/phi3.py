@@ -1,14 +1,22 @@
-from chairlift.models.family import Family, always
+from functools import partial
 
-FAMILY = Family(
-    model_type="phi3",
-    architecture="Phi3ForCausalLM",
-    defaults={
-        "max_position_embeddings": 4096,
-        "original_max_position_embeddings": 4096,
-        "rms_norm_eps": 1e-5,
-    },
-    fixed={"attention_bias": False, "mlp_bias": False},
-    fused=True,
-    slides=always,
-)
+from chairlift.graph.builder import Builder
+from chairlift.graph.ops import Logits
+from chairlift.models.blocks import attention, gated_mlp, pre_norm_decoder
+from chairlift.models.config import Config, Factor, Positions
+from chairlift.models.family import family
+
+
+class Phi3(Config):
+    max_position_embeddings: Positions = 4096
+    original_max_position_embeddings: Positions | None = 4096
+    rms_norm_eps: Factor = 1e-5
+
+    def slides(self, layer: int) -> bool:
+        return True
+
+
+@family("phi3", "Phi3ForCausalLM", Phi3)
+def build(b: Builder, c: Phi3) -> Logits:
+    attend = partial(attention, c=c, fused=True)
+    return pre_norm_decoder(b, c, attend, partial(gated_mlp, c=c, fused=True))

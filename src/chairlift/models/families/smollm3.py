@@ -1,26 +1,28 @@
-from chairlift.models.family import Config, Family
+from chairlift.graph.rope import RopeSpec
+from chairlift.models.config import Config, Count, Factor, Positions, Switch
+from chairlift.models.families import llama
+from chairlift.models.family import family
 
 
-def rotates(config: Config, layer: int) -> bool:
-    if listed := config.get("no_rope_layers"):
-        return bool(listed[layer])  # despite the name, 1 means that the layer has RoPE
-    return (layer + 1) % config["no_rope_layer_interval"] != 0
+class SmolLM3(Config):
+    num_key_value_heads: Count | None = 4
+    max_position_embeddings: Positions = 32768
+    tie_word_embeddings: Switch = True
+    rope_theta: Factor | None = 2e6
+    use_sliding_window: Switch = False
+    no_rope_layers: list[int] | None = None
+    no_rope_layer_interval: Count | None = 4
+
+    def rotates(self, layer: int) -> bool:
+        if self.no_rope_layers:
+            return bool(self.no_rope_layers[layer])  # despite the name, 1 means that it has RoPE
+        return (layer + 1) % (self.no_rope_layer_interval or 4) != 0
+
+    def slides(self, layer: int) -> bool:
+        return bool(self.use_sliding_window) and not self.rotates(layer)
+
+    def rope(self, layer: int) -> RopeSpec | None:
+        return super().rope(layer) if self.rotates(layer) else None
 
 
-def slides(config: Config, layer: int) -> bool:
-    return bool(config.get("use_sliding_window")) and not rotates(config, layer)
-
-
-FAMILY = Family(
-    model_type="smollm3",
-    architecture="SmolLM3ForCausalLM",
-    defaults={
-        "max_position_embeddings": 32768,
-        "no_rope_layer_interval": 4,
-        "num_key_value_heads": 4,
-        "rope_theta": 2e6,
-        "tie_word_embeddings": True,
-    },
-    slides=slides,
-    rotates=rotates,
-)
+family("smollm3", "SmolLM3ForCausalLM", SmolLM3)(llama.build)

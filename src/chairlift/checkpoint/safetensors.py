@@ -1,4 +1,4 @@
-"""Tensors in safetensors files, mapped a few rows at a time so that loading needs little memory.
+"""Lists the tensors in safetensors files.
 
 The format is a JSON header and raw bytes. The safetensors package would copy every slice, and
 needs ml_dtypes for bf16, whose import alone can take longer than packing a small model.
@@ -7,58 +7,13 @@ needs ml_dtypes for bf16, whose import alone can take longer than packing a smal
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from chairlift.checkpoint.folder import weight_files
+from chairlift.checkpoint.tensor import STORED_AS, Tensor
 from chairlift.errors import ModelError
-from chairlift.models.folder import weight_files
 
-SLAB_VALUES = 1 << 22
 MAX_HEADER = 100 * 2**20
-STORED_AS: dict[str, np.dtype[Any]] = {
-    "BF16": np.dtype("<u2"),
-    "F16": np.dtype("<f2"),
-    "F32": np.dtype("<f4"),
-}
-
-
-@dataclass(frozen=True)
-class Tensor:
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int  # in the file
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def part(self, first: int, count: int) -> "Tensor":
-        row_bytes = math.prod(self.shape[1:]) * STORED_AS[self.dtype].itemsize
-        return replace(self, offset=self.offset + first * row_bytes, shape=(count, *self.shape[1:]))
-
-    def raw(self) -> NDArray[Any]:
-        """As it is stored. Its pages are let go with the array."""
-        return np.memmap(self.path, STORED_AS[self.dtype], "r", self.offset, self.shape)
-
-    def read(self) -> NDArray[np.float32]:
-        if self.dtype != "BF16":
-            return np.array(self.raw(), np.float32)
-        widened = np.array(self.raw(), np.uint32)
-        widened <<= 16
-        return widened.view(np.float32)
-
-    def slabs(self) -> Iterator[tuple[int, "Tensor"]]:
-        """Parts of a convenient size, each with its first row, which is a multiple of 64."""
-        step = max(SLAB_VALUES // self.shape[1] // 64, 1) * 64
-        return ((at, self.part(at, min(step, len(self) - at))) for at in range(0, len(self), step))
-
-    def same_as(self, other: "Tensor") -> bool:
-        pairs = zip(self.slabs(), other.slabs(), strict=True)
-        return all(np.array_equal(a.raw(), b.raw()) for (_, a), (_, b) in pairs)
 
 
 def list_tensors(folder: Path) -> dict[str, Tensor]:

@@ -3,6 +3,12 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
+from chairlift.config import BLOCK
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK)
+
 
 class BlockPool:
     def __init__(self, size: int, idle_limit: int = 0) -> None:

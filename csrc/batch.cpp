@@ -1,0 +1,83 @@
+#include "batch.h"
+
+#include <algorithm>
+
+#include "require.h"
+
+namespace chairlift {
+
+void Slots::open(int index, Sampling sampling, uint64_t seed, Ids tokens) {
+  require(index >= 0 && index < 1 << 16, "there are at most 65,536 slots");
+  check_tokens(tokens);
+  for (const auto& [token, bias] : sampling.logit_bias) check_tokens({token});
+  slots_.resize(std::max<size_t>(slots_.size(), index + 1));
+  slots_[index] = {std::move(sampling), seed, std::move(tokens), {}};
+}
+
+std::vector<Row> Slots::lay_out(const Batch& batch) {
+  for (const Ids* each : {&batch.starts, &batch.slots, &batch.scored, &batch.sampled})
+    require(each->size() == batch.lengths.size(), "the chunks' arrays differ in length");
+  require(batch.tokens.size() <= 1 << 20, "a step has at most 1,048,576 rows");
+  check_tokens(batch.tokens);
+  edit_tables(batch.edits);
+
+  std::vector<Row> rows;
+  rows.reserve(batch.tokens.size());
+  int outputs = 0;
+  for (size_t chunk = 0; chunk < batch.lengths.size(); ++chunk) {
+    Slot& slot = at(batch.slots[chunk]);
+    const int length = batch.lengths[chunk], start = batch.starts[chunk];
+    const int scored = batch.scored[chunk], sampled = batch.sampled[chunk];
+    require(length > 0 && size_t(length) <= batch.tokens.size() - rows.size(),
+            "a chunk has no tokens, or more than the batch");
+    require(start >= 0 && size_t(start) <= slot.tokens.size() && start <= kMaxPosition - length,
+            "a chunk starts within its sequence, and ends below position 16,777,216");
+    require(scored >= 0 && sampled >= 0 && scored <= length - sampled, "more outputs than rows");
+    const size_t end = start + length;
+    require(slot.blocks.size() * kBlock >= end, "too few blocks");
+    slot.tokens.resize(std::max(slot.tokens.size(), end));
+    std::copy_n(batch.tokens.begin() + rows.size(), length, slot.tokens.begin() + start);
+    require(!scored || end - sampled < slot.tokens.size(), "a scored row has no next token");
+    for (int index = 0; index < length; ++index) {
+      const int output = index >= length - sampled - scored ? outputs++ : -1;
+      rows.push_back({&slot, start + index, index, length, output, index >= length - sampled, {}});
+    }
+  }
+  require(rows.size() == batch.tokens.size(), "the batch has tokens of no chunk");
+  attach_masks(batch, rows);
+  return rows;
+}
+
+Slot& Slots::at(int index) {
+  require(index >= 0 && size_t(index) < slots_.size(), "no such slot");
+  return slots_[index];
+}
+
+void Slots::check_tokens(const Ids& tokens) const {
+  for (int32_t token : tokens)
+    require(token >= 0 && token < vocabulary_, "a token id is outside the vocabulary");
+}
+
+void Slots::edit_tables(const Ids& edits) {
+  require(edits.size() % 3 == 0, "edits come in triples");
+  for (size_t i = 0; i < edits.size(); i += 3) {
+    Ids& blocks = at(edits[i]).blocks;
+    const size_t index = edits[i + 1];
+    require(index <= blocks.size(), "an edit leaves a hole in a block table");
+    require(edits[i + 2] >= 0 && edits[i + 2] < blocks_, "no such block");
+    blocks.resize(std::max(blocks.size(), index + 1));
+    blocks[index] = edits[i + 2];
+  }
+}
+
+void Slots::attach_masks(const Batch& batch, std::vector<Row>& rows) const {
+  auto row = rows.begin();
+  for (const auto& entry : batch.masks) {
+    row = std::find_if(row, rows.end(), [&](const Row& r) { return r.output == entry.first; });
+    require(row != rows.end() && row->sampled, "masks belong to sampled rows, in order");
+    require(8 * entry.second.size() >= size_t(vocabulary_), "a mask is too short");
+    row->mask = entry.second;
+  }
+}
+
+}  // namespace chairlift

@@ -1,0 +1,67 @@
+// What goes into a step and what comes out: flat arrays, and the state that each slot keeps.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "sampler.h"
+
+namespace chairlift {
+
+using Ids = std::vector<int32_t>;
+
+constexpr int kMaxPosition = 1 << 24;  // where float32 stops counting exactly
+
+// The new tokens of all sequences, one row each, with no padding. A chunk is one sequence's run of
+// rows. Its last rows give output: `scored` of them the logprob of the token that follows, and then
+// `sampled` of them a new token.
+struct Batch {
+  Ids tokens;
+  Ids lengths, starts, slots, scored, sampled;  // for each chunk
+  Ids edits;                                    // to block tables, as triples: slot, index, block
+  std::vector<std::pair<int, std::string>> masks;  // for an output, a bit for each allowed token
+};
+
+struct Outcome {
+  std::vector<Pick> picks;  // for each row with output
+  int experts_touched = 0;  // over all layers
+  bool keep_logits = false;
+  std::vector<float> logits;
+};
+
+struct Slot {
+  Sampling sampling;
+  uint64_t seed = 0;
+  Ids tokens, blocks;
+};
+
+struct Row {
+  const Slot* slot;
+  int position;
+  int index, length;  // within its chunk, and of it
+  int output;         // its place among the picks, or -1
+  bool sampled;
+  std::string_view mask;
+};
+
+// Checks all that a step is given, so that no op has to.
+class Slots {
+ public:
+  Slots(int vocabulary, int blocks) : vocabulary_(vocabulary), blocks_(blocks) {}
+
+  void open(int index, Sampling sampling, uint64_t seed, Ids tokens);
+
+  // Takes in the batch's tokens and edits. The rows point into the batch and the slots.
+  std::vector<Row> lay_out(const Batch& batch);
+
+ private:
+  Slot& at(int index);
+  void check_tokens(const Ids& tokens) const;
+  void edit_tables(const Ids& edits);
+  void attach_masks(const Batch& batch, std::vector<Row>& rows) const;
+
+  int vocabulary_, blocks_;
+  std::vector<Slot> slots_;
+};
+
+}  // namespace chairlift

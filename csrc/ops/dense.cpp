@@ -1,0 +1,59 @@
+// The ops that treat every row alike, and each by itself.
+#include "../require.h"
+#include "operands.h"
+
+namespace chairlift {
+
+Op embed(Workspace& space, Weights table, float scale, int out) {
+  const Buffer& buffer = space.buffer(out);
+  check_matrix(space, table, buffer.width);
+  require(table->outputs == space.vocabulary && table->format != Format::kInt4,
+          "an embedding has a row for each token, and is not int4");
+  return [=, &space, &buffer] {
+    space.each_row(space.rows.size(), [&](int r, int) {
+      const int token = space.rows[r].slot->tokens[space.rows[r].position];
+      float* row = buffer.row(r);
+      space.kernels.unpack(table->format, table->panel(token), token % kPanel, table->inputs, row);
+      for (int i = 0; i < buffer.width; ++i) row[i] *= scale;
+    });
+  };
+}
+
+Op linear(Workspace& space, Input input, Weights matrix, Floats bias, Activation gate,
+          Output output) {
+  const Reader in(space, input);
+  const Writer out(space, output);
+  check_matrix(space, matrix, in.buffer.width);
+  const int width = out.buffer.width;
+  require(matrix->outputs == (gate == Activation::kNone ? width : round_up(2 * width, kStrip)),
+          "the matrix does not fit its output");
+  bias = padded(std::move(bias), matrix->outputs);
+  return [=, &space] {
+    const int rows = space.rows.size();
+    prepare_rows(in, *matrix, 0, rows);
+    multiply(space,
+             {*matrix, matrix->outputs, or_null(bias), gate, out.scale,
+              out.base ? out.base->row(0) : nullptr, out.buffer.row(0), out.buffer.stride},
+             {{0, 0, rows}});
+  };
+}
+
+Op elementwise(Workspace& space, Input input, Activation activation, int factor, Output output) {
+  const Reader in(space, input);
+  const Writer out(space, output);
+  const Buffer* times = factor == -1 ? nullptr : &space.buffer(factor);
+  const int width = in.buffer.width;
+  require(out.buffer.width == width && (!times || times->width == width),
+          "an elementwise op needs buffers of equal width");
+  return [=, &space] {
+    space.each_row(space.rows.size(), [&](int r, int thread) {
+      float* x = space.scratch(thread);
+      if (const float* row = in.row(r, thread); row != x) std::copy_n(row, width, x);
+      if (activation != Activation::kNone) space.kernels.activate(activation, x, width);
+      for (int i = 0; times && i < width; ++i) x[i] *= times->row(r)[i];
+      out.write(r, x);
+    });
+  };
+}
+
+}  // namespace chairlift

@@ -1,0 +1,168 @@
+// Mixtures of experts. Rows are grouped by expert, so that a step reads each expert at most once.
+//
+// Activations are quantised row by row, and a row adds up its experts in ascending order, so the
+// company that it keeps in a group cannot change a bit of its result.
+#include <cstring>
+#include <limits>
+#include <numeric>
+
+#include "../require.h"
+#include "operands.h"
+
+namespace chairlift {
+namespace {
+
+constexpr int kMaxExperts = 1024;
+constexpr int kScoresPerTask = 8;
+constexpr int kMaxPairs = 8192;  // of a row and an expert at one time, which bounds the memory
+
+// Ties go to the lower index. Scores that are NaN still give k distinct experts.
+void choose(const Kernels& kernels, float* scores, int count, int k, bool renormalise, float* out) {
+  int chosen[kMaxExperts], found = 0;
+  for (int expert = 0; expert < count; ++expert) {
+    int place = found;
+    for (; place > 0 && scores[expert] > scores[chosen[place - 1]]; --place)
+      chosen[place] = chosen[place - 1];
+    chosen[place] = expert;
+    found = std::min(found + 1, k);
+  }
+  const int whole = round_up(count, kPanel);
+  std::fill(scores + count, scores + whole, -std::numeric_limits<float>::infinity());
+  float total = kernels.exponentiate(scores, whole, scores[chosen[0]], 1.f, scores);
+  std::sort(chosen, chosen + k);
+  if (renormalise)
+    total = std::accumulate(chosen, chosen + k, 0.f,
+                            [&](float sum, int expert) { return sum + scores[expert]; });
+  for (int i = 0; i < k; ++i) {
+    out[i] = chosen[i];
+    out[k + i] = scores[chosen[i]] / total;
+  }
+}
+
+struct Experts {
+  Workspace& space;
+  Reader in;
+  const Buffer& routes;
+  int count;
+  Weights gate_up;
+  Activation gate;
+  Weights down;
+  Writer out;
+
+  int top_k() const { return routes.width / 2; }
+
+  void operator()() const {
+    const int rows = space.rows.size(), most = std::max(kMaxPairs / top_k(), 1);
+    std::vector<bool> touched(count);
+    for (int first = 0; first < rows; first += most) {
+      std::vector<Group> groups(count);
+      const std::vector<int> places = group(first, std::min(most, rows - first), groups);
+      for (int e = 0; e < count; ++e) touched[e] = touched[e] || groups[e].rows;
+      run(first, places, groups);
+    }
+    space.outcome.experts_touched += std::count(touched.begin(), touched.end(), true);
+  }
+
+  // A counting sort. Returns where each pair of a row and one of its experts goes.
+  std::vector<int> group(int first, int rows, std::vector<Group>& groups) const {
+    std::vector<int> experts, places;
+    for (int r = first; r < first + rows; ++r) {
+      for (int i = 0; i < top_k(); ++i) {
+        const float expert = routes.row(r)[i];
+        require(expert >= 0 && expert < count, "a route names no expert");
+        experts.push_back(expert);
+        places.push_back(groups[experts.back()].rows++);
+      }
+    }
+    for (int e = 1; e < count; ++e)
+      groups[e].first_row = groups[e - 1].first_row + groups[e - 1].rows;
+    for (size_t pair = 0; pair < places.size(); ++pair)
+      places[pair] += groups[experts[pair]].first_row;
+    return places;
+  }
+
+  void run(int first, const std::vector<int>& places, std::vector<Group>& groups) const {
+    const int pairs = places.size(), k = top_k(), inner = down->inputs, width = out.buffer.width;
+    const size_t stride = Buffer(std::max(inner, width)).stride;
+    space.temporary.reserve(pairs * stride * sizeof(float));
+    float* results = reinterpret_cast<float*>(space.temporary.data());
+    const auto multiply_groups = [&](const Matrix& matrix, Activation activation) {
+      const int outputs = matrix.outputs / count;
+      for (int e = 0; e < count; ++e) groups[e].first_output = e * outputs;
+      multiply(space, {matrix, outputs, nullptr, activation, 1, nullptr, results, stride}, groups);
+    };
+
+    size_t bytes = reserve_prepared(space, *gate_up, pairs);
+    const auto prepared = [&](int place) { return space.prepared.data() + place * bytes; };
+    space.each_row(pairs / k, [&](int r, int thread) {
+      char* row = prepared(places[r * k]);
+      space.kernels.prepare(gate_up->format, in.row(first + r, thread), gate_up->inputs, row);
+      for (int i = 1; i < k; ++i) std::memcpy(prepared(places[r * k + i]), row, bytes);
+    });
+    multiply_groups(*gate_up, gate);
+
+    bytes = reserve_prepared(space, *down, pairs);
+    space.each_row(pairs, [&](int place, int) {
+      float* row = results + place * stride;
+      std::fill(row + inner, row + round_up(inner, kStrip), 0.f);
+      space.kernels.prepare(down->format, row, inner, prepared(place));
+    });
+    multiply_groups(*down, Activation::kNone);
+
+    space.each_row(pairs / k, [&](int r, int thread) {
+      float* sum = space.scratch(thread);
+      std::fill_n(sum, width, 0.f);
+      for (int i = 0; i < k; ++i) {
+        const float* result = results + places[r * k + i] * stride;
+        const float weight = routes.row(first + r)[k + i];
+        for (int column = 0; column < width; ++column) sum[column] += result[column] * weight;
+      }
+      out.write(first + r, sum);
+    });
+  }
+};
+
+}  // namespace
+
+Op route(Workspace& space, Input input, Floats router, bool renormalise, int out) {
+  const Reader in(space, input);
+  const Buffer& routes = space.buffer(out);
+  const size_t width = in.buffer.width, whole = round_up(width, kStrip);
+  require(router.size() % width == 0 && router.size() / width <= kMaxExperts,
+          "a router has a row for each expert, 1,024 at most");
+  const int count = router.size() / width, k = routes.width / 2;
+  require(routes.width == 2 * k && k <= count, "a route holds k of the experts, and k weights");
+  const auto weights = std::make_shared<Floats>(count * whole);
+  for (int e = 0; e < count; ++e) std::copy_n(&router[e * width], width, &(*weights)[e * whole]);
+  return [=, &space, &routes] {
+    const int rows = space.rows.size(), bands = ceil_div(count, kScoresPerTask);
+    const size_t stride = round_up(count, kPanel);
+    space.temporary.reserve(rows * stride * sizeof(float));
+    float* scores = reinterpret_cast<float*>(space.temporary.data());
+    space.pool.run(rows * bands, [&](int task, int thread) {
+      const int r = task / bands, top = task % bands * kScoresPerTask;
+      const float* row = in.row(r, thread);
+      for (int e = top; e < std::min(count, top + kScoresPerTask); ++e)
+        scores[r * stride + e] = space.kernels.dot(row, &(*weights)[e * whole], whole);
+    });
+    space.each_row(rows, [&](int r, int) {
+      choose(space.kernels, scores + r * stride, count, k, renormalise, routes.row(r));
+    });
+  };
+}
+
+Op experts(Workspace& space, Input input, int routes, int count, Weights gate_up, Activation gate,
+           Weights down, Output output) {
+  const Experts op{space, {space, input}, space.buffer(routes), count, gate_up,
+                   gate,  down,           {space, output}};
+  check_matrix(space, gate_up, op.in.buffer.width);
+  check_matrix(space, down, down ? down->inputs : 0);
+  require(count > 0 && count <= kMaxExperts && op.top_k() > 0 && gate != Activation::kNone,
+          "a mixture has routes, an activation, and 1,024 experts at most");
+  require(gate_up->outputs == count * round_up(2 * down->inputs, kStrip) &&
+              down->outputs == int64_t{count} * round_up(op.out.buffer.width, kStrip),
+          "the matrices do not fit the experts");
+  return op;
+}
+
+}  // namespace chairlift

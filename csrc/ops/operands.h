@@ -1,0 +1,59 @@
+// An op's input and output once they have been checked, and the product that connects them.
+#pragma once
+
+#include "ops.h"
+
+namespace chairlift {
+
+// Checks an optional vector's length, and pads it as the kernels expect.
+Floats padded(Floats values, int width);
+
+inline const float* or_null(const Floats& values) {
+  return values.empty() ? nullptr : values.data();
+}
+
+struct Reader {
+  Reader(Workspace& space, const Input& input);
+
+  // Normalised, and zero up to a whole strip. It may lie in the thread's scratch row.
+  const float* row(int index, int thread) const;
+
+  Workspace& space;
+  const Buffer& buffer;
+  const RmsNorm norm;
+};
+
+struct Writer {
+  Writer(Workspace& space, const Output& output);
+
+  void write(int row, const float* result) const;
+
+  const Buffer& buffer;
+  const Buffer* base;
+  const float scale;
+};
+
+// Prepared rows that meet the same run of a matrix's outputs: all of them, or one expert's.
+struct Group {
+  int first_output, first_row, rows;
+};
+
+struct Product {
+  const Matrix& matrix;
+  int outputs;  // of each group
+  const float* bias;
+  Activation gate;
+  float scale;
+  const float* base;
+  float* out;
+  size_t out_stride;
+};
+
+void check_matrix(const Workspace& space, const Weights& matrix, int inputs);
+
+// Makes room in `space.prepared`, and returns the bytes from one row to the next.
+size_t reserve_prepared(Workspace& space, const Matrix& matrix, int rows);
+void prepare_rows(const Reader& in, const Matrix& matrix, int first, int rows);
+void multiply(Workspace& space, const Product& product, const std::vector<Group>& groups);
+
+}  // namespace chairlift

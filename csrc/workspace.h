@@ -1,0 +1,80 @@
+// What a program's ops share: buffers for activations, the KV pool, and the step in progress.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <deque>
+#include <memory>
+
+#include "batch.h"
+#include "device.h"
+#include "pages.h"
+
+namespace chairlift {
+
+using Floats = std::vector<float>;
+
+// A row of floats for each row of the step.
+struct Buffer {
+  explicit Buffer(int width) : width(width), stride(round_up(width, kStrip) + kPanel) {}
+
+  void reserve(size_t rows) { pages.reserve(rows * stride * sizeof(float)); }
+  float* row(int index) const { return reinterpret_cast<float*>(pages.data()) + index * stride; }
+
+  int width;
+  size_t stride;  // an odd number of lines, which spreads rows over cache sets
+  Pages pages;
+};
+
+struct Rope {
+  Floats frequencies;
+  float amplitude;
+  Floats angles;  // of this step's rows
+};
+
+class Workspace {
+ public:
+  Workspace(std::shared_ptr<Device> device, int vocabulary, size_t block_bytes, int blocks);
+
+  // While recording.
+  int add_buffer(int width);
+  int add_rope(Floats frequencies, float amplitude);
+  const Buffer& buffer(int id) const;
+  const Rope& rope(int id) const;
+  size_t claim_cache(size_t bytes);  // of every block; returns where they start in it
+
+  // While replaying.
+  void begin(std::vector<Row> step_rows);
+  void check_interrupt() const;
+  float* scratch(int thread) { return scratch_[thread].data(); }  // as wide as any buffer
+
+  // Calls work(row, thread), a few rows to a task.
+  template <class Work>
+  void each_row(int count, const Work& work) {
+    constexpr int kRows = 4;
+    pool.run(ceil_div(count, kRows), [&](int task, int thread) {
+      for (int r = task * kRows; r < std::min(count, (task + 1) * kRows); ++r) work(r, thread);
+    });
+  }
+
+  const std::shared_ptr<Device> device;
+  const Kernels& kernels;
+  ThreadPool& pool;
+  const int vocabulary;
+  const size_t block_bytes;
+  const Pages cache;
+
+  std::vector<Row> rows;
+  bool rows_dropped = false;  // by an op recorded so far
+  Outcome outcome;
+  Pages prepared, temporary;  // hold nothing from one op to the next
+  std::atomic<bool> interrupted{false};
+
+ private:
+  std::deque<Buffer> buffers_;  // ops refer to their items
+  std::deque<Rope> ropes_;
+  std::vector<Floats> scratch_;
+  size_t claimed_ = 0;
+};
+
+}  // namespace chairlift

@@ -1,0 +1,1 @@
+"""What sequences keep between steps, and the prefix cache. Block ids only: no tensors."""

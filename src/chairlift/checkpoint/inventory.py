@@ -1,0 +1,60 @@
+"""A checkpoint's tensors, handed out by name and shape. What nobody takes is refused too."""
+
+import re
+from pathlib import Path
+
+from chairlift.checkpoint.tensor import STORED_AS, Tensor
+from chairlift.errors import ModelError, brief
+
+# Where the decoder lies, and its head: alone, without a head, or beside a vision model.
+_LAYOUTS = {
+    "model.": "",
+    "": "",
+    "language_model.model.": "language_model.",
+    "model.language_model.": "",
+}
+# These cannot change what the decoder makes of text.
+_UNUSED = re.compile(r"\.inv_freq$|^(model\.)?(vision_tower|multi_modal_projector)\.")
+
+
+class Inventory:
+    def __init__(self, tensors: dict[str, Tensor], folder: Path) -> None:
+        self._tensors = tensors
+        self._folder = folder
+        self._taken: set[str] = set()
+        present = (p for p in _LAYOUTS if any(name.startswith(f"{p}layers.") for name in tensors))
+        self.decoder_prefix = next(present, "model.")
+        self.head_prefix = _LAYOUTS[self.decoder_prefix]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if (tensor := self._tensors.get(name)) is None:
+            raise ModelError(f"the checkpoint in {self._folder} has no tensor {name}")
+        if tensor.shape != shape:
+            raise ModelError(f"{name} has the shape {tensor.shape}, but config.json means {shape}")
+        if tensor.dtype not in STORED_AS:
+            raise ModelError(f"{name} is stored as {brief(tensor.dtype)}, not as BF16, F16 or F32")
+        self._taken.add(name)
+        return tensor
+
+    def refuse_leftovers(self) -> None:
+        """An unknown tensor is a part of the model that would be silently left out."""
+        left = [n for n in self._tensors if n not in self._taken and not _UNUSED.search(n)]
+        if left:
+            others = f" and {len(left) - 1} more" if len(left) > 1 else ""
+            raise ModelError(
+                f"the checkpoint in {self._folder} has the tensor {brief(left[0])}{others}, for "
+                "which the model in config.json has no place"
+            )
+
+
+class Placeholders(Inventory):
+    """Has whatever is asked for, so that a config can be tried before its weights are fetched."""
+
+    def __init__(self) -> None:
+        super().__init__({}, Path())
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        return Tensor(self._folder, "F32", shape, 0)

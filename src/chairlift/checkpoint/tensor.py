@@ -1,0 +1,59 @@
+"""A tensor in a file, mapped a few rows at a time so that loading needs little memory."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+SLAB_VALUES = 1 << 22
+STORED_AS: dict[str, np.dtype[Any]] = {
+    "BF16": np.dtype("<u2"),
+    "F16": np.dtype("<f2"),
+    "F32": np.dtype("<f4"),
+}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int  # in the file
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def part(self, first: int, count: int) -> "Tensor":
+        row_bytes = math.prod(self.shape[1:]) * STORED_AS[self.dtype].itemsize
+        return replace(self, offset=self.offset + first * row_bytes, shape=(count, *self.shape[1:]))
+
+    def __getitem__(self, index: int) -> "Tensor":
+        return replace(self.part(index, 1), shape=self.shape[1:])
+
+    def split(self, *counts: int) -> list["Tensor"]:
+        return list(map(self.part, accumulate(counts, initial=0), counts))
+
+    def raw(self) -> NDArray[Any]:
+        """As it is stored. Its pages are let go with the array."""
+        return np.memmap(self.path, STORED_AS[self.dtype], "r", self.offset, self.shape)
+
+    def read(self) -> NDArray[np.float32]:
+        if self.dtype != "BF16":
+            return np.array(self.raw(), np.float32)
+        widened = np.array(self.raw(), np.uint32)
+        widened <<= 16
+        return widened.view(np.float32)
+
+    def slabs(self) -> Iterator[tuple[int, "Tensor"]]:
+        """Parts of a convenient size, each with its first row, which is a multiple of 64."""
+        step = max(SLAB_VALUES // self.shape[1] // 64, 1) * 64
+        return ((at, self.part(at, min(step, len(self) - at))) for at in range(0, len(self), step))
+
+    def same_as(self, other: "Tensor") -> bool:
+        pairs = zip(self.slabs(), other.slabs(), strict=True)
+        return all(np.array_equal(a.raw(), b.raw()) for (_, a), (_, b) in pairs)

@@ -1,0 +1,71 @@
+"""The jobs that an engine holds, from their start to their one result."""
+
+from collections import defaultdict
+
+from chairlift.engine.job import Job, Mailbox, Update
+from chairlift.engine.loading import Loaded
+from chairlift.engine.stepper import clock
+from chairlift.errors import ChairliftError, RequestError
+from chairlift.request import Delta
+from chairlift.scheduling.plan import Progress
+
+
+class OpenJobs:
+    """Used only on the engine's thread. Updates gather until `deliver`."""
+
+    def __init__(self, loaded: Loaded) -> None:
+        self._scheduler = loaded.stepper.scheduler
+        self._meter = loaded.meter
+        self._tokenizer = loaded.model.tokenizer
+        self._jobs: dict[int, tuple[Job, Mailbox]] = {}
+        self._outbox: dict[Mailbox, list[Update]] = defaultdict(list)
+
+    def register(self, jobs: list[Job], mailbox: Mailbox, arrived_at: float) -> None:
+        for job in jobs:
+            job.arrived_at = arrived_at
+            self._jobs[job.id] = job, mailbox
+
+    def start(self, job: Job) -> None:
+        for sequence in job.start(self._tokenizer):
+            self._scheduler.add(sequence)
+
+    def absorb(self, progress: Progress, now: float) -> None:
+        sequence = progress.sequence
+        if sequence.request_id not in self._jobs:
+            return  # another of its choices has failed in this step
+        job, mailbox = self._jobs[sequence.request_id]
+        if sequence.finish_reason == "error":
+            cause = "the constraint allows none" if sequence.guide else "its logits are not finite"
+            self.abort(job, RequestError(f"the model gave no usable token: {cause}"))
+            return
+        delta = job.absorb(progress, now)
+        if delta.finish_reason:
+            self._scheduler.abort(sequence, delta.finish_reason)  # after a stop string
+        if delta.finish_reason and job.finished:
+            self._finish(job, delta if job.streaming else None)
+        elif job.streaming and (delta.token_ids or delta.finish_reason):
+            self._outbox[mailbox].append(Update(job, delta, None))
+
+    def abort(self, job: Job, failure: ChairliftError | None) -> None:
+        if job.id in self._jobs:
+            job.failure = failure
+            for sequence in job.writers:
+                self._scheduler.abort(sequence, "error" if failure else "abort")
+            self._meter.settle()
+            self._finish(job, None)
+
+    def fail_all(self, failure: ChairliftError | None) -> None:
+        """Leaves the scheduler alone, since it may be what failed."""
+        for job, _ in list(self._jobs.values()):
+            job.failure = failure
+            self._finish(job, None)
+
+    def deliver(self) -> None:
+        while self._outbox:
+            mailbox, updates = self._outbox.popitem()
+            mailbox(updates)
+
+    def _finish(self, job: Job, delta: Delta | None) -> None:
+        _, mailbox = self._jobs.pop(job.id)
+        self._outbox[mailbox].append(Update(job, delta, job.result(clock())))
+        job.writers.clear()

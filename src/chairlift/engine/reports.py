@@ -1,0 +1,54 @@
+"""What an engine says of itself."""
+
+from chairlift import machine
+from chairlift.config import BLOCK
+from chairlift.engine.loading import Loaded
+from chairlift.engine.profile import Profile
+from chairlift.engine.stats import Stats
+
+
+def stats_of(loaded: Loaded) -> Stats:
+    scheduler, footprint = loaded.stepper.scheduler, loaded.footprint
+    counters, slots = scheduler.counters, scheduler.options.slots
+    return Stats(
+        **vars(counters),
+        model=loaded.model.name,
+        weights=footprint.weights,
+        isa=footprint.isa,
+        threads=footprint.threads,
+        slots=slots,
+        kv_cache_tokens=loaded.size.blocks * BLOCK,
+        max_model_len=loaded.size.max_model_len,
+        running=len(scheduler.running),
+        waiting=len(scheduler.waiting),
+        kv_usage=scheduler.kv_usage,
+        swapped_bytes=counters.swapped_blocks * footprint.block_bytes,
+        slot_utilization=loaded.meter.slot_utilization,
+        longest_decode_gap=loaded.meter.longest_gap,
+        cost_model_error=scheduler.cost.error,
+    )
+
+
+def profile_of(loaded: Loaded) -> Profile:
+    footprint, cost = loaded.footprint, loaded.stepper.scheduler.cost
+    return Profile(
+        model=loaded.model.name,
+        weights=footprint.weights,
+        isa=footprint.isa,
+        threads=footprint.threads,
+        processor=machine.processor(),
+        context=loaded.model.graph.context,
+        block_bytes=footprint.block_bytes,
+        spare_memory=loaded.spare_memory,
+        costs=cost.costs,
+        move=cost.move,
+        structure=cost.empty.structure,
+    )
+
+
+def summary_of(s: Stats) -> str:
+    return (
+        f"{s.model}: {s.weights} weights, {s.isa}, {s.threads} thread{'s' * (s.threads > 1)}, "
+        f"{s.slots} slots, a KV pool of {s.kv_cache_tokens:,} tokens, "
+        f"context {s.max_model_len:,}"
+    )

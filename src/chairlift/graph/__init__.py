@@ -1,0 +1,1 @@
+"""A model as a list of ops: the one description from which every backend and cost follows."""

@@ -1,0 +1,44 @@
+"""Makes the ops that have weights, from the tensors under a name in the checkpoint."""
+
+from dataclasses import dataclass, replace
+
+from chairlift.checkpoint.inventory import Inventory
+from chairlift.checkpoint.tensor import Tensor
+from chairlift.graph.ops import Linear, Norm, Op, Precision
+
+
+@dataclass(frozen=True)
+class Builder:
+    inventory: Inventory
+    prefix: str
+    epsilon: float  # of every norm
+    gain_offset: float = 0.0  # added to every norm's weights
+    layer: int = 0
+
+    def __getitem__(self, name: str) -> "Builder":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.inventory
+
+    def layers(self, count: int) -> list["Builder"]:
+        return [replace(self[f"layers.{index}"], layer=index) for index in range(count)]
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return self.inventory.take(self.prefix + name, *shape)
+
+    def norm(self, name: str, x: Op, width: int | None = None) -> Op:
+        gain = self.tensor(f"{name}.weight", width or x.width)
+        return Norm(x, gain, self.epsilon, self.gain_offset)
+
+    def linear(
+        self, name: str, x: Op, outputs: int, bias: bool = False, min_precision: Precision = "int4"
+    ) -> Op:
+        weight = self.tensor(f"{name}.weight", outputs, x.width)
+        offsets = self.tensor(f"{name}.bias", outputs) if bias else None
+        return Linear(x, weight, offsets, min_precision)
+
+    def linears(self, name: str, x: Op, *outputs: int) -> list[Op]:
+        """Several projections that are stored as one tensor."""
+        whole = self.tensor(f"{name}.weight", sum(outputs), x.width)
+        return [Linear(x, weight) for weight in whole.split(*outputs)]

@@ -1,0 +1,46 @@
+"""How much arithmetic a graph asks for, and how that depends on a step's shape."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from chairlift.graph.graph import Graph
+from chairlift.graph.ops import Attention, Experts, Linear, Op, Route
+from chairlift.scheduling.shape import Structure
+
+
+class Work(NamedTuple):
+    """Multiply-adds."""
+
+    dense: int  # for each row, in the matrices that all rows share
+    routed: int  # for each row, in its own experts
+    head: int  # for each row with logits
+    pair: int  # for each query and a position that it attends to
+
+
+def count_work(graph: Graph) -> Work:
+    return Work(
+        dense=count_weights([*graph.each(Linear), *graph.each(Route)]),
+        routed=sum(
+            count_weights([op]) * op.routes.top_k // len(op.gate) for op in graph.each(Experts)
+        ),
+        head=count_weights([graph.output]),
+        pair=sum(2 * op.width for op in graph.each(Attention)),
+    )
+
+
+def count_weights(ops: Iterable[Op]) -> int:
+    return sum(math.prod(matrix.shape) for op in ops for matrix in op.matrices)
+
+
+def structure_of(graph: Graph) -> Structure:
+    widths: Counter[int | None] = Counter()
+    for op in graph.each(Attention):
+        widths[op.window] += op.width
+    mixtures = graph.each(Experts)
+    experts = sum(len(op.gate) for op in mixtures)
+    return Structure(
+        windows=tuple((size, width / widths.total()) for size, width in widths.items() if size),
+        routed_share=sum(op.routes.top_k for op in mixtures) / (experts or 1),
+    )

@@ -1,1 +1,0 @@
-"""The paged KV pool and the prefix cache. Block ids only: no tensors."""

@@ -1,0 +1,101 @@
+"""The parts that families share, under the names that transformers gives their tensors."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from chairlift.checkpoint.tensor import Tensor
+from chairlift.graph.builder import Builder
+from chairlift.graph.ops import Activate, Attention, Embed, Experts, Logits, Op, Precision, Route
+from chairlift.models.config import Config
+
+Branch = Callable[[Builder, Op], Op]
+
+
+def pre_norm_decoder(b: Builder, c: Config, attend: Branch, feed_forward: Branch) -> Logits:
+    """Llama's outline, which most families fill with branches of their own."""
+    embedding, head = tables(b, c)
+    x: Op = Embed(embedding)
+    for layer in b.layers(c.num_hidden_layers):
+        x += attend(layer["self_attn"], layer.norm("input_layernorm", x))
+        x += feed_forward(layer["mlp"], layer.norm("post_attention_layernorm", x))
+    return Logits(b.norm("norm", x), head)
+
+
+def tables(b: Builder, c: Config) -> tuple[Tensor, Tensor]:
+    """The embedding and the head. If tied, either may be left out; one that differs is its own."""
+    head = replace(b, prefix=b.inventory.head_prefix)
+    places = [(b, "embed_tokens.weight"), (head, "lm_head.weight")]
+    if c.tie_word_embeddings:
+        places = [(owner, name) for owner, name in places if name in owner] or places[:1]
+    found = [owner.tensor(name, c.vocab_size, c.hidden_size) for owner, name in places]
+    if c.tie_word_embeddings and len(found) == 2 and found[0].same_as(found[1]):
+        found.pop()
+    return found[0], found[-1]
+
+
+def attention(
+    b: Builder,
+    x: Op,
+    c: Config,
+    *,
+    qkv_bias: bool | None = False,
+    out_bias: bool | None = False,
+    qk_norm: bool = False,
+    fused: bool = False,
+) -> Op:
+    widths = [heads * c.head_size for heads in (c.num_attention_heads, c.kv_heads, c.kv_heads)]
+    if fused:
+        q, k, v = b.linears("qkv_proj", x, *widths)
+    else:
+        both = zip("qkv", widths, strict=True)
+        q, k, v = (b.linear(f"{name}_proj", x, width, bool(qkv_bias)) for name, width in both)
+    if qk_norm:
+        q, k = b.norm("q_norm", q, c.head_size), b.norm("k_norm", k, c.head_size)
+    attended = Attention(
+        q, k, v, c.head_size, c.attention_scale, c.rope(b.layer), c.window(b.layer)
+    )
+    return b.linear("o_proj", attended, x.width, bool(out_bias))
+
+
+def gated_mlp(
+    b: Builder, x: Op, c: Config, *, bias: bool | None = False, fused: bool = False
+) -> Op:
+    inner = c.intermediate_size
+    if fused:
+        gate, up = b.linears("gate_up_proj", x, inner, inner)
+    else:
+        gate, up = (b.linear(name, x, inner, bool(bias)) for name in ("gate_proj", "up_proj"))
+    gated = Activate(gate, c.activation) * up
+    return b.linear("down_proj", gated, x.width, bool(bias), _down_precision(b, c))
+
+
+def experts(
+    b: Builder,
+    routes: Route,
+    c: Config,
+    inner: int,
+    stacked: tuple[str, str] = ("gate_up_proj", "down_proj"),
+) -> Op:
+    """From two tensors with those names that stack all experts, or else from three for each."""
+    x, each = routes.x, range(len(routes.router))
+    if "0.gate_proj.weight" in b:
+        gate, up, down = (
+            tuple(b.tensor(f"{expert}.{name}_proj.weight", *shape) for expert in each)
+            for name, *shape in [
+                ("gate", inner, x.width),
+                ("up", inner, x.width),
+                ("down", x.width, inner),
+            ]
+        )
+    else:
+        gate_up = b.tensor(stacked[0], len(each), 2 * inner, x.width)
+        downs = b.tensor(stacked[1], len(each), x.width, inner)
+        gate, up = zip(*(gate_up[expert].split(inner, inner) for expert in each), strict=True)
+        down = tuple(downs[expert] for expert in each)
+    return Experts(x, routes, gate, up, down, c.activation, _down_precision(b, c))
+
+
+def _down_precision(b: Builder, c: Config) -> Precision:
+    """The outer layers' down projections are not int4: 4% more bytes take a third off the KL."""
+    depth = c.num_hidden_layers
+    return "int8" if min(b.layer, depth - 1 - b.layer) < depth // 8 else "int4"

@@ -1,0 +1,134 @@
+"""What config.json says of a decoder. A family adds its own keys, with transformers' defaults."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from chairlift.errors import ModelError, brief
+from chairlift.graph.ops import Activation
+from chairlift.graph.rope import RopeSpec
+
+Size = Annotated[int, Field(ge=1, le=2**17)]
+Vocabulary = Annotated[int, Field(ge=1, le=2**22)]
+Count = Annotated[int, Field(ge=1, le=1024)]
+Positions = Annotated[int, Field(ge=1, le=2**24)]
+Window = Annotated[int, Field(ge=1)]
+Factor = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Switch = Annotated[bool | None, Field(strict=False)]
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu",
+    "gelu_new": "gelu",
+}
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True, defer_build=True)
+
+    vocab_size: Vocabulary
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    max_position_embeddings: Positions = 2048
+    tie_word_embeddings: Switch = False
+    attention_bias: Switch = False
+    mlp_bias: Switch = False
+    rms_norm_eps: Factor = 1e-6
+    hidden_act: str | None = "silu"
+    hidden_activation: str | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    sliding_window: Window | None = None
+
+    # transformers 4 has these at the top, and 5 has them in rope_parameters.
+    rope_theta: Factor | None = 1e4
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+    partial_rotary_factor: Factor | None = None
+    original_max_position_embeddings: Positions | None = None
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        heads, kv_heads = self.num_attention_heads, self.kv_heads
+        if heads % kv_heads or heads // kv_heads > 64:
+            raise ModelError(f"{heads} heads are not {kv_heads} KV heads times a number up to 64")
+        if not 0 < self.head_size <= 256:
+            raise ModelError(f"head_dim must be from 1 to 256, not {self.head_size}")
+        return self
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def attention_scale(self) -> float:
+        return self.head_size**-0.5
+
+    @property
+    def activation(self) -> Activation:
+        if (name := self.hidden_activation or self.hidden_act) not in _ACTIVATIONS:
+            raise ModelError(f"the activation {brief(name)} is not supported")
+        return _ACTIVATIONS[name]
+
+    def slides(self, layer: int) -> bool:
+        """Whether a layer has a window, where layer_types does not say."""
+        return False
+
+    def layer_type(self, layer: int) -> str:
+        if self.layer_types:
+            return self.layer_types[layer]
+        return "sliding_attention" if self.slides(layer) else "full_attention"
+
+    def window(self, layer: int) -> int | None:
+        if self.sliding_window and self.layer_type(layer) == "sliding_attention":
+            return min(self.sliding_window, 2**24)
+        return None
+
+    def rope_settings(self, layer: int) -> dict[str, Any]:
+        parameters = self.rope_parameters or {}
+        return self.rope_scaling or parameters.get(self.layer_type(layer), parameters)
+
+    def rope(self, layer: int) -> RopeSpec | None:
+        settings: dict[str, Any] = {
+            "rope_theta": self.rope_theta,
+            "partial_rotary_factor": self.partial_rotary_factor or 1.0,
+            **self.rope_settings(layer),
+        }
+        if original := self.original_max_position_embeddings:
+            settings["original_max_position_embeddings"] = original
+        dims, theta = (
+            int(self.head_size * settings["partial_rotary_factor"]),
+            settings["rope_theta"],
+        )
+        if dims % 2 or not 0 < dims <= self.head_size or not theta > 1:
+            raise ValueError(f"RoPE over {dims} of {self.head_size} dimensions, at {theta}")
+        spec = RopeSpec(dims, settings, self.max_position_embeddings)
+        for length in (1, spec.reach):  # any fault shows now, before the weights are fetched
+            spec.build(length)
+        return spec
+
+
+class Mixture(BaseModel):
+    """The keys of a family with experts. transformers writes either name for their number."""
+
+    model_config = Config.model_config
+
+    num_experts: Count | None = None
+    num_local_experts: Count | None = None
+    num_experts_per_tok: Count
+
+    @property
+    def experts(self) -> int:
+        if not (count := self.num_local_experts or self.num_experts):
+            raise ModelError("config.json has neither num_experts nor num_local_experts")
+        if count < self.num_experts_per_tok:
+            raise ModelError(f"num_experts_per_tok is more than the {count} experts")
+        return count

@@ -1,0 +1,92 @@
+"""The native lowering against the interpreter, on graphs that no family makes yet."""
+
+import random
+from itertools import count
+
+import numpy as np
+import pytest
+from helpers import random_prompts
+
+from chairlift import BatchingKvCache, KvCache
+from chairlift.backends.native.backend import NativeBackend
+from chairlift.backends.native.fusion import fuse
+from chairlift.backends.reference.interpreter import Interpreter
+from chairlift.checkpoint.tensor import Tensor
+from chairlift.config import EngineOptions
+from chairlift.graph import ops
+from chairlift.graph.graph import Graph
+from chairlift.models.model import load_model
+from chairlift.scheduling.batch import trial_batch
+from chairlift.scheduling.shape import Shape
+
+WIDTH = 48
+
+
+def random_graph(rng, folder):
+    """Every op takes its inputs from among the last few, so that results have several readers."""
+    names, values = count(), np.random.default_rng(rng.randrange(999))
+
+    def tensor(*shape):
+        path = folder / str(next(names))
+        values.normal(len(shape) == 1, shape[-1] ** -0.5, shape).astype("<f4").tofile(path)
+        return Tensor(path, "F32", shape, 0)
+
+    def some():
+        return rng.choice(made[-3:])
+
+    def norm(x, width=WIDTH):
+        return ops.Norm(x, tensor(width), 1e-5)
+
+    def linear(x):
+        return ops.Linear(x, tensor(WIDTH, WIDTH), rng.choice([None, tensor(WIDTH)]))
+
+    def attention(q, k, v):
+        return ops.Attention(q, k, v, 16, 0.2, None, rng.choice([None, 7]))
+
+    def experts(x):
+        routes = ops.Route(some(), tensor(5, WIDTH), 2, renormalise=rng.random() < 0.5)
+        shapes = [(20, WIDTH), (20, WIDTH), (WIDTH, 20)]
+        return ops.Experts(
+            x, routes, *(tuple(tensor(*s) for _ in range(5)) for s in shapes), "gelu"
+        )
+
+    made = [ops.Embed(table := tensor(256, WIDTH), scale=7.0)]
+    made.append(attention(*made * 3))
+    choices = [
+        norm,
+        linear,
+        experts,
+        lambda x: x * 0.7,
+        lambda x: x + some(),
+        lambda x: norm(x * some()),
+        lambda x: ops.Activate(x, rng.choice(["silu", "gelu"])),
+        lambda x: norm(ops.Activate(linear(x), "silu") * linear(x)),
+        lambda x: attention(norm(linear(x), 16), linear(x), linear(x)),
+        lambda x: attention(norm(x), linear(some()), some()),
+    ]
+    for _ in range(25):
+        made.append(rng.choice(choices)(made[-1]))
+    return Graph(ops.Logits(norm(made[-1]), table, scale=0.5), 64)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_arrangement_of_ops_runs_natively(tmp_path, seed):
+    graph, (tokens,) = random_graph(random.Random(seed), tmp_path), random_prompts([40])
+    interpreter = Interpreter(graph, 64)
+    caches = [BatchingKvCache(1) for _ in range(interpreter.layers)]
+    for cache in caches:
+        cache.add_request(KvCache(), 0)
+    expected = interpreter.logits(interpreter.forward(np.array([tokens]), np.zeros(1), caches))[0]
+    backend = NativeBackend(
+        graph, NativeBackend.footprint(graph, EngineOptions(weights="float32")), 2, 64
+    )
+    for scoring, rows in [(True, 40), (False, 1)]:
+        logits = backend.logits(trial_batch(Shape(), [(tokens, 0)], 2, scoring))
+        np.testing.assert_allclose(logits, expected[-rows:], atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "calls"), [("llama-biased", 5), ("phi3", 5), ("granitemoe", 5), ("gemma3", 7)]
+)
+def test_a_layer_is_fused_into_few_calls(variant, name, calls):
+    assert len(fuse(load_model(variant(name)[0]).graph)) == 2 + 2 * calls
