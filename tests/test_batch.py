@@ -96,7 +96,7 @@ def test_broken_cells_are_named_and_swallow_no_neighbour(batch):
     ]
 
 
-def test_columns_are_kept_and_formulas_are_defused(batch):
+def test_columns_are_kept_and_formulas_are_escaped(batch):
     flags = ["--prompt", '{text} as {"a": {"b": 1}} or {{text}}', "--max-tokens", 1]
     rows = batch("answer,text,=1+1\n-5,=cmd|' /C calc'!A0, @x\n", *flags, output="out.csv")
     assert list(rows[0]) == [

@@ -30,7 +30,7 @@ def test_figures():
     traffic = Traffic(Workload("", [Arrival(0, 10, 3), Arrival(1, 10, 2), Arrival(1, 9, 9)]))
     assert (traffic.due(0.5), traffic.next_time, traffic.due(1.2)) == ([0], 1, [1, 2])
     for index, time in [(0, 1.5), (0, 1.6), (0, 2.0), (1, 3.9), (1, 4.0)]:
-        traffic.heard(index, time, 1)
+        traffic.record_tokens(index, time, 1)
     traffic.ended(0), traffic.ended(1), traffic.ended(2, "refused")
     figures = traffic.figures(Targets(first_token_ms=2000, gap_ms=500))
     wanted = {

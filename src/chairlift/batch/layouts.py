@@ -123,11 +123,11 @@ class CsvColumns(Columns):
         """Every cell is quoted, so no choice of separator can split a formula out of one."""
         text = io.StringIO()
         writer = csv.writer(text, delimiter=self._separator, quoting=csv.QUOTE_ALL)
-        writer.writerow(_defused(as_text(value)) for value in values)
+        writer.writerow(_escape_formula(as_text(value)) for value in values)
         return text.getvalue().encode(errors="backslashreplace")
 
 
-def _defused(text: str) -> str:
+def _escape_formula(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 

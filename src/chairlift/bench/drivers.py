@@ -30,20 +30,20 @@ class Event(NamedTuple):
     total: int | None = None
 
 
-Order = tuple[int, list[int], dict[str, Any]]  # a request's index, prompt and settings
+Submission = tuple[int, list[int], dict[str, Any]]  # a request's index, prompt and settings
 
 
 class Target(Protocol):
     vocabulary: int
     events: SimpleQueue[Event]
 
-    def send(self, orders: list[Order]) -> None: ...
+    def send(self, submissions: list[Submission]) -> None: ...
 
 
 def play(workload: Workload, target: Target, sampling: Mapping[str, Any] = GREEDY) -> Traffic:
     traffic, origin = Traffic(workload), time.perf_counter()
 
-    def order(index: int) -> Order:
+    def submission(index: int) -> Submission:
         request = workload.requests[index]
         settings = {"max_tokens": request.output, "ignore_eos": workload.ignore_eos, "seed": index}
         settings |= {"priority": request.priority} if request.priority else {}
@@ -51,15 +51,15 @@ def play(workload: Workload, target: Target, sampling: Mapping[str, Any] = GREED
 
     while not traffic.done:
         if due := traffic.due(time.perf_counter() - origin):
-            target.send(list(map(order, due)))
+            target.send(list(map(submission, due)))
         wake = traffic.next_time
         try:
-            patience = None if wake is None else max(origin + wake - time.perf_counter(), 0)
-            event = target.events.get(timeout=patience)
+            timeout = None if wake is None else max(origin + wake - time.perf_counter(), 0)
+            event = target.events.get(timeout=timeout)
         except Empty:
             continue
         if event.tokens:
-            traffic.heard(event.request, event.time - origin, event.tokens)
+            traffic.record_tokens(event.request, event.time - origin, event.tokens)
         if event.ended:
             traffic.ended(event.request, event.error, event.total)
     return traffic
@@ -71,9 +71,9 @@ class Local:
         self.events: SimpleQueue[Event] = SimpleQueue()
         self._engine = engine
 
-    def send(self, orders: list[Order]) -> None:
+    def send(self, submissions: list[Submission]) -> None:
         jobs = []
-        for index, prompt, settings in orders:
+        for index, prompt, settings in submissions:
             params = SamplingParams(**settings)
             try:
                 jobs.append(job := self._engine.intake.job(prompt, params))
@@ -107,10 +107,10 @@ class Remote:
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise OptionError(f"{self._url}/models does not list a model: {error}") from None
 
-    def send(self, orders: list[Order]) -> None:
-        for order in orders:
+    def send(self, submissions: list[Submission]) -> None:
+        for submission in submissions:
             self._connections.acquire()
-            threading.Thread(target=self._stream, args=order, daemon=True).start()
+            threading.Thread(target=self._stream, args=submission, daemon=True).start()
 
     def _open(self, path: str, body: Any = None) -> Any:
         headers = {"Content-Type": "application/json"}

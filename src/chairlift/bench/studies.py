@@ -49,9 +49,9 @@ def preemption(options: Row, seed: int) -> list[Case]:
     ]
 
 
-def unpressed(pressed: Case, running: int) -> Case:
-    options = pressed.options | {"slots": running, "kv_cache_tokens": 4096}
-    return Case({"preemption": f"no pressure, {running} slots"}, pressed.workload, options)
+def without_pressure(case: Case, running: int) -> Case:
+    options = case.options | {"slots": running, "kv_cache_tokens": 4096}
+    return Case({"preemption": f"no pressure, {running} slots"}, case.workload, options)
 
 
 def gaps(options: Row, seed: int) -> list[Case]:

@@ -160,7 +160,7 @@ def _preemption(flags: Flags) -> Report:
     model, cases = _model(flags), studies.preemption(_unspeculative(flags), flags.seed)
     rows = experiment.compare(model, cases, flags.repeat)
     running = round(rows[-1]["slot_utilization"] * cases[-1].options["slots"])
-    rows += experiment.compare(model, [studies.unpressed(cases[-1], running)], flags.repeat)
+    rows += experiment.compare(model, [studies.without_pressure(cases[-1], running)], flags.repeat)
     shown = _SPEED | {"recomputed_tokens": "tokens recomputed", "swapped_mb": "MB moved"}
     return Report(rows, ["preemption"], shown | {"preemptions": "preemptions"}, shown)
 

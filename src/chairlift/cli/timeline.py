@@ -34,7 +34,7 @@ def run(flags: Flags) -> int:
         check_plot(flags.output)
         draw(timelines, flags.output)
     if flags.json:
-        print(json.dumps([list(map(asdict, timeline.stretches())) for timeline in timelines]))
+        print(json.dumps([list(map(asdict, timeline.spans())) for timeline in timelines]))
     elif not flags.output:
         width = shutil.get_terminal_size().columns
         print(printable("\n\n".join([*(timeline.table(width) for timeline in timelines), LEGEND])))

@@ -27,8 +27,8 @@ from chairlift.protocol.schemas import Object
 log = logging.getLogger("chairlift")
 
 _STARTS_PER_NODE = 3
-_LOOK_AROUND_SECONDS = 5.0
-_PATIENCE_SECONDS = 30.0
+_NODE_POLL_SECONDS = 5.0
+_WARN_SECONDS = 30.0
 
 
 class Worker:
@@ -70,28 +70,28 @@ class RayRunner:
         self._window = 2 * options.slots
         self._engines: dict[str, _Engine] = {}
         self._starts: Counter[str] = Counter()
-        self._news: SimpleQueue[tuple[_Engine, Task | None, Future[Any]]] = SimpleQueue()
-        self._again: deque[Task] = deque()
-        self._flying = 0
-        self._looked = -_LOOK_AROUND_SECONDS
+        self._completed: SimpleQueue[tuple[_Engine, Task | None, Future[Any]]] = SimpleQueue()
+        self._retries: deque[Task] = deque()
+        self._outstanding = 0
+        self._polled_at = -_NODE_POLL_SECONDS
         self._cause = "the cluster has no node with a CPU"
-        notice = time.monotonic() + _PATIENCE_SECONDS
+        warn_at = time.monotonic() + _WARN_SECONDS
         while not self.identity:
             self._wait()
-            if time.monotonic() > notice:
-                notice += _PATIENCE_SECONDS
+            if time.monotonic() > warn_at:
+                warn_at += _WARN_SECONDS
                 log.warning("no engine is ready yet: each needs the model and all of a node's CPUs")
 
     def answer(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Answer | None]]:
         fresh = iter(tasks)
         task = next(fresh, None)
-        while task or self._again or self._flying:
+        while task or self._retries or self._outstanding:
             engine = max(self._engines.values(), key=lambda engine: engine.room, default=None)
             if task and task.problem:
                 yield task, None
                 task = next(fresh, None)
-            elif engine and engine.room and self._again:
-                self._send(engine, self._again.popleft())
+            elif engine and engine.room and self._retries:
+                self._send(engine, self._retries.popleft())
             elif engine and engine.room and task:
                 self._send(engine, task)
                 task = next(fresh, None)
@@ -104,31 +104,31 @@ class RayRunner:
 
     def _send(self, engine: _Engine, task: Task) -> None:
         engine.room -= 1
-        self._flying += 1
-        self._follow(engine, task, engine.actor.answer.remote(task.url, task.body))
+        self._outstanding += 1
+        self._track(engine, task, engine.actor.answer.remote(task.url, task.body))
 
-    def _follow(self, engine: _Engine, task: Task | None, reference: Any) -> None:
+    def _track(self, engine: _Engine, task: Task | None, reference: Any) -> None:
         def report(reference: Any, future: Future[Any]) -> None:  # holds the reference until then
-            self._news.put((engine, task, future))
+            self._completed.put((engine, task, future))
 
         reference.future().add_done_callback(partial(report, reference))
 
     def _wait(self) -> tuple[Task, Answer] | None:
-        if not self._engines or time.monotonic() - self._looked > _LOOK_AROUND_SECONDS:
+        if not self._engines or time.monotonic() - self._polled_at > _NODE_POLL_SECONDS:
             self._start_engines()
         try:
-            engine, task, future = self._news.get(timeout=_LOOK_AROUND_SECONDS)
+            engine, task, future = self._completed.get(timeout=_NODE_POLL_SECONDS)
         except Empty:
             return None
-        self._flying -= task is not None
+        self._outstanding -= task is not None
         try:
             result = future.result()
         except RayError as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
             if isinstance(cause, ChairliftError) and not self.identity:
                 raise cause from None
-            self._lose(engine, cause)
-            self._again.extend([task] if task else [])
+            self._drop_engine(engine, cause)
+            self._retries.extend([task] if task else [])
             return None
         if task:
             engine.room += 1
@@ -142,7 +142,7 @@ class RayRunner:
         return None
 
     def _start_engines(self) -> None:
-        self._looked = time.monotonic()
+        self._polled_at = time.monotonic()
         for node, cpus in nodes().items():
             if node in self._engines or self._starts[node] >= _STARTS_PER_NODE:
                 continue
@@ -155,11 +155,11 @@ class RayRunner:
             }
             actor: Any = ray.remote(Worker).options(**settings).remote()
             self._engines[node] = engine = _Engine(node, actor)
-            self._follow(engine, None, actor.start.remote(*self._arguments, cpus))
+            self._track(engine, None, actor.start.remote(*self._arguments, cpus))
         if not self._engines:
             raise EngineError(f"no engine is left ({self._cause}): run the same command to resume")
 
-    def _lose(self, engine: _Engine, cause: BaseException) -> None:
+    def _drop_engine(self, engine: _Engine, cause: BaseException) -> None:
         if self._engines.get(engine.node) is engine:
             self._cause = (str(cause).strip().splitlines() or [type(cause).__name__])[0]
             log.warning("the engine on node %s is lost: %s", engine.node[:8], self._cause)

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from chairlift.engine.engine import Engine
 from chairlift.engine.job import Job, Update
-from chairlift.engine.llm import Front
+from chairlift.engine.llm import BaseLLM
 from chairlift.errors import RequestError
 from chairlift.request import Delta, Prompt, Result, SamplingParams
 
@@ -21,16 +21,16 @@ class AsyncSession:
         self.open = set(jobs)
         self._backlog = backlog
         self._engine = engine
-        self._mail: list[Update] = []
+        self._pending: list[Update] = []
         self._arrived = asyncio.Event()
         loop = asyncio.get_running_loop()
-        self._post = _OFFICES.setdefault(loop, _PostOffice(loop))
-        engine.submit(jobs, self._post.receive)
-        self._post.sessions.update(dict.fromkeys(jobs, self))
+        self._dispatcher = _DISPATCHERS.setdefault(loop, _LoopDispatcher(loop))
+        engine.submit(jobs, self._dispatcher.receive)
+        self._dispatcher.sessions.update(dict.fromkeys(jobs, self))
 
     def put(self, update: Update) -> None:
-        self._mail.append(update)
-        if len(self._mail) == self._backlog:
+        self._pending.append(update)
+        if len(self._pending) == self._backlog:
             self._engine.abort(self.open, RequestError("the stream was not read for too long"))
         self._arrived.set()
 
@@ -41,17 +41,17 @@ class AsyncSession:
         """All that have come since the last call. There may be none after `wake`."""
         await self._arrived.wait()
         self._arrived.clear()
-        mail, self._mail = self._mail, []
-        self.open.difference_update(update.job for update in mail if update.result)
-        return mail
+        updates, self._pending = self._pending, []
+        self.open.difference_update(update.job for update in updates if update.result)
+        return updates
 
     def close(self) -> None:
         self._engine.abort(self.open)
         for job in self.open:
-            self._post.sessions.pop(job, None)
+            self._dispatcher.sessions.pop(job, None)
 
 
-class _PostOffice:
+class _LoopDispatcher:
     """Wakes an event loop once a step, however many of its requests have news."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -60,9 +60,9 @@ class _PostOffice:
 
     def receive(self, updates: list[Update]) -> None:
         with suppress(RuntimeError):  # the loop has closed, and nobody is waiting
-            self._loop.call_soon_threadsafe(self._sort, updates)
+            self._loop.call_soon_threadsafe(self._dispatch, updates)
 
-    def _sort(self, updates: list[Update]) -> None:
+    def _dispatch(self, updates: list[Update]) -> None:
         for update in updates:
             if session := self.sessions.get(update.job):
                 session.put(update)
@@ -70,10 +70,12 @@ class _PostOffice:
                 self.sessions.pop(update.job, None)
 
 
-_OFFICES: WeakValueDictionary[asyncio.AbstractEventLoop, _PostOffice] = WeakValueDictionary()
+_DISPATCHERS: WeakValueDictionary[asyncio.AbstractEventLoop, _LoopDispatcher] = (
+    WeakValueDictionary()
+)
 
 
-class AsyncLLM(Front):
+class AsyncLLM(BaseLLM):
     """One request a call, and all calls batched together. Cancelling a call aborts its request."""
 
     async def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Result:

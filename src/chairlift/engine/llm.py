@@ -20,7 +20,7 @@ from chairlift.request import Conversation, Delta, Prompt, Result, SamplingParam
 Params = SamplingParams | Iterable[SamplingParams] | None
 
 
-class Front:
+class BaseLLM:
     """What the blocking and the asyncio interface share: an engine, and its lifetime."""
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
@@ -43,7 +43,7 @@ class Front:
         self.close()
 
 
-class LLM(Front):
+class LLM(BaseLLM):
     """A model behind a continuous-batching scheduler. Calls from several threads share steps."""
 
     def generate(self, prompts: Iterable[Prompt] | Prompt, params: Params = None) -> list[Result]:
@@ -121,17 +121,17 @@ class Session:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._mail: SimpleQueue[list[Update]] = SimpleQueue()
+        self._pending: SimpleQueue[list[Update]] = SimpleQueue()
         self._open: set[Job] = set()
 
     def submit(self, jobs: list[Job]) -> None:
-        self._engine.submit(jobs, self._mail.put)
+        self._engine.submit(jobs, self._pending.put)
         self._open.update(jobs)
 
     def updates(self, keep: int = 0) -> Iterator[Update]:
         """All that have come, waiting for more while over `keep` jobs are open."""
-        while len(self._open) > keep or not self._mail.empty():
-            for update in self._mail.get():
+        while len(self._open) > keep or not self._pending.empty():
+            for update in self._pending.get():
                 if update.result:
                     self._open.discard(update.job)
                 yield update

@@ -44,7 +44,7 @@ def whole_number(value: Any, decimal_comma: bool) -> int:
     return whole.pop()
 
 
-def moment(value: Any, decimal_comma: bool, unit: float) -> Readings:
+def parse_time(value: Any, decimal_comma: bool, unit: float) -> Readings:
     """In seconds. A bare number counts in `unit` seconds."""
     text = str(value).strip()
     if ":" not in text:

@@ -66,9 +66,9 @@ class Reply(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with self._service.place(1):
+            with self._service.reserve(1):
                 exchange = await asyncio.to_thread(self._open)
-            with self._service.place(exchange.sequences):
+            with self._service.reserve(exchange.sequences):
                 await self._generate(exchange, send)
             if exchange.stream:
                 return await self._write(send, "data: [DONE]\n\n", more=False)

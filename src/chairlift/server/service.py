@@ -43,9 +43,9 @@ class Service:
     def fault(self) -> ApiError | None:
         if self.engine.failure:
             return ApiError.of(self.engine.failure)
-        began, patience = self.engine.step_began, self.settings.stall_timeout
-        if began is not None and clock() - began > patience:
-            message = f"the engine has been stuck in one step for over {patience:g} s"
+        began, timeout = self.engine.step_began, self.settings.stall_timeout
+        if began is not None and clock() - began > timeout:
+            message = f"the engine has been stuck in one step for over {timeout:g} s"
             return ApiError(503, message, code="engine_unavailable")
         return None
 
@@ -56,7 +56,7 @@ class Service:
             raise fault
 
     @contextmanager
-    def place(self, sequences: int) -> Iterator[None]:
+    def reserve(self, sequences: int) -> Iterator[None]:
         """Holds room in the queue, or refuses at once."""
         self.check_open()
         capacity = self.engine.options.slots + self.settings.max_queue

@@ -47,7 +47,7 @@ def simulate(
                 else:
                     traffic.ended(index, f"the prompt exceeds the context of {size.max_model_len}")
             for sequence, _, sampled in stepper.step().progress if scheduler.busy else ():
-                traffic.heard(sequence.request_id, backend.now, len(sampled))
+                traffic.record_tokens(sequence.request_id, backend.now, len(sampled))
                 if sequence.finish_reason:
                     traffic.ended(sequence.request_id)
     used = meter.slot_utilization

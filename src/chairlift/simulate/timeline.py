@@ -20,7 +20,7 @@ LEGEND = "A decodes, A+ prefills, A* speculates, A! is preempted"
 
 
 @dataclass
-class Stretch:
+class Span:
     """Consecutive steps in which a slot did the same thing for the same request."""
 
     slot: int
@@ -56,9 +56,9 @@ class Timeline:
                 cells[work.slot, index] = cell + letter(work.request) + _MARKS[work.kind]
         return f"{self.title}\n{slot_table(cells, self.slots, range(len(self.steps)), width)}"
 
-    def stretches(self) -> list[Stretch]:
-        made: list[Stretch] = []
-        latest: dict[int, Stretch] = {}
+    def spans(self) -> list[Span]:
+        made: list[Span] = []
+        latest: dict[int, Span] = {}
         for step in self.steps:
             for slot, request, kind, tokens in step["work"]:
                 last = latest.get(slot)
@@ -66,7 +66,7 @@ class Timeline:
                     last.end, last.tokens = step["end"], last.tokens + tokens
                 else:
                     end = step["start" if kind == "preemption" else "end"]
-                    latest[slot] = Stretch(slot, request, kind, tokens, step["start"], end)
+                    latest[slot] = Span(slot, request, kind, tokens, step["start"], end)
                     made.append(latest[slot])
         return made
 
@@ -90,17 +90,17 @@ def draw(timelines: Sequence[Timeline], path: Path) -> None:
         len(timelines), 1, 9, 0.6 + 0.55 * len(timelines) + 0.2 * lanes, sharex=True
     )
     for panel, timeline in zip(panels, timelines, strict=True):
-        stretches = timeline.stretches()
+        spans = timeline.spans()
         for kind, (height, alpha) in {
             "prefill": (0.8, 0.35),
             "decode": (0.8, 1),
             "speculation": (0.5, 1),
         }.items():
-            own = [s for s in stretches if s.kind == kind]
+            own = [s for s in spans if s.kind == kind]
             colours = [PALETTE[s.request % len(PALETTE)] for s in own]
             widths, lefts = [s.end - s.start for s in own], [s.start for s in own]
             panel.barh([s.slot + 1 for s in own], widths, height, lefts, color=colours, alpha=alpha)
-        preempted = [s for s in stretches if s.kind == "preemption"]
+        preempted = [s for s in spans if s.kind == "preemption"]
         panel.plot([s.start for s in preempted], [s.slot + 1 for s in preempted], "kx")
         seconds = timeline.steps[-1]["end"] - timeline.steps[0]["start"]
         panel.set_title(
@@ -131,7 +131,7 @@ def write_chrome_trace(timelines: Sequence[Timeline], path: Path) -> None:
                     "args": {"name": f"slot {tid}"},
                 }
             )
-        for s in timeline.stretches():
+        for s in timeline.spans():
             start, end = round(s.start * 1e6), round(s.end * 1e6)
             place = {"ph": "X", "pid": pid, "tid": s.slot + 1, "ts": start, "dur": end - start}
             events.append(

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from chairlift.engine.record import read_record
 from chairlift.errors import OptionError, brief
-from chairlift.files.cells import Readings, moment, whole_number
+from chairlift.files.cells import Readings, parse_time, whole_number
 from chairlift.files.table import Row, Table, plain
 from chairlift.files.text import TextFile
 from chairlift.simulate.workload import Arrival, Workload
@@ -109,7 +109,7 @@ class _Reader:
         unit = 0.001 if arrival in _MILLISECONDS or (mooncake and arrival == "timestamp") else 1.0
 
         def time(value: Any) -> Readings:
-            when = moment(value, self._decimal_comma, unit)
+            when = parse_time(value, self._decimal_comma, unit)
             # Azure's times are dates and Mooncake's are milliseconds, so neither is in seconds.
             foreign = arrival == "timestamp" and input in ("contexttokens", "inputlength")
             huge = (when.european or when.american or 0) > 1e11

@@ -18,7 +18,7 @@ class Targets(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Trip:
+class _RequestTimes:
     sent: float
     first: float = math.nan
     last: float = math.nan
@@ -31,14 +31,14 @@ class Traffic:
         self.workload = workload
         self.errors: Counter[str] = Counter()
         self._sent = self._tokens = 0
-        self._flying: dict[int, _Trip] = {}
-        self._landed: dict[int, _Trip] = {}
+        self._active: dict[int, _RequestTimes] = {}
+        self._finished: dict[int, _RequestTimes] = {}
         self._gaps: Counter[int] = Counter()
         self._now = 0.0
 
     @property
     def done(self) -> bool:
-        return self._sent == len(self.workload.requests) and not self._flying
+        return self._sent == len(self.workload.requests) and not self._active
 
     @property
     def next_time(self) -> float | None:
@@ -46,53 +46,53 @@ class Traffic:
         if self._sent == len(self.workload.requests):
             return None
         request = self.workload.requests[self._sent]
-        full = len(self._flying) >= (self.workload.concurrency or math.inf)
+        full = len(self._active) >= (self.workload.concurrency or math.inf)
         return (
-            None if full or (self._flying and self._tokens < request.after_tokens) else request.time
+            None if full or (self._active and self._tokens < request.after_tokens) else request.time
         )
 
     def due(self, now: float) -> list[int]:
         first = self._sent
         while (time := self.next_time) is not None and time <= now:
             held = self.workload.concurrency or self.workload.requests[self._sent].after_tokens
-            self._flying[self._sent] = _Trip(sent=max(time, self._now) if held else time)
+            self._active[self._sent] = _RequestTimes(sent=max(time, self._now) if held else time)
             self._sent += 1
         return list(range(first, self._sent))
 
-    def heard(self, index: int, now: float, tokens: int) -> None:
-        trip, self._now = self._flying[index], now
-        if trip.tokens:
-            trip.longest_gap = max(trip.longest_gap, now - trip.last)
-            self._gaps[round(math.log(max(now - trip.last, 1e-6)) / _BIN)] += 1
+    def record_tokens(self, index: int, now: float, tokens: int) -> None:
+        times, self._now = self._active[index], now
+        if times.tokens:
+            times.longest_gap = max(times.longest_gap, now - times.last)
+            self._gaps[round(math.log(max(now - times.last, 1e-6)) / _BIN)] += 1
         else:
-            trip.first = now
-        trip.last = now
-        trip.tokens += tokens
+            times.first = now
+        times.last = now
+        times.tokens += tokens
         self._tokens += tokens
 
     def ended(self, index: int, error: str | None = None, tokens: int | None = None) -> None:
         """`tokens` corrects the count, since a server may put several into one chunk."""
-        trip = self._flying.pop(index)
-        if error or not trip.tokens:
+        times = self._active.pop(index)
+        if error or not times.tokens:
             self.errors[error or "no token came"] += 1
         else:
-            trip.tokens = tokens or trip.tokens
-            self._landed[index] = trip
+            times.tokens = tokens or times.tokens
+            self._finished[index] = times
 
     def figures(self, targets: Targets | None = None) -> dict[str, Any]:
-        trips, requests = list(self._landed.values()), self.workload.requests
-        figures: dict[str, Any] = {"requests": len(trips), "failed": self.errors.total()}
-        if not trips:
+        finished, requests = list(self._finished.values()), self.workload.requests
+        figures: dict[str, Any] = {"requests": len(finished), "failed": self.errors.total()}
+        if not finished:
             return figures
-        seconds = max(trip.last for trip in trips) - min(trip.sent for trip in trips)
-        waits = 1000 * np.array([trip.first - trip.sent for trip in trips])
-        worst = 1000 * np.array([trip.longest_gap for trip in trips])
+        seconds = max(times.last for times in finished) - min(times.sent for times in finished)
+        waits = 1000 * np.array([times.first - times.sent for times in finished])
+        worst = 1000 * np.array([times.longest_gap for times in finished])
         figures |= {
             "seconds": seconds,
-            "requests_per_s": len(trips) / seconds,
-            "input_tokens_per_s": sum(requests[index].input for index in self._landed) / seconds,
-            "output_tokens_per_s": sum(trip.tokens for trip in trips) / seconds,
-            "latency_p50_s": float(np.median([trip.last - trip.sent for trip in trips])),
+            "requests_per_s": len(finished) / seconds,
+            "input_tokens_per_s": sum(requests[index].input for index in self._finished) / seconds,
+            "output_tokens_per_s": sum(times.tokens for times in finished) / seconds,
+            "latency_p50_s": float(np.median([times.last - times.sent for times in finished])),
             **{f"first_token_p{q}_ms": float(np.percentile(waits, q)) for q in (50, 95, 99)},
             "first_token_max_ms": float(waits.max()),
             **{f"gap_p{q}_ms": min(self._gap_at(q), float(worst.max())) for q in (50, 95, 99)},
