@@ -87,4 +87,4 @@ def test_ctrl_c_keeps_what_has_finished(smol_folder):
 def test_help_loads_nothing_heavy():
     probe = "import sys, chairlift.cli as c; c.build_parser().format_help(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", probe], text=True).split()
-    assert not {"numpy", "tokenizers", "fastapi", "rich", "torch"} & set(loaded)
+    assert not {"numpy", "tokenizers", "fastapi", "pydantic", "rich", "torch"} & set(loaded)

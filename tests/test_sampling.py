@@ -1,5 +1,7 @@
 from collections import Counter
+from dataclasses import fields
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -100,8 +102,24 @@ def test_unset_values_come_from_the_model(tiny, tmp_path):
     ],
 )
 def test_a_value_out_of_range_is_named(bad):
-    with pytest.raises(RequestError, match=next(iter(bad))):
+    (name,) = bad
+    with pytest.raises(RequestError, match=f"^{name} must be .*, not .*$") as caught:
         SamplingParams(**bad)
+    assert caught.value.param == name
+
+
+def test_numpy_values_and_any_collection_become_plain():
+    params = SamplingParams(
+        seed=np.int64(3), top_p=np.float32(0.5), stop_token_ids=np.arange(2), choice={"a"}, n=None
+    )
+    plain = SamplingParams(seed=3, top_p=0.5, stop_token_ids=[0, 1], choice=["a"])
+    assert repr(params) == repr(plain)
+
+
+def test_every_field_is_checked():
+    for field in fields(SamplingParams):
+        with pytest.raises(RequestError, match=field.name):
+            SamplingParams(**{field.name: object()})
 
 
 def test_values_at_their_limits_run(llm):

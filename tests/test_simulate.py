@@ -195,6 +195,20 @@ def test_records_are_drawn(tmp_path):
     assert "middle of line" in chairlift("timeline", record).stderr
 
 
+@pytest.mark.parametrize(
+    ("sound", "damaged", "named"),
+    [
+        ('"prefill"', '"resting"', r"line 2, is damaged: work\[0\]\S*: .*'prefill'"),
+        ("[1,1,", "[33,1,", "line 2, is damaged: .* 32 slots"),
+        ('"arrival":0.0,', "", "line 4, is damaged: arrival: "),
+        ('"input":9', '"input":"many"', "line 4, is damaged: input: "),
+    ],
+)
+def test_damage_in_a_record_is_named(tmp_path, sound, damaged, named):
+    with pytest.raises(OptionError, match=named):
+        trace(tmp_path, SAMPLE.with_name("record-1.jsonl").read_text().replace(sound, damaged, 1))
+
+
 def test_a_full_disk_ends_the_record_and_nothing_else(tiny, caplog):
     with LLM(tiny, record="/dev/full") as llm:
         assert llm.generate("a", greedy(2))[0].token_ids

@@ -143,6 +143,23 @@ def test_a_strict_tool_holds_calls_to_its_schema_and_leaves_text_free(smol, monk
     assert not allowed(call({"town": "Oslo"}))
 
 
+@pytest.mark.parametrize(
+    ("tools", "named"),
+    [
+        ([PING, {"type": "function", "function": {}}], r"^tools\[1\].function.name: "),
+        ([{"type": "function", "function": {"name": ""}}], r"^tools\[0\].function.name: "),
+        ([{"type": "function", "function": {"name": "f", "parameters": []}}], "parameters: "),
+        ([PING | {"type": "custom"}], r"^tools\[0\].type: .*'function'"),
+        ([PING] * 129, "^tools: .*at most 128"),
+        (iter([PING]), "^tools: "),
+    ],
+)
+def test_a_bad_tool_is_named(smol, tools, named):
+    with pytest.raises(RequestError, match=named) as caught:
+        smol._engine.model.template.render(HI, {"tools": tools})
+    assert caught.value.param == "tools"
+
+
 def test_whitespace_cannot_go_on_forever(server):
     def ask(schema, status=200):
         wanted = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}

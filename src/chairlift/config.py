@@ -1,20 +1,18 @@
 """Engine options. Each is defined once, and is a keyword, a flag and an environment variable."""
 
 import difflib
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from numbers import Integral, Real
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from chairlift.errors import OptionError, brief
+from chairlift.validation import Rule, number
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BLOCK = 32  # tokens in a block of the KV cache
-
-_SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
 @dataclass(frozen=True)
@@ -29,34 +27,22 @@ class Spec:
 
     def parse(self, name: str, value: Any) -> Any:
         """Checks a Python value, or the text of a flag or an environment variable."""
-        text = value.strip().lower() if isinstance(value, str) else None
-        if self.choices:
-            if text in self.choices:
-                return text
-            expected = f"one of {', '.join(self.choices)}"
-        elif self.kind is bool:
-            if isinstance(value, bool) or text in _SWITCH:
-                return _SWITCH.get(text or "", value)
-            expected = "on or off"
-        elif self.kind is Path:
-            if isinstance(value, str | os.PathLike):
-                return Path(value).expanduser()
-            expected = "a path"
-        else:
-            if self.least <= (number := self._number(value)) <= self.most:
-                return number
-            noun = "a whole number" if self.kind is int else "a number"
-            expected = f"{noun} from {self.least:,} to {self.most:,}"
-        raise OptionError(f"{name} must be {expected}, not {brief(value)}")
-
-    def _number(self, value: Any) -> float:
-        wanted = Integral if self.kind is int else Real
-        if isinstance(value, bool) or not isinstance(value, str | wanted):
-            return math.nan
+        if self.kind is Path and isinstance(value, str | os.PathLike):
+            return Path(value).expanduser()
         try:
-            return self.kind(value)
-        except (ValueError, OverflowError):
-            return math.nan
+            if isinstance(value, str):
+                return self._rule.check(name, value.strip().lower(), strict=False)
+            return self._rule.check(name, value)
+        except ValueError as error:
+            raise OptionError(str(error)) from None
+
+    @cached_property
+    def _rule(self) -> Rule:
+        if self.choices:
+            return Rule(Literal[self.choices], f"one of {', '.join(self.choices)}")
+        if self.kind in (int, float):
+            return number(self.kind, self.least, self.most)
+        return Rule(self.kind, {bool: "on or off", Path: "a path"}.get(self.kind, ""), strict=True)
 
 
 def _option(default: Any, help: str, **spec: Any) -> Any:
@@ -108,7 +94,7 @@ class EngineOptions:
     def __post_init__(self) -> None:
         for option in fields(self):
             value = getattr(self, option.name)
-            if value is not None or option.default is not None:
+            if value is not option.default:
                 object.__setattr__(self, option.name, SPECS[option.name].parse(option.name, value))
         if self.max_gap_ms and self.policy != "continuous":
             raise OptionError(f"max_gap_ms needs the continuous policy, not {self.policy}")

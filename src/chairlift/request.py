@@ -1,12 +1,11 @@
 """What a caller asks for, and what comes back."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from numbers import Integral, Real
-from typing import Any, NoReturn
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Annotated, Any
 
-from chairlift.errors import RequestError, brief
+from chairlift.errors import RequestError
+from chairlift.validation import Rule, number
 
 Conversation = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Conversation
@@ -16,49 +15,11 @@ MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
-# name: (whole number, least, most)
-_RANGES: dict[str, tuple[bool, float, float]] = {
-    "max_tokens": (True, 0, 2**63 - 1),
-    "temperature": (False, 0, 100),
-    "top_p": (False, 0, 1),
-    "top_k": (True, -1, 2**31 - 1),
-    "min_p": (False, 0, 1),
-    "seed": (True, -(2**63), 2**64 - 1),
-    "n": (True, 1, MAX_CHOICES),
-    "presence_penalty": (False, -2, 2),
-    "frequency_penalty": (False, -2, 2),
-    "repetition_penalty": (False, 0.01, 100),
-    "logprobs": (True, 0, MAX_LOGPROBS),
-    "prompt_logprobs": (True, 0, MAX_LOGPROBS),
-    "thinking_token_budget": (True, 0, 2**63 - 1),
-    "priority": (True, -(2**63), 2**63 - 1),
-}
 
-
-def _refuse(name: str, expected: str, value: object) -> NoReturn:
-    raise RequestError(f"{name} must be {expected}, not {brief(value)}", param=name)
-
-
-def _number(name: str, value: Any, whole: bool, least: float, most: float) -> Any:
-    kind = Integral if whole else Real
-    if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:  # type: ignore[operator]
-        bounds = f"from {least:,} to {most:,}" if most < 2**31 - 1 else f"of {least:,} or more"
-        fits = " that fits in 64 bits" if most > 2**31 else ""
-        noun = "a whole number" if whole else "a number"
-        _refuse(name, noun + fits if least < -2 else f"{noun} {bounds}", value)
-    return int(value) if whole else float(value)  # type: ignore[call-overload]
-
-
-def _items(name: str, value: Any) -> tuple[Any, ...]:
-    if value is None:
-        return ()
-    if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping):
-        _refuse(name, "a list", value)
-    return tuple(value)
-
-
-def _schema_of(model: Any) -> dict[str, Any]:
+def _schema_of(model: Any) -> Any:
     """Pydantic lets unknown fields through, and a language model would invent them without end."""
+    if not hasattr(model, "model_json_schema"):
+        return model
     schema = model.model_json_schema()
     for part in (schema, *schema.get("$defs", {}).values()):
         if "properties" in part:
@@ -66,82 +27,62 @@ def _schema_of(model: Any) -> dict[str, Any]:
     return schema
 
 
+def _field(rule: Rule, default: Any = None) -> Any:
+    return field(default=default, metadata={"rule": rule})
+
+
+_COUNT = number(int, 0, 2**63 - 1)
+_Token = Annotated[int, _COUNT]
+_Text = Annotated[str, Rule(str, strict=True, min_length=1)]
+_STOPS = Rule(
+    tuple[Annotated[str, Rule(_Text, max_length=MAX_STOP_LENGTH)], ...],
+    f"at most {MAX_STOPS} texts of 1 to {MAX_STOP_LENGTH:,} characters",
+    lambda stop: [stop] if isinstance(stop, str) else stop,
+    max_length=MAX_STOPS,
+)
+_Biases = dict[_Token, Annotated[float, number(float, -100, 100)]]
+_BIASES = Rule(_Biases, "a mapping from token ids to numbers from -100 to 100", lambda b: b or {})
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to continue a prompt. Sampling values left as None come from the model's defaults."""
 
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    n: int = 1
-    stop: str | Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float | None = None
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    priority: int = 0
-    json_schema: Any = None  # a JSON Schema, or a pydantic model
-    regex: str | None = None
-    choice: Sequence[str] | None = None
-    thinking_token_budget: int | None = None
+    max_tokens: int | None = _field(_COUNT)
+    temperature: float | None = _field(number(float, 0, 100))
+    top_p: float | None = _field(Rule(float, "a number above 0, up to 1", strict=True, gt=0, le=1))
+    top_k: int | None = _field(number(int, -1, 2**31 - 1))
+    min_p: float | None = _field(number(float, 0, 1))
+    seed: int | None = _field(number(int, -(2**63), 2**64 - 1))
+    n: int = _field(number(int, 1, MAX_CHOICES), default=1)
+    stop: str | Sequence[str] = _field(_STOPS, default=())
+    stop_token_ids: Sequence[int] = _field(Rule(tuple[_Token, ...], "a list of ids"), default=())
+    ignore_eos: bool = _field(Rule(bool, "true or false", strict=True), default=False)
+    logit_bias: Mapping[int, float] = field(default_factory=dict, metadata={"rule": _BIASES})
+    presence_penalty: float = _field(number(float, -2, 2), default=0.0)
+    frequency_penalty: float = _field(number(float, -2, 2), default=0.0)
+    repetition_penalty: float | None = _field(number(float, 0.01, 100))
+    logprobs: int | None = _field(number(int, 0, MAX_LOGPROBS))
+    prompt_logprobs: int | None = _field(number(int, 0, MAX_LOGPROBS))
+    priority: int = _field(number(int, -(2**63), 2**63 - 1), default=0)
+    json_schema: Any = _field(Rule(dict, "a JSON Schema object or a pydantic model", _schema_of))
+    regex: str | None = _field(Rule(_Text, "a regular expression"))
+    choice: Sequence[str] | None = _field(Rule(tuple[_Text, ...], "a list of texts", min_length=1))
+    thinking_token_budget: int | None = _field(_COUNT)
 
     def __post_init__(self) -> None:
         values = vars(self)  # written directly, since the class is frozen
-        for name, bounds in _RANGES.items():
-            if values[name] is None:
-                values[name] = getattr(SamplingParams, name)
-            else:
-                values[name] = _number(name, values[name], *bounds)
-        if self.top_p == 0:
-            _refuse("top_p", "above 0", self.top_p)
-        if not isinstance(self.ignore_eos, bool):
-            _refuse("ignore_eos", "true or false", self.ignore_eos)
-        values["stop"] = self._stops()
-        self._check_constraint()
-        values["stop_token_ids"] = tuple(
-            _number("stop_token_ids", token, True, 0, math.inf)
-            for token in _items("stop_token_ids", self.stop_token_ids)
-        )
-        if not isinstance(bias := self.logit_bias or {}, Mapping):
-            _refuse("logit_bias", "a mapping from token ids to numbers", bias)
-        values["logit_bias"] = {
-            _number("logit_bias", token, True, 0, math.inf): _number(
-                "logit_bias", amount, False, -100, 100
-            )
-            for token, amount in bias.items()
-        }
-
-    def _check_constraint(self) -> None:
-        values = vars(self)
+        for own in fields(SamplingParams):
+            if values[own.name] is None and own.default is not MISSING:
+                values[own.name] = own.default
+            elif values[own.name] is not own.default:
+                try:
+                    values[own.name] = own.metadata["rule"].check(own.name, values[own.name])
+                except ValueError as error:
+                    raise RequestError(str(error), param=own.name) from None
         given = [name for name in ("json_schema", "regex", "choice") if values[name] is not None]
         if given and len(given := given + ["ignore_eos"] * self.ignore_eos) > 1:
             raise RequestError(f"{' and '.join(given)} cannot be used together", param=given[0])
-        if hasattr(self.json_schema, "model_json_schema"):
-            values["json_schema"] = _schema_of(self.json_schema)
-        if not isinstance(self.json_schema, Mapping | None):
-            _refuse("json_schema", "a JSON Schema object or a pydantic model", self.json_schema)
-        if self.regex is not None and not (isinstance(self.regex, str) and self.regex):
-            _refuse("regex", "a regular expression", self.regex)
-        if self.choice is not None:
-            values["choice"] = options = _items("choice", self.choice)
-            if not options or not all(isinstance(option, str) and option for option in options):
-                _refuse("choice", "a list of texts", self.choice)
-
-    def _stops(self) -> tuple[str, ...]:
-        stops = (self.stop,) if isinstance(self.stop, str) else _items("stop", self.stop)
-        if len(stops) > MAX_STOPS:
-            _refuse("stop", f"at most {MAX_STOPS} strings", len(stops))
-        for stop in stops:
-            if not isinstance(stop, str) or not 0 < len(stop) <= MAX_STOP_LENGTH:
-                _refuse("stop", f"text of 1 to {MAX_STOP_LENGTH:,} characters", stop)
-        return stops
 
 
 @dataclass(kw_only=True)

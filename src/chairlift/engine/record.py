@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from chairlift.engine.stepper import Step, Stepper
 from chairlift.errors import OptionError
@@ -12,17 +12,23 @@ from chairlift.files.formats import check_stamp, stamp
 from chairlift.files.json import parse_json, to_json
 from chairlift.files.text import TextFile
 from chairlift.scheduling.sequence import Sequence
+from chairlift.validation import Rule, keyed
 
 log = logging.getLogger("chairlift")
 
-KINDS = ("prefill", "decode", "speculation", "preemption")
+_Count = Annotated[int, Rule(int, ge=0)]
+_Kind = Literal["prefill", "decode", "speculation", "preemption"]
 
 
 class Work(NamedTuple):
-    slot: int  # one past the last for the prompt that the interleaved policy runs ahead
-    request: int
-    kind: str
-    tokens: int
+    slot: _Count  # one past the last for the prompt that the interleaved policy runs ahead
+    request: _Count
+    kind: _Kind
+    tokens: _Count
+
+
+_STEP = Rule(keyed(start=float, end=float, work=list[Work], output=int, waiting=int, kv=float))
+_ENDED = Rule(keyed(request=int, arrival=float, input=_Count, output=_Count, priority=int))
 
 
 def step_entry(step: Step, slots: int, origin: float) -> dict[str, Any]:
@@ -31,7 +37,7 @@ def step_entry(step: Step, slots: int, origin: float) -> dict[str, Any]:
 
     work = [Work(lane(slot), s.serial, "preemption", 0) for s, slot in step.plan.preempted.items()]
     for chunk in step.plan.chunks:
-        kind = "speculation" if chunk.draft else "decode" if chunk.decode else "prefill"
+        kind: _Kind = "speculation" if chunk.draft else "decode" if chunk.decode else "prefill"
         work.append(Work(lane(chunk.slot), chunk.sequence.serial, kind, len(chunk.tokens)))
     return {
         "start": round(step.start - origin, 6),
@@ -100,8 +106,10 @@ def read_record(file: TextFile) -> Iterator[dict[str, Any]]:
         try:
             entry = parse_json(line)
             if header:
-                _check(entry, header["slots"])
-        except (ValueError, KeyError, TypeError) as error:
+                entry |= (_STEP if "work" in entry else _ENDED).check("", entry)
+                if any(work.slot > header["slots"] for work in entry.get("work", ())):
+                    raise ValueError(f"the record has only {header['slots']} slots")
+        except (ValueError, TypeError) as error:
             if header and not line.endswith("\n"):
                 log.warning("%s ends in the middle of line %d", file.name, number)
                 return
@@ -115,15 +123,3 @@ def read_record(file: TextFile) -> Iterator[dict[str, Any]]:
         yield entry
     if not header:
         check_stamp(None, "record", file.name)
-
-
-def _check(entry: dict[str, Any], slots: int) -> None:
-    names = ["request", "arrival", "input", "output", "priority"]
-    if "work" in entry:
-        names = ["start", "end", "output", "waiting", "kv"]
-        entry["work"] = [Work(*item) for item in entry["work"]]
-        for slot, request, kind, tokens in entry["work"]:
-            if slot not in range(slots + 1) or kind not in KINDS or not request >= 0 <= tokens:
-                raise ValueError("a slot's work makes no sense")
-    if not all(isinstance(entry[name], int | float) for name in names):
-        raise ValueError(f"{', '.join(names)} must be numbers")

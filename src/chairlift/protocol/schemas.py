@@ -6,6 +6,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from chairlift.errors import RequestError
 from chairlift.request import MAX_LOGPROBS
+from chairlift.validation import locate
 
 Object = dict[str, Any]
 
@@ -100,7 +101,7 @@ class Body(BaseModel):
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             param = str(first["loc"][0]) if first["loc"] else None
-            raise RequestError(f"{param}: {first['msg']}", param=param) from None
+            raise RequestError(locate(first), param=param) from None
 
 
 class Generation(Body):

@@ -9,7 +9,7 @@ from typing import Any
 
 from chairlift.errors import RequestError
 from chairlift.request import SamplingParams
-from chairlift.text.tokenizer import Tokenizer, check_unicode
+from chairlift.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR = 2**18  # characters
 
@@ -35,7 +35,6 @@ def answer_rule(params: SamplingParams) -> str | None:
     if params.regex is not None:
         from llguidance import regex_to_lark
 
-        check_unicode(params.regex)
         if (len(params.regex) - len(params.regex.rstrip("\\"))) % 2:
             raise RequestError("the regex ends in a lone backslash", param="regex")
         return f"/{regex_to_lark(params.regex, '')}/"

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired
 
 from jinja2 import Environment
 
@@ -13,6 +13,7 @@ from chairlift.errors import RequestError
 from chairlift.files.json import parse_json
 from chairlift.text.grammar import JSON_STRING, json_rule
 from chairlift.text.stream import Scanner
+from chairlift.validation import Rule, keyed
 
 MAX_TOOLS = 128
 MAX_FORCED_CALLS = 16
@@ -54,19 +55,16 @@ def dialect_of(template: str) -> Dialect | None:
     return LLAMA3 if "ipython" in template and '"parameters"' in template else None
 
 
+_FUNCTION = keyed(name=Annotated[str, Rule(str, min_length=1)], parameters=NotRequired[dict | None])
+_TOOL: Any = keyed(type=Literal["function"], function=_FUNCTION)
+_TOOLS = Rule(Sequence[_TOOL], max_length=MAX_TOOLS)
+
+
 def checked_tools(tools: Any) -> Sequence[Tool]:
-    if not isinstance(tools, Sequence) or len(tools) > MAX_TOOLS:
-        raise RequestError(f"tools must be a list of at most {MAX_TOOLS}", param="tools")
-    for index, tool in enumerate(tools):
-        match tool:
-            case {"type": "function", "function": {"name": str(name), **rest}} if (
-                name and isinstance(rest.get("parameters"), Mapping | None)
-            ):
-                continue
-        raise RequestError(
-            f"tools[{index}] must be of type function, with a name and a schema as parameters",
-            param="tools",
-        )
+    try:
+        _TOOLS.check("tools", tools)
+    except ValueError as error:
+        raise RequestError(str(error), param="tools") from None
     return tools
 
 
