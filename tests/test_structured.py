@@ -17,7 +17,8 @@ from servers import HI, H, serving
 from chairlift import LLM, RequestError, SamplingParams
 from chairlift.protocol.api import Api
 from chairlift.text.reasoning import ReasoningSplitter, Thinking
-from chairlift.text.tools import HERMES, LLAMA3, Call, CallParser, Dialect, dialect_of
+from chairlift.text.tools.dialects import HERMES, LLAMA3, Dialect, dialect_of
+from chairlift.text.tools.parser import Call, CallParser
 
 
 def closed(**properties):

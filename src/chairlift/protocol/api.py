@@ -19,7 +19,7 @@ from chairlift.protocol.schemas import (
     Object,
     TokenizeBody,
 )
-from chairlift.text.tools import checked_tools
+from chairlift.text.tools.definitions import checked_tools
 
 log = logging.getLogger("chairlift")
 

@@ -12,17 +12,11 @@ from chairlift.protocol.schemas import ChatBody, Object, TokenizeBody
 from chairlift.request import Choice, SamplingParams
 from chairlift.text.chat import ChatTemplate, normalise
 from chairlift.text.grammar import answer_rule
-from chairlift.text.tools import (
-    HERMES,
-    CallParser,
-    Dialect,
-    Tool,
-    announce_tools,
-    calls_grammar,
-    checked_tools,
-    dialect_of,
-    spell_out_calls,
-)
+from chairlift.text.tools.definitions import Tool, checked_tools
+from chairlift.text.tools.dialects import HERMES, Dialect, dialect_of
+from chairlift.text.tools.grammar import calls_grammar
+from chairlift.text.tools.parser import CallParser
+from chairlift.text.tools.prompt import announce_tools, spell_out_calls
 
 _THINKING_TOKENS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048}
 

@@ -12,7 +12,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from chairlift.errors import ModelError, RequestError, brief
 from chairlift.request import Conversation
-from chairlift.text.tools import announce_tools, checked_tools, spell_out_calls, takes_tools
+from chairlift.text.tools.definitions import checked_tools
+from chairlift.text.tools.dialects import takes_tools
+from chairlift.text.tools.prompt import announce_tools, spell_out_calls
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 

@@ -1,0 +1,23 @@
+"""Tools as a request defines them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, NotRequired
+
+from chairlift.errors import RequestError
+from chairlift.validation import Rule, keyed
+
+MAX_TOOLS = 128
+
+Tool = Mapping[str, Any]  # OpenAI's: {"type": "function", "function": {...}}
+
+_FUNCTION = keyed(name=Annotated[str, Rule(str, min_length=1)], parameters=NotRequired[dict | None])
+_TOOL: Any = keyed(type=Literal["function"], function=_FUNCTION)
+_TOOLS = Rule(Sequence[_TOOL], max_length=MAX_TOOLS)
+
+
+def checked_tools(tools: Any) -> Sequence[Tool]:
+    try:
+        _TOOLS.check("tools", tools)
+    except ValueError as error:
+        raise RequestError(str(error), param="tools") from None
+    return tools
