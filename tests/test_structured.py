@@ -17,7 +17,7 @@ from servers import HI, H, serving
 from chairlift import LLM, RequestError, SamplingParams
 from chairlift.protocol.api import Api
 from chairlift.text.reasoning import ReasoningSplitter, Thinking
-from chairlift.text.tools.dialects import HERMES, LLAMA3, Dialect, dialect_of
+from chairlift.text.tools.dialects import GRANITE, HERMES, LLAMA3, Dialect, dialect_of
 from chairlift.text.tools.parser import Call, CallParser
 
 
@@ -263,6 +263,7 @@ def tagged(body):
 
 CALLS = [Call("ping", "{}"), Call("weather", '{"city": "Zürich </tool_call>"}')]
 FIRST, SECOND = '{"name": "ping"}', f'{{"name": "weather", "arguments": {CALLS[1].arguments}}}'
+BOTH = f"[{FIRST}, {SECOND}]"
 
 
 @pytest.mark.parametrize(
@@ -284,6 +285,20 @@ FIRST, SECOND = '{"name": "ping"}', f'{{"name": "weather", "arguments": {CALLS[1
         (LLAMA3, '{"name": "ping", "age": 3}', None, []),
         (LLAMA3, '{"just": "JSON"}', None, []),
         (LLAMA3, f" Try {FIRST} ", None, []),
+        (GRANITE, f"<|tool_call|>{BOTH}", "", CALLS),
+        (GRANITE, f"Let me see. <tool_call>\n{BOTH}\n", "Let me see.", CALLS),
+        (GRANITE, f"<tool_call>[{FIRST}]So [1].<|tool_call|>[{SECOND}]", "So [1].", CALLS),
+        (GRANITE, f"A <tool_call> tag: <|tool_call|>{BOTH}", "A <tool_call> tag:", CALLS),
+        (
+            GRANITE,
+            '<tool_call>[{"arguments": {"city": ["]"]}, "name": "weather"}]',
+            "",
+            [Call("weather", '{"city": ["]"]}')],
+        ),
+        (GRANITE, f"<tool_call>{BOTH[:-1]}", None, []),
+        (GRANITE, f'<|tool_call|>[{FIRST}, {{"name": "unknown"}}]', None, []),
+        (GRANITE, "<|tool_call|>[] <|tool_call|>[1] <|tool_call|> ", None, []),
+        (GRANITE, BOTH, None, []),
     ],
 )
 def test_calls_parse_alike_however_they_are_cut(dialect, text, content, calls):

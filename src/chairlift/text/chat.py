@@ -12,9 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from chairlift.errors import ModelError, RequestError, brief
 from chairlift.request import Conversation
-from chairlift.text.tools.definitions import checked_tools
-from chairlift.text.tools.dialects import takes_tools
-from chairlift.text.tools.prompt import announce_tools, spell_out_calls
+from chairlift.text.tools.prompt import supplement
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -67,10 +65,7 @@ class ChatTemplate:
     def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
         source = self.source(variables)
         messages = normalise(conversation, keep_developer="developer" in source)
-        if "tool_calls" not in source:
-            messages = spell_out_calls(messages)
-        if variables.get("tools") and not takes_tools(source):
-            messages = announce_tools(messages, checked_tools(variables["tools"]))
+        messages = supplement(messages, source, variables.get("tools"))
         context: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
         context |= {**self.special_tokens, **variables, "messages": messages}
         try:

@@ -7,7 +7,8 @@ import tokenizers
 
 from chairlift.errors import ModelError, RequestError
 
-_MARKUP = re.compile("</?(think|tool_call)>")  # has to reach the parsers, even where it is special
+# These have to reach the parsers, even where they are special.
+_MARKUP = re.compile(r"</?(think|tool_call)>|<\|tool_call\|>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level BPE writes a printable byte as itself, and numbers the others from U+0100 on.

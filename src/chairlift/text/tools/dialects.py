@@ -11,13 +11,21 @@ from jinja2 import Environment
 
 @dataclass(frozen=True)
 class Dialect:
-    opening: str  # both are empty where a call is bare JSON that fills the whole answer
+    opening: str  # empty where a call is bare JSON that fills the whole answer
     closing: str
     arguments_key: str
+    listed: bool = False  # one opening, then all calls as a JSON list
+    other_openings: tuple[str, ...] = ()
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        return (self.opening, *self.other_openings) if self.opening else ()
 
 
 HERMES = Dialect("<tool_call>", "</tool_call>", "arguments")
 LLAMA3 = Dialect("", "", "parameters")
+# The template asks for the special token, but Granite 3.1 spells Hermes' tag in plain text.
+GRANITE = Dialect("<|tool_call|>", "", "arguments", listed=True, other_openings=(HERMES.opening,))
 
 
 @lru_cache(maxsize=16)
@@ -35,6 +43,8 @@ def dialect_of(template: str) -> Dialect | None:
         return None
     if HERMES.opening in template:
         return HERMES
+    if GRANITE.opening in template:
+        return GRANITE
     return LLAMA3 if "ipython" in template and '"parameters"' in template else None
 
 

@@ -1,6 +1,7 @@
 """The grammar that holds calls to their tools' schemas."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 
 from chairlift.text.grammar import json_rule
@@ -32,12 +33,19 @@ def calls_grammar(
     rules.append(f"body: {' | '.join(options)}")
     if not dialect.opening:
         return "\n".join(["calls: body", *rules, *[r"PROSE: /\s*[^{\s](?s:.*)/"] * prose])
-    first = opening = tag(dialect.opening)
+    first = "opening"
+    rules.append(f"opening: {' | '.join(map(tag, dialect.openings))}")
     if prose:
-        first = "lead"
-        rules.append(f"PROSE: /(?s:.+)/ & ~/(?s:.*)[<]{dialect.opening[1:]}(?s:.*)/")
-        whole = dialect.opening in added
-        rules.append(f"lead: PROSE? {opening}" if whole else f"lead[lazy]: /(?s:.*)/ {opening}")
-    more = f' ("\\n" {opening} rest){{0,{MAX_FORCED_CALLS - 1}}}' if several else ""
-    rest = f'rest: "\\n" body "\\n" {tag(dialect.closing)}'
-    return "\n".join([f"calls: {first} rest{more}", rest, *rules])
+        first = " | ".join(f"lead_{index}" for index in range(len(dialect.openings)))
+        # In brackets, the first letter keeps a special token from being spelled in the grammar.
+        spelled = "|".join(f"[{text[0]}]{re.escape(text[1:])}" for text in dialect.openings)
+        rules.append(f"PROSE: /(?s:.+)/ & ~/(?s:.*)({spelled})(?s:.*)/")
+        for index, text in enumerate(dialect.openings):
+            rules.append(f"lead_{index}{'' if text in added else '[lazy]'}: PROSE? {tag(text)}")
+    more = f"{{0,{MAX_FORCED_CALLS - 1}}}"
+    if dialect.listed:
+        calls = '"[" body' + f' (", " body){more}' * several + ' "]"'
+    else:
+        calls = "rest" + f' ("\\n" opening rest){more}' * several
+        rules.append(f'rest: "\\n" body "\\n" {tag(dialect.closing)}')
+    return "\n".join([f"calls: ({first}) {calls}", *rules])
