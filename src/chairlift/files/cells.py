@@ -7,6 +7,7 @@ import math
 import re
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 
@@ -23,10 +24,13 @@ _AMERICAN_NUMBER = re.compile(
     r"[-+]?([1-9]\d{0,2}(,\d{3})+(\.\d*)?|(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?)"
 )
 _SWAP_MARKS = str.maketrans(",.", ".,")
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_DATE = re.compile(
-    r"(\w+)[-/. ]+(\w+)[-/., ]+(\d+),?[ t]+(\d+):(\d+)(?::(\d+(?:[.,]\d+)?))? ?([ap]m)?"
-)
+_DATE_AND_TIME = re.compile(r"(.*\d),?[ t]+(\d+:\d+)(?:(:\d+)([.,]\d+)?)? ?([ap]m)?")
+
+# Formats for strptime, once separators are spaces and months have three letters.
+_EITHER_DATES = ("%Y %m %d", "%Y %b %d", "%d %b %Y", "%d %b %y", "%b %d %Y", "%b %d %y")
+_EUROPEAN_DATES = (*_EITHER_DATES, "%d %m %Y", "%d %m %y")
+_AMERICAN_DATES = (*_EITHER_DATES, "%m %d %Y", "%m %d %y")
+_TIMES = ("%H:%M:%S", "%H:%M", "%I:%M:%S%p", "%I:%M%p")
 
 
 def whole_number(value: Any, decimal_comma: bool) -> int:
@@ -56,24 +60,26 @@ def parse_time(value: Any, decimal_comma: bool, unit: float) -> Readings:
         time = datetime.fromisoformat(text)
         form = "date with a zone" if time.tzinfo else "date"
         return Readings(_seconds(time), _seconds(time), form)
-    if not (found := _DATE.fullmatch(text.lower())):
+    if not (found := _DATE_AND_TIME.fullmatch(text.lower())):
         raise ValueError("is neither seconds nor a date and time such as 2024-02-01 18:15:46.68")
-    a, b, c, hour, minute, second, half = found.groups()
-    hours = int(hour) % 12 + 12 * (half == "pm") if half else int(hour)
-
-    def reading(year: str, month: str, day: str) -> float | None:
-        with suppress(ValueError, OverflowError):
-            number = _MONTHS.index(month[:3]) + 1 if month.isalpha() else int(month)
-            century = 2000 if len(year) < 3 else 0
-            time = datetime(century + int(year), number, int(day), hours, int(minute))
-            return _seconds(time) + float((second or "0").replace(",", "."))
-        return None
-
-    year_first = a.isdigit() and len(a) == 4
-    both = (reading(a, b, c),) * 2 if year_first else (reading(c, b, a), reading(c, a, b))
-    if both == (None, None):
+    date, minutes, seconds, fraction, half = found.groups("")
+    date = " ".join(word[:3] if word.isalpha() else word for word in re.split("[-/., ]+", date))
+    days = [_strptime(date, formats) for formats in (_EUROPEAN_DATES, _AMERICAN_DATES)]
+    if not (clock := _strptime(minutes + seconds + half, _TIMES)) or not any(days):
         raise ValueError("is not a date")
-    return Readings(both[0], both[1], "date")
+    extra = float("0" + fraction.replace(",", "."))  # strptime takes only six digits of it
+    european, american = (
+        _seconds(datetime.combine(day, clock.time())) + extra if day else None for day in days
+    )
+    return Readings(european, american, "date")
+
+
+@lru_cache(maxsize=256)  # a trace repeats its dates, and each format that fails is slow
+def _strptime(text: str, formats: tuple[str, ...]) -> datetime | None:
+    for form in formats:
+        with suppress(ValueError):
+            return datetime.strptime(text, form)
+    return None
 
 
 def _numbers(value: Any) -> tuple[float | None, float | None]:
