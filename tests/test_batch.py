@@ -89,7 +89,8 @@ def test_files_as_people_save_them(batch, name, content):
 
 
 def test_broken_cells_are_named_and_swallow_no_neighbour(batch):
-    content = 'id,text\n1,"open\n2,fine\n3,a,b\n4,\n5,"also é fine"\n6,'.encode() + b"\xff\n"
+    content = 'id,text\n1,"open\n2,fine\n3,a,b\n4,\n5,"also é fine"\n6,'.encode()
+    content += b" " * 2**19 + b"\xff\n"  # past the part that decides the encoding
     rows = batch(content, *TABLE, status=3)
     assert [(row["line"], row["error"] is None) for row in rows] == [
         (line, line in (3, 6)) for line in range(2, 8)

@@ -47,7 +47,7 @@ def run_job(
         tasks = TableInput(file, recipe) if recipe.prompt is not None else BatchInput(file, recipe)
         if not tasks.count:
             raise OptionError(f"{file.name} has no rows")
-        layout = choose_layout(output, tasks.columns, tasks.separator, file.encoding != "utf-8")
+        layout = choose_layout(output, tasks.columns, tasks.separator, file.encoding != "utf_8")
         identity = {
             "input": file.sha256(),
             "prompt": recipe.prompt,

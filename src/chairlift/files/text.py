@@ -1,9 +1,9 @@
-"""Lines of text, whatever the encoding's mark and the line ends."""
+"""Lines of text, whatever the encoding and the line ends."""
 
-import codecs
 import hashlib
 import io
 import logging
+import math
 import re
 import shutil
 import sys
@@ -19,16 +19,10 @@ log = logging.getLogger("chairlift")
 MAX_LINE = 16 * 2**20  # characters
 TOO_LONG = "\udcff"  # stands in for a longer line; no valid text holds it
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # with more, short texts are misread
 _BINARY = {b"PK\x03\x04": "an Excel or zip file", b"\x1f\x8b": "compressed", b"PAR1": "Parquet"}
+_CONTINUATION = re.compile(rb"[\x80-\xbf]|.?[\xdc-\xdf]", re.DOTALL)  # in UTF-8 or UTF-16
 _INVALID = re.compile("[\udc80-\udcff]")
-_BEYOND_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
 
 
 class TextFile:
@@ -43,7 +37,7 @@ class TextFile:
                 shutil.copyfileobj(pipe, self.raw)
         except OSError as error:
             raise OptionError(f"{self.name} cannot be read: {error.strerror}") from None
-        self.encoding = self._detect()
+        self.encoding = self._choose_encoding()
 
     def __enter__(self) -> "TextFile":
         return self
@@ -54,7 +48,7 @@ class TextFile:
     def lines(self) -> Iterator[str]:
         """Each with a newline at its end. Bad bytes become lone surrogates: see `flaw`."""
         self.raw.seek(0)
-        errors = "replace" if self.encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+        errors = "replace" if self.encoding.startswith(("utf_16", "utf_32")) else "surrogateescape"
         reader = io.TextIOWrapper(self.raw, self.encoding, errors)
         try:
             while line := reader.readline(MAX_LINE + 1):
@@ -77,25 +71,29 @@ class TextFile:
         self.raw.seek(0)
         return iter(lambda: self.raw.read(2**18), b"")
 
-    def _detect(self) -> str:
-        self.raw.seek(0)
-        head = self.raw.read(4096)
-        for mark, encoding in _MARKS:
-            if head.startswith(mark):
-                return encoding
+    def _choose_encoding(self) -> str:
+        from charset_normalizer import from_bytes
+
         for mark, kind in _BINARY.items():
-            if head.startswith(mark):
+            if next(self._blocks(), b"").startswith(mark):
                 raise OptionError(f"{self.name} is {kind}: save it as text, CSV or JSONL")
-        if head.count(0) > len(head) / 4:
-            return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-        invalid = False
-        for text in codecs.iterdecode(self._blocks(), "utf-8", "surrogateescape"):
-            if not text.isascii() and _BEYOND_ASCII.search(text):
-                return "utf-8"
-            invalid = invalid or not text.isascii()
-        if invalid:
+        matches = from_bytes(
+            self._sample(), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+        )
+        if not matches:
+            raise OptionError(f"{self.name} is neither Unicode nor Windows-1252: save it as UTF-8")
+        # The matches are those that decode. By its own ranking, a short "£5" would become "Â£5".
+        match = min(matches, key=lambda match: match.encoding == "cp1252")
+        if match.encoding == "cp1252":
             log.warning("%s is not UTF-8, so it is read as Windows-1252", self.name)
-        return "cp1252" if invalid else "utf-8"
+        return "utf_8_sig" if match.encoding == "utf_8" and match.bom else match.encoding
+
+    def _sample(self) -> bytes:
+        """One block keeps memory flat: the first that is not ASCII, to the end of a character."""
+        sample = next((block for block in self._blocks() if not block.isascii()), b"")
+        after = self.raw.read(1024)
+        ends = (at for at in range(0, len(after), 4) if not _CONTINUATION.match(after, at))
+        return sample + after[: next(ends, len(after))]
 
 
 def flaw(text: str) -> str | None:
