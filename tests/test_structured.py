@@ -16,7 +16,9 @@ from servers import HI, H, serving
 
 from chairlift import LLM, RequestError, SamplingParams
 from chairlift.protocol.api import Api
+from chairlift.text.guide import GrammarGuide
 from chairlift.text.reasoning import ReasoningSplitter, Thinking
+from chairlift.text.tokenizer import Tokenizer
 from chairlift.text.tools.dialects import GRANITE, HERMES, LLAMA3, Dialect, dialect_of
 from chairlift.text.tools.parser import Call, CallParser
 
@@ -322,6 +324,14 @@ def test_reasoning_splits_alike_however_it_is_cut(thinking, pieces):
         ]
 
     assert split(pieces) == split(["".join(pieces)]) == split("".join(pieces))
+
+
+@pytest.mark.parametrize(("start", "capped"), [(" \n<think>", True), ("<th<think>", False)])
+def test_a_cap_counts_once_the_model_opens_the_tag(tiny, start, capped):
+    tokenizer = Tokenizer((tiny / "tokenizer.json").read_text())
+    guide = GrammarGuide(tokenizer, tokenizer.size, frozenset(), None, Thinking.MAYBE, 2, 0)
+    forced = guide.forced(tokenizer.encode(f"{start}ab"))
+    assert tokenizer.decode(forced) == "</think>\n\n" * capped
 
 
 THINKER = (

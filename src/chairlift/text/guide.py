@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from chairlift.text.reasoning import CLOSE, OPEN, Thinking
+from chairlift.text.reasoning import CLOSE, OPEN, Thinking, thinking_from
 from chairlift.text.tokenizer import Tokenizer
 
 _FREE = b""
@@ -85,11 +85,8 @@ class GrammarGuide:
             return self._capped(state._replace(tail=tail, thought=state.thought + 1))
         if state.thinking is Thinking.MAYBE and not self._matcher:
             tail = (state.tail + self._tokenizer.piece(token)).lstrip()
-            if tail.startswith(OPEN.encode()):
-                return self._capped(_State(Thinking.YES))
-            return (
-                state._replace(tail=tail) if OPEN.encode().startswith(tail) else _State(Thinking.NO)
-            )
+            thinking = thinking_from(tail.decode(errors="replace"))
+            return self._capped(_State(thinking, tail=tail if thinking is Thinking.MAYBE else b""))
         if state.thinking is Thinking.MAYBE and self._opens(token):
             return self._capped(_State(Thinking.YES, self._open[1:]))
         if self._matcher:

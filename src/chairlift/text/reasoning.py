@@ -21,6 +21,14 @@ def thinking_after(prompt: str, template: str) -> Thinking:
     return Thinking.MAYBE if CLOSE in template and not ending.endswith(CLOSE) else Thinking.NO
 
 
+def thinking_from(start: str) -> Thinking:
+    """Whether an answer that starts so has opened the tag, cannot any more, or still may."""
+    start = start.lstrip()
+    if start.startswith(OPEN):
+        return Thinking.YES
+    return Thinking.MAYBE if OPEN.startswith(start) else Thinking.NO
+
+
 class ReasoningSplitter:
     def __init__(self, thinking: Thinking) -> None:
         self.thinking = thinking
@@ -32,13 +40,11 @@ class ReasoningSplitter:
         """Returns what is now known to be reasoning, and what is known to be answer."""
         if self.thinking is Thinking.MAYBE:
             text = self._undecided = self._undecided + text
-            if text.lstrip().startswith(OPEN):
-                self.thinking, self._after_tag = Thinking.YES, True
-                text = text.lstrip().removeprefix(OPEN)
-            elif OPEN.startswith(text.lstrip()):
+            self.thinking = thinking_from(text)
+            if self.thinking is Thinking.MAYBE:
                 return "", ""
-            else:
-                self.thinking = Thinking.NO
+            if self.thinking is Thinking.YES:
+                text, self._after_tag = text.partition(OPEN)[2], True
         reasoning = ""
         if self.thinking is Thinking.YES:
             reasoning = self._end.push(self._trim(text))
