@@ -11,7 +11,6 @@ from typing import ClassVar
 
 from chairlift.engine.intake import Intake
 from chairlift.engine.job import Job, Update
-from chairlift.errors import RequestError
 from chairlift.protocol.schemas import Generation, Object
 from chairlift.request import Choice, Result
 
@@ -27,9 +26,7 @@ class Exchange(ABC):
         self.sequences = len(jobs) * body.n
         self.results: dict[Job, Result] = {}
         self._tokenizer = intake.model.tokenizer
-        self._wants_usage = (body.stream_options or {}).get("include_usage")
-        if not isinstance(self._wants_usage, bool | None):
-            raise RequestError("include_usage must be true or false", param="stream_options")
+        self._wants_usage = body.include_usage
         identity = f"{self.prefix}-{secrets.token_hex(12)}"
         self._head = {"id": identity, "created": int(time.time()), "model": name}
         for index, job in enumerate(jobs):

@@ -2,7 +2,8 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema
+from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, ValidationError
+from pydantic.json_schema import SkipJsonSchema, WithJsonSchema
 
 from chairlift.errors import RequestError
 from chairlift.request import MAX_LOGPROBS
@@ -127,6 +128,9 @@ class Generation(Body):
     guided_choice: list[str] | None = None
     stream: bool = False
     stream_options: Object | None = None
+    include_usage: SkipJsonSchema[bool | None] = Field(
+        None, validation_alias=AliasPath("stream_options", "include_usage")
+    )
 
 
 class CompletionBody(Generation):
