@@ -104,6 +104,8 @@ def test_regex_and_choice(tiny, backend):
         ({"regex": "a", "choice": ["a"]}, "together"),
         ({"regex": "\ud800"}, "surrogate"),
         ({"choice": ["<|im_end|>"]}, "special token"),
+        ({"json_schema": {"const": {"title": "<|im_end|>"}}}, "special token"),
+        ({"json_schema": closed(title={"const": "<|im_end|>"})}, "special token"),
         ({"regex": "a\\"}, "backslash"),
         ({"choice": []}, "choice"),
     ],
@@ -113,9 +115,13 @@ def test_an_unsupported_constraint_is_refused_with_the_reason(smol, constraint, 
         smol.generate("a", SamplingParams(**constraint))
 
 
-def test_a_description_may_spell_a_special_token(smol):
-    schema = {"type": "null", "description": 'true if "<filename>" exists'}
-    assert smol.generate("a", SamplingParams(json_schema=schema))[0].text == "null"
+def test_notes_may_spell_a_special_token_and_a_property_may_have_a_notes_name(smol):
+    note = 'true if "<filename>" exists'
+    null = {"type": "null", "description": note, "examples": [note]}
+    schema = closed(title={"anyOf": [null]}, enum=null, default={"$ref": "#/components/title"})
+    schema |= {"title": note, "components": {"title": null}}
+    (result,) = smol.generate("a", SamplingParams(json_schema=schema))
+    assert result.text == '{"title": null, "enum": null, "default": null}'
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Constraints as llguidance grammars, and their compilation."""
 
 import json
-import re
 import threading
 from collections.abc import Mapping
 from functools import lru_cache
@@ -15,16 +14,35 @@ MAX_GRAMMAR = 2**18  # characters
 
 # With no free whitespace a model cannot pad forever, and more of the text is forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
-_NOTES = re.compile(rf'"(description|title|\$comment)": {JSON_STRING.pattern}')  # never generated
+_NOTES = ("description", "title", "$comment", "examples", "default")
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     """The right-hand side of a Lark rule."""
     try:
-        return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT}, allow_nan=False)
+        return "%json " + json.dumps(
+            {**_without_notes(schema), "x-guidance": _LAYOUT}, allow_nan=False
+        )
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"the schema is not JSON: {error}", param="json_schema") from None
+
+
+def _without_notes(schema: Any) -> Any:
+    """Notes are never generated, so they may spell a special token and count to no limit."""
+    if isinstance(schema, list):
+        return list(map(_without_notes, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        if key in _BY_NAME and isinstance(value, Mapping):
+            kept[key] = {name: _without_notes(inner) for name, inner in value.items()}
+        elif key in ("const", "enum"):
+            kept[key] = value
+        elif key not in _NOTES or isinstance(value, Mapping):  # a $ref may lead to any mapping
+            kept[key] = _without_notes(value)
+    return kept
 
 
 def answer_rule(params: SamplingParams) -> str | None:
@@ -72,8 +90,9 @@ class Compiler:
             raise RequestError(
                 f"the constraint has {len(lark):,} characters, and the limit is {MAX_GRAMMAR:,}"
             )
-        spelled = _NOTES.sub("", lark)
-        for text in (text for text in self._special if text in spelled):
+        for text in (
+            text for text in self._special if json.dumps(text)[1:-1] in lark or text in lark
+        ):
             raise RequestError(
                 f"the constraint spells the special token {text}, which gives no text"
             )
