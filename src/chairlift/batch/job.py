@@ -41,9 +41,6 @@ def run_job(
     `start` is told the context length that a resumed job began with.
     """
     with TextFile(source) as file:
-        for own in (output, Path(f"{output}.job")):
-            if source != "-" and own.exists() and own.samefile(source):
-                raise OptionError(f"{own} is the input: choose another output")
         tasks = TableInput(file, recipe) if recipe.prompt is not None else BatchInput(file, recipe)
         if not tasks.count:
             raise OptionError(f"{file.name} has no rows")
@@ -57,7 +54,7 @@ def run_job(
         }
         with closing(Journal(output, layout)) as journal:
             journal.check(identity)
-            with closing(start(journal.recorded().get("max_model_len"))) as runner:
+            with closing(start(journal.recorded.get("max_model_len"))) as runner:
                 if isinstance(tasks, TableInput):
                     _try_out(runner, Task(0, url=CHAT, body=tasks.body("Hi") | {"max_tokens": 0}))
                 journal.open(identity | runner.identity)

@@ -9,6 +9,7 @@ import time
 from array import array
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import IO
 
@@ -42,6 +43,7 @@ class Journal:
             self._manifest.close()
             raise OptionError(f"another job is writing {path} right now") from None
 
+    @cached_property
     def recorded(self) -> Object:
         """What the output was begun with: nothing, if it is new."""
         self._manifest.seek(0)
@@ -60,8 +62,7 @@ class Journal:
 
     def check(self, identity: Object) -> None:
         """Refuses to go on with rows that were made from anything else."""
-        if not (recorded := self.recorded()):
-            return
+        recorded = self.recorded or identity
         if changed := [key for key in identity if recorded.get(key) != identity[key]]:
             raise OptionError(
                 f"{self.path} was begun with another {' and '.join(changed)}: restore what "

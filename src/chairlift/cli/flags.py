@@ -65,13 +65,20 @@ def check_paths(flags: Flags) -> None:
         return [Path(path) for path in given if isinstance(path, str | Path)]
 
     taken = paths("input", "file", "text", "trace", "profile", "schema", "chat_template")
-    taken += getattr(flags, "records", []) + [Path(f"{path}.job") for path in paths("output")]
-    for path in paths("output", "plot", "record", "save_profile"):
+    taken += getattr(flags, "records", [])
+    manifests = [Path(f"{path}.job") for path in paths("output")]
+    for path in paths("output", "plot", "record", "save_profile") + manifests:
         if not path.parent.is_dir():
             raise OptionError(f"there is no folder {path.parent} for {path.name}")
-        if any(os.path.realpath(path) == os.path.realpath(other) for other in taken):
+        if any(_same_file(path, other) for other in taken):
             raise OptionError(f"{path} is the input, or another output: choose another name")
         taken.append(path)
+
+
+def _same_file(one: Path, other: Path) -> bool:
+    if one.exists() and other.exists():
+        return one.samefile(other)  # a hard link too
+    return os.path.realpath(one) == os.path.realpath(other)
 
 
 def add_model(parser: Parser) -> None:
