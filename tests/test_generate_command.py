@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -38,6 +39,12 @@ def test_files_read_like_arguments(tiny, tmp_path, name, content):
     assert prompts_of(generate(tiny, "-f", tmp_path / name)) == prompts_of(
         generate(tiny, "café", "b")
     )
+
+
+@pytest.mark.parametrize(("variable", "slots"), [("3", 3), ("", 5)])
+def test_the_built_in_set_takes_its_slots_from_the_environment(tiny, variable, slots):
+    report = generate(tiny, "--raw", env=os.environ | {"CHAIRLIFT_SLOTS": variable}, status=(0, 1))
+    assert report["summary"]["slots"] == slots
 
 
 def test_standard_input_and_raw(tiny):

@@ -19,6 +19,7 @@ from chairlift.cli.flags import (
     sampling_given,
 )
 from chairlift.cli.output import printable
+from chairlift.config import from_environment
 from chairlift.errors import OptionError
 from chairlift.files.prompts import read_prompts
 from chairlift.request import Result, SamplingParams
@@ -50,8 +51,7 @@ def run(flags: Flags) -> int:
         prompts = [prompt for prompt, _ in demo.PROMPTS]
         lengths = (n if params.max_tokens is None else params.max_tokens for _, n in demo.PROMPTS)
         each = [replace(params, max_tokens=length) for length in lengths]
-        if "CHAIRLIFT_SLOTS" not in os.environ:
-            options.setdefault("slots", demo.SLOTS)
+        options["slots"] = flags.slots or from_environment("slots") or demo.SLOTS
 
     results: list[Result] = []
     with LLM(flags.model, **options) as llm, live_slots(llm._engine, len(prompts)) as pause:
