@@ -3,7 +3,7 @@ import gc
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count, islice
+from itertools import chain, count, islice, repeat
 
 import numpy as np
 import psutil
@@ -79,11 +79,14 @@ def test_params_must_pair_up(llm):
 
 
 def test_as_completed_reads_lazily_and_aborts_when_dropped(llm):
-    read = count()
-    results = llm.as_completed(([1, next(read) % 256] for _ in count()), greedy(3))
+    slowed(llm)
+    read, params = count(), chain([greedy(3)] * 5, repeat(FOREVER))
+    results = llm.as_completed(([1, next(read) % 256] for _ in count()), params)
     assert len(list(islice(results, 5))) == 5 and next(read) < 40
+    eventually(lambda: llm.stats.running and llm.stats.waiting)
     del results
     eventually(lambda: not llm.stats.running and not llm.stats.waiting)
+    assert llm.stats.generated_tokens < 1000  # one request that ran on would fill the context
 
 
 def test_dropping_a_stream_aborts_it(llm):
