@@ -73,7 +73,7 @@ REQUESTS = [
     ("tools", tools, 128, 129, "128"),
     (
         "a schema",
-        lambda n: {"structured_outputs": {"json": {"type": "null", "title": "x" * n}}},
+        lambda n: {"structured_outputs": {"json": {"type": "null", "x-pad": "x" * n}}},
         2**18 - 300,
         2**18,
         "262,144",
