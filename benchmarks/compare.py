@@ -1,7 +1,7 @@
-"""Runs chairlift, llama.cpp and OpenVINO GenAI in alternation, and writes a table and a chart.
+"""Runs chairlift, llama.cpp and OpenVINO GenAI in alternation, and stores the figures and a chart.
 
 docs/performance.md says how to set the peers up. Every run is a fresh process. A peer's setting
-that the first round finds far behind the best peer is not run again, and its row says so.
+that the first round finds far behind the best peer is not run again.
 """
 
 import argparse
@@ -28,6 +28,7 @@ from chairlift.simulate.workload import Workload, named, synthetic
 
 FILES = {
     "llama.cpp": {"bf16": "bf16.gguf", "int8": "Q8_0.gguf", "int4": "Q4_0.gguf"},
+    "llama.cpp K": {"int4": "Q4_K_M.gguf"},
     "OpenVINO": {"bf16": "openvino-fp16", "int8": "openvino-int8", "int4": "openvino-int4"},
 }
 COLOURS = {"chairlift": "#1f6feb", "OpenVINO": "#8c959f", "llama.cpp": "#c9ced4"}
@@ -60,10 +61,11 @@ def peak_megabytes(child: subprocess.Popen) -> float:
 
 
 def server_command(side: Side, workload: Workload, flags: argparse.Namespace) -> list:
-    if side.engine == "chairlift":
+    if side.engine not in FILES:
+        python = flags.baseline_python if side.engine == "baseline" else sys.executable
         options = ["--weights", side.weights, "--threads", flags.threads, "--speculate", "off"]
         return [
-            sys.executable,
+            python,
             "-m",
             "chairlift",
             "serve",
@@ -145,10 +147,28 @@ def openvino(side: Side, workload: Workload, flags: argparse.Namespace) -> Row:
 
 
 def worth_repeating(side: Side, runs: dict[Side, list[Row]]) -> bool:
-    rivals = [s for s in runs if s.engine != "chairlift" and s.workload == side.workload]
+    rivals = [s for s in runs if s.engine in FILES and s.workload == side.workload]
     rivals = [s for s in rivals if s.weights == side.weights]
     speed = {s: runs[s][0]["output_tokens_per_s"] for s in rivals}
     return side not in speed or speed[side] >= FAR_BEHIND * max(speed.values())
+
+
+def has_model(engine: str, weights: str, folder: Path) -> bool:
+    return engine not in FILES or (folder / FILES[engine].get(weights, "none")).exists()
+
+
+def side_by_side(rows: list[Row]) -> list[Row]:
+    """A row for each workload and precision, with every engine's output tokens a second."""
+    cases: dict[tuple[str, str], Row] = {}
+    for row in rows:
+        case = cases.setdefault((row["workload"], row["weights"]), {})
+        case[row["engine"]] = row["output_tokens_per_s"]
+    for case in cases.values():
+        if peers := [speed for engine, speed in case.items() if engine in FILES]:
+            case["against_peers"] = case["chairlift"] / max(peers)
+        if "baseline" in case:
+            case["against_baseline"] = case["chairlift"] / case["baseline"]
+    return [{"workload": name, "weights": kind} | case for (name, kind), case in cases.items()]
 
 
 def draw(rows: list[Row], path: Path) -> None:
@@ -156,6 +176,7 @@ def draw(rows: list[Row], path: Path) -> None:
     made, panels = figure(1, len(names), 2.6 * len(names), 2.6)
     for panel, name in zip(panels, names, strict=True):
         own = [row for row in rows if row["workload"] == name and row["weights"] == "int8"]
+        own = [row for row in own if row["engine"] in COLOURS]
         speeds = [row["output_tokens_per_s"] for row in own]
         engines = [row["engine"] for row in own]
         bars = panel.bar(engines, speeds, color=[COLOURS[engine] for engine in engines])
@@ -173,16 +194,19 @@ def main() -> None:
     parser.add_argument("--models", type=Path, required=True, help="the folder of converted models")
     parser.add_argument("--llama-server", type=Path)
     parser.add_argument("--openvino-python", type=Path)
+    parser.add_argument("--baseline-python", type=Path, help="has another release of chairlift")
     parser.add_argument("--threads", type=int, default=machine.usable_cores())
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--out", type=Path, required=True, help="writes OUT.md, .png and .json")
+    parser.add_argument("--out", type=Path, required=True, help="writes OUT.json and OUT.png")
     usual = ["single:bf16,int8,int4", "chat:bf16,int8,int4", "documents:int8", "shared-prefix:int8"]
     parser.add_argument("cases", nargs="*", default=usual, metavar="WORKLOAD:WEIGHTS,...")
     flags = parser.parse_args()
 
     installed = {
         "chairlift": True,
+        "baseline": flags.baseline_python,
         "OpenVINO": flags.openvino_python,
+        "llama.cpp K": flags.llama_server,
         "llama.cpp": flags.llama_server,
     }
     runs: dict[Side, list[Row]] = {
@@ -190,7 +214,7 @@ def main() -> None:
         for name, _, kinds in (case.partition(":") for case in flags.cases)
         for weights in kinds.split(",")
         for engine, present in installed.items()
-        if present
+        if present and has_model(engine, weights, flags.models)
     }
     for turn in range(flags.rounds):
         sides = [side for side in runs if not turn or worth_repeating(side, runs)]
@@ -199,22 +223,11 @@ def main() -> None:
             runs[side].append(run(side, named(side.workload, seed=turn), flags))
             print(*side, f"{runs[side][-1]['output_tokens_per_s']:.1f}", file=sys.stderr)
 
-    rows = [side._asdict() | medians(own) | {"runs": len(own)} for side, own in runs.items()]
-    keys = [
-        "workload",
-        "weights",
-        "engine",
-        "output_tokens_per_s",
-        "seconds",
-        "start_s",
-        "peak_mb",
-        "runs",
-    ]
-    titles = [*keys[:3], "output tokens/s", "s", "start, s", "peak MiB", "runs"]
-    Path(f"{flags.out}.md").write_text(table(rows, dict(zip(keys, titles, strict=True))) + "\n")
-    every = [side._asdict() | {"runs": own} for side, own in runs.items()]
-    Path(f"{flags.out}.json").write_text(json.dumps({"environment": environment(), "sides": every}))
-    draw(rows, Path(f"{flags.out}.png"))
+    sides = [side._asdict() | medians(own) | {"runs": own} for side, own in runs.items()]
+    result = {"environment": environment(), "rows": side_by_side(sides), "sides": sides}
+    Path(f"{flags.out}.json").write_text(json.dumps(result) + "\n")
+    print(table(result["rows"]))
+    draw(sides, Path(f"{flags.out}.png"))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,30 @@
+"""How one plan's time grows with the slots, when it has to admit a request into each.
+
+python benchmarks/planning.py
+"""
+
+import time
+
+from chairlift.bench.experiment import alternate
+from chairlift.cli.output import table
+from chairlift.config import BLOCK, EngineOptions
+from chairlift.engine.sizing import Size
+from chairlift.scheduling.cost import Costs, KnownCosts
+from chairlift.scheduling.scheduler import Scheduler
+from chairlift.scheduling.sequence import Sequence
+from chairlift.scheduling.shape import Structure
+
+
+def one_plan(slots: int, repeat: int) -> dict:
+    options = EngineOptions(slots=slots, max_gap_ms=1e8)
+    cost = KnownCosts(Costs(*[1e-6] * len(Costs._fields)), Structure())
+    scheduler = Scheduler(options, Size(4 * slots, 4 * BLOCK).cache(options), cost)
+    for index in range(slots):
+        scheduler.add(Sequence([index] * 40, limit=80))
+    began = time.perf_counter()
+    scheduler.plan(0.0)
+    return {"slots": len(scheduler.running), "ms": 1000 * (time.perf_counter() - began)}
+
+
+if __name__ == "__main__":
+    print(table(alternate([400, 4000], 9, one_plan), {"slots": "slots", "ms": "ms"}))

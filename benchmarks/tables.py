@@ -1,0 +1,46 @@
+"""Rewrites the tables in docs/performance.md from the results in benchmarks/results.
+
+    python benchmarks/tables.py
+
+A table follows a comment that names one result, so no table can mix runs or machines:
+
+    <!-- FILE [LIST] [KEY=VALUE...]: KEY HEADING; KEY HEADING; ... -->
+
+A heading that ends in % or x formats its column as a share or a ratio.
+"""
+
+import json
+import re
+from pathlib import Path
+
+from chairlift.cli.output import table
+
+ROOT = Path(__file__).parent.parent
+PAGE = ROOT / "docs" / "performance.md"
+MARKED = re.compile(r"^(<!-- (.+?): (.+) -->\n)\n?(?:\|.*\n)*", re.MULTILINE)
+FORMATS = {"%": "{:.1%}", "x": "{:.2f}\N{MULTIPLICATION SIGN}"}
+
+
+def render(marked: re.Match[str]) -> str:
+    name, *words = marked[2].split()
+    wanted = dict(word.split("=") for word in words if "=" in word)
+    result = json.loads((ROOT / "benchmarks" / "results" / f"{name}.json").read_text())
+    rows = result[next((word for word in words if "=" not in word), "rows")]
+    rows = [row for row in rows if all(row[key] in wanted[key].split(",") for key in wanted)]
+    columns = {}
+    for column in marked[3].split("; "):
+        key, *heading = column.split()
+        key = key.replace("+", " ")
+        if heading and heading[-1] in FORMATS:
+            form = FORMATS[heading.pop()]
+            rows = [row | {key: form.format(row[key])} if key in row else row for row in rows]
+        columns[key] = " ".join(heading) or key.replace("_", " ")
+    return f"{marked[1]}\n{table(rows, columns)}\n"
+
+
+def rewritten() -> str:
+    return MARKED.sub(render, PAGE.read_text())
+
+
+if __name__ == "__main__":
+    PAGE.write_text(rewritten())
