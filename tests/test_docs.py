@@ -2,15 +2,14 @@
 
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 from checkpoints import SMOL
+from helpers import ROOT
 
 from chairlift.cli import build_parser
 from chairlift.config import DEFAULT_MODEL, SPECS
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

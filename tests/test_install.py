@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 from checkpoints import SMOL
+from helpers import ROOT
 
-ROOT = Path(__file__).parent.parent
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 USE = """

@@ -4,11 +4,10 @@ import json
 import re
 import resource
 from contextlib import ExitStack
-from pathlib import Path
 
 import checkpoints
 import pytest
-from helpers import chairlift
+from helpers import ROOT, SAMPLES, chairlift
 from servers import HI, C, H, serving
 
 CONTEXT = 8192
@@ -132,7 +131,7 @@ def trace(folder, text):
     return (
         "simulate",
         "--profile",
-        Path(__file__).parent / "samples/profile-1.json",
+        SAMPLES / "profile-1.json",
         "--trace",
         path,
     )
@@ -153,7 +152,7 @@ def columns(folder, model, count):
 
 
 def steps(folder, model, count):
-    header, step = (Path(__file__).parent / "samples/record-1.jsonl").read_text().splitlines()[:2]
+    header, step = (SAMPLES / "record-1.jsonl").read_text().splitlines()[:2]
     (path := folder / "record").write_text(header + f"\n{step}" * count)
     return "timeline", path
 
@@ -181,9 +180,9 @@ def option(name):
     return command
 
 
-def heads(settings):
-    def command(folder, model, size):
-        checkpoints.save(checkpoints.random_model("llama", settings(size)), folder)
+def model(settings, family="llama"):
+    def command(folder, _, size):
+        checkpoints.save(checkpoints.random_model(family, settings(size)), folder)
         return option("--slots")(folder, folder, 1)
 
     return command
@@ -198,6 +197,7 @@ def sharing(count):
     }
 
 
+NARROW = {"hidden_size": 12, "intermediate_size": 8}
 COMMANDS = [
     ("a line of an input file", long_line, 2**24, 2**24 + 1, "16,777,216"),
     ("title rows", title_rows, 19, 20, "columns for arrival"),
@@ -207,8 +207,16 @@ COMMANDS = [
     ("`slots`", option("--slots"), 4096, 4097, "4,096"),
     ("`slots`", option("--threads"), 1024, 1025, "1,024"),
     ("`slots`", option("--prefill-budget"), 65536, 65537, "65,536"),
-    ("a model's head", heads(lambda size: {"head_dim": size}), 256, 258, "256"),
-    ("a model's head", heads(sharing), 64, 65, "64"),
+    ("a model's head", model(lambda size: {"head_dim": size}), 256, 258, "256"),
+    ("a model's head", model(sharing), 64, 65, "64"),
+    ("a model's layers", model(lambda n: NARROW | {"num_hidden_layers": n}), 1024, 1025, "1024"),
+    (
+        "a model's layers",
+        model(lambda n: NARROW | {"num_local_experts": n}, "granitemoe"),
+        1024,
+        1025,
+        "1024",
+    ),
 ]
 
 
@@ -222,7 +230,7 @@ def test_a_command(tiny, tmp_path_factory, case):
 
 
 def test_no_documented_limit_is_left_untried():
-    table = (Path(__file__).parent.parent / "docs/limits.md").read_text().split("## Platforms")[0]
+    table = (ROOT / "docs/limits.md").read_text().split("## Platforms")[0]
     tried = (
         "a prompt's text",
         "waiting choices",

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from chairlift.backends.reference.decoder import attend
+from chairlift.backends.reference.interpreter import attend
 
 from chairlift import BatchingKvCache, KvCache
 from chairlift.backends.reference.cache import causal_mask

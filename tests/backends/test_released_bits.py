@@ -1,6 +1,6 @@
 """With integer weights, an upgrade changes no bit of an answer, on any processor.
 
-A change of arithmetic has to be deliberate: `python tests/test_released_bits.py` records anew.
+A change of arithmetic has to be deliberate: run this file, with PYTHONPATH=tests, to record anew.
 """
 
 import hashlib

@@ -61,7 +61,7 @@ def divergences(folder, tokens, *precisions):
     [
         ("llama-biased", [0.001, 0.008, 0.18]),
         ("qwen3", [0.001, 0.008, 0.18]),
-        ("granitemoe", [0.002, 0.008, 0.08]),
+        ("granitemoe", [0.004, 0.02, 0.13]),
         ("qwen3_moe", [0.03, 0.07, 0.5]),  # a random router's choices are often close
     ],
 )

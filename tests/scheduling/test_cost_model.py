@@ -101,7 +101,7 @@ def test_attention_stops_at_a_window(start, rows):
 
 def test_it_learns_what_experts_cost_and_how_many_a_step_touches():
     true, skewed = COSTS._replace(experts=0.2, routed=0.001), Structure((), 1 / 16, 0.6)
-    model = CostModel(WRONG._replace(experts=0.05, routed=0.002), skewed._replace(spread=1))
+    model = CostModel(WRONG._replace(experts=0.45, routed=0.0005), skewed._replace(spread=1))
     for shape in shapes(600, structure=skewed):
         model.observe_routing(shape.rows, shape.touched)
         model.observe(shape, true.predict(shape))

@@ -15,7 +15,7 @@ from pathlib import Path
 import openai
 import psutil
 import pytest
-from helpers import eventually, greedy, random_prompts
+from helpers import ROOT, eventually, greedy, random_prompts
 from servers import SLOW, C, serving
 
 from chairlift import LLM
@@ -194,7 +194,7 @@ def test_sigterm_lets_short_requests_finish_and_ends_the_rest(tiny):
 
 
 def test_a_short_soak(tiny):
-    script = Path(__file__).parent.parent / "benchmarks/soak.py"
+    script = ROOT / "benchmarks/soak.py"
     subprocess.run([sys.executable, script, "--model", tiny, "--minutes", "0.1"], check=True)
 
 

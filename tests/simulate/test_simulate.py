@@ -5,10 +5,9 @@ import shlex
 import tracemalloc
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
-from helpers import chairlift, greedy, random_prompts
+from helpers import SAMPLES, chairlift, greedy, random_prompts
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -24,7 +23,7 @@ from chairlift.simulate.timeline import Timeline
 from chairlift.simulate.traces import read_trace
 from chairlift.simulate.workload import Arrival, Workload, named, synthetic
 
-SAMPLE = Path(__file__).parent / "samples/profile-1.json"
+SAMPLE = SAMPLES / "profile-1.json"
 PROFILE = Profile.load(SAMPLE)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 import transformers
-from checkpoints import edited
+from checkpoints import GRANITE_1B, edited
 from huggingface_hub import hf_hub_download
 from servers import HI, H, serving
 
@@ -18,7 +18,6 @@ from chairlift.text.tools.dialects import GRANITE, dialect_of
 from chairlift.text.tools.grammar import calls_grammar
 from chairlift.text.tools.parser import Call, CallParser
 
-REAL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKEN = 257
 TEMPLATE = (
     "{% if tools and messages[0].role != 'system' %}Answer with <|tool_call|> and a list.{% endif %}"
@@ -125,7 +124,7 @@ def test_a_strict_call_is_held_after_either_opening(folder):
 
 @pytest.mark.slow
 def test_the_real_template_and_tokenizer():
-    oracle = transformers.AutoTokenizer.from_pretrained(REAL)
+    oracle = transformers.AutoTokenizer.from_pretrained(GRANITE_1B)
     template = ChatTemplate({"default": oracle.chat_template}, {})
     assert dialect_of(oracle.chat_template) is GRANITE
     assert template.render(HI, {"tools": [WEATHER]}) == oracle.apply_chat_template(
@@ -135,8 +134,22 @@ def test_the_real_template_and_tokenizer():
     assert prompt.count("<|tool_call|>[") == 2 and f"[{OSLO}, {OSLO}]" in prompt
     assert "tool_response<|end_of_role|>sleet" in prompt
 
-    tokenizer = Tokenizer(Path(hf_hub_download(REAL, "tokenizer.json")).read_text())
+    tokenizer = Tokenizer(Path(hf_hub_download(GRANITE_1B, "tokenizer.json")).read_text())
     assert_strict_calls_hold(tokenizer, oracle.eos_token_id)
     pieces = map(Detokenizer(tokenizer, []).push, tokenizer.encode(f"<|tool_call|>[{OSLO}]"))
     parsed = CallParser(GRANITE, [WEATHER]).push("".join(pieces), last=True)
     assert parsed == ("", [Call("weather", '{"city": "Oslo"}')])
+
+
+@pytest.mark.slow
+def test_the_real_model_calls_a_tool():
+    asked = {"model": "m", "tools": [WEATHER], "temperature": 0, "max_tokens": 60}
+    question = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    with serving(GRANITE_1B, "--weights", "int8") as server:
+        for choice in ("auto", "required"):
+            reply = server.sdk.chat.completions.create(
+                messages=question, tool_choice=choice, **asked
+            )
+            (call,) = reply.choices[0].message.tool_calls
+            assert call.function.name == "weather"
+            assert json.loads(call.function.arguments) == {"city": "Oslo"}

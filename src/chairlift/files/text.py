@@ -100,4 +100,6 @@ def flaw(text: str) -> str | None:
     """Why a line cannot be used, if it cannot."""
     if text.strip() == TOO_LONG:
         return f"it is longer than {MAX_LINE:,} characters"
+    if "\0" in text:
+        return "it has NUL characters, as UTF-16 without a byte-order mark has: save it as UTF-8"
     return "it has bytes that are not valid UTF-8" if _INVALID.search(text) else None

@@ -67,6 +67,8 @@ _SPEED_DRIFT = 0.025**2  # of the whole machine's speed, in one step
 _RECOVERY = 0.98  # the part of a slowdown that is expected to last into the next step
 _OUTLIER = 2.5  # standard deviations beyond which a surprise counts no more
 _SPREAD_RATE = 0.2
+# The same kernels do both, so their guesses err alike. Left free, reading and computing can swap.
+_ALIKE = [("weights", "experts"), ("row", "routed")]
 
 
 class CostModel:
@@ -84,6 +86,9 @@ class CostModel:
         self.errors: deque[float] = deque(maxlen=1024)  # log(actual / predicted)
         self._state = np.zeros(len(costs) + 1)  # relative to the prior, so that a cost of 0 stays 0
         self._covariance = np.diag([prior_std**2] * len(costs) + [_SPEED_DRIFT])
+        for pair in _ALIKE:
+            a, b = map(Costs._fields.index, pair)
+            self._covariance[a, b] = self._covariance[b, a] = 0.95 * prior_std**2
         self._process_noise = np.diag([_DRIFT] * len(costs) + [_SPEED_DRIFT])
         self._decay = np.array([1.0] * len(costs) + [_RECOVERY])
 
