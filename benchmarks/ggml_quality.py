@@ -12,12 +12,12 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from tables import report
 
 from chairlift.backends.reference.cache import Array, BatchingKvCache, KvCache
 from chairlift.backends.reference.interpreter import Interpreter
 from chairlift.bench.quality import WINDOW, Logits, compare, native_logits
 from chairlift.checkpoint.tensor import Tensor
-from chairlift.cli.output import table
 from chairlift.config import DEFAULT_MODEL, EngineOptions
 from chairlift.graph.graph import Graph
 from chairlift.graph.work import count_weights
@@ -75,12 +75,14 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--out", type=Path)
     flags = parser.parse_args()
     model, options = load_model(flags.model), EngineOptions()
     schemes = {name: native_logits(model, options, name) for name in ("bf16", "int8", "int4")}
+    schemes["int8, int8 KV"] = native_logits(model, EngineOptions(kv_cache_dtype="int8"), "int8")
     schemes |= {"Q8_0": ggml_logits(model, q8_0, 8.5), "Q4_0": ggml_logits(model, q4_0, 4.5)}
     tokens = model.tokenizer.encode(flags.text.read_text())[: flags.tokens]
-    print(table(compare(tokens, native_logits(model, options, "float32")[0], schemes)))
+    report(compare(tokens, native_logits(model, options, "float32")[0], schemes), flags.out)
 
 
 if __name__ == "__main__":

@@ -13,12 +13,20 @@ import json
 import re
 from pathlib import Path
 
+from chairlift.bench.experiment import Row, environment
 from chairlift.cli.output import table
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "performance.md"
 MARKED = re.compile(r"^(<!-- (.+?): (.+) -->\n)\n?(?:\|.*\n)*", re.MULTILINE)
 FORMATS = {"%": "{:.1%}", "x": "{:.2f}\N{MULTIPLICATION SIGN}"}
+
+
+def report(rows: list[Row], out: Path | None) -> None:
+    """How a script ends: it prints its rows, and stores them with the machine's description."""
+    print(table([{key: value for key, value in row.items() if key != "runs"} for row in rows]))
+    if out:
+        out.write_text(json.dumps({"environment": environment(), "rows": rows}) + "\n")
 
 
 def render(marked: re.Match[str]) -> str:

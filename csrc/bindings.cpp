@@ -69,13 +69,17 @@ NB_MODULE(_native, m) {
   m.attr("BLOCK") = kBlock;
   m.attr("STRIP") = kStrip;
   m.def("supported_isas", supported_isas);
-  m.def("head_block_bytes", head_block_bytes, "head_dim"_a, "quantised"_a);
+  m.def("head_block_bytes", head_block_bytes, "head_dim"_a, "format"_a);
 
   nb::enum_<Format>(m, "Format")
       .value("float32", Format::kFloat32)
       .value("bf16", Format::kBf16)
       .value("int8", Format::kInt8)
       .value("int4", Format::kInt4);
+  nb::enum_<KvFormat>(m, "KvFormat")
+      .value("float32", KvFormat::kFloat32)
+      .value("int16", KvFormat::kInt16)
+      .value("int8", KvFormat::kInt8);
   nb::enum_<Source>(m, "Source")
       .value("F32", Source::kFloat32)
       .value("BF16", Source::kBf16)
@@ -134,6 +138,7 @@ NB_MODULE(_native, m) {
       .def("raw_logits", raw_logits)
       .def("interrupt", &Program::interrupt)
       .def_ro("seconds", &Program::seconds)
+      .def_ro("tasks", &Program::tasks)
       .def_prop_ro(
           "cache",
           [](Program& p) {

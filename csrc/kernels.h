@@ -7,22 +7,25 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 
 namespace chairlift {
 
-constexpr int kLine = 64;         // bytes in one step of a panel
-constexpr int kPanel = 16;        // channels in a panel
-constexpr int kStrip = 64;        // channels in one task; every width is padded to this
-constexpr int kRotation = 64;     // inputs mixed by one Hadamard rotation
-constexpr int kGroup = 128;       // inputs that share one int8 scale
-constexpr int kNibbleGroup = 32;  // inputs that share one int4 scale
-constexpr int kStripRows = 192;   // most rows in one matrix task
-constexpr int kBlock = 32;        // tokens in a block of the KV cache
-constexpr int kMaxHeadDim = 256;  // these two size the attention kernel's stack arrays
+constexpr int kLine = 64;          // bytes in one step of a panel
+constexpr int kPanel = 16;         // channels in a panel
+constexpr int kStrip = 64;         // channels in one task; every width is padded to this
+constexpr int kRotation = 64;      // inputs mixed by one Hadamard rotation
+constexpr int kGroup = 128;        // inputs that share one scale
+constexpr int kNibbleGroup = 32;   // inputs that share one int4 multiplier of that scale
+constexpr int kStripRows = 192;    // most rows in one matrix task
+constexpr int kBlock = 32;         // tokens in a block of the KV cache
+constexpr int kSpan = 8 * kBlock;  // positions in one softmax
+constexpr int kMaxHeadDim = 256;   // these two size the attention kernel's stack arrays
 constexpr int kMaxQueries = 64;
 
 enum class Format { kFloat32, kBf16, kInt8, kInt4 };
+enum class KvFormat { kFloat32, kInt16, kInt8 };
 enum class Source { kFloat32, kBf16, kFloat16 };
 
 enum class Activation { kNone, kSilu, kGelu };
@@ -34,8 +37,10 @@ struct Norm {
 
 struct StripTask {
   Format format;
-  const char* weights;  // the strip's first panel
+  const char* weights;   // the strip's first panel
+  const char* upcoming;  // the strip that this thread is likely to multiply next
   size_t panel_bytes;
+  bool narrow;  // only that one panel, which gives many threads enough tasks
   int inputs;
   const char* activations;  // as `prepare` wrote them
   size_t activation_stride;
@@ -46,6 +51,7 @@ struct StripTask {
   const float* base;  // added to the scaled result and laid out like it, or null
   float* out;
   size_t out_stride;
+  char* scratch;  // with int4, room for the strip as int8
 };
 
 // One KV head of one layer. Within a block lie keys, values, then a scale for each of them.
@@ -53,28 +59,36 @@ struct HeadCache {
   char* base;
   size_t block_stride;
   const int32_t* blocks;
-  bool quantised;  // int16, or else float32
+  KvFormat format;
   int head_dim;
 };
 
 // Turns a head's raw projection into a query or a key.
 struct Rotary {
   Norm norm;
-  const float* angles;  // for each row, `pairs` cosines and then `pairs` sines
+  const float* angles;  // `pairs` cosines and then `pairs` sines
   int pairs;
 };
 
-// The query heads that share one KV head, over a run of one sequence's tokens.
+struct Query {
+  const float* head;
+  const float* angles;
+  int position;
+  float* out;  // for its result, or else for a partial result for each of the task's spans
+};
+
+// Queries that read the same keys and values in some spans: those of one sequence, or of several
+// with a common prefix.
 struct AttentionTask {
-  HeadCache cache;
-  Rotary rotary;
-  const float* queries;
-  size_t query_stride;
-  int position, tokens, heads;
+  HeadCache cache;  // the first query's
+  Rotary rotary;    // with each query's own angles
+  const Query* queries;
+  int count;
+  int first_span, end_span;
+  bool partial;
   int window;  // positions that a query sees, its own included
   float scale;
-  float* out;
-  size_t out_stride;
+  const char* upcoming[kSpan / kBlock];  // blocks that the next task reads, or null
 };
 
 struct Kernels {
@@ -86,6 +100,7 @@ struct Kernels {
   void (*multiply_strip)(const StripTask&);
   void (*store_kv)(const HeadCache&, Rotary, int position, const float* key, const float* value);
   void (*attend)(const AttentionTask&);
+  void (*merge)(float* partials, int count, int head_dim, float* out);
   // These take a multiple of kPanel values.
   float (*dot)(const float* a, const float* b, int count);
   float (*maximum)(const float* values, int count);
@@ -112,20 +127,32 @@ static constexpr size_t panel_bytes(Format format, int inputs) {
     case Format::kInt8:
       return (padded / 4 + ceil_div(inputs, kGroup)) * kLine;
     default:
-      return (padded / 8 + padded / (2 * kNibbleGroup)) * kLine;
+      return (padded / 8 + ceil_div(inputs, kGroup)) * kLine;
   }
 }
+
+// A group of quantised activations is their bytes, a scale, and up to eight offsets.
+constexpr int kScaleAt = kGroup, kOffsetsAt = kScaleAt + 4, kQuantisedGroup = kOffsetsAt + 8 * 4;
 
 // An odd number of lines, so that the rows of a tile fall into different cache sets.
 static constexpr size_t prepared_bytes(Format format, int inputs) {
   const int padded = round_up(inputs, kStrip);
   const bool floating = format == Format::kFloat32 || format == Format::kBf16;
-  const int bytes = floating ? 4 * padded : padded + 8 * (padded / kNibbleGroup);
+  const int bytes = floating ? 4 * padded : ceil_div(padded, kGroup) * kQuantisedGroup;
   return (ceil_div(bytes, kLine) | 1) * size_t{kLine};
 }
 
-static constexpr size_t head_block_bytes(int head_dim, bool quantised) {
-  return 2 * kBlock * (round_up(head_dim, 2 * kPanel) * (quantised ? 2 : 4) + sizeof(float));
+// Bytes are rotated before they are stored, so their heads are padded to whole rotations.
+static constexpr int padded_head(int head_dim, KvFormat format) {
+  return round_up(head_dim, format == KvFormat::kInt8 ? kRotation : 2 * kPanel);
 }
+
+static constexpr size_t head_block_bytes(int head_dim, KvFormat format) {
+  const int bytes = format == KvFormat::kFloat32 ? 4 : format == KvFormat::kInt16 ? 2 : 1;
+  return 2 * kBlock * (padded_head(head_dim, format) * bytes + sizeof(float));
+}
+
+// A query's softmax over some spans: the weighted values, and then a line for its peak and total.
+static constexpr int partial_floats(int head_dim) { return round_up(head_dim, kRotation) + kPanel; }
 
 }  // namespace chairlift

@@ -18,7 +18,8 @@ class Program {
 
   Workspace workspace;
   Slots slots;
-  std::vector<double> seconds;  // that each op has taken, over all steps
+  std::vector<double> seconds;  // that each op took in the latest step
+  std::vector<int> tasks;       // and the most tasks that it was cut into
 
  private:
   std::vector<Op> ops_;

@@ -64,7 +64,7 @@ int ThreadPool::Run::claim(bool from_end) {
 
 void ThreadPool::share(int tasks) {
   unfinished_.store(tasks, std::memory_order_relaxed);
-  const auto boundary = [&](uint64_t thread) { return (thread * tasks + size() - 1) / size(); };
+  const auto boundary = [&](int thread) -> uint64_t { return first_task(thread, tasks); };
   for (int thread = 0; thread < size(); ++thread)
     runs_[thread].range.store(boundary(thread) | boundary(thread + 1) << 32,
                               std::memory_order_release);

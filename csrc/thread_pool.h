@@ -21,9 +21,15 @@ class ThreadPool {
 
   int size() const { return static_cast<int>(runs_.size()); }
 
+  // Where a thread's own run of tasks begins.
+  int first_task(int thread, int tasks) const {
+    return (int64_t{thread} * tasks + size() - 1) / size();
+  }
+
   // Calls work(task, thread) for every task. The caller is thread 0. `work` must not throw.
   template <class Work>
   void run(int tasks, const Work& work) {
+    if (tasks > most_tasks) most_tasks = tasks;
     if (tasks <= 1 || size() == 1) {
       for (int task = 0; task < tasks; ++task) work(task, 0);
       return;
@@ -34,6 +40,8 @@ class ThreadPool {
     };
     share(tasks);
   }
+
+  int most_tasks = 0;  // in one run, since the caller last reset this
 
  private:
   struct alignas(64) Run {

@@ -54,6 +54,7 @@ size_t Workspace::claim_cache(size_t bytes) {
 
 void Workspace::begin(std::vector<Row> step_rows) {
   rows = std::move(step_rows);
+  products = 0;
   for (Buffer& buffer : buffers_) buffer.reserve(rows.size());
   for (Rope& rope : ropes_) {
     const size_t pairs = rope.frequencies.size();

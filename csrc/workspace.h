@@ -67,7 +67,10 @@ class Workspace {
   std::vector<Row> rows;
   bool rows_dropped = false;  // by an op recorded so far
   Outcome outcome;
-  Pages prepared, temporary;  // hold nothing from one op to the next
+  // Where each thread's weights began, for each product of this step or else of an earlier one.
+  std::vector<const char*> first_strips;
+  size_t products = 0;                // so far in this step
+  Pages prepared, strips, temporary;  // hold nothing from one op to the next
   std::atomic<bool> interrupted{false};
 
  private:

@@ -83,7 +83,7 @@ def test_a_newer_version_is_refused_by_name(tmp_path):
         Profile.load(tmp_path / "p.json")
 
 
-def test_a_half_finished_job_is_finished(tmp_path):
+def test_a_half_finished_job_is_finished(tmp_path, caplog):
     """Its manifest pins the model's fingerprint: another one would strand every stored job."""
     for name in ("half-done-1.csv", "half-done-1.csv.job"):
         shutil.copy(SAMPLES / name, tmp_path)
@@ -94,4 +94,4 @@ def test_a_half_finished_job_is_finished(tmp_path):
     assert output.read_bytes().startswith((SAMPLES / output.name).read_bytes())
     rows = list(csv.DictReader(output.read_text().splitlines()))
     assert [row["country"] for row in rows] == ["France", "Japan", "Peru", "Kenya"]
-    assert "Lima" in rows[2]["answer"]
+    assert "Lima" in rows[2]["answer"] and "other arithmetic" in caplog.text

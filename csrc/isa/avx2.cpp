@@ -1,16 +1,42 @@
-// AVX2 with FMA: sixteen registers of eight lanes.
+// AVX2 with FMA: sixteen registers of eight lanes. This file is built twice, the second time with
+// CHAIRLIFT_AVX_VNNI, for the processors that have dot products without AVX-512.
+#ifdef CHAIRLIFT_EMULATE
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#else
 #include <immintrin.h>
+#endif
 
 #include "../kernels.h"
 
+#ifdef CHAIRLIFT_AVX_VNNI
+namespace chairlift::avx_vnni {
+#else
 namespace chairlift::avx2 {
+#endif
 
 using Floats = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));
 
 constexpr int kAccumulators = 12;
-constexpr int kByteAccumulators = 8;
+constexpr int kByteAccumulators = 12;
 constexpr int kByteBias = 128;
+
+inline Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+#ifdef CHAIRLIFT_AVX_VNNI
+constexpr bool kShortSums = false;
+
+inline Ints dot_shorts(Ints sum, Ints x, Ints w) {
+  return Ints(_mm256_dpwssd_epi32(__m256i(sum), __m256i(w), __m256i(x)));
+}
+
+inline Ints dot_bytes(Ints sum, Ints x, Ints w) {
+  return Ints(_mm256_dpbusd_epi32(__m256i(sum), __m256i(w), __m256i(x)));
+}
+#else
+// Widening every product would double the multiplications, which only half of the ports can do.
+constexpr bool kShortSums = true;
 
 // Hides a sum from the optimiser, which would regroup the additions and run out of registers.
 inline Ints in_order(__m256i sum) {
@@ -19,26 +45,15 @@ inline Ints in_order(__m256i sum) {
   return lanes;
 }
 
-inline Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-
 inline Ints dot_shorts(Ints sum, Ints x, Ints w) {
   return in_order(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(__m256i(x), __m256i(w))));
 }
 
 inline Ints dot_bytes(Ints sum, Ints x, Ints w) {
-  return dot_shorts(sum, Ints(_mm256_maddubs_epi16(__m256i(x), __m256i(w))),
-                    Ints(_mm256_set1_epi16(1)));
-}
-
-// A whole int4 group fits in 16 bits, so it is widened only once.
-inline Ints dot_nibbles(Ints sum, Ints x, Ints w) {
   return in_order(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(w), __m256i(x))));
 }
-
-inline Ints nibble_total(Ints sum) {
-  return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
-}
+#endif
 
 #include "../kernels/all.h"
 
-}  // namespace chairlift::avx2
+}  // namespace

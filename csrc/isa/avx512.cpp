@@ -1,6 +1,6 @@
 // AVX-512 with VNNI: thirty-two registers of sixteen lanes. This file is built twice, the second
 // time with CHAIRLIFT_DOT_BF16, for the processors that can also multiply bf16.
-#ifdef CHAIRLIFT_EMULATE_AVX512
+#ifdef CHAIRLIFT_EMULATE
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 #else
@@ -21,6 +21,7 @@ using Ints = int32_t __attribute__((vector_size(64)));
 constexpr int kAccumulators = 24;
 constexpr int kByteAccumulators = 24;
 constexpr int kByteBias = 128;
+constexpr bool kShortSums = false;
 
 inline Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -29,11 +30,8 @@ inline Ints dot_shorts(Ints sum, Ints x, Ints w) {
 }
 
 inline Ints dot_bytes(Ints sum, Ints x, Ints w) {
-  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(x), __m512i(w)));
+  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
 }
-
-inline Ints dot_nibbles(Ints sum, Ints x, Ints w) { return dot_bytes(sum, w, x); }
-inline Ints nibble_total(Ints sum) { return sum; }
 
 #ifdef CHAIRLIFT_DOT_BF16
 inline Floats dot_bf16(Floats sum, Ints x, Ints w) {

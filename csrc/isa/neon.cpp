@@ -11,6 +11,7 @@ using Ints = int32_t __attribute__((vector_size(16)));
 constexpr int kAccumulators = 20;
 constexpr int kByteAccumulators = 24;
 constexpr int kByteBias = 0;
+constexpr bool kShortSums = false;
 
 inline Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
@@ -23,8 +24,6 @@ inline Ints dot_shorts(Ints sum, Ints x, Ints w) {
 inline Ints dot_bytes(Ints sum, Ints x, Ints w) {
   return vdotq_s32(sum, int8x16_t(x), int8x16_t(w));
 }
-inline Ints dot_nibbles(Ints sum, Ints x, Ints w) { return dot_bytes(sum, x, w); }
-inline Ints nibble_total(Ints sum) { return sum; }
 
 #include "../kernels/all.h"
 

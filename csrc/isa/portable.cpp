@@ -12,6 +12,7 @@ using Halves = uint16_t __attribute__((vector_size(16)));
 constexpr int kAccumulators = 8;
 constexpr int kByteAccumulators = 8;
 constexpr int kByteBias = 0;
+constexpr bool kShortSums = false;
 
 // Rounded twice, unlike a real FMA, whose emulation is a hundred times slower.
 inline Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -28,9 +29,6 @@ inline Ints dot_bytes(Ints sum, Ints x, Ints w) {
       Ints(Halves(low_byte(x) * low_byte(w)) + Halves((Shorts(x) >> 8) * (Shorts(w) >> 8)));
   return sum + low_short(pairs) + (pairs >> 16);
 }
-
-inline Ints dot_nibbles(Ints sum, Ints x, Ints w) { return dot_bytes(sum, x, w); }
-inline Ints nibble_total(Ints sum) { return sum; }
 
 #include "../kernels/all.h"
 

@@ -5,8 +5,8 @@
 //   kAccumulators     registers that a tile may fill with sums; kByteAccumulators for int8 and int4
 //   fused             a * b + c
 //   dot_shorts        adds two int16 products to each lane
-//   dot_bytes         adds four int8 products; activations arrive with kByteBias added
-//   dot_nibbles       the same for weights of 0 to 15, in any form that nibble_total turns to int32
+//   dot_bytes         adds four byte products; int8 weights are stored with kByteBias added
+//   kShortSums        whether dot_bytes keeps two 16-bit sums in a lane, which may wrap around
 //   dot_bf16          only where CHAIRLIFT_DOT_BF16 is defined
 //
 // Nothing here calls the standard library: its inline functions are shared between object files,
@@ -19,11 +19,12 @@
 #include "weights.h"
 #include "matmul.h"
 #include "logits.h"
+#include "kv.h"
 #include "attention.h"
 #include "rates.h"
 // clang-format on
 
 extern const Kernels kKernels;
-const Kernels kKernels = {pack,           unpack,    normalise,  activate,     prepare,
-                          multiply_strip, store_kv,  attend,     dot,          maximum,
-                          exponentiate,   mass_from, count_from, read_through, multiply_only};
+const Kernels kKernels = {
+    pack,  unpack, normalise, activate,     prepare,   multiply_strip, store_kv,     attend,
+    merge, dot,    maximum,   exponentiate, mass_from, count_from,     read_through, multiply_only};

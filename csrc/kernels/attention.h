@@ -1,120 +1,48 @@
 // Paged attention. Prefill and decode share it, and both read every key and value from the cache.
 //
-// Keys are panels whose channels are tokens, and values are panels whose channels are dimensions,
-// so both products are the matrix kernel's tile. The softmax moves in spans that are fixed by
-// absolute position, which makes a query's result independent of the chunk that it came in.
+// Each span, fixed by absolute position, gets a softmax of its own, and those are merged in order.
+// So a query's result depends neither on its chunk nor on which task took which span.
 
-constexpr int kSpan = 8 * kBlock;
-constexpr float kShortMax = 32767.f;
-
-// Float32 keys and values: one to a lane, as they are.
-struct ExactCache {
-  using Dot = FloatDot;
-  using Element = float;
-  static constexpr int kDepth = 1;
-  static CHAIRLIFT_INLINE Floats widen(Floats sum) { return sum; }
-
-  static CHAIRLIFT_INLINE float encode(const float* values, int count, float, void* out) {
-    __builtin_memmove(out, values, count * sizeof(float));
-    return 1.f;
-  }
-};
-
-// Int16 with a scale for each vector: twice the products an instruction, and exact sums. Word i of
-// every 32 values holds values i and i + 16.
-struct ShortCache {
-  using Dot = ShortDot;
-  using Element = int16_t;
-  static constexpr int kDepth = 2;
-  static CHAIRLIFT_INLINE Floats widen(Ints sum) { return to_floats(sum); }
-
-  // `size` maps to the largest int16. It is the length of a query or a key, the sum of the weights
-  // and the peak of a value, so that no product of two encoded vectors overflows 32 bits.
-  static CHAIRLIFT_INLINE float encode(const float* values, int count, float size, void* out) {
-    const bool usable = size > 1e-30f && size < kInfinity;
-    const float gain = usable ? kShortMax / size : 0.f;
-    for (int first = 0; first < count; first += 2 * kPanel) {
-      CHAIRLIFT_UNROLL
-      for (int i = 0; i < kPanel; i += kLanes) {
-        const Floats low = load<Floats>(values + first + i) * gain + kRounder;
-        const Floats high = load<Floats>(values + first + kPanel + i) * gain + kRounder;
-        store(static_cast<char*>(out) + 2 * first + 4 * i, join_shorts(Ints(low), Ints(high)));
-      }
-    }
-    return usable ? size / kShortMax : 0.f;
-  }
-};
-
-template <class Cache>
-struct BlockView {
-  static constexpr int kValueSteps = kBlock / Cache::kDepth;
-  char* keys;
-  int dims;
-
-  BlockView(const HeadCache& cache, int position)
-      : keys(cache.base + cache.blocks[position / kBlock] * cache.block_stride),
-        dims(round_up(cache.head_dim, 2 * kPanel)) {}
-
-  int key_steps() const { return dims / Cache::kDepth; }
-  size_t half_bytes() const { return kBlock * (dims * sizeof(typename Cache::Element) + 4); }
-  char* values() const { return keys + half_bytes(); }
-  float* key_scales() const { return reinterpret_cast<float*>(values()) - kBlock; }
-  float* value_scales() const { return reinterpret_cast<float*>(values() + half_bytes()) - kBlock; }
-};
-
-CHAIRLIFT_INLINE void copy_head(const float* head, int head_dim, float* out) {
-  const int padded = round_up(head_dim, 2 * kPanel);
-  for (int i = 0; i < head_dim; ++i) out[i] = head[i];
-  for (int i = head_dim; i < padded; ++i) out[i] = 0.f;
-}
-
-// Normalises, turns and encodes a query or a key, and returns its scale.
-template <class Cache>
-inline float encode_head(const float* head, int head_dim, Rotary rotary, void* out) {
-  const int dims = round_up(head_dim, 2 * kPanel), pairs = rotary.pairs;
-  float x[kMaxHeadDim];
-  copy_head(head, head_dim, x);
-  if (rotary.norm.gain) normalise(x, head_dim, rotary.norm, x);
-  for (int i = 0; i < pairs; ++i) {
-    const float a = x[i], b = x[pairs + i], cos = rotary.angles[i], sin = rotary.angles[pairs + i];
-    x[i] = a * cos - b * sin;
-    x[pairs + i] = b * cos + a * sin;
-  }
-  return Cache::encode(x, dims, __builtin_sqrtf(sum_of_squares(x, dims)), out);
-}
-
-template <class Cache>
-void store_kv_in(const HeadCache& cache, Rotary rotary, int position, const float* key,
-                 const float* value) {
-  using Element = typename Cache::Element;
-  const BlockView<Cache> block(cache, position);
-  const int token = position % kBlock;
-  Element encoded[kMaxHeadDim];
-
-  block.key_scales()[token] = encode_head<Cache>(key, cache.head_dim, rotary, encoded);
-  char* lane = block.keys + token / kPanel * block.key_steps() * kLine + token % kPanel * 4;
-  for (int step = 0; step < block.key_steps(); ++step)
-    store(lane + step * kLine, load<int32_t>(encoded + step * Cache::kDepth));
-
-  float x[kMaxHeadDim];
-  copy_head(value, cache.head_dim, x);
-  const float peak = max_of(block.dims, [&](int i) { return magnitude(load<Floats>(x + i)); });
-  block.value_scales()[token] = Cache::encode(x, block.dims, peak, encoded);
-  constexpr int kSteps = block.kValueSteps, kDepth = Cache::kDepth;
-  char* line = block.values() + token % kSteps * kLine + token / kSteps * sizeof(Element);
-  for (int panel = 0; panel < block.dims / kPanel; ++panel) {
-    const Element* from = encoded + panel / kDepth * kDepth * kPanel + panel % kDepth;
-    for (int i = 0; i < kPanel; ++i) store(line + panel * kSteps * kLine + 4 * i, from[i * kDepth]);
-  }
-}
-
-// One query's softmax so far.
-struct Query {
-  alignas(kLine) char encoded[kMaxHeadDim * sizeof(float) + kLine];
-  float weighted[kMaxHeadDim];
-  float scale, peak, total;
+struct EncodedQuery {
+  alignas(kLine) char elements[kMaxHeadDim * sizeof(float)];
+  float scale;
   int begin, end;  // the positions that it sees
 };
+
+// A view of `partial_floats` floats. The peak is a power of two's exponent.
+struct Partial {
+  float* weighted;
+  int head_dim;
+
+  float& peak() const { return weighted[round_up(head_dim, kRotation)]; }
+  float& total() const { return (&peak())[1]; }
+
+  void absorb(Partial next) const {
+    const float higher = larger(peak(), next.peak());
+    const float keep = power_of_two(splat(peak() - higher))[0];
+    const float take = power_of_two(splat(next.peak() - higher))[0];
+    for (int i = 0; i < head_dim; i += kLanes)
+      store(weighted + i,
+            load<Floats>(weighted + i) * keep + load<Floats>(next.weighted + i) * take);
+    total() = total() * keep + next.total() * take;
+    peak() = higher;
+  }
+
+  void finish(float* __restrict out) const {
+    const float inverse = 1.f / total();
+    for (int i = 0; i < head_dim; ++i) out[i] = weighted[i] * inverse;
+  }
+};
+
+// Gives the scores from `first` up to `end` no weight.
+CHAIRLIFT_INLINE void hide(float* scores, int first, int end) {
+  Ints lanes;
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  for (int i = first / kLanes * kLanes; i < end; i += kLanes) {
+    const Ints hidden = (lanes + i >= first) & (lanes + i < end);
+    store(scores + i, hidden ? splat(-kInfinity) : load<Floats>(scores + i));
+  }
+}
 
 // A tile of queries against the blocks of one span from `begin` up to position `end`.
 template <class Cache, int kRows>
@@ -123,124 +51,174 @@ struct SpanTile {
   using Block = BlockView<Cache>;
   static constexpr int kPanels = widest<Dot>(kRows, 2);
 
-  const HeadCache& cache;
-  Query* queries;
-  int begin, end;
+  const HeadCache cache;
+  const EncodedQuery* queries;
+  const Partial* results;
+  const int begin, end;
+  const char* const* upcoming;  // or null
   alignas(kLine) float scores[kRows][kSpan];
+  alignas(kLine) float value_scales[kSpan];
   alignas(kLine) typename Cache::Element weights[kRows][kSpan];
-  float decay[kRows], weight_scale[kRows];
+  float weight_scale[kRows];
 
-  SpanTile(const HeadCache& cache, Query* queries, int begin, int end)
-      : cache(cache), queries(queries), begin(begin), end(end) {}
+  SpanTile(const HeadCache& cache, const EncodedQuery* queries, const Partial* results, int begin,
+           int end, const char* const* upcoming)
+      : cache(cache),
+        queries(queries),
+        results(results),
+        begin(begin),
+        end(end),
+        upcoming(upcoming) {}
 
-  // While keys are read, fetch the same block's values; while those are, the next span's keys.
-  CHAIRLIFT_INLINE void score() {
+  // Blocks are too short for the processor to see them coming, so each asks for one of the next
+  // task.
+  CHAIRLIFT_INLINE void fetch(int position, size_t from, size_t bytes) const {
+    if (const char* block = upcoming ? upcoming[(position - begin) / kBlock] : nullptr)
+      for (size_t at = from; at < from + bytes; at += kLine) __builtin_prefetch(block + at, 0, 2);
+  }
+
+  __attribute__((noinline)) void score() {
     for (int position = begin; position < end; position += kBlock) {
       const Block block(cache, position);
+      fetch(position, 0, block.half_bytes());
       for (int p = 0; p < kBlock / kPanel; p += kPanels) {
         const Runs keys = Runs{block.keys, size_t(block.key_steps()) * kLine}.from(p);
-        Lookahead ahead{reinterpret_cast<uintptr_t>(keys.first) + block.half_bytes(), kLine};
         Tile<Dot, kRows, kPanels> tile;
-        tile.accumulate({queries->encoded, sizeof(Query)}, keys, block.key_steps(), ahead);
+        tile.template accumulate<4>({queries->elements, sizeof *queries}, keys, block.key_steps());
+        const float* scales = block.key_scales() + p * kPanel;
+        float* out = &scores[0][position - begin + p * kPanel];
         tile.each([&](int r, int c, auto sum) {
-          const int token = p * kPanel + c * kLanes;
-          store(&scores[r][position - begin + token],
-                Cache::widen(sum) * load<Floats>(block.key_scales() + token));
+          store(out + r * kSpan + c * kLanes,
+                Cache::widen(sum) * load<Floats>(scales + c * kLanes));
         });
       }
+      __builtin_memcpy(value_scales + position - begin, block.value_scales(), kBlock * 4);
     }
   }
 
-  CHAIRLIFT_INLINE void softmax() {
+  __attribute__((noinline)) void softmax() {
     const int count = round_up(end - begin, kBlock);
-    float value_scales[kSpan];
-    for (int i = 0; i < count; i += kBlock)
-      __builtin_memcpy(value_scales + i, Block(cache, begin + i).value_scales(), kBlock * 4);
+    for (int i = end - begin; i < count; ++i) value_scales[i] = 0;
+    float peaks[kRows], sizes[kRows];
+    for (int r = 0; r < kRows; ++r) {
+      float* row = scores[r];
+      hide(row, 0, smaller(queries[r].begin - begin, count));
+      hide(row, larger(queries[r].end - begin, 0), count);
+      peaks[r] = max_of(count, [&](int i) { return load<Floats>(row + i); });
+    }
     CHAIRLIFT_ROLLED
     for (int r = 0; r < kRows; ++r) {
-      Query& query = queries[r];
+      const float gain = queries[r].scale * kLog2E, peak = peaks[r];
       float* row = scores[r];
-      for (int i = 0; i < smaller(query.begin - begin, count); ++i) row[i] = -kInfinity;
-      for (int i = larger(query.end - begin, 0); i < count; ++i) row[i] = -kInfinity;
-      const float peak = larger(maximum(row, count), query.peak);
-      decay[r] = power_of_two(splat((query.peak - peak) * (query.scale * kLog2E)))[0];
-      query.total = query.total * decay[r] + exponentiate(row, count, peak, query.scale, row);
-      query.peak = peak;
-      const float size = sum_of(count, [&](int i) {
-        const Floats weight = load<Floats>(row + i) * load<Floats>(value_scales + i);
-        store(row + i, weight);
+      Floats weighted[kParts] = {};
+      results[r].peak() = peak * gain;
+      results[r].total() = sum_of(count, [&](int i) {
+        const Floats weight =
+            power_of_two<Cache::kDepth == 2>((load<Floats>(row + i) - peak) * gain);
+        const Floats scaled = weight * load<Floats>(value_scales + i);
+        store(row + i, scaled);
+        weighted[unsigned(i) / kLanes % kParts] += scaled;
         return weight;
       });
-      weight_scale[r] = Cache::encode(row, count, size, weights[r]);
+      sizes[r] = sum_of(kPanel, [&](int i) { return weighted[i / kLanes]; });
     }
+    for (int r = 0; r < kRows; ++r)
+      weight_scale[r] = Cache::encode(scores[r], count, sizes[r], weights[r]);
   }
 
-  CHAIRLIFT_INLINE void mix() {
+  __attribute__((noinline)) void mix() {
     constexpr size_t kPanelBytes = Block::kValueSteps * kLine;
-    const int last = queries[kRows - 1].end - 1;
     for (int p = 0; p * kPanel < cache.head_dim; p += kPanels) {
       Tile<Dot, kRows, kPanels> tile;
       for (int position = begin; position < end; position += kBlock) {
+        const Block block(cache, position);
         const Runs rows{reinterpret_cast<const char*>(&weights[0][position - begin]),
                         sizeof weights[0]};
-        const Block next(cache, smaller(position + kSpan, last));
-        Lookahead ahead{reinterpret_cast<uintptr_t>(next.keys) + p * kPanelBytes, kLine};
-        // Past `end` lie another request's old floats, and zero times one of those may be NaN.
-        tile.accumulate(rows, Runs{Block(cache, position).values(), kPanelBytes}.from(p),
-                        smaller(Block::kValueSteps, end - position), ahead);
+        const Runs values = Runs{block.values(), kPanelBytes}.from(p);
+        fetch(position, values.first - block.keys, kPanels * kPanelBytes + 2 * kLine);
+        tile.template accumulate<4>(rows, values, Block::kValueSteps);
       }
       tile.each([&](int r, int c, auto sum) {
-        float* weighted = queries[r].weighted + p * kPanel + c * kLanes;
-        store(weighted, load<Floats>(weighted) * decay[r] + Cache::widen(sum) * weight_scale[r]);
+        store(results[r].weighted + p * kPanel + c * kLanes, Cache::widen(sum) * weight_scale[r]);
       });
     }
-  }
-
-  __attribute__((noinline)) void run() {
-    score();
-    softmax();
-    mix();
   }
 };
 
 template <class Cache>
-void attend_in(const AttentionTask& task) {
-  const int head_dim = task.cache.head_dim, rows = task.tokens * task.heads;
-  Query queries[kMaxQueries];
-  for (int r = 0; r < rows; ++r) {
-    const int token = r / task.heads;
-    Rotary rotary = task.rotary;
-    rotary.angles += size_t(token) * 2 * rotary.pairs;
-    const float* head = task.queries + token * task.query_stride + r % task.heads * head_dim;
-    Query& query = queries[r];
-    query.scale = task.scale * encode_head<Cache>(head, head_dim, rotary, query.encoded);
-    query.peak = -0x1p100f;
-    query.total = 0.f;
-    query.end = task.position + token + 1;
-    query.begin = larger(query.end - task.window, 0);
-    for (int i = 0; i < round_up(head_dim, 2 * kPanel); ++i) query.weighted[i] = 0.f;
-  }
-  const int earliest = larger(task.position + 1 - task.window, 0);
-  for (int span = earliest / kSpan * kSpan; span < task.position + task.tokens; span += kSpan) {
-    for_each_tile<typename Cache::Dot>(rows, [&](auto height, int first, int, int) {
-      const int begin = larger(span, queries[first].begin / kBlock * kBlock);
-      const int end = smaller(span + kSpan, queries[first + height.value - 1].end);
-      if (begin < end) SpanTile<Cache, height.value>(task.cache, queries + first, begin, end).run();
-    });
-  }
-  for (int r = 0; r < rows; ++r) {
-    float* out = task.out + r / task.heads * task.out_stride + r % task.heads * head_dim;
-    const float inverse = 1.f / queries[r].total;
-    for (int i = 0; i < head_dim; ++i) out[i] = queries[r].weighted[i] * inverse;
-  }
-}
+struct Attender {
+  static constexpr int kFloats = partial_floats(kMaxHeadDim);
+  const AttentionTask& task;
+  const int head_dim = task.cache.head_dim;
+  EncodedQuery queries[kMaxQueries];
+  alignas(kLine) float merged[kMaxQueries][kFloats];
 
-void store_kv(const HeadCache& cache, Rotary rotary, int position, const float* key,
-              const float* value) {
-  if (cache.quantised) return store_kv_in<ShortCache>(cache, rotary, position, key, value);
-  store_kv_in<ExactCache>(cache, rotary, position, key, value);
-}
+  explicit Attender(const AttentionTask& task) : task(task) {}
+
+  void encode(const Query& given, EncodedQuery& query) const {
+    float x[kMaxHeadDim];
+    const Rotary rotary{task.rotary.norm, given.angles, task.rotary.pairs};
+    const int dims = turn_head<Cache>(given.head, head_dim, rotary, x);
+    query.scale = task.scale * Cache::encode(x, dims, length_of(x, dims), query.elements);
+    query.end = given.position + 1;
+    query.begin = larger(query.end - task.window, 0);
+  }
+
+  // A query's first span starts its merged result, and each later one is absorbed into that.
+  template <int kRows>
+  void take_span(int span, int first) {
+    alignas(kLine) float latest[kRows][kFloats];
+    Partial results[kRows];
+    bool absorbs[kRows];
+    int begin = (span + 1) * kSpan, end = 0;
+    for (int r = 0; r < kRows; ++r) {
+      const EncodedQuery& query = queries[first + r];
+      const bool sees = query.begin < (span + 1) * kSpan && query.end > span * kSpan;
+      absorbs[r] = sees && !task.partial && query.begin < span * kSpan;
+      results[r] = {latest[r], head_dim};
+      if (!sees) continue;
+      const size_t place = size_t(span - task.first_span) * partial_floats(head_dim);
+      if (!absorbs[r])
+        results[r].weighted =
+            task.partial ? task.queries[first + r].out + place : merged[first + r];
+      begin = smaller(begin, larger(span * kSpan, query.begin / kBlock * kBlock));
+      end = larger(end, smaller((span + 1) * kSpan, query.end));
+    }
+    if (begin >= end) return;
+    SpanTile<Cache, kRows> tile(task.cache, queries + first, results, begin, end,
+                                first ? nullptr : task.upcoming);
+    tile.score();
+    tile.softmax();
+    tile.mix();
+    for (int r = 0; r < kRows; ++r)
+      if (absorbs[r]) Partial{merged[first + r], head_dim}.absorb(results[r]);
+  }
+
+  // Queries and results lie a row apart, and often in another core's cache.
+  void run() {
+    for (int r = 0; r < task.count; ++r) {
+      for (int i = 0; i < head_dim; i += kPanel) {
+        __builtin_prefetch(task.queries[r].head + i);
+        __builtin_prefetch(task.queries[r].out + i, 1);
+      }
+    }
+    for (int r = 0; r < task.count; ++r) encode(task.queries[r], queries[r]);
+    for (int span = task.first_span; span < task.end_span; ++span)
+      for_each_tile<typename Cache::Dot>(task.count, [&](auto height, int first, int, int) {
+        this->template take_span<height.value>(span, first);
+      });
+    for (int r = 0; !task.partial && r < task.count; ++r)
+      Partial{merged[r], head_dim}.finish(task.queries[r].out);
+  }
+};
 
 void attend(const AttentionTask& task) {
-  task.cache.quantised ? attend_in<ShortCache>(task) : attend_in<ExactCache>(task);
+  with_cache(task.cache.format, [&](auto kind) { Attender<decltype(kind)>(task).run(); });
+}
+
+void merge(float* partials, int count, int head_dim, float* out) {
+  const Partial merged{partials, head_dim};
+  for (int i = 1; i < count; ++i)
+    merged.absorb({partials + size_t(i) * partial_floats(head_dim), head_dim});
+  merged.finish(out);
 }

@@ -33,8 +33,15 @@ double spin(int rounds, int depth) {
   return 2.0 * rounds * kRows * kLanes * depth;
 }
 
+// The peak counts products that reach a 32-bit sum, as a dot-product instruction's do.
+struct WideByteDot : ByteDot {
+  static CHAIRLIFT_INLINE Sum add(Sum sum, Ints x, Ints w) {
+    return kShortSums ? fold(sum, dot_bytes(Ints{}, x, w), Ints{}, 0) : dot_bytes(sum, x, w);
+  }
+};
+
 double multiply_only(Format format, int rounds) {
   if (format == Format::kFloat32) return spin<FloatDot>(rounds, 1);
   if (format == Format::kBf16) return spin<Bf16Dot>(rounds, 2 / Bf16Dot::kPasses);
-  return spin<ByteDot>(rounds, 4);
+  return spin<WideByteDot>(rounds, 4);
 }

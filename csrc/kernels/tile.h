@@ -3,6 +3,8 @@
 // A Dot says how a line of a panel meets the activations: in how many passes, what each pass takes
 // from the line, and which instruction multiplies and adds it.
 
+constexpr int kBoundedRun = 16;  // int8 inputs whose products fit two 16-bit sums
+
 struct WholeLine {
   static constexpr int kPasses = 1;
   static constexpr int kRegisters = kAccumulators;
@@ -35,18 +37,50 @@ struct ShortDot : WholeLine {
   static CHAIRLIFT_INLINE Sum add(Sum sum, Ints x, Ints w) { return dot_shorts(sum, x, w); }
 };
 
+// Where sums have 16 bits, products are added up in chains, and each is folded into a wider total.
+// The quantisers see to it that a chain's true sum fits, so wrapping around on the way is harmless.
 struct ByteDot : WholeLine {
   using Sum = Ints;
   static constexpr int kRegisters = kByteAccumulators;
+  static constexpr int kChain = kShortSums ? kBoundedRun : kGroup;
+  static constexpr int kBias = kByteBias;
   static CHAIRLIFT_INLINE Sum add(Sum sum, Ints x, Ints w) { return dot_bytes(sum, x, w); }
+  static CHAIRLIFT_INLINE Floats scale(Ints header) { return Floats(header); }
+  static CHAIRLIFT_INLINE Ints fold(Ints total, Sum sum, Ints, int) {
+    return dot_shorts(total, sum, splat(0x00010001));
+  }
 };
 
-struct NibbleDot {
-  using Sum = Ints;
+// An int4 weight is a level from -8 to 7, stored plus 8, times its chain's multiplier. The header
+// holds a scale of twelve bits, and below it five bits of signed multiplier for each chain.
+struct NibbleDot : ByteDot {
   static constexpr int kPasses = 2;
-  static constexpr int kRegisters = kByteAccumulators;
+  static constexpr int kChain = kNibbleGroup;
+  static constexpr int kBias = 8;
   static CHAIRLIFT_INLINE Ints take(Ints line, int pass) { return (line >> 4 * pass) & 0x0f0f0f0f; }
-  static CHAIRLIFT_INLINE Sum add(Sum sum, Ints x, Ints w) { return dot_nibbles(sum, x, w); }
+  static CHAIRLIFT_INLINE Floats scale(Ints header) { return Floats(header & -0x100000); }
+  static CHAIRLIFT_INLINE Ints multiplier(Ints header, int chain) {
+    return shifted(header, 27 - 5 * chain) >> 27;
+  }
+  static CHAIRLIFT_INLINE Ints fold(Ints total, Sum sum, Ints header, int chain) {
+    const Ints factor = multiplier(header, chain);
+    return dot_shorts(total, sum, join_shorts(factor, factor));
+  }
+};
+
+// With dot-product instructions nibbles are no quicker than bytes, so they are expanded to the int8
+// weights of the same value. That takes registers, so only a short tile does it, for all the
+// others.
+struct ExpandingDot : NibbleDot {
+  static constexpr int kRegisters = kByteAccumulators * 2 / 3;
+};
+
+// Bytes in the cache, met by int16 queries and weights.
+struct WidenedDot : ShortDot {
+  static constexpr int kPasses = 2;
+  static CHAIRLIFT_INLINE Ints take(Ints line, int pass) {
+    return Ints(Shorts(pass ? Halves(line) : Halves(line) << 8) >> 8);
+  }
 };
 
 // Equally spaced runs of bytes: the rows of the activations, or neighbouring panels.
@@ -59,15 +93,26 @@ struct Runs {
   CHAIRLIFT_INLINE Runs from(int index) const { return {(*this)[index], stride}; }
 
   // The register at `column` of the panels' first lines, counting across them all.
-  CHAIRLIFT_INLINE Ints column(int column) const {
-    return load<Ints>((*this)[column / kParts] + column % kParts * sizeof(Ints));
+  CHAIRLIFT_INLINE const char* at(int column) const {
+    return (*this)[column / kParts] + column % kParts * sizeof(Ints);
   }
+  CHAIRLIFT_INLINE Ints column(int column) const { return load<Ints>(at(column)); }
 };
 
 // Memory to ask for while multiplying, `pace` bytes a step. An integer, since it may pass the end.
+// It goes to the L2 cache, which can wait for more lines at once: 8 rows ran a quarter faster so.
 struct Lookahead {
   uintptr_t address;
-  size_t pace;
+  size_t pace, stride;
+
+  template <int kPanels>
+  CHAIRLIFT_INLINE void fetch() {
+    CHAIRLIFT_UNROLL
+    for (int p = 0; p < kPanels; ++p)
+      __builtin_prefetch(reinterpret_cast<const void*>(address + p * stride), 0, 2);
+    address += pace;
+    asm("" : "+r"(address));  // or an unrolled loop gets a counter in memory for every prefetch
+  }
 };
 
 template <class Dot, int kRows, int kPanels>
@@ -75,16 +120,15 @@ struct Tile {
   static constexpr int kColumns = kPanels * kParts;
   typename Dot::Sum sums[kRows][kColumns] = {};
 
-  CHAIRLIFT_INLINE void step(Runs rows, Runs panels, Lookahead& ahead) {
-    CHAIRLIFT_UNROLL
-    for (int p = 0; p < kPanels; ++p)
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead.address + p * panels.stride));
-    ahead.address += ahead.pace;
+  // `decode(weights, column, pass)` sees each register of weights before it is used.
+  template <class Decode>
+  CHAIRLIFT_INLINE void step(Runs rows, Runs panels, Decode decode) {
     CHAIRLIFT_UNROLL
     for (int pass = 0; pass < Dot::kPasses; ++pass) {
       Ints weights[kColumns];
       CHAIRLIFT_UNROLL
-      for (int c = 0; c < kColumns; ++c) weights[c] = Dot::take(panels.column(c), pass);
+      for (int c = 0; c < kColumns; ++c)
+        weights[c] = decode(Dot::take(panels.column(c), pass), c, pass);
       CHAIRLIFT_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const Ints x = splat(load<int32_t>(rows[r] + 4 * pass));
@@ -94,10 +138,19 @@ struct Tile {
     }
   }
 
-  CHAIRLIFT_INLINE void accumulate(Runs rows, Runs panels, int steps, Lookahead& ahead) {
+  // `steps` is a multiple of kUnrolled.
+  template <int kUnrolled = 1>
+  CHAIRLIFT_INLINE void accumulate(Runs rows, Runs panels, int steps, Lookahead* ahead = nullptr) {
     CHAIRLIFT_ROLLED
-    for (int s = 0; s < steps; ++s)
-      step(rows + s * size_t{4} * Dot::kPasses, panels + s * size_t{kLine}, ahead);
+    for (int first = 0; first < steps; first += kUnrolled) {
+      CHAIRLIFT_UNROLL
+      for (int s = 0; s < kUnrolled; ++s) {
+        if (ahead) ahead->fetch<kPanels>();
+        step(rows, panels, [](Ints weights, int, int) { return weights; });
+        rows = rows + 4 * Dot::kPasses;
+        panels = panels + kLine;
+      }
+    }
   }
 
   template <class Visit>

@@ -9,6 +9,8 @@ constexpr int kParts = kPanel / kLanes;  // registers across a panel
 constexpr float kInfinity = __builtin_inff();
 constexpr float kLog2E = 1.44269504f;
 using Words = uint32_t __attribute__((vector_size(sizeof(Ints))));
+using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
+using Halves = uint16_t __attribute__((vector_size(sizeof(Ints))));
 
 template <class T>
 CHAIRLIFT_INLINE T load(const void* from) {
@@ -54,6 +56,9 @@ CHAIRLIFT_INLINE Floats nearest(Floats x) { return x + kRounder - kRounder; }
 CHAIRLIFT_INLINE Ints to_ints(Floats x) {
   return Ints(Words(x + kRounder) - Words(splat(kRounder)));
 }
+
+// Even NaN gives a byte, so that no sum of them can overflow.
+CHAIRLIFT_INLINE Ints to_bytes(Floats x) { return shifted(Ints(x + kRounder), 24) >> 24; }
 
 CHAIRLIFT_INLINE uint16_t to_bf16(float value) {
   const uint32_t bits = load<uint32_t>(&value);
@@ -105,17 +110,21 @@ CHAIRLIFT_INLINE float sum_of_squares(const float* values, int count) {
   return sum_of(count, [&](int i) { return load<Floats>(values + i) * load<Floats>(values + i); });
 }
 
-// 2^x within 3e-6, for x up to 127. Below 2^-60 it gives exactly zero, which masks attention and
-// keeps slow denormals out of later products. Unfused, so that a processor without FMA agrees.
+// 2^x for x up to 127: within 3e-6, or 1e-4 if rough. Below 2^-60 it gives exactly zero, which
+// masks attention and keeps slow denormals out of later products. Unfused, so that a processor
+// without FMA agrees.
+template <bool kRough = false>
 CHAIRLIFT_INLINE Floats power_of_two(Floats x) {
   const Floats whole = x + kRounder;
   const Floats f = x - (whole - kRounder);
-  Floats series = f * 1.3333558e-3f + 9.6181291e-3f;
-  series = series * f + 5.5504109e-2f;
-  series = series * f + 2.4022651e-1f;
-  series = series * f + 6.9314718e-1f;
-  series = series * f + 1.f;
-  return Floats(Ints(Words(series) + (Words(whole) << 23)) & (x > -60.f));
+  Floats series;
+  if constexpr (kRough) {
+    series = ((f * 5.5008930e-2f + 2.4221096e-1f) * f + 6.9328293e-1f) * f + 1.f;
+  } else {
+    series = (f * 1.3333558e-3f + 9.6181291e-3f) * f + 5.5504109e-2f;
+    series = ((series * f + 2.4022651e-1f) * f + 6.9314718e-1f) * f + 1.f;
+  }
+  return Floats(x > -60.f ? Words(series) + (Words(whole) << 23) : Words{});
 }
 
 CHAIRLIFT_INLINE Floats sigmoid(Floats x) {

@@ -41,62 +41,77 @@ CHAIRLIFT_INLINE Floats inverse_or_zero(Floats x) {
   return magnitude(x) > 1e-30f ? 1.f / x : Floats{};
 }
 
-// AVX2 adds two neighbouring products in 16 bits and saturates. Keeping each pair's sum within a
-// byte rules that out for half a bit of precision; moving signs around instead costs a fourth
-// instruction in every three. The header holds the scale as bf16, and minus the weights' sum.
-inline void pack_bytes(const Floats* w, int count, char* out) {
-  Floats peak = {};
-  for (int i = 0; i < count; i += 2)
-    peak = larger(larger(peak, magnitude(w[i] + w[i + 1])),
-                  larger(magnitude(w[i]), magnitude(w[i + 1])));
-  const Floats scale = high_bf16(Ints(Words(peak / 127.f) + 0xffff));
-  const Floats gain = inverse_or_zero(scale);
-  Words total = {};
-  for (int i = 0; i < count; i += 4) {
-    Ints q[4];
-    for (int b = 0; b < 4; ++b) total += Words(q[b] = to_ints(w[i + b] * gain));
-    store(out + (1 + i / 4) * kLine, join_bytes(q[0], q[1], q[2], q[3]));
-  }
-  store(out, Ints(scale) | (Ints(-total) & 0xffff));
+CHAIRLIFT_INLINE Floats square_root(Floats x) {
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
 }
 
-CHAIRLIFT_INLINE Floats nibble(Floats x) {
+// A line of scales, and then four inputs a line.
+inline void pack_bytes(const Floats* w, int count, char* out) {
+  Floats peak = {}, squares = {};
+  for (int i = 0; i < count; ++i) peak = larger(peak, magnitude(w[i]));
+  for (int run = 0; run < count; run += kBoundedRun) {
+    for (int half = 0; half < 4; half += 2) {
+      Floats sum = {};
+      for (int i = run + half; i < run + kBoundedRun; i += 4)
+        sum += w[i] * w[i] + w[i + 1] * w[i + 1];
+      squares = larger(squares, sum);
+    }
+  }
+  const Floats scale = larger(peak / 127.f, square_root(squares) / kWeightLength);
+  const Floats gain = inverse_or_zero(scale);
+  store(out, scale);
+  for (int i = 0; i < count; i += 4) {
+    const auto byte = [&](int b) { return to_ints(w[i + b] * gain) ^ kByteBias; };
+    store(out + (1 + i / 4) * kLine, join_bytes(byte(0), byte(1), byte(2), byte(3)));
+  }
+}
+
+CHAIRLIFT_INLINE Floats level(Floats x) {
   return nearest(smaller(larger(x, splat(-8.f)), splat(7.f)));
 }
 
-// Tries the largest weight at several levels near -8, and keeps the best least-squares fit.
-inline Floats nibble_scale(const Floats* w) {
-  Floats extreme = {}, best = {}, best_fit = {};
-  for (int i = 0; i < kNibbleGroup; ++i)
-    extreme = magnitude(w[i]) > magnitude(extreme) ? w[i] : extreme;
-  for (float level = -9.f; level < -6.9f; level += 0.25f) {
-    const Floats gain = level * inverse_or_zero(extreme);
-    Floats cross = {}, squares = {};
+// Tries the multipliers near the one that puts the extreme weight at -8.
+inline Floats best_multiplier(const Floats* w, Floats extreme, Floats scale) {
+  const Floats centre = nearest(magnitude(extreme) * inverse_or_zero(scale) / 8.f);
+  Floats best = splat(1.f), least = splat(kInfinity);
+  for (float change = -2; change <= 2; ++change) {
+    const Floats size = smaller(larger(centre + change, splat(1.f)), splat(15.f));
+    const Floats multiplier = extreme > 0.f ? -size : size;
+    const Floats step = multiplier * scale, gain = inverse_or_zero(step);
+    Floats error = {};
     for (int i = 0; i < kNibbleGroup; ++i) {
-      const Floats q = nibble(w[i] * gain);
-      cross += q * w[i];
-      squares += q * q;
+      const Floats miss = level(w[i] * gain) * step - w[i];
+      error += miss * miss;
     }
-    const Floats scale = cross * inverse_or_zero(squares), fit = scale * cross;
-    best = fit > best_fit ? scale : best;
-    best_fit = larger(fit, best_fit);
+    best = error < least ? multiplier : best;
+    least = smaller(error, least);
   }
-  return high_bf16(Ints(Words(best) + 0x8000));
+  return best;
 }
 
-constexpr int kNibbleLines = kNibbleGroup / 8;
-
-// One rotation: a header with two bf16 scales, then both groups at eight inputs a line.
-inline void pack_nibbles(const Floats* w, char* out) {
-  const Floats scales[2] = {nibble_scale(w), nibble_scale(w + kNibbleGroup)};
-  store(out, join_shorts(Ints(scales[0]) >> 16, Ints(scales[1]) >> 16));
-  for (int line = 0; line < 2 * kNibbleLines; ++line) {
-    const Floats gain = inverse_or_zero(scales[line / kNibbleLines]);
-    Ints word = {};
-    for (int i = 0; i < 8; ++i)
-      word |= shifted(to_ints(nibble(w[8 * line + i] * gain)) + 8, i % 4 * 8 + i / 4 * 4);
-    store(out + (1 + line) * kLine, word);
+// A line of headers, as NibbleDot reads them, and then eight inputs a line.
+inline void pack_nibbles(const Floats* w, int count, char* out) {
+  Floats extremes[kGroup / kNibbleGroup] = {}, peak = {};
+  for (int i = 0; i < count; ++i) {
+    Floats& extreme = extremes[i / kNibbleGroup];
+    extreme = magnitude(w[i]) > magnitude(extreme) ? w[i] : extreme;
+    peak = larger(peak, magnitude(w[i]));
   }
+  const Floats scale = NibbleDot::scale(Ints(Words(peak / (8 * 15.f)) + 0x80000));
+  Ints header = Ints(scale);
+  for (int chain = 0; chain < count / kNibbleGroup; ++chain, w += kNibbleGroup) {
+    const Floats multiplier = best_multiplier(w, extremes[chain], scale);
+    const Floats gain = inverse_or_zero(multiplier * scale);
+    header |= shifted(to_ints(multiplier) & 31, 5 * chain);
+    for (int line = 0; line < kNibbleGroup / 8; ++line) {
+      Ints word = {};
+      for (int i = 0; i < 8; ++i)
+        word |= shifted(to_ints(level(w[8 * line + i] * gain)) + 8, i % 4 * 8 + i / 4 * 4);
+      store(out + (1 + chain * kNibbleGroup / 8 + line) * kLine, word);
+    }
+  }
+  store(out, header);
 }
 
 inline void pack_slab(Format format, const Slab& slab, int count, char* out) {
@@ -111,9 +126,7 @@ inline void pack_slab(Format format, const Slab& slab, int count, char* out) {
     for (int lane = 0; lane < kPanel; lane += kLanes) {
       Floats w[kGroup];
       rotate_channels(slab, count, lane, w);
-      if (format == Format::kInt8) pack_bytes(w, count, out + 4 * lane);
-      for (int i = 0; format == Format::kInt4 && i < count; i += kRotation)
-        pack_nibbles(w + i, out + panel_bytes(format, i) + 4 * lane);
+      (format == Format::kInt8 ? pack_bytes : pack_nibbles)(w, count, out + 4 * lane);
     }
   }
 }
@@ -146,9 +159,9 @@ void unpack(Format format, const char* panel, int lane, int inputs, float* out) 
     for (int first = 0; first < padded; first += kRotation) {
       const char* header = channel + panel_bytes(format, first / kGroup * kGroup);
       const char* lines = header + (1 + first % kGroup / 4) * kLine;
-      const float scale = widen_bf16(load<uint32_t>(header) >> 16);
+      const float scale = load<float>(header);
       for (int i = 0; i < kRotation; ++i)
-        out[first + i] = scale * load<int8_t>(lines + i % kPanel * kLine + i / kPanel);
+        out[first + i] = scale * int8_t(lines[i % kPanel * kLine + i / kPanel] ^ kByteBias);
       rotate(out + first, out + first);
     }
   }

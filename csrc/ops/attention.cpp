@@ -1,12 +1,11 @@
 // Every key and value is stored before any is read, so a sequence may use blocks that another one
 // fills in the same step.
 #include "../require.h"
+#include "attention_tasks.h"
 #include "operands.h"
 
 namespace chairlift {
 namespace {
-
-constexpr int kQueriesPerTask = 48;
 
 struct HeadReader {
   HeadReader(Workspace& space, const Heads& heads, int dim)
@@ -32,7 +31,7 @@ struct Attention {
   const Rope* rope;
   float scale;
   int window;
-  bool quantised;
+  KvFormat format;
   size_t offset;  // of this layer in a block
   const Buffer& out;
 
@@ -42,8 +41,8 @@ struct Attention {
   }
 
   HeadCache cache(int row, int head) const {
-    return {space.cache.data() + offset + head * head_block_bytes(keys.dim, quantised),
-            space.block_bytes, space.rows[row].slot->blocks.data(), quantised, keys.dim};
+    return {space.cache.data() + offset + head * head_block_bytes(keys.dim, format),
+            space.block_bytes, space.rows[row].slot->blocks.data(), format, keys.dim};
   }
 
   Rotary rotary(int row, const RmsNorm& rms) const {
@@ -58,30 +57,83 @@ struct Attention {
     const int rows = space.rows.size(), bands = ceil_div(rows, kBlock);
     space.pool.run(keys.count * bands, [&](int task, int) {
       const int head = task / bands, top = task % bands * kBlock;
-      for (int r = top; r < std::min(rows, top + kBlock); ++r)
+      const int end = std::min(rows, top + kBlock);
+      for (int r = top; r < end; ++r) {
+        for (int i = 0; i < keys.dim; i += kPanel) {
+          __builtin_prefetch(keys.head(r, head) + i);
+          __builtin_prefetch(values.head(r, head) + i);
+        }
+      }
+      for (int r = top; r < end; ++r)
         space.kernels.store_kv(cache(r, head), rotary(r, keys.norm), space.rows[r].position,
                                keys.head(r, head), values.head(r, head));
     });
   }
 
-  // Even a short chunk is cut for every thread: five KV heads alone would keep two unevenly busy.
-  int tokens_per_task(const Row& row) const {
-    const int share = round_up(ceil_div(row.length, space.pool.size()), 2);
-    return std::clamp(kQueriesPerTask / (queries.count / keys.count), 1, share);
+  // Only a decode reads its blocks too few times to hide the wait for them.
+  void list_blocks(const AttentionTasks::Task& task, int head, const char** blocks) const {
+    const Row& row = space.rows[task.rows[0]];
+    if (row.length > AttentionTasks::kQueries) return;
+    const HeadCache kv = cache(task.rows[0], head);
+    const int first = std::max(task.first_span * kSpan, row.position + 1 - window);
+    const int last = std::min((task.first_span + 1) * kSpan - 1, row.position);
+    for (int block = first / kBlock; block <= last / kBlock; ++block)
+      *blocks++ = kv.base + kv.blocks[block] * kv.block_stride;
   }
 
   void attend() const {
-    std::vector<int> tops;
-    for (size_t r = 0; r < space.rows.size(); ++r)
-      if (space.rows[r].index % tokens_per_task(space.rows[r]) == 0) tops.push_back(r);
-    const int group = queries.count / keys.count;
-    space.pool.run(keys.count * tops.size(), [&](int task, int) {
-      const int head = task / tops.size(), r = tops[task % tops.size()];
-      const Row& row = space.rows[r];
-      space.kernels.attend({cache(r, head), rotary(r, queries.norm), queries.head(r, head * group),
-                            queries.buffer.stride, row.position,
-                            std::min(tokens_per_task(row), row.length - row.index), group, window,
-                            scale, out.row(r) + head * group * queries.dim, out.stride});
+    const int group = queries.count / keys.count, dim = queries.dim;
+    const size_t floats = partial_floats(dim), row_bytes = queries.count * floats * sizeof(float);
+    const AttentionTasks plan(space.rows, window, group, space.pool.size(), row_bytes);
+    space.temporary.reserve(plan.partials * row_bytes);
+    const auto partial = [&](int r, int head, int span) {
+      const auto& [first, spans, place] = plan.splits[r];
+      const size_t index = size_t(place) * queries.count + head * spans + (span - first);
+      return reinterpret_cast<float*>(space.temporary.data()) + index * floats;
+    };
+
+    // Where threads would be idle, the heads of a group go to tasks of their own.
+    const int count = plan.tasks.size();
+    int heads = group;
+    while (heads > 1 && (group % heads || count * queries.count / heads < space.pool.size()))
+      --heads;
+    // A thread takes neighbouring tasks, so those keep to one head, which then stays in its cache.
+    const int parts = queries.count / heads;
+    const auto task_at = [&](int index) {
+      return std::pair{&plan.tasks[index % count], index / count * heads};
+    };
+    space.pool.run(count * parts, [&](int index, int) {
+      const auto [task, first_head] = task_at(index);
+      Query list[kMaxQueries];
+      Query* query = list;
+      for (int i = 0; i < task->count; ++i) {
+        const int r = task->rows[i];
+        const float* angles = rotary(r, queries.norm).angles;
+        for (int head = first_head; head < first_head + heads; ++head)
+          *query++ = {queries.head(r, head), angles, space.rows[r].position,
+                      task->partial ? partial(r, head, task->first_span) : out.row(r) + head * dim};
+      }
+      AttentionTask work{cache(task->rows[0], first_head / group),
+                         rotary(0, queries.norm),
+                         list,
+                         int(query - list),
+                         task->first_span,
+                         task->end_span,
+                         task->partial,
+                         window,
+                         scale,
+                         {}};
+      if (index + 1 < count * parts) {
+        const auto [next, next_head] = task_at(index + 1);
+        list_blocks(*next, next_head / group, work.upcoming);
+      }
+      space.kernels.attend(work);
+    });
+
+    space.pool.run(plan.partials ? plan.splits.size() : 0, [&](int r, int) {
+      const auto& [first, spans, place] = plan.splits[r];
+      for (int head = 0; spans && head < queries.count; ++head)
+        space.kernels.merge(partial(r, head, first), spans, dim, out.row(r) + head * dim);
     });
   }
 };
@@ -89,7 +141,7 @@ struct Attention {
 }  // namespace
 
 Op attention(Workspace& space, Heads queries, Heads keys, Heads values, int head_dim, int rope,
-             float scale, int window, bool quantised, int out) {
+             float scale, int window, KvFormat format, int out) {
   require(!space.rows_dropped, "attention needs every row");
   require(head_dim > 0 && head_dim <= kMaxHeadDim, "a head has at most 256 dimensions");
   const HeadReader q(space, queries, head_dim), k(space, keys, head_dim),
@@ -104,9 +156,9 @@ Op attention(Workspace& space, Heads queries, Heads keys, Heads values, int head
   const Buffer& buffer = space.buffer(out);
   require(buffer.width == q.count * head_dim && out != queries.buffer,
           "attention needs an output of its own, as wide as its queries");
-  const size_t offset = space.claim_cache(k.count * head_block_bytes(head_dim, quantised));
-  return Attention{space,     q,      k,     v, angles, scale, window ? window : kMaxPosition,
-                   quantised, offset, buffer};
+  const size_t offset = space.claim_cache(k.count * head_block_bytes(head_dim, format));
+  return Attention{space,  q,      k,     v, angles, scale, window ? window : kMaxPosition,
+                   format, offset, buffer};
 }
 
 }  // namespace chairlift

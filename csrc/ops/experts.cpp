@@ -13,7 +13,6 @@ namespace chairlift {
 namespace {
 
 constexpr int kMaxExperts = 1024;
-constexpr int kScoresPerTask = 8;
 constexpr int kMaxPairs = 8192;  // of a row and an expert at one time, which bounds the memory
 
 // Ties go to the lower index. Scores that are NaN still give k distinct experts.
@@ -135,14 +134,15 @@ Op route(Workspace& space, Input input, Floats router, bool renormalise, int out
   const auto weights = std::make_shared<Floats>(count * whole);
   for (int e = 0; e < count; ++e) std::copy_n(&router[e * width], width, &(*weights)[e * whole]);
   return [=, &space, &routes] {
-    const int rows = space.rows.size(), bands = ceil_div(count, kScoresPerTask);
+    const int rows = space.rows.size(), each = std::clamp(rows * count / space.pool.size(), 1, 16);
+    const int bands = ceil_div(count, each);
     const size_t stride = round_up(count, kPanel);
     space.temporary.reserve(rows * stride * sizeof(float));
     float* scores = reinterpret_cast<float*>(space.temporary.data());
     space.pool.run(rows * bands, [&](int task, int thread) {
-      const int r = task / bands, top = task % bands * kScoresPerTask;
+      const int r = task / bands, top = task % bands * each;
       const float* row = in.row(r, thread);
-      for (int e = top; e < std::min(count, top + kScoresPerTask); ++e)
+      for (int e = top; e < std::min(count, top + each); ++e)
         scores[r * stride + e] = space.kernels.dot(row, &(*weights)[e * whole], whole);
     });
     space.each_row(rows, [&](int r, int) {

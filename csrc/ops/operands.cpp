@@ -63,7 +63,7 @@ void prepare_rows(const Reader& in, const Matrix& matrix, int first, int rows) {
   });
 }
 
-// A task is one strip of outputs for a band of one group's rows.
+// A task is one strip of outputs, or one panel if strips are too few, for a band of a group's rows.
 void multiply(Workspace& space, const Product& product, const std::vector<Group>& groups) {
   std::vector<Group> bands;
   for (const auto& [first_output, first_row, rows] : groups) {
@@ -74,18 +74,38 @@ void multiply(Workspace& space, const Product& product, const std::vector<Group>
   }
   const Matrix& matrix = product.matrix;
   const size_t stride = prepared_bytes(matrix.format, matrix.inputs);
-  const int strips = ceil_div(product.outputs, kStrip);
-  space.pool.run(strips * bands.size(), [&](int task, int) {
+  const bool narrow = product.gate == Activation::kNone &&
+                      ceil_div(product.outputs, kStrip) * int(bands.size()) < 2 * space.pool.size();
+  const int width = narrow ? kPanel : kStrip, strips = ceil_div(product.outputs, width);
+  const size_t room = kStrip / kPanel * panel_bytes(Format::kInt8, matrix.inputs);
+  space.strips.reserve(space.pool.size() * room);
+  const int tasks = strips * bands.size(), threads = space.pool.size();
+  if (tasks == 0) return;
+  const auto weights = [&](int task) {
+    return matrix.panel(bands[task / strips].first_output + task % strips * width);
+  };
+
+  // At the end of its run, a thread fetches what it began the next product with in the last step.
+  auto& firsts = space.first_strips;
+  const size_t own = space.products++ * threads, following = own + threads;
+  firsts.resize(std::max(firsts.size(), following + threads), weights(0));
+  for (int thread = 0; thread < threads; ++thread)
+    firsts[own + thread] = weights(std::min(space.pool.first_task(thread, tasks), tasks - 1));
+
+  space.pool.run(tasks, [&](int task, int thread) {
+    const bool goes_on = space.pool.first_task(thread, tasks) <= task &&
+                         task + 1 < space.pool.first_task(thread + 1, tasks);
     const Group& band = bands[task / strips];
-    const int column = task % strips * kStrip;
+    const int column = task % strips * width;
     const size_t offset = band.first_row * product.out_stride +
                           (product.gate == Activation::kNone ? column : column / 2);
     space.kernels.multiply_strip(
-        {matrix.format, matrix.panel(band.first_output + column),
-         panel_bytes(matrix.format, matrix.inputs), matrix.inputs,
+        {matrix.format, weights(task), goes_on ? weights(task + 1) : firsts[following + thread],
+         panel_bytes(matrix.format, matrix.inputs), narrow, matrix.inputs,
          space.prepared.data() + band.first_row * stride, stride, band.rows,
          product.bias ? product.bias + column : nullptr, product.gate, product.scale,
-         product.base ? product.base + offset : nullptr, product.out + offset, product.out_stride});
+         product.base ? product.base + offset : nullptr, product.out + offset, product.out_stride,
+         space.strips.data() + thread * room});
   });
 }
 

@@ -47,7 +47,7 @@ Op elementwise(Workspace&, Input, Activation, int factor, Output);
 
 // A `rope` of -1 is none, and a `window` of 0 is the whole context.
 Op attention(Workspace&, Heads queries, Heads keys, Heads values, int head_dim, int rope,
-             float scale, int window, bool quantised, int out);
+             float scale, int window, KvFormat, int out);
 
 // Writes each row's top k experts in ascending order, and then their k weights.
 Op route(Workspace&, Input, Floats router, bool renormalise, int out);

@@ -29,6 +29,10 @@ class Spec:
         """Checks a Python value, or the text of a flag or an environment variable."""
         if self.kind is Path and isinstance(value, str | os.PathLike):
             return Path(value).expanduser()
+        if self.kind is str and isinstance(value, str | os.PathLike):
+            if not os.fspath(value):
+                raise OptionError(f"{name} must be a hub id or a folder, and is empty")
+            return os.fspath(value)
         try:
             if isinstance(value, str):
                 return self._rule.check(name, value.strip().lower(), strict=False)
@@ -42,7 +46,8 @@ class Spec:
             return Rule(Literal[self.choices], f"one of {', '.join(self.choices)}")
         if self.kind in (int, float):
             return number(self.kind, self.least, self.most)
-        return Rule(self.kind, {bool: "on or off", Path: "a path"}.get(self.kind, ""), strict=True)
+        wanted = {bool: "on or off", Path: "a path", str: "a hub id or a folder"}
+        return Rule(self.kind, wanted[self.kind], strict=True)
 
 
 def _option(default: Any, help: str, **spec: Any) -> Any:
@@ -58,7 +63,9 @@ class EngineOptions:
     )
     backend: str = _option("native", "what runs the model", choices=("native", "reference"))
     isa: str = _option(
-        "auto", "vector instructions", choices=("auto", "avx512", "avx2", "neon", "portable")
+        "auto",
+        "vector instructions",
+        choices=("auto", "avx512", "avx-vnni", "avx2", "neon", "portable"),
     )
     threads: int | None = _option(None, "compute threads (default: usable cores)", most=1024)
     slots: int = _option(32, "most requests running at once", most=4096)
@@ -67,6 +74,9 @@ class EngineOptions:
     )
     kv_cache_tokens: int | None = _option(
         None, "size of the shared KV pool (default: up to half of the free memory)"
+    )
+    kv_cache_dtype: str = _option(
+        "auto", "precision of the KV pool; int8 halves its size", choices=("auto", "int8")
     )
     prefix_cache: bool = _option(True, "reuse the KV of prefixes seen before", kind=bool)
     prefix_cache_tokens: int = _option(
@@ -88,6 +98,9 @@ class EngineOptions:
     speculate: str = _option(
         "auto", "verify guessed tokens with spare compute", choices=("auto", "off")
     )
+    draft_model: str | None = _option(
+        None, "a smaller model with the same vocabulary, whose guesses are checked", kind=str
+    )
     record: Path | None = _option(None, "write the schedule to this file", kind=Path)
     save_profile: Path | None = _option(None, "save the learned costs here at the end", kind=Path)
 
@@ -98,6 +111,8 @@ class EngineOptions:
                 object.__setattr__(self, option.name, SPECS[option.name].parse(option.name, value))
         if self.max_gap_ms and self.policy != "continuous":
             raise OptionError(f"max_gap_ms needs the continuous policy, not {self.policy}")
+        if self.draft_model is not None and self.speculate == "off":
+            raise OptionError("draft_model makes guesses, which speculate=off forbids")
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any]) -> "EngineOptions":
@@ -110,6 +125,8 @@ class EngineOptions:
             name: from_environment(name) if given.get(name) is None else given[name]
             for name in SPECS
         }
+        if given.get("speculate") == "off":  # which overrules a draft from the environment
+            values["draft_model"] = given.get("draft_model")
         return cls(**{name: value for name, value in values.items() if value is not None})
 
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from chairlift.backends.reference.interpreter import attend
 
 from chairlift import BatchingKvCache, KvCache
 from chairlift.backends.reference.cache import causal_mask
+from chairlift.backends.reference.interpreter import attend
 
 X = -np.inf
 

@@ -14,6 +14,7 @@ using namespace chairlift;
 // clang-format off
 namespace chairlift::avx512 { extern const Kernels kKernels; }
 namespace chairlift::avx512_bf16 { extern const Kernels kKernels; }
+namespace chairlift::avx_vnni { extern const Kernels kKernels; }
 // clang-format on
 
 namespace {
@@ -42,9 +43,11 @@ std::unique_ptr<Program> build(const Kernels& kernels, int threads, Format forma
 
   const auto norm = [&](int width) { return RmsNorm{gain(width), 1e-5f}; };
 
-  const bool quantised = format != Format::kFloat32;
-  auto program = std::make_unique<Program>(
-      device, kVocabulary, 2 * kKvHeads * head_block_bytes(kDim, quantised), kBlocks);
+  const KvFormat kv = format == Format::kFloat32 ? KvFormat::kFloat32
+                      : format == Format::kInt4  ? KvFormat::kInt8
+                                                 : KvFormat::kInt16;
+  auto program = std::make_unique<Program>(device, kVocabulary,
+                                           2 * kKvHeads * head_block_bytes(kDim, kv), kBlocks);
   Workspace& space = program->workspace;
   constexpr int kQkv = (kHeads + 2 * kKvHeads) * kDim;
   constexpr auto kNone = Activation::kNone, kSilu = Activation::kSilu, kGelu = Activation::kGelu;
@@ -63,10 +66,9 @@ std::unique_ptr<Program> build(const Kernels& kernels, int threads, Format forma
   program->record(route(space, {x}, noise(rng, kExperts * kHidden, 0.1f), true, routes));
   for (int layer = 0; layer < 2; ++layer) {
     product({x, norm(kHidden)}, kQkv, gain(kQkv), kNone, {qkv});
-    program->record(attention(space, {qkv, 0, kHeads, norm(kDim)},
-                              {qkv, kHeads * kDim, kKvHeads, norm(kDim)},
-                              {qkv, (kHeads + kKvHeads) * kDim, kKvHeads}, kDim, rope, 0.2f,
-                              layer * 50, quantised, attended));
+    program->record(attention(
+        space, {qkv, 0, kHeads, norm(kDim)}, {qkv, kHeads * kDim, kKvHeads, norm(kDim)},
+        {qkv, (kHeads + kKvHeads) * kDim, kKvHeads}, kDim, rope, 0.2f, layer * 50, kv, attended));
     if (layer == 1) program->record(keep_output_rows(space, {x, attended, routes}));
     product({attended}, kHidden, {}, kNone, {x, x, 0.9f});
     product({x, norm(kHidden)}, 2 * kInner, {}, layer ? kGelu : kSilu, {inner});
@@ -165,9 +167,10 @@ bool survives_nonsense(Program& program) {
 int main(int argc, char** argv) {
   std::map<std::string, const Kernels*> sets;
   for (const auto& name : supported_isas()) sets[name] = &Device(name, 1).kernels;
-#ifdef CHAIRLIFT_EMULATE_AVX512
+#ifdef CHAIRLIFT_EMULATE
   sets["avx512"] = &avx512::kKernels;
   sets["avx512_bf16"] = &avx512_bf16::kKernels;
+  sets["avx-vnni"] = &avx_vnni::kKernels;
 #endif
   int failures = 0;
   const auto expect = [&](bool holds, const std::string& what) {

@@ -30,9 +30,9 @@ QEMU_ARM = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", "neoverse-n1
         pytest.param([SANITIZE + "thread"], ["setarch", "-R"], [], id="thread"),
         pytest.param(ARM, QEMU_ARM, ["neon"], id="neon", marks=X86),
         pytest.param(
-            ["-DCHAIRLIFT_EMULATE_AVX512=ON", "-DCMAKE_BUILD_TYPE=Release"],
+            ["-DCHAIRLIFT_EMULATE=ON", "-DCMAKE_BUILD_TYPE=Release"],
             [],
-            ["avx512", "avx512_bf16"],
+            ["avx512", "avx512_bf16", "avx-vnni"],
             id="avx512",
             marks=X86,
         ),
@@ -65,32 +65,59 @@ def packed(device, precision, values):
     return matrix
 
 
+def products(isa, precision, x, w):
+    """A function that multiplies so many rows of `x` by `w`."""
+    device, (tokens, width) = native.Device(isa, 2), x.shape
+    program = native.Program(device, tokens, 0, 4)
+    program.embed(packed(device, "float32", x), 1, rows := program.buffer(width))
+    program.keep_output_rows([rows])
+    program.logits(native.Input(rows), packed(device, precision, w), 1)
+    program.open(0, native.Sampling(0, 1, 0, 0, 0, 0, 1, [], 0, -1, 0), 0, [])
+    edits = [number for block in range(4) for number in (0, block, block)]
+    return lambda n: program.raw_logits(
+        native.Batch([*range(n)], [n], [0], [0], [0], [n], edits, [])
+    )
+
+
 @pytest.mark.parametrize("isa", native.supported_isas())
-@pytest.mark.parametrize(("precision", "largest"), [("int8", 63), ("int4", 7)])
-def test_integer_products_are_exact(isa, precision, largest):
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_integer_products_are_exact(isa, precision):
     """The operands are whole numbers once rotated, and reach each group's limit, so that
     quantising loses nothing and the product has to be NumPy's."""
     rng, tokens, width = np.random.default_rng(0), 100, 320
-    x = rng.integers(-127, 128, (tokens, width))
-    x[:, ::128] = rng.choice([-127, 127], (tokens, 3))
-    w = rng.integers(-largest, largest + 1, (tokens, width))
-    if precision == "int8":
-        w[:, ::128], w[:, 16::128] = 127, 0  # a pair of weights shares a byte's range
+    if precision == "int8":  # neighbours share a range, so those of the largest are small
+        x, w = rng.integers(-36, 37, (2, tokens, width))
+        x[:, 16::128] = 0
+        w[:, ::128] = 127
     else:
-        w[:, ::8] = -8
+        x = rng.integers(-127, 128, (tokens, width))
+        levels = rng.integers(-8, 8, (tokens, width))
+        levels[:, ::8] = -8
+        multipliers = rng.integers(1, 16, (tokens, 5, 1, 2, 1)) * rng.choice([-1, 1], (5, 1, 2, 1))
+        multipliers[:, ::2, :, 0] = 15
+        w = (levels.reshape(tokens, 5, 4, 2, 8) * multipliers).reshape(tokens, width)
+    x[:, ::128] = rng.choice([-127, 127], (tokens, 3))
     x, w = (each << rng.integers(0, 3, (tokens, 3)).repeat(128, 1)[:, :width] for each in (x, w))
     rotation = reduce(np.kron, [np.eye(width // 64), *[[[1, 1], [1, -1]]] * 6])
 
-    device = native.Device(isa, 2)
-    program = native.Program(device, tokens, 0, 4)
-    program.embed(packed(device, "float32", x @ rotation / 64), 1, rows := program.buffer(width))
-    program.keep_output_rows([rows])
-    program.logits(native.Input(rows), packed(device, precision, w @ rotation), 1)
-    program.open(0, native.Sampling(0, 1, 0, 0, 0, 0, 1, [], 0, -1, 0), 0, [])
-    edits = [number for block in range(4) for number in (0, block, block)]
+    first_rows = products(isa, precision, x @ rotation / 64, w @ rotation)
     for count in [*range(1, 14), tokens]:
-        batch = native.Batch([*range(count)], [count], [0], [0], [0], [count], edits, [])
-        assert (program.raw_logits(batch) == x[:count] @ w.T).all()
+        assert (first_rows(count) == x[:count] @ w.T).all()
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_the_largest_sums_fit_sixteen_bits(precision):
+    """Rows that equal their weights, with every pattern of signs, are the worst case for AVX2."""
+    rng, tokens, width = np.random.default_rng(0), 100, 128
+    rotated = rng.choice([-1.0, 1.0], (tokens, width)) * (rng.random((tokens, width)) < 0.9)
+    rotated[:3] = [[1], [-1], [0]]
+    rotated[3:50] *= rng.random((47, 1)) ** rng.integers(0, 3, (47, width))
+    values = rotated @ reduce(np.kron, [np.eye(2), *[[[1, 1], [1, -1]]] * 6])
+    *others, portable = (
+        products(isa, precision, values, values)(tokens) for isa in native.supported_isas()
+    )
+    assert all((each == portable).all() for each in others)
+    assert np.diag(portable) == pytest.approx((values**2).sum(1), rel=0.15)
 
 
 def test_a_program_that_does_not_fit_together_is_refused():
@@ -106,7 +133,9 @@ def test_a_program_that_does_not_fit_together_is_refused():
 
     def attention(buffer=wide, heads=2, head_dim=8, rope=-1, out=narrow):
         q, kv = native.Heads(buffer, 0, heads), native.Heads(buffer, 0, 1)
-        return lambda: program.attention(q, kv, kv, head_dim, rope, 1.0, 0, True, out)
+        return lambda: program.attention(
+            q, kv, kv, head_dim, rope, 1.0, 0, native.KvFormat.int16, out
+        )
 
     for message, call in [
         ("cannot run the sse", lambda: native.Device("sse", 1)),

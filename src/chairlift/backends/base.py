@@ -5,7 +5,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Protocol
 
+from chairlift.graph.graph import Graph
 from chairlift.scheduling.batch import Batch, Move, Opening, Outcome, Pick
+
+ARITHMETIC = 2  # counts the changes to the bits of an answer; stored jobs record it
 
 
 class Backend(Protocol):
@@ -17,6 +20,7 @@ class Footprint:
     """What a backend will be and take, known before it loads anything."""
 
     weights: str
+    kv: str  # how keys and values are stored
     isa: str
     threads: int
     weight_bytes: int
@@ -27,6 +31,12 @@ class Footprint:
 
 
 class ModelBackend(ABC):
+    @abstractmethod
+    def sibling(
+        self, graph: Graph, footprint: Footprint, blocks: int, max_model_len: int
+    ) -> "ModelBackend":
+        """Another model on the same threads, for steps that take turns with this one's."""
+
     def execute(self, batch: Batch) -> Outcome:
         began = time.perf_counter()
         failed = [move for move in batch.swap_out if not self.swap_out(move)]

@@ -21,7 +21,7 @@ log = logging.getLogger("chairlift")
 class HostBackend(ModelBackend):
     def __init__(self, pool: NDArray[np.uint8]) -> None:
         """`pool` has a row for each block."""
-        self._pool = pool
+        self.pool = pool
         self._file: IO[bytes] | None = None
         self._warned = False
 
@@ -34,14 +34,14 @@ class HostBackend(ModelBackend):
     def close(self) -> None:
         if self._file:
             self._file.close()
-        del self._pool
+        del self.pool
 
     def _copy(self, transfer: Callable[..., int], move: Move) -> bool:
-        size = self._pool.shape[1]
+        size = self.pool.shape[1]
         try:
             self._file = self._file or tempfile.TemporaryFile(prefix="chairlift-")  # noqa: SIM115
             for block, place in zip(move.blocks, move.places, strict=True):
-                if transfer(self._file.fileno(), [self._pool[block]], place * size) != size:
+                if transfer(self._file.fileno(), [self.pool[block]], place * size) != size:
                     raise OSError("only part of a block was copied")
         except OSError as error:
             if not self._warned:

@@ -22,6 +22,7 @@ log = logging.getLogger("chairlift")
 
 _SYNC_SECONDS = 5.0
 _OPENING = '{\n "format": "chairlift-job"'  # of every manifest, even a torn one
+_IMPLIED = {"kv_cache_dtype": "auto", "arithmetic": 1}  # by a manifest that does not say
 
 
 class Journal:
@@ -58,12 +59,19 @@ class Journal:
                 "output of a job: choose another name"
             ) from None
         check_stamp(recorded, "job", self._manifest_path)
-        return recorded
+        return _IMPLIED | recorded
 
     def check(self, identity: Object) -> None:
         """Refuses to go on with rows that were made from anything else."""
         recorded = self.recorded or identity
-        if changed := [key for key in identity if recorded.get(key) != identity[key]]:
+        changed = [key for key in identity if recorded.get(key) != identity[key]]
+        if changed == ["arithmetic"]:
+            log.warning(
+                "%s was begun by a release with other arithmetic: its rows stay, and the rest may "
+                "differ slightly from what that release would have given",
+                self.path,
+            )
+        elif changed := [key for key in changed if key != "arithmetic"]:
             raise OptionError(
                 f"{self.path} was begun with another {' and '.join(changed)}: restore what "
                 f"{self._manifest_path.name} records, or delete the output to start again"

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 
+from chairlift.backends.base import ARITHMETIC
 from chairlift.batch.tasks import Answer, Task
 from chairlift.config import EngineOptions
 from chairlift.engine.engine import Engine
@@ -25,6 +26,8 @@ class LocalRunner:
             "precision": self.engine.footprint.weights,
             "backend": options.backend,
             "max_model_len": self.engine.intake.max_model_len,
+            "kv_cache_dtype": options.kv_cache_dtype,
+            "arithmetic": ARITHMETIC,
         }
 
     def answer(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Answer | None]]:

@@ -11,7 +11,14 @@ from chairlift.scheduling.cost import CostModel, Costs
 
 # Typical of one core. They only have to be right within a factor of a few.
 _BYTES_PER_SECOND = 15e9
-_FLOAT_MACS = {"avx512": 120e9, "avx2": 40e9, "neon": 25e9, "portable": 5e9, "numpy": 15e9}
+_FLOAT_MACS = {
+    "avx512": 120e9,
+    "avx-vnni": 60e9,
+    "avx2": 40e9,
+    "neon": 25e9,
+    "portable": 5e9,
+    "numpy": 15e9,
+}
 
 _WARM_UP = [[1], [1], [24], [1, 1, 1, 1], [1]]  # the rows of each sequence in each step
 

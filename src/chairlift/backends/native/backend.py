@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 import chairlift._native as native
 from chairlift import machine
 from chairlift.backends.base import Footprint
-from chairlift.backends.native.fusion import fuse
-from chairlift.backends.native.lowering import Lowering, quantises_kv
+from chairlift.backends.native.fusion import Call, fuse
+from chairlift.backends.native.lowering import Lowering
 from chairlift.backends.native.packing import stacks_of
 from chairlift.backends.swap import HostBackend
 from chairlift.config import EngineOptions
@@ -36,9 +36,13 @@ class NativeBackend(HostBackend):
             own = [call for call in calls if isinstance(call.core, kinds)]
             return sum(s.bytes for s in {s for call in own for s in stacks_of(call, precision)})
 
+        kv = options.kv_cache_dtype
+        if kv == "auto":
+            kv = "float32" if precision == "float32" else "int16"
         total = packed(Op) + 4 * count_weights(graph.each(Route))
         return Footprint(
             weights=precision,
+            kv=kv,
             isa=supported[0] if options.isa == "auto" else options.isa,
             threads=options.threads or machine.usable_cores(),
             weight_bytes=total,
@@ -48,15 +52,29 @@ class NativeBackend(HostBackend):
             block_bytes=sum(
                 op.k.width
                 // op.head_dim
-                * native.head_block_bytes(op.head_dim, quantises_kv(precision))
+                * native.head_block_bytes(op.head_dim, native.KvFormat[kv])
                 for op in graph.each(Attention)
             ),
         )
 
-    def __init__(self, graph: Graph, footprint: Footprint, blocks: int, max_model_len: int) -> None:
-        self._program = Lowering(fuse(graph), footprint, blocks, max_model_len).program
+    def __init__(
+        self,
+        graph: Graph,
+        footprint: Footprint,
+        blocks: int,
+        max_model_len: int,
+        device: Any = None,
+    ) -> None:
+        self._device = device or native.Device(footprint.isa, footprint.threads)
+        lowering = Lowering(fuse(graph), self._device, footprint, blocks, max_model_len)
+        self._program, self._recorded = lowering.program, lowering.recorded
         self._experts = sum(len(op.gate) for op in graph.each(Experts))
         super().__init__(self._program.cache.reshape(blocks, -1))
+
+    def sibling(
+        self, graph: Graph, footprint: Footprint, blocks: int, max_model_len: int
+    ) -> "NativeBackend":
+        return NativeBackend(graph, footprint, blocks, max_model_len, self._device)
 
     def open(self, opening: Opening) -> None:
         slot, params, seed, tokens, prompt_length = opening
@@ -85,12 +103,17 @@ class NativeBackend(HostBackend):
             self.open(opening)
         return self._program.raw_logits(_native(batch))
 
+    def latest_calls(self) -> list[tuple[Call, float, int]]:
+        """Each call of the latest step, with its seconds and the tasks that it was cut into."""
+        measured = zip(self._recorded, self._program.seconds, self._program.tasks, strict=True)
+        return [each for each in measured if each[0]]
+
     def interrupt(self) -> None:
         self._program.interrupt()
 
     def close(self) -> None:
         super().close()
-        self._program = None
+        self._program = self._device = None
 
 
 def _native(b: Batch) -> Any:

@@ -50,11 +50,14 @@ class Buffers:
 
 
 class Lowering:
-    def __init__(self, calls: list[Call], footprint: Footprint, blocks: int, context: int) -> None:
-        device = native.Device(footprint.isa, footprint.threads)
+    def __init__(
+        self, calls: list[Call], device: Any, footprint: Footprint, blocks: int, context: int
+    ) -> None:
         arena = native.Arena(footprint.weight_bytes)
         self.program = native.Program(device, calls[-1].core.width, footprint.block_bytes, blocks)
+        self.recorded: list[Any] = []  # the call behind each of the program's ops, or None
         self._precision = footprint.weights
+        self._kv = native.KvFormat[footprint.kv]
         self._context = context
         self._buffers = buffers = Buffers(self.program, calls)
         self._matrix = cache(lambda stack: stack.pack(device, arena))  # a tied table is one matrix
@@ -67,10 +70,12 @@ class Lowering:
             buffers.advance(call, out)
             if call is last_writer:
                 self.program.keep_output_rows(sorted(buffers.live))
+                self.recorded.append(None)
         self._record(head, -1)
 
     def _record(self, call: Call, out: int) -> None:
         program, buffers = self.program, self._buffers
+        self.recorded.append(call)
         matrices = [self._matrix(stack) for stack in stacks_of(call, self._precision)]
         source = call.inputs and native.Input(buffers[call.inputs[0].value], _norm(call.inputs[0]))
         second = buffers[call.inputs[1].value] if len(call.inputs) > 1 else -1
@@ -100,12 +105,7 @@ class Lowering:
         ]
         angles = op.rope and op.rope.build(self._context)
         rope = self._rope(angles.frequencies, angles.amplitude) if angles else -1
-        quantised = quantises_kv(self._precision)
-        self.program.attention(*heads, op.head_dim, rope, op.scale, op.window or 0, quantised, out)
-
-
-def quantises_kv(precision: str) -> bool:
-    return precision != "float32"
+        self.program.attention(*heads, op.head_dim, rope, op.scale, op.window or 0, self._kv, out)
 
 
 def _norm(source: Input) -> Any:

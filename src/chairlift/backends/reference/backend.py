@@ -43,15 +43,17 @@ class _Chunk(NamedTuple):
 class ReferenceBackend(HostBackend):
     @staticmethod
     def footprint(graph: Graph, options: EngineOptions) -> Footprint:
-        if options.weights not in ("auto", "float32") or options.isa != "auto" or options.threads:
+        chosen = {options.isa, options.kv_cache_dtype} != {"auto"} or options.threads
+        if chosen or options.weights not in ("auto", "float32"):
             raise OptionError(
                 "the reference backend computes in float32 on NumPy's own threads: "
-                "leave out weights, isa and threads"
+                "leave out weights, kv_cache_dtype, isa and threads"
             )
         work, experts = count_work(graph), count_weights(graph.each(Experts))
         untied = count_weights(op for op in graph.each(Embed) if op.table != graph.output.table)
         return Footprint(
             weights="float32",
+            kv="float32",
             isa="numpy",
             threads=machine.usable_cores(),
             weight_bytes=4 * (work.dense + experts + work.head + untied),
@@ -72,6 +74,11 @@ class ReferenceBackend(HostBackend):
             part.reshape(blocks, BLOCK, 2, -1, op.head_dim)
             for part, op in zip(parts, layers, strict=True)
         ]
+
+    def sibling(
+        self, graph: Graph, footprint: Footprint, blocks: int, max_model_len: int
+    ) -> "ReferenceBackend":
+        return ReferenceBackend(graph, footprint, blocks, max_model_len)
 
     def open(self, opening: Opening) -> None:
         self._slots[opening.slot] = _Slot(opening)

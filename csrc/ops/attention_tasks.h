@@ -1,0 +1,93 @@
+// Cuts one layer's attention into tasks, the same for every KV head.
+//
+// A prompt's chunk has queries enough to be cut among them. A decode has few, so it is cut into its
+// spans, which are merged afterwards. Decodes with a common prefix read its spans together.
+#pragma once
+
+#include <algorithm>
+#include <unordered_map>
+#include <vector>
+
+#include "../batch.h"
+
+namespace chairlift {
+
+class AttentionTasks {
+ public:
+  static constexpr int kQueries = 48;  // in a task, unless one token has more
+
+  struct Task {
+    int first_span, end_span;
+    bool partial;
+    int count = 0;
+    int rows[kQueries];
+  };
+
+  // The spans that a row has partial results for, and how many come before its own.
+  struct Split {
+    int first = 0, spans = 0, place = 0;
+  };
+
+  // `group` query heads share a KV head, and a row's partial results take `bytes` for each span.
+  AttentionTasks(const std::vector<Row>& rows, int window, int group, int threads, size_t bytes)
+      : splits(rows.size()), rows_(rows), window_(window), most_(std::max(kQueries / group, 1)) {
+    for (size_t top = 0; top < rows.size(); top += rows[top].length) {
+      const int length = rows[top].length, spans = end_span(top + length - 1) - first_span(top);
+      const bool room = (partials + size_t(length) * spans) * bytes <= kMostPartialBytes;
+      if (length <= most_ && spans > 1 && room)
+        cut_by_spans(top, length);
+      else
+        cut_by_queries(top, length, threads);
+    }
+  }
+
+  std::vector<Task> tasks;
+  std::vector<Split> splits;  // for each row
+  int partials = 0;
+
+ private:
+  static constexpr size_t kMostPartialBytes = 32 << 20;
+
+  int first_span(int row) const { return std::max(rows_[row].position + 1 - window_, 0) / kSpan; }
+  int end_span(int row) const { return rows_[row].position / kSpan + 1; }
+
+  // Even a short chunk is cut for every thread: five KV heads alone would keep two unevenly busy.
+  void cut_by_queries(int top, int length, int threads) {
+    const int size = std::min(most_, round_up(ceil_div(length, threads), 2));
+    for (int first = top; first < top + length; first += size) {
+      const int end = std::min(first + size, top + length);
+      Task& task = tasks.emplace_back(Task{first_span(first), end_span(end - 1), false, 0, {}});
+      for (int r = first; r < end; ++r) task.rows[task.count++] = r;
+    }
+  }
+
+  void cut_by_spans(int top, int length) {
+    for (int r = top; r < top + length; ++r) {
+      splits[r] = {first_span(r), end_span(r) - first_span(r), partials};
+      partials += splits[r].spans;
+    }
+    for (int span = first_span(top); span < end_span(top + length - 1); ++span) {
+      Task& task = task_for(rows_[top], span);
+      for (int r = top; r < top + length; ++r)
+        if (first_span(r) <= span && span < end_span(r)) task.rows[task.count++] = r;
+    }
+  }
+
+  // Sequences that hold the same block have the same tokens up to its end, and so the same KV.
+  Task& task_for(const Row& top, int span) {
+    if (const int end = (span + 1) * kSpan; end <= top.position) {
+      const auto [entry, fresh] = sharing_.try_emplace(top.slot->blocks[end / kBlock - 1], 0);
+      Task* shared = fresh ? nullptr : &tasks[entry->second];
+      if (shared && shared->first_span == span && shared->count + top.length <= most_)
+        return *shared;
+      entry->second = tasks.size();
+    }
+    return tasks.emplace_back(Task{span, span + 1, true, 0, {}});
+  }
+
+  const std::vector<Row>& rows_;
+  const int window_, most_;                      // rows in a task
+  std::unordered_map<int32_t, size_t> sharing_;  // a span's latest task, by its last block
+};
+
+}  // namespace chairlift
