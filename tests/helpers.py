@@ -25,6 +25,12 @@ def answer(result):
     return result.choices, result.prompt_logprobs, result.prompt_top_logprobs, result.error
 
 
+def make_guesses_cheap(llm):
+    """So that they are always run, whatever this machine's timing."""
+    cost = llm._engine.scheduler.cost
+    cost.costs, cost.observe = cost.costs._replace(weights=1.0), lambda *_: None
+
+
 def command(*arguments):
     return [sys.executable, "-m", "chairlift", *map(str, arguments)]
 

@@ -6,7 +6,7 @@ from collections import Counter
 import chairlift._native as native
 import pytest
 from checkpoints import SMOL, VARIANTS
-from helpers import APPLE, answer, greedy, random_prompts
+from helpers import APPLE, answer, greedy, make_guesses_cheap, random_prompts
 
 from chairlift import LLM, SamplingParams
 
@@ -66,15 +66,16 @@ def test_whatever_the_schedule(variant, weights):
     seen = Counter()
     for name in VARIANTS:
         rng, folder = random.Random(name + weights), variant(name)[0]
+        precision = {"weights": weights, "kv_cache_dtype": rng.choice(["auto", "auto", "int8"])}
         prompts, params = random_requests(rng)
-        with LLM(folder, weights=weights, **ALONE) as llm:
+        with LLM(folder, **precision, **ALONE) as llm:
             solo = [answer(llm.generate([p], s)[0]) for p, s in zip(prompts, params, strict=True)]
         for _ in range(4):
             options = random_options(rng)
-            with LLM(folder, weights=weights, **options) as llm:
-                # Cheap rows, so that guesses are always run, whatever this machine's timing.
-                cost = llm._engine.scheduler.cost
-                cost.costs, cost.observe = cost.costs._replace(weights=0.01), lambda *_: None
+            if options["speculate"] == "auto":
+                options["draft_model"] = rng.choice([None, folder, variant("qwen2")[0]])
+            with LLM(folder, **precision, **options) as llm:
+                make_guesses_cheap(llm)
                 assert [answer(r) for r in llm.generate(prompts, params)] == solo, (name, options)
                 seen.update({k: v for k, v in vars(llm.stats).items() if isinstance(v, int)})
     for feature in ("cached_tokens", "recomputed_tokens", "swapped_blocks", "accepted_tokens"):
@@ -86,8 +87,9 @@ def test_whatever_the_schedule(variant, weights):
 def test_integer_weights_give_the_same_bits_on_every_isa(variant, name, weights):
     prompts, params = random_requests(random.Random(0))
     answers = []
+    kv = "int8" if name in ("qwen3", "granitemoe") else "auto"
     for isa in native.supported_isas():
-        with LLM(variant(name)[0], weights=weights, isa=isa) as llm:
+        with LLM(variant(name)[0], weights=weights, kv_cache_dtype=kv, isa=isa) as llm:
             answers.append([answer(result) for result in llm.generate(prompts, params)])
     assert all(other == answers[-1] for other in answers)
 

@@ -3,9 +3,11 @@ import random
 import pytest
 from test_scheduler import COSTS
 
-from chairlift.scheduling.cost import CostModel, Costs, fit
+from chairlift.scheduling.cost import CostModel, Costs
+from chairlift.scheduling.fitting import fit
 from chairlift.scheduling.lookup import Lookup
 from chairlift.scheduling.pacing import Pacer
+from chairlift.scheduling.sequence import Sequence
 from chairlift.scheduling.shape import Shape, Structure
 
 DENSE = Structure()
@@ -58,7 +60,22 @@ def test_one_stall_does_not_throw_it():
 def test_fitting_a_whole_run_with_stalls_in_it():
     stalls = ((shape, 0.3 * (i % 15 == 0)) for i, shape in enumerate(shapes(400)))
     fitted = fit(WRONG, [(shape, COSTS.predict(shape) + stall) for shape, stall in stalls])
-    assert worst_error(CostModel(fitted, DENSE)) < 0.03
+    assert worst_error(CostModel(fitted.costs, DENSE)) < 0.03 and fitted.spread < 0.1
+
+
+def test_a_slow_spell_widens_the_spread_and_leaves_the_costs():
+    """It falls on a stretch of long steps, where a plain fit would blame the rows."""
+    mixed = list(shapes(300))
+    long = [shape for shape in shapes(600, 1) if shape.rows > 40]
+    spell = long[:60] + mixed[:20] + long[60:120]
+    random.Random(0).shuffle(spell)
+    run = [
+        (s, slowdown * COSTS.predict(s))
+        for part, slowdown in [(mixed, 1), (spell, 1.5)]
+        for s in part
+    ]
+    fitted = fit(WRONG, run)
+    assert worst_error(CostModel(fitted.costs, DENSE)) < 0.05 and fitted.spread > 0.3
 
 
 def test_a_shape_counts_each_querys_positions():
@@ -80,13 +97,24 @@ def test_overruns_lower_the_aim_for_a_while():
 
     def run(count, delay):
         for index, shape in enumerate(shapes(count)):
-            pacer.observe(shape, COSTS.predict(shape) + delay * (index % 20 == 19))
+            pacer.observe(shape, COSTS.predict(shape) + delay * (index % 20 == 9))
         return pacer.allowance
 
     assert run(60, 0.004) == pytest.approx(0.093)
     assert run(60, 5.0) == pytest.approx(0.093)
     assert run(60, 0.03) < 0.09
     assert run(400, 0) == pytest.approx(0.093)
+
+
+def test_the_target_holds_when_a_neighbour_keeps_coming_back():
+    pacer, now, gaps = Pacer(trained(400), None, 100), 0.0, []
+    decodes = Shape().plus_decodes([100] * 5)
+    while now < 20:
+        shape = decodes.plus(0, pacer.prefill_rows(decodes, 5, Sequence([0] * 999, 1000), 0), 0)
+        gaps.append(COSTS.predict(shape) * (1.7 if int(now) % 2 else 1))
+        pacer.observe(shape, gaps[-1])
+        now += gaps[-1]
+    assert max(gaps) > 0.15 and sorted(gaps)[-3] < 0.115 and sum(gaps) / len(gaps) > 0.07
 
 
 @pytest.mark.parametrize(("start", "rows"), [(0, 5), (3, 20), (8, 1), (40, 7)])

@@ -18,7 +18,7 @@ from chairlift.engine.profile import Profile
 from chairlift.files.table import Table
 from chairlift.files.text import TextFile
 from chairlift.scheduling.shape import Shape
-from chairlift.simulate.run import simulate
+from chairlift.simulate.run import simulate, simulate_range
 from chairlift.simulate.timeline import Timeline
 from chairlift.simulate.traces import read_trace
 from chairlift.simulate.workload import Arrival, Workload, named, synthetic
@@ -132,6 +132,19 @@ def test_a_lone_request_takes_what_the_profile_says():
     assert figures["gap_max_ms"] == pytest.approx(1000 * decode)
 
 
+def test_a_range_follows_the_spread_and_a_queue_widens_it():
+    def ratios(workload):
+        figures = simulate_range(workload, replace(PROFILE, spread=0.1), EngineOptions())
+        return [end / figures["latency_p50_s"] for end in figures["range"]["latency_p50_s"]]
+
+    assert ratios(named("single")) == pytest.approx([1 / 1.1, 1.1])
+    busy = synthetic(100, (32, 128), (16, 128))
+    low, high = ratios(
+        busy.at_rate(0.8 * simulate(busy, PROFILE, EngineOptions())["requests_per_s"])
+    )
+    assert low < 0.88 and high > 1.13
+
+
 def test_shared_prefixes_hit_the_cache():
     assert simulate(named("shared-prefix"), PROFILE, EngineOptions())["cached_tokens"] == 15 * 992
 
@@ -241,6 +254,7 @@ def test_a_plan_meets_its_targets_or_says_why_not(tmp_path):
         ).stdout
     )
     assert (plan["replicas"] - 1) * plan["rate"] < 10 <= plan["replicas"] * plan["rate"]
+    assert plan["rate_range"][0] < plan["rate"] < plan["rate_range"][1]
     served = build_parser().parse_args(shlex.split(plan["command"])[1:])
     options = ["--slots", served.slots, "--max-gap-ms", served.max_gap_ms, "--json"]
 

@@ -80,10 +80,9 @@ def speculation(model: Model, options: Row, seed: int) -> list[Case]:
         workloads.append(
             Workload(name, [Arrival(0.0, len(tokens), 128, text=tokens)], ignore_eos=False)
         )
+    modes = {"off": {"draft_model": None}, "auto": {}}
     return [
-        Case(
-            {"workload": workload.name, "speculate": mode}, workload, options | {"speculate": mode}
-        )
-        for workload in [*workloads, named("single", seed)]
-        for mode in ("off", "auto")
+        Case({"workload": each.name, "speculate": mode}, each, options | own | {"speculate": mode})
+        for each in [*workloads, named("single", seed)]
+        for mode, own in modes.items()
     ]

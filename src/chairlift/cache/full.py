@@ -63,7 +63,8 @@ class FullCache:
     announce = commit  # a step stores all of a layer's keys and values before it reads any
 
     def release(self, keys: Keys) -> None:
-        self._pool.release(reversed(self._tables.pop(keys).blocks))  # a tail needs its head
+        self._pool.release(reversed(self.table(keys)))  # a tail needs its head
+        self._tables.pop(keys, None)
 
     def shared(self, keys: Keys, length: int) -> int:
         full = self.table(keys)[: length // BLOCK]

@@ -81,7 +81,7 @@ def run(flags: Flags) -> int:
             return LocalRunner(flags.model, options, names)
         from chairlift.cluster.connect import connect
 
-        model = cleanup.enter_context(connect(flags.ray, flags.model, options))
+        model, options = cleanup.enter_context(connect(flags.ray, flags.model, options))
         from chairlift.cluster.batch import RayRunner
 
         return RayRunner(model, options, names)

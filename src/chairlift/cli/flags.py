@@ -13,6 +13,7 @@ from chairlift.errors import OptionError
 T = TypeVar("T")
 Flags = argparse.Namespace
 
+_PLACEHOLDERS: dict[type, str] = {Path: "FILE", str: "MODEL"}
 _ALIASES = {"slots": ["--max-num-seqs"]}
 _SAMPLING = {
     "max_tokens": (int, "most tokens in an answer"),
@@ -99,7 +100,7 @@ def add_engine(parser: Parser, only: Collection[str] = tuple(SPECS)) -> None:
         if spec.kind is bool:
             group.add_argument(*names, action=argparse.BooleanOptionalAction, help=text)
         else:
-            shape = "|".join(spec.choices) or ("FILE" if spec.kind is Path else "N")
+            shape = "|".join(spec.choices) or _PLACEHOLDERS.get(spec.kind, "N")
             group.add_argument(*names, type=checked(spec), metavar=shape, help=text)
 
 

@@ -52,6 +52,8 @@ def run(flags: Flags) -> int:
     capacity = Planner(workload, profile, targets, flags.headroom).plan(engine_given(flags))
 
     options = {"weights": profile.weights, "threads": profile.threads} | capacity.options
+    if profile.kv_cache_dtype != "auto":
+        options["kv_cache_dtype"] = profile.kv_cache_dtype
     words = [word for name, value in options.items() for word in _spelled(name, value)]
     command = shlex.join(["chairlift", "serve", profile.model, *words]) if capacity.rate else None
     replicas = math.ceil(demand / capacity.rate) if demand and capacity.rate else None
@@ -67,6 +69,7 @@ def run(flags: Flags) -> int:
     else:
         wait, gap = (capacity.figures[key] for key in ("first_token_p95_ms", "gap_p99_ms"))
         print(f"One machine sustains {capacity.rate:.3g} requests/s.")
+        print("As its speed drifts: from {:.3g} to {:.3g}.".format(*capacity.rate_range))
         print(f"At that rate: first token p95 {wait:.0f} ms, gap p99 {gap:.0f} ms.")
         if demand:
             print(f"Replicas for the traffic's {demand:.3g} requests/s: {replicas}.")

@@ -32,9 +32,17 @@ class Report:
             )
         else:
             shown = {key: title for key, title in self.columns.items() if key in self.rows[0]}
-            print(
-                table(self.rows, {label: label.replace("_", " ") for label in self.labels} | shown)
-            )
+            columns = {label: label.replace("_", " ") for label in self.labels} | shown
+            print(table([each for row in self.rows for each in _with_range(row)], columns))
         if flags.plot:
             chart(flags.plot, self.rows, self.labels[0], self.labels[1:], self.charted)
         return 1 if any(row.get("failed") for row in self.rows) else 0
+
+
+def _with_range(row: dict[str, Any]) -> list[dict[str, Any]]:
+    """A prediction's range goes in two rows below it."""
+    ends = zip(*row.get("range", {}).values(), strict=True)
+    return [row] + [
+        {"workload": label} | dict(zip(row["range"], values, strict=True))
+        for label, values in zip(("  range from", "  to"), ends, strict=False)
+    ]

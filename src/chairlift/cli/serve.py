@@ -68,7 +68,7 @@ def run(flags: Flags) -> int:
 
         if not flags.port:
             raise OptionError("with --ray the port cannot be 0")
-        with connect(flags.ray, flags.model, options) as model:
+        with connect(flags.ray, flags.model, options) as (model, options):
             from chairlift.cluster.serve import serve_replicas
 
             named = replace(settings, served_model_name=flags.served_model_name or [flags.model])

@@ -28,7 +28,7 @@ def add_flags(parser: Parser) -> None:
 
 def run(flags: Flags) -> int:
     from chairlift.simulate.plots import check_plot
-    from chairlift.simulate.run import simulate
+    from chairlift.simulate.run import simulate_range
 
     if flags.lengths is not None or flags.arrivals is not None:
         return _equal_cost(flags)
@@ -39,7 +39,7 @@ def run(flags: Flags) -> int:
     each = [EngineOptions.resolve(engine_given(flags) | varied) for _, varied in runs]
     profile, rows = traffic.profile(flags), []
     for (workload, varied), options in zip(runs, each, strict=True):
-        figures = simulate(workload, profile, options, traffic.targets(flags))
+        figures = simulate_range(workload, profile, options, traffic.targets(flags))
         rows.append({"workload": workload.name} | varied | figures)
     if rows[0]["failed"]:
         log.warning("%d prompts do not fit in the context: see --length-scale", rows[0]["failed"])

@@ -17,8 +17,10 @@ if TYPE_CHECKING:
     from chairlift.simulate.workload import Workload
 
 WORKLOADS = ("single", "chat", "documents", "shared-prefix", "stall", "stall-7000")
-_FIXED_BY_PROFILE = ("weights", "backend", "isa", "threads")
-SIMULATED = tuple(name for name in SPECS if name not in ("speculate", "save_profile"))
+_FIXED_BY_PROFILE = ("weights", "kv_cache_dtype", "backend", "isa", "threads")
+SIMULATED = tuple(
+    name for name in SPECS if name not in ("speculate", "draft_model", "save_profile")
+)
 
 FIGURES = {
     "requests": "requests",
@@ -174,7 +176,8 @@ def _span(text: str) -> tuple[int, int]:
 
 
 def _comparison(text: str) -> tuple[str, list[Any]]:
-    name, _, values = text.replace("-", "_").partition("=")
+    name, _, values = text.partition("=")
+    name = name.replace("-", "_")
     if not values:
         raise argparse.ArgumentTypeError("write it as policy=static,continuous")
     if name not in SPECS:

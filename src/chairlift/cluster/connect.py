@@ -35,12 +35,15 @@ def private_environment() -> Iterator[dict[str, str]]:
 
 
 @contextmanager
-def connect(address: str, model: str, options: EngineOptions) -> Iterator[str]:
-    """Yields the model's name as the nodes have to say it, from another working directory."""
+def connect(
+    address: str, model: str, options: EngineOptions
+) -> Iterator[tuple[str, EngineOptions]]:
+    """Yields the models' names as the nodes have to say them, from another working directory."""
     if options.record or options.save_profile:
         raise OptionError("record and save_profile are files of one engine, so not for --ray")
     if address == "local":
-        Source(model).fetch_rest()  # here, where the user sees the progress
+        for name in filter(None, (model, options.draft_model)):
+            Source(name).fetch_rest()  # here, where the user sees the progress
     with ExitStack() as cleanup:
         settings: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -62,7 +65,12 @@ def connect(address: str, model: str, options: EngineOptions) -> Iterator[str]:
             cause = str(error).strip().splitlines()[0]
             raise OptionError(f"there is no Ray cluster at {address}: {cause}") from None
         cleanup.callback(ray.shutdown)
-        yield str(Path(model).resolve()) if Path(model).is_dir() else model
+        draft = options.draft_model and _absolute(options.draft_model)
+        yield _absolute(model), replace(options, draft_model=draft)
+
+
+def _absolute(model: str) -> str:
+    return str(Path(model).resolve()) if Path(model).is_dir() else model
 
 
 def nodes() -> dict[str, int]:

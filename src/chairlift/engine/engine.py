@@ -77,7 +77,7 @@ class Engine:
 
     @property
     def summary(self) -> str:
-        return summary_of(self.stats)
+        return summary_of(self.stats, self.options)
 
     def _run(self) -> None:
         try:
@@ -125,13 +125,15 @@ class Engine:
         with self._submit_lock:
             if not self.failure:
                 self.failure = failure
-                self.backend.interrupt()
+                for backend in self.loaded.backends:
+                    backend.interrupt()
                 self._inbox.put(lambda: None)  # wakes an idle engine
 
     def _shut_down(self) -> None:
         with self._submit_lock:
             self._read_inbox()
-            self.backend.close()
+            for backend in self.loaded.backends:
+                backend.close()
         self._jobs.fail_all(self.failure)
         self._jobs.deliver()
         if self._recorder:

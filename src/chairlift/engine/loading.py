@@ -1,6 +1,6 @@
 """From a model and options to a stepper that is ready to run: sized, packed and calibrated."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from chairlift import machine
 from chairlift.backends.base import Footprint, ModelBackend
@@ -8,12 +8,14 @@ from chairlift.backends.native.backend import NativeBackend
 from chairlift.backends.reference.backend import ReferenceBackend
 from chairlift.config import EngineOptions
 from chairlift.engine.calibration import guess_costs, warm_up
+from chairlift.engine.drafter import Drafter
 from chairlift.engine.sizing import Size, choose_size, spare_memory
 from chairlift.engine.stats import StepMeter
 from chairlift.engine.stepper import Stepper, clock
 from chairlift.errors import ModelError
+from chairlift.graph.graph import Graph
 from chairlift.graph.work import structure_of
-from chairlift.models.model import Model
+from chairlift.models.model import Model, load_model
 from chairlift.scheduling.cost import CostModel, Costs
 from chairlift.scheduling.pacing import streaming_gap
 from chairlift.scheduling.scheduler import Scheduler
@@ -29,25 +31,53 @@ class Loaded:
     backend: ModelBackend
     stepper: Stepper
     meter: StepMeter
+    backends: tuple[ModelBackend, ...]  # with any draft's
 
 
 def load(model: Model, options: EngineOptions, serving: bool) -> Loaded:
     kind, graph = NativeBackend if options.backend == "native" else ReferenceBackend, model.graph
     footprint = kind.footprint(graph, options)
     spare = spare_memory(footprint, machine.available_memory())
+    if draft := _draft_for(model, options):
+        # No answer depends on a draft's precision, and int8 guesses best for its time.
+        weights = "int8" if options.backend == "native" else "auto"
+        small = kind.footprint(draft, replace(options, weights=weights))
+        spare = spare_memory(small, spare) * footprint.block_bytes
+        spare //= footprint.block_bytes + small.block_bytes
     size = choose_size(options, graph.context, footprint.block_bytes, spare)
     try:
-        backend = kind(graph, footprint, size.blocks, size.max_model_len)
+        backends = [backend := kind(graph, footprint, size.blocks, size.max_model_len)]
+        if draft:
+            context = min(size.max_model_len, draft.context)
+            backends.append(backend.sibling(draft, small, size.blocks, context))
     except MemoryError:
         raise ModelError("the system refused the memory for the model and its KV pool") from None
 
     cost = CostModel(guess := guess_costs(graph, footprint), structure_of(graph))
-    cache = size.cache(options)
-    scheduler = Scheduler(options, cache, cost, size.scratch_blocks)
-    if serving or options.max_gap_ms:
+    scheduler = Scheduler(options, size.cache(options), cost, size.scratch_blocks)
+    if serving or options.max_gap_ms or draft:
         warm_up(backend, cost, size.blocks, graph.vocabulary)
     if serving and options.max_gap_ms is None and options.policy == "continuous":
         scheduler.pacer.max_gap = streaming_gap(cost)
     stepper = Stepper(scheduler, backend, clock)
+    if draft:
+        own_cost = CostModel(guess_costs(draft, small), structure_of(draft))
+        warm_up(backends[-1], own_cost, size.blocks, draft.vocabulary)
+        vocabulary = min(graph.vocabulary, draft.vocabulary)
+        stepper.drafter = Drafter(backends[-1], size.cache(options), own_cost, context, vocabulary)
     stepper.observers.append(meter := StepMeter(scheduler))
-    return Loaded(model, footprint, spare, size, guess, backend, stepper, meter)
+    return Loaded(model, footprint, spare, size, guess, backend, stepper, meter, tuple(backends))
+
+
+def _draft_for(model: Model, options: EngineOptions) -> Graph | None:
+    if options.draft_model is None:
+        return None
+    try:
+        draft = load_model(options.draft_model)
+    except ModelError as error:
+        raise ModelError(f"draft_model: {error}") from None
+    if difference := model.tokenizer.differs_from(draft.tokenizer):
+        raise ModelError(
+            f"the draft model {draft.name} has another vocabulary than {model.name}: {difference}"
+        )
+    return draft.graph

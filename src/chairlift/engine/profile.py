@@ -1,10 +1,10 @@
 """A cost profile: all that a simulation has to know of one model on one machine."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from pydantic import PositiveFloat, PositiveInt, TypeAdapter, ValidationError
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
 from chairlift.errors import OptionError
 from chairlift.files.formats import check_stamp, stamp
@@ -16,12 +16,13 @@ from chairlift.scheduling.shape import Structure
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
-    """Version 1 had no structure and no costs of experts, which is what their defaults mean."""
+    """What version 1 did not have takes its default."""
 
     __pydantic_config__ = {"allow_inf_nan": False}  # noqa: RUF012
 
     model: str
     weights: str
+    kv_cache_dtype: str = "auto"
     isa: str
     threads: int
     processor: str
@@ -31,6 +32,10 @@ class Profile:
     costs: Costs
     move: PositiveFloat  # seconds to swap one block
     structure: Structure = Structure()  # noqa: RUF009  (immutable)
+    spread: NonNegativeFloat = 0.15  # nine runs in ten are at most this much slower, or faster
+
+    def slower(self, factor: float) -> "Profile":
+        return replace(self, costs=Costs(*(cost * factor for cost in self.costs)))
 
     def as_json(self) -> str:
         named = {"costs": self.costs._asdict(), "structure": self.structure._asdict()}

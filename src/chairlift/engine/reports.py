@@ -1,7 +1,7 @@
 """What an engine says of itself."""
 
 from chairlift import machine
-from chairlift.config import BLOCK
+from chairlift.config import BLOCK, EngineOptions
 from chairlift.engine.loading import Loaded
 from chairlift.engine.profile import Profile
 from chairlift.engine.stats import Stats
@@ -34,6 +34,7 @@ def profile_of(loaded: Loaded) -> Profile:
     return Profile(
         model=loaded.model.name,
         weights=footprint.weights,
+        kv_cache_dtype=loaded.stepper.scheduler.options.kv_cache_dtype,
         isa=footprint.isa,
         threads=footprint.threads,
         processor=machine.processor(),
@@ -46,9 +47,11 @@ def profile_of(loaded: Loaded) -> Profile:
     )
 
 
-def summary_of(s: Stats) -> str:
+def summary_of(s: Stats, options: EngineOptions) -> str:
+    kv = "" if options.kv_cache_dtype == "auto" else f" at {options.kv_cache_dtype}"
+    draft = f", drafted by {options.draft_model}" if options.draft_model else ""
     return (
         f"{s.model}: {s.weights} weights, {s.isa}, {s.threads} thread{'s' * (s.threads > 1)}, "
-        f"{s.slots} slots, a KV pool of {s.kv_cache_tokens:,} tokens, "
-        f"context {s.max_model_len:,}"
+        f"{s.slots} slots, a KV pool of {s.kv_cache_tokens:,} tokens{kv}, "
+        f"context {s.max_model_len:,}{draft}"
     )

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from chairlift.backends.base import Backend
+from chairlift.engine.drafter import Drafter
 from chairlift.scheduling.plan import Plan, Progress
 from chairlift.scheduling.scheduler import Scheduler
+from chairlift.scheduling.speculation import NO_PROPOSAL
 
 clock = time.perf_counter  # of real runs
 
@@ -27,6 +29,7 @@ class Stepper:
         self.scheduler = scheduler
         self.backend = backend
         self.clock = clock
+        self.drafter: Drafter | None = None
         self.observers: list[Callable[[Step], None]] = []
         self._previous_end: float | None = None
 
@@ -35,10 +38,11 @@ class Stepper:
         # The time between two busy steps is part of a stream's gap, so it counts as the step's.
         start = self._previous_end if scheduler.running and self._previous_end else now
 
-        plan, batch = scheduler.plan(now)
+        proposal = self.drafter.propose(scheduler, self.clock) if self.drafter else NO_PROPOSAL
+        plan, batch = scheduler.plan(now, proposal)
         outcome = self.backend.execute(batch)
         end = self._previous_end = self.clock()
-        outcome.seconds = end - start - outcome.move_seconds
+        outcome.seconds = end - start - outcome.move_seconds - proposal.seconds
         kv_usage = scheduler.kv_usage
         progress = scheduler.commit(plan, outcome)
 

@@ -28,9 +28,7 @@ class Writer:
         for token, _, _ in picks:
             delta.token_ids.append(token)
             if token not in self._sequence.stop_ids:
-                was_thinking = self._splitter.thinking is Thinking.YES
-                self._add(delta, *self._splitter.push(self._detokenizer.push(token)))
-                delta.reasoning_tokens += was_thinking or self._splitter.thinking is Thinking.YES
+                self._push(delta, self._detokenizer.push(token))
             if self._stops.found:
                 break
         if self._sequence.finish_reason and not self._stops.found:
@@ -53,6 +51,15 @@ class Writer:
             self.whole.finish_reason or self._sequence.finish_reason or "error"
         )
         return self.whole
+
+    def _push(self, delta: Delta, text: str) -> None:
+        splitter = self._splitter
+        if splitter.done:
+            delta.text += self._stops.push(text)
+            return
+        was_thinking = splitter.thinking is Thinking.YES
+        self._add(delta, *splitter.push(text))
+        delta.reasoning_tokens += was_thinking or splitter.thinking is Thinking.YES
 
     def _add(self, delta: Delta, reasoning: str, answer: str) -> None:
         delta.reasoning += reasoning

@@ -67,6 +67,7 @@ _SPEED_DRIFT = 0.025**2  # of the whole machine's speed, in one step
 _RECOVERY = 0.98  # the part of a slowdown that is expected to last into the next step
 _OUTLIER = 2.5  # standard deviations beyond which a surprise counts no more
 _SPREAD_RATE = 0.2
+_RUN, _EXPECTED = 4, 0.15  # like steps in one update, and the surprise that ends such a run
 # The same kernels do both, so their guesses err alike. Left free, reading and computing can swap.
 _ALIKE = [("weights", "experts"), ("row", "routed")]
 
@@ -91,6 +92,7 @@ class CostModel:
             self._covariance[a, b] = self._covariance[b, a] = 0.95 * prior_std**2
         self._process_noise = np.diag([_DRIFT] * len(costs) + [_SPEED_DRIFT])
         self._decay = np.array([1.0] * len(costs) + [_RECOVERY])
+        self._kind, self._run = (0, 0), list[float]()
 
     def predict(self, shape: Shape) -> float:
         return self.slowdown * self.costs.predict(shape)
@@ -106,18 +108,29 @@ class CostModel:
         return math.expm1(median(map(abs, recent))) if recent else 0.0
 
     def observe(self, shape: Shape, seconds: float) -> None:
-        parts = self.costs.parts(shape)
-        surprise = math.log(max(seconds, 1e-9) / (self.slowdown * sum(parts)))
+        """A run of like steps that go as predicted counts as one, since an update is slow."""
+        surprise = math.log(max(seconds, 1e-9) / self.predict(shape))
         self.errors.append(surprise)
+        if (shape.rows, shape.outputs) != self._kind or abs(surprise) > _EXPECTED:
+            self._kind, self._run = (shape.rows, shape.outputs), []
+            self._update(shape, surprise, 1)
+            return
+        self._run.append(surprise)
+        if len(self._run) == _RUN:
+            self._update(shape, sum(self._run) / _RUN, _RUN)
+            self._run = []
+
+    def _update(self, shape: Shape, surprise: float, steps: int) -> None:
+        parts = self.costs.parts(shape)
         shares = np.array([*parts, sum(parts)]) / sum(parts)
         cross_covariance = self._covariance @ shares
-        variance = float(shares @ cross_covariance) + _NOISE
+        variance = float(shares @ cross_covariance) + _NOISE / steps
         bound = _OUTLIER * math.sqrt(variance)
         self._state += cross_covariance * (min(max(surprise, -bound), bound) / variance)
         self._state *= self._decay
         self._covariance -= np.outer(cross_covariance, cross_covariance / variance)
         self._covariance *= np.outer(self._decay, self._decay)
-        self._covariance += self._process_noise
+        self._covariance += steps * self._process_noise
         self.costs, self.slowdown = self._prior.scaled(self._state[:-1]), math.exp(self._state[-1])
 
     def observe_routing(self, rows: int, touched: float) -> None:
@@ -128,27 +141,6 @@ class CostModel:
 
     def observe_moves(self, blocks: int, seconds: float) -> None:
         self.move += (seconds / blocks - self.move) * blocks / (blocks + 16)
-
-
-def fit(guess: Costs, steps: list[tuple[Shape, float]]) -> Costs:
-    """The costs of a run's typical steps, by Gauss-Newton on the logarithms.
-
-    Large errors count by their size and not its square, since a stall says nothing of the costs.
-    """
-    seconds = np.array([taken for _, taken in steps])
-    pull = 0.1 * np.eye(len(guess))  # keeps a cost that the run says little of near the guess
-    state = np.zeros(len(guess))
-    for _ in range(40):
-        costs = guess.scaled(state)
-        parts = np.array([costs.parts(shape) for shape, _ in steps])
-        total = parts.sum(1)
-        errors = np.log(seconds / total)
-        length = np.sqrt(total / total.mean())  # long steps are most of a run's time
-        weights = np.sqrt(length / np.maximum(abs(errors) / _NOISE**0.5, 1))
-        matrix = np.vstack([parts * (weights / total)[:, None], pull])
-        wanted = np.concatenate([weights * errors, -pull @ state])
-        state = state + np.clip(np.linalg.lstsq(matrix, wanted, rcond=None)[0], -1, 1)
-    return guess.scaled(state)
 
 
 class KnownCosts(CostModel):

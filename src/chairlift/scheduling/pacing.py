@@ -10,7 +10,8 @@ from chairlift.scheduling.shape import Shape
 THROUGHPUT_BUDGET = 256  # larger steps are no faster on a CPU, and newcomers wait longer
 
 _AIM = 0.93  # of the target, which leaves room for the prediction's error
-_STALL = 0.35  # of the target: this late, the machine has paused, and no smaller step would help
+_STALL = 1.5  # targets: this late, the machine has paused, and no smaller step would help
+_HALF_LIFE = 10.0  # seconds of steps, for the memory of a slow spell
 _DECODE_SHARE = 0.9  # of a step that decodes may fill before admission stops
 _FLOOR = 1.3  # a step may always take this many lone decodes, or batching would stop altogether
 
@@ -20,15 +21,16 @@ class Pacer:
         self.cost = cost
         self.budget = budget or THROUGHPUT_BUDGET
         self.max_gap = (max_gap_ms or 0.0) / 1000
-        self._overrun = 0.0  # roughly the worst in a hundred steps, as a share of the target
+        self._recent = self._worst = cost.slowdown  # slowdowns, each over about one gap's time
 
     def observe(self, shape: Shape, seconds: float) -> None:
         """A short step that runs a little late does not endanger the target."""
-        if self.max_gap:
-            predicted = self.cost.predict(shape)
-            if (late := (seconds - predicted) / max(predicted, self.max_gap)) < _STALL:
-                self._overrun = max(self._overrun - 0.001, (self._overrun + late) / 2, 0.0)
         self.cost.observe(shape, seconds)
+        if self.max_gap and seconds < self.cost.predict(shape) + _STALL * self.max_gap:
+            slowdown = seconds / self.cost.costs.predict(shape)
+            self._recent += (slowdown - self._recent) * min(seconds / self.max_gap, 1)
+            excess = (self._worst - self.cost.slowdown) * 0.5 ** (seconds / _HALF_LIFE)
+            self._worst = max(self.cost.slowdown + excess, self._recent)
 
     @property
     def attainable(self) -> bool:
@@ -39,7 +41,7 @@ class Pacer:
         """The seconds that a step may be predicted to take while someone is streaming."""
         if not self.max_gap:
             return math.inf
-        aim = min(_AIM, 1 / (1 + self._overrun))  # lower on a machine whose speed jumps
+        aim = min(_AIM, self.cost.slowdown / self._worst)  # a slow spell returns unannounced
         return max(aim * self.max_gap, _FLOOR * self.cost.predict(self.cost.lone_decode))
 
     def can_carry(self, decodes: Shape) -> bool:
@@ -48,7 +50,7 @@ class Pacer:
             return True
         return self.cost.predict(decodes) <= _DECODE_SHARE * self.allowance
 
-    def prefill_rows(self, step: Shape, decodes: int, sequence: Sequence) -> int:
+    def prefill_rows(self, step: Shape, decodes: int, sequence: Sequence, spent: float) -> int:
         """How many of a sequence's pending tokens can join a step that has these decodes."""
         most = min(sequence.pending, self.budget - (step.rows - decodes))
         if not decodes or not self.max_gap:
@@ -58,7 +60,7 @@ class Pacer:
             outputs = max(sequence.computed + rows - sequence.reusable, 0)
             return self.cost.predict(step.plus(sequence.computed, rows, min(outputs, rows)))
 
-        rows = bisect_right(range(1, most + 1), self.allowance, key=seconds)
+        rows = bisect_right(range(1, most + 1), self.allowance - spent, key=seconds)
         return max(rows, 1 if step.rows == decodes else 0)  # prefill always advances
 
 

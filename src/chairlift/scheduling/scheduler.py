@@ -18,7 +18,7 @@ from chairlift.scheduling.plan import Chunk, Plan, Progress, flatten
 from chairlift.scheduling.policies import POLICIES
 from chairlift.scheduling.preemption import Preemptor
 from chairlift.scheduling.sequence import NO_TOKEN, Sequence
-from chairlift.scheduling.speculation import choose_drafts
+from chairlift.scheduling.speculation import NO_PROPOSAL, Proposal, choose_drafts
 
 _by_rank = attrgetter("rank")
 
@@ -78,7 +78,7 @@ class Scheduler:
             sequence.finish_reason = reason
             self._retire(sequence)
 
-    def plan(self, now: float) -> tuple[Plan, Batch]:
+    def plan(self, now: float, proposal: Proposal = NO_PROPOSAL) -> tuple[Plan, Batch]:
         plan = Plan(self.cost.empty)
         self._make_room_to_decode(plan)
         self._admit(plan, now)
@@ -89,8 +89,9 @@ class Scheduler:
             [sequence for sequence in ready if sequence.decoding and sequence.slot is not None],
             [sequence for sequence in ready if not sequence.decoding],
         )
-        self._plan_decodes(plan, decoding, not prefilling and self.options.speculate == "auto")
-        self._plan_prefills(plan, prefilling)
+        speculate = not prefilling and self.options.speculate == "auto"
+        self._plan_decodes(plan, decoding, proposal if speculate else None)
+        self._plan_prefills(plan, prefilling, proposal.seconds)
         return plan, flatten(plan, self.cache, spare_slot=self.options.slots)
 
     def commit(self, plan: Plan, outcome: Outcome) -> list[Progress]:
@@ -149,11 +150,13 @@ class Scheduler:
             if sequence.slot is None and self._free_slots:
                 sequence.slot = heapq.heappop(self._free_slots)
 
-    def _plan_decodes(self, plan: Plan, decoding: list[Sequence], speculate: bool) -> None:
+    def _plan_decodes(
+        self, plan: Plan, decoding: list[Sequence], proposal: Proposal | None
+    ) -> None:
         plan.shape = plan.shape.plus_decodes([len(sequence.tokens) for sequence in decoding])
         drafts = {}
-        if decoding and speculate:
-            drafts = choose_drafts(decoding, plan.shape, self.pacer, self.cache)
+        if decoding and proposal:
+            drafts = choose_drafts(decoding, plan.shape, self.pacer, self.cache, proposal)
         for sequence in decoding:
             tokens = sequence.tokens[-1:]
             if draft := drafts.get(sequence):
@@ -164,11 +167,11 @@ class Scheduler:
             self.counters.recomputed_tokens += start < sequence.reached
             plan.chunks.append(Chunk(sequence, sequence.slot, start, tokens, 0, len(tokens), True))
 
-    def _plan_prefills(self, plan: Plan, prefilling: list[Sequence]) -> None:
+    def _plan_prefills(self, plan: Plan, prefilling: list[Sequence], spent: float) -> None:
         decodes = len(plan.chunks)
         for sequence in prefilling:
             self._take_cached(sequence)
-            if not (rows := self.pacer.prefill_rows(plan.shape, decodes, sequence)):
+            if not (rows := self.pacer.prefill_rows(plan.shape, decodes, sequence, spent)):
                 return
             start, end = sequence.computed, sequence.computed + rows
             self.cache.announce(sequence.keys, end)

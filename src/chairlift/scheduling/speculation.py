@@ -1,8 +1,10 @@
 """Spends a step's spare compute on guessed tokens, for as long as they raise its rate."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
+from types import MappingProxyType
+from typing import NamedTuple
 
 from chairlift.cache.interface import Cache
 from chairlift.scheduling.lookup import Lookup
@@ -14,41 +16,70 @@ MAX_DRAFT = 16
 _CAUTION = 1.15  # a guess has to pay this much more than it costs, since its chance is an estimate
 _FORCED = 0.95  # the model may still spell a grammar's fixed text with other tokens
 
+Guess = tuple[int, float]  # a token, and the chance that it is right if those before it were
+
+
+class Proposal(NamedTuple):
+    """What a draft model has guessed ahead of a step, and the time that this took from it."""
+
+    guesses: Mapping[Sequence, list[Guess]] = MappingProxyType({})
+    seconds: float = 0.0
+
+
+NO_PROPOSAL = Proposal()
+
+
+def pays(more_tokens: float, more_seconds: float, tokens: float, seconds: float) -> bool:
+    """Whether a step that expects `tokens` in `seconds` gets a higher rate from this addition."""
+    return more_tokens * seconds > _CAUTION * more_seconds * tokens
+
 
 def choose_drafts(
-    decoding: list[Sequence], step: Shape, pacer: Pacer, cache: Cache
+    decoding: list[Sequence], step: Shape, pacer: Pacer, cache: Cache, proposal: Proposal
 ) -> dict[Sequence, list[int]]:
     """Takes the likeliest guesses first. A full step has no cheap rows, so it takes none."""
+
+    def duration(shape: Shape) -> float:
+        return proposal.seconds + pacer.cost.predict(shape)
+
     drafts: dict[Sequence, list[int]] = {}
-    expected, seconds = float(len(decoding)), pacer.cost.predict(step)
-    one_more = pacer.cost.predict(step.plus(int(step.context) // step.sequences, 1, 1, sequences=0))
-    if _CAUTION * (one_more - seconds) * expected > _FORCED * seconds:
+    expected, seconds = float(len(decoding)), duration(step)
+    one_more = duration(step.plus(int(step.context) // step.sequences, 1, 1, sequences=0))
+    if not pays(_FORCED, one_more - seconds, expected, seconds):
         return drafts
-    spare = cache.available
-    offers = heapq.merge(*map(_offers, decoding), key=lambda offer: -offer[0])
-    for chance, sequence, token in offers:
+    spare, allowance = cache.available, pacer.allowance
+    offers = (_offers(sequence, proposal.guesses.get(sequence)) for sequence in decoding)
+    for chance, sequence, token in heapq.merge(*offers, key=lambda offer: -offer[0]):
         position = len(sequence.tokens) + len(drafts.get(sequence, ()))
         larger = step.plus(position, 1, 1, sequences=0)
-        longer = pacer.cost.predict(larger)
+        longer = duration(larger)
         spare -= cache.shortfall(sequence.keys, position + 1) - cache.shortfall(
             sequence.keys, position
         )
-        pays = chance * seconds > _CAUTION * (longer - seconds) * expected
-        if not pays or longer > pacer.allowance or spare < 0:
+        if not pays(chance, longer - seconds, expected, seconds) or longer > allowance or spare < 0:
             break
         drafts.setdefault(sequence, []).append(token)
         step, seconds, expected = larger, longer, expected + chance
     return drafts
 
 
-def _offers(sequence: Sequence) -> Iterator[tuple[float, Sequence, int]]:
-    """A sequence's guesses, each with the chance that it and all before it are accepted."""
+def free_guesses(sequence: Sequence) -> Iterator[Guess]:
+    """Those that take no model: what a grammar forces, or else what the text has said before."""
     if sequence.guide and (forced := sequence.guide.forced(sequence.tokens)):
-        guesses: Iterator[tuple[int, float]] = ((token, _FORCED) for token in forced)
-    else:
-        sequence.lookup = sequence.lookup or Lookup(sequence.tokens)
-        guesses = sequence.lookup.guesses()
+        return ((token, _FORCED) for token in forced)
+    sequence.lookup = sequence.lookup or Lookup(sequence.tokens)
+    return sequence.lookup.guesses()
+
+
+def most_guesses(sequence: Sequence) -> int:
+    return min(MAX_DRAFT, sequence.limit - len(sequence.tokens) - 1)
+
+
+def _offers(
+    sequence: Sequence, proposed: list[Guess] | None
+) -> Iterator[tuple[float, Sequence, int]]:
+    """A sequence's guesses, each with the chance that it and all before it are accepted."""
     reached = 1.0
-    for token, chance in islice(guesses, min(MAX_DRAFT, sequence.limit - len(sequence.tokens) - 1)):
+    for token, chance in islice(proposed or free_guesses(sequence), most_guesses(sequence)):
         reached *= chance
         yield reached, sequence, token

@@ -7,7 +7,6 @@ from typing import Any
 from chairlift.config import EngineOptions
 from chairlift.engine.profile import Profile
 from chairlift.errors import OptionError
-from chairlift.scheduling.cost import Costs
 from chairlift.simulate.run import simulate
 from chairlift.simulate.traffic import Targets
 from chairlift.simulate.workload import Workload
@@ -25,6 +24,7 @@ class Capacity:
     figures: dict[str, Any]  # at that rate, or else with requests served one by one
     curve: list[dict[str, Any]]
     obstacle: str | None = None
+    rate_range: tuple[float, float] = (0.0, 0.0)  # on the slower and the faster machine
 
 
 class Planner:
@@ -35,8 +35,7 @@ class Planner:
     ) -> None:
         self._workload = workload
         self._targets = targets
-        slower = Costs(*(cost * (1 + headroom) for cost in profile.costs))
-        self._profile = replace(profile, costs=slower)
+        self._profile = profile.slower(1 + headroom)
 
     def plan(self, given: dict[str, Any]) -> Capacity:
         """Searches over the options that are not given."""
@@ -59,7 +58,13 @@ class Planner:
                 "the traffic's bursts miss the targets at any rate, though lone requests meet them"
             )
             return Capacity(0.0, options, alone, curve, burst)
-        return Capacity(rate, options, self._run(self._workload.at_rate(rate), options), curve)
+        factor = 1 + self._profile.spread
+        rates = [rate] + [
+            Planner(self._workload, self._profile, self._targets, f - 1)._highest_rate(options)[0]
+            for f in (factor, 1 / factor)
+        ]
+        figures = self._run(self._workload.at_rate(rate), options)
+        return Capacity(rate, options, figures, curve, rate_range=(min(rates), max(rates)))
 
     def _highest_rate(self, options: dict[str, Any]) -> tuple[float, float]:
         flood = replace(self._workload.scaled(time=0), concurrency=2 * options["slots"])

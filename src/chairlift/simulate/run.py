@@ -28,7 +28,7 @@ def simulate(
     size = choose_size(options, profile.context, profile.block_bytes, profile.spare_memory)
     cost = KnownCosts(profile.costs, profile.structure)
     cost.move = profile.move
-    options = replace(options, speculate="off")
+    options = replace(options, speculate="off", draft_model=None)
     scheduler = Scheduler(options, size.cache(options), cost, size.scratch_blocks)
     backend = SimulatedBackend(profile.costs.predict, profile.move)
     stepper = Stepper(scheduler, backend, backend.clock)
@@ -52,6 +52,24 @@ def simulate(
                     traffic.ended(sequence.request_id)
     used = meter.slot_utilization
     return traffic.figures(targets) | engine_figures(scheduler.counters, profile.block_bytes, used)
+
+
+def simulate_range(
+    workload: Workload, profile: Profile, options: EngineOptions, targets: Targets | None = None
+) -> dict[str, Any]:
+    """The figures, and under "range" the least and the most to expect of each time and rate.
+
+    Queues magnify a change of speed, so the slower and the faster machine are simulated too.
+    """
+    figures, factor = simulate(workload, profile, options, targets), 1 + profile.spread
+    unrecorded = replace(options, record=None)
+    others = [simulate(workload, profile.slower(f), unrecorded) for f in (factor, 1 / factor)]
+    ranges = {}
+    for key, value in figures.items():
+        if key == "seconds" or key.endswith(("_s", "_ms")):
+            values = [value * factor, value / factor, *(other[key] for other in others)]
+            ranges[key] = [min(values), max(values)]
+    return figures | {"range": ranges}
 
 
 def engine_figures(counters: Counters, block_bytes: int, utilization: float) -> dict[str, Any]:

@@ -35,6 +35,7 @@ class ReasoningSplitter:
         self._undecided = ""
         self._end = Scanner([CLOSE])
         self._after_tag = thinking is Thinking.YES  # newlines there are only layout
+        self.done = thinking is Thinking.NO  # all that follows is answer, as it stands
 
     def push(self, text: str) -> tuple[str, str]:
         """Returns what is now known to be reasoning, and what is known to be answer."""
@@ -51,7 +52,9 @@ class ReasoningSplitter:
             if not self._end.found:
                 return reasoning, ""
             self.thinking, self._after_tag, text = Thinking.NO, True, self._end.rest
-        return reasoning, self._trim(text)
+        text = self._trim(text)
+        self.done = not self._after_tag
+        return reasoning, text
 
     def flush(self) -> tuple[str, str]:
         return self._end.flush(), self._undecided if self.thinking is Thinking.MAYBE else ""

@@ -5,7 +5,7 @@ from typing import Any
 
 import tokenizers
 
-from chairlift.errors import ModelError, RequestError
+from chairlift.errors import ModelError, RequestError, brief
 
 # These have to reach the parsers, even where they are special.
 _MARKUP = re.compile(r"</?(think|tool_call)>|<\|tool_call\|>")
@@ -57,6 +57,14 @@ class Tokenizer:
 
     def token_id(self, token: str) -> int | None:
         return self._inner.token_to_id(token)
+
+    def differs_from(self, other: "Tokenizer") -> str | None:
+        """The first id that the two spell differently, in words."""
+        for token in range(max(self.size, other.size)):
+            own, theirs = (each._inner.id_to_token(token) for each in (self, other))
+            if own != theirs:
+                return f"id {token} is {brief(theirs)}, not {brief(own)}"
+        return None
 
     def piece(self, token: int) -> bytes:
         """What a token adds in the middle of a text. It may be part of a character."""
