@@ -1,6 +1,6 @@
 """What features and sizes cost, as seconds for the same work done with and without them.
 
-python benchmarks/overheads.py
+python benchmarks/overheads.py sizes|features
 """
 
 import argparse
@@ -14,12 +14,13 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
+from tables import report
+
 from chairlift import LLM, SamplingParams
 from chairlift.batch.inputs import Recipe
 from chairlift.batch.job import run_job
 from chairlift.batch.local import LocalRunner
 from chairlift.bench.experiment import alternate
-from chairlift.cli.output import table
 from chairlift.config import EngineOptions
 from chairlift.simulate.workload import synthetic
 
@@ -92,5 +93,7 @@ def sizes(model: str) -> list[dict]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    name = parser.parse_args().model
-    print(table(sizes(name)), table(features(name)), sep="\n\n")
+    parser.add_argument("part", choices=("sizes", "features"))
+    parser.add_argument("--out", type=Path)
+    flags = parser.parse_args()
+    report({"sizes": sizes, "features": features}[flags.part](flags.model), flags.out)

@@ -3,10 +3,13 @@
 python benchmarks/planning.py
 """
 
+import argparse
 import time
+from pathlib import Path
+
+from tables import report
 
 from chairlift.bench.experiment import alternate
-from chairlift.cli.output import table
 from chairlift.config import BLOCK, EngineOptions
 from chairlift.engine.sizing import Size
 from chairlift.scheduling.cost import Costs, KnownCosts
@@ -27,4 +30,6 @@ def one_plan(slots: int, repeat: int) -> dict:
 
 
 if __name__ == "__main__":
-    print(table(alternate([400, 4000], 9, one_plan), {"slots": "slots", "ms": "ms"}))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path)
+    report(alternate([400, 4000], 9, one_plan), parser.parse_args().out)

@@ -1,7 +1,7 @@
 """Compares simulated with real runs of three workloads, at 50% and 85% of capacity.
 
-The profile is measured on other traffic just before each pair of runs. A cell shows the median
-over the rounds of the simulation's error, and in brackets the spread of the real runs.
+The profile is measured on other traffic just before each pair of runs. For each figure, it
+counts the real runs that fall inside the simulator's range, and gives that range's median ends.
 
     python benchmarks/simulator_accuracy.py AZURE_CONVERSATION_TRACE.csv
 """
@@ -11,12 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
+from tables import report
+
 from chairlift.bench.experiment import Case, run_locally
 from chairlift.bench.profiling import measure_profile
-from chairlift.cli.output import table
 from chairlift.config import EngineOptions
 from chairlift.models.model import load_model
-from chairlift.simulate.run import simulate
+from chairlift.simulate.run import simulate, simulate_range
 from chairlift.simulate.traces import read_trace
 from chairlift.simulate.workload import synthetic
 
@@ -30,10 +31,18 @@ FIGURES = {
 }
 
 
-def cell(pairs: list[tuple[dict, dict]], key: str) -> str:
-    real = [run[key] for run, _ in pairs]
-    error = median(guess[key] / run[key] - 1 for run, guess in pairs)
-    return f"{error:+.0%} ({(max(real) - min(real)) / median(real):.0%})"
+def accuracy(pairs: list[tuple[dict, dict]], key: str) -> dict:
+    runs = [
+        [x / guess[key] - 1 for x in (real[key], *guess["range"][key])] for real, guess in pairs
+    ]
+    errors, lows, highs = zip(*runs, strict=True)
+    return {
+        "figure": FIGURES[key],
+        "inside": f"{sum(low <= error <= high for error, low, high in runs)} of {len(runs)}",
+        "range": f"{median(lows):+.0%} to {median(highs):+.0%}",
+        "error": median(map(abs, errors)),
+        "runs": runs,
+    }
 
 
 def main() -> None:
@@ -41,6 +50,7 @@ def main() -> None:
     parser.add_argument("trace", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--out", type=Path)
     flags = parser.parse_args()
     model, options = load_model(flags.model), EngineOptions(**OPTIONS)
     azure = read_trace(flags.trace)
@@ -49,7 +59,7 @@ def main() -> None:
         "long prompts": synthetic(12, (300, 700), (8, 32), seed=12),
         "Azure": replace(azure, requests=azure.requests[1000:1030]).scaled(length=0.15),
     }
-    runs: dict[tuple[str, float], list[tuple[dict, dict]]] = {}
+    pairs: list[tuple[dict, dict]] = []
     capacity: dict[str, float] = {}
     for _ in range(flags.rounds):
         for name, workload in workloads.items():
@@ -59,15 +69,10 @@ def main() -> None:
                 paced = workload.at_rate(load * capacity.setdefault(name, flood["requests_per_s"]))
                 pair = (
                     run_locally(model, Case({}, paced, OPTIONS)),
-                    simulate(paced, profile, options),
+                    simulate_range(paced, profile, options),
                 )
-                runs.setdefault((name, load), []).append(pair)
-    rows = [
-        {"workload": name, "load": f"{load:.0%}"}
-        | {title: cell(pairs, key) for key, title in FIGURES.items()}
-        for (name, load), pairs in runs.items()
-    ]
-    print(table(rows))
+                pairs.append(pair)
+    report([accuracy(pairs, key) for key in FIGURES], flags.out)
 
 
 if __name__ == "__main__":

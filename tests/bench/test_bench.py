@@ -4,6 +4,7 @@ import hashlib
 import json
 
 import pytest
+from checkpoints import SIZES
 from helpers import chairlift
 from servers import serving
 
@@ -98,6 +99,14 @@ def test_preemption(bench):
 def test_quality_ranks_the_precisions(bench):
     bf16, int8, int4 = bench("quality", __file__, "--tokens", 600)["rows"]
     assert 0 <= bf16["kl"] < int8["kl"] < int4["kl"] and bf16["tokens"] == 600
+
+
+def test_ops_account_for_each_step(bench):
+    rows = bench("ops", "--repeat", 2, "--weights", "int8")["rows"]
+    assert {row["step"] for row in rows} == {"prefill 256", "decode 1", "decode 16"}
+    lone = {row["op"]: row for row in rows if row["step"] == "decode 1"}
+    assert sum(row["share"] for row in lone.values()) == pytest.approx(1)
+    assert lone["attention"]["calls"] == SIZES["num_hidden_layers"] and lone["logits"]["calls"] == 1
 
 
 def test_limits_speculation_and_profile(bench, tmp_path):

@@ -43,7 +43,7 @@ def compare_budgets(
 
 def _measure(model: str, options: Row, prompts: list[list[int]]) -> Row:
     params = SamplingParams(max_tokens=OUTPUT_TOKENS, temperature=0, ignore_eos=True)
-    with LLM(model, **{"speculate": "off", "prefix_cache": False} | options) as llm:
+    with LLM(model, **{"prefix_cache": False} | options) as llm:
         llm.generate([prompts[0][:64]], params)
         meter, gaps = llm._engine.meter, []
         llm._engine.stepper.observers.append(lambda step: gaps.append(meter.gap))

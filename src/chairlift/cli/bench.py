@@ -15,6 +15,7 @@ from chairlift.files.text import TextFile
 
 _SPEED = {"output_tokens_per_s": "output tokens/s"}
 _HARDWARE = ("isa", "threads")
+_PRECISION = ("weights", "kv_cache_dtype")
 
 
 def add_flags(parser: Parser) -> None:
@@ -59,12 +60,13 @@ def add_flags(parser: Parser) -> None:
     part(_preemption, all_but("preemption"))
     part(_speculation, all_but("speculate"), repeat=3)
     part(_limits, [*_HARDWARE, "weights"], repeat=3)
-    quality = part(_quality, [*_HARDWARE, "weights"], repeat=None)
+    part(_ops, [*_HARDWARE, *_PRECISION], repeat=7)
+    quality = part(_quality, [*_HARDWARE, *_PRECISION], repeat=None)
     quality.add_argument("text", metavar="FILE", help="the text to predict")
     quality.add_argument(
         "--tokens", type=number(int, 1), default=8192, metavar="N", help="(default: 8192)"
     )
-    profile = part(_profile, [*_HARDWARE, "weights", "backend"], repeat=None)
+    profile = part(_profile, [*_HARDWARE, *_PRECISION, "backend"], repeat=None)
     profile.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
 
 
@@ -90,7 +92,7 @@ def _serve(flags: Flags) -> Report:
         Case(
             {"workload": workload.name} | varied,
             workload,
-            given | varied,
+            given | varied | ({"draft_model": None} if varied.get("speculate") == "off" else {}),
             sampling,
             traffic.targets(flags),
         )
@@ -120,7 +122,7 @@ def _chunked_prefill(flags: Flags) -> Report:
 
     model = _model(flags)
     rows, record = compare_budgets(
-        model.name, model.graph.vocabulary, engine_given(flags), flags.seed, flags.repeat
+        model.name, model.graph.vocabulary, _unspeculative(flags), flags.seed, flags.repeat
     )
     shown = _SPEED | {"gap_p50_ms": "decode gap p50, ms", "gap_max_ms": "longest decode gap, ms"}
     return Report(rows, ["prefill_budget", "policy"], shown, shown, record)
@@ -196,6 +198,16 @@ def _limits(flags: Flags) -> Report:
     )
 
 
+def _ops(flags: Flags) -> Report:
+    """Show where the time of a few typical steps goes, op by op."""
+    from chairlift.bench.ops import time_ops
+
+    options = EngineOptions.resolve(engine_given(flags))
+    rows = time_ops(_model(flags).graph, options, flags.repeat, flags.seed)
+    shown = {"calls": "calls", "ms": "ms", "share": "share", "tasks": "tasks a call"}
+    return Report(rows, ["step", "op"], shown, {"share": "share of the step"})
+
+
 def _quality(flags: Flags) -> Report:
     """Compare each precision's predictions with float32's."""
     from chairlift.bench.quality import compare, native_logits
@@ -206,7 +218,8 @@ def _quality(flags: Flags) -> Report:
     kinds = [flags.weights] if flags.weights else ["bf16", "int8", "int4"]
     schemes = {kind: native_logits(model, options, kind) for kind in kinds}
     tokens = model.tokenizer.encode(text[: 32 * flags.tokens])[: flags.tokens]
-    rows = compare(tokens, native_logits(model, options, "float32")[0], schemes)
+    exact, _ = native_logits(model, replace(options, kv_cache_dtype="auto"), "float32")
+    rows = compare(tokens, exact, schemes)
     charted = {"kl": "KL divergence", "top1_agreement": "top-1 agreement"}
     return Report(rows, ["weights"], {"megabytes": "MB", **charted, "tokens": "tokens"}, charted)
 
@@ -232,7 +245,7 @@ def _model(flags: Flags) -> Any:
 
 def _unspeculative(flags: Flags) -> dict[str, Any]:
     """Random prompts make a model repeat itself, which would flatter speculation."""
-    return {"speculate": "off"} | engine_given(flags)
+    return {"speculate": "auto" if flags.draft_model else "off"} | engine_given(flags)
 
 
 def _first_time() -> Callable[[logging.LogRecord], bool]:

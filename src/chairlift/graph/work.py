@@ -19,14 +19,15 @@ class Work(NamedTuple):
     pair: int  # for each query and a position that it attends to
 
 
-def count_work(graph: Graph) -> Work:
+def count_work(graph: Graph, first: int = 0) -> Work:
+    """Of the graph's ops from number `first` on."""
+    ops = graph.ops[first:]
+    mixtures = (op for op in ops if isinstance(op, Experts))
     return Work(
-        dense=count_weights([*graph.each(Linear), *graph.each(Route)]),
-        routed=sum(
-            count_weights([op]) * op.routes.top_k // len(op.gate) for op in graph.each(Experts)
-        ),
+        dense=count_weights(op for op in ops if isinstance(op, Linear | Route)),
+        routed=sum(count_weights([op]) * op.routes.top_k // len(op.gate) for op in mixtures),
         head=count_weights([graph.output]),
-        pair=sum(2 * op.width for op in graph.each(Attention)),
+        pair=sum(2 * op.width for op in ops if isinstance(op, Attention)),
     )
 
 

@@ -1,0 +1,135 @@
+"""What `chairlift bench` leaves out: a draft model, int8 KV, the gap under noise, and Python.
+
+python benchmarks/studies.py draft --prompts MT_BENCH_QUESTIONS.jsonl
+python benchmarks/studies.py kv|gap|python
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import median
+
+from tables import report
+
+from chairlift.bench.drivers import Local
+from chairlift.bench.experiment import Case, Row, alternate, run_on
+from chairlift.config import DEFAULT_MODEL, EngineOptions
+from chairlift.engine.engine import Engine
+from chairlift.models.model import load_model
+from chairlift.simulate.workload import Arrival, Workload, named, synthetic
+
+LARGE, SMALL = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
+
+
+def engine(model: str = DEFAULT_MODEL, **options: object) -> closing[Engine]:
+    resolved = EngineOptions(**{"weights": "int8", "speculate": "off", "max_gap_ms": 0} | options)
+    return closing(Engine(load_model(model), resolved, serving=True))
+
+
+def draft(flags: argparse.Namespace) -> Iterator[Row]:
+    """The first question of each category, one at a time, and up to 96 tokens of its answer."""
+    with ExitStack() as stack:
+        sides = {
+            "off": stack.enter_context(engine(LARGE)),
+            "draft": stack.enter_context(engine(LARGE, speculate="auto", draft_model=SMALL)),
+        }
+        model, questions = sides["off"].model, []
+        for line in flags.prompts.read_text().splitlines()[::10]:
+            text = model.template.render(
+                [{"role": "user", "content": json.loads(line)["turns"][0]}], {}
+            )
+            tokens = tuple(model.tokenizer.encode(text, add_special_tokens=False))
+            request = Arrival(0.0, len(tokens), 96, text=tokens)
+            questions.append(Workload("", [request], ignore_eos=False))
+        for name, workloads, temperature in [
+            ("greedy", questions, 0.0),
+            ("temperature 0.7", questions, 0.7),
+            ("chat", [named("chat", seed, 16) for seed in range(3)], 0.0),
+        ]:
+
+            def run(side: Engine, turn: int, workloads=workloads, temperature=temperature) -> Row:
+                case = Case({}, workloads[turn], sampling={"temperature": temperature})
+                return run_on(Local(side), case)
+
+            off, on = (row["runs"] for row in alternate([*sides.values()], len(workloads), run))
+            tokens = sum(run["output_tokens_per_s"] * run["seconds"] for run in off)
+            plain, drafted = (tokens / sum(run["seconds"] for run in runs) for runs in (off, on))
+            yield {"traffic": name, "off": plain, "draft": drafted, "gain": drafted / plain}
+
+
+def kv(_: argparse.Namespace) -> Iterator[Row]:
+    """After the first run the prompt is a cache hit, so the runs are short and close together."""
+    with engine() as usual, engine(kv_cache_dtype="int8") as small:
+        case = Case({}, synthetic(1, (7000, 7000), (24, 24)))
+        rows = alternate([usual, small], 15, lambda side, _: run_on(Local(side), case))
+    before, after = (row["gap_p50_ms"] for row in rows)
+    yield {"auto": 1000 / before, "int8": 1000 / after, "gain": before / after}
+
+
+def take_half_a_core() -> None:
+    while True:
+        now = time.monotonic()
+        if int(now) % 2 or int(now * 100) % 2:
+            time.sleep(0.001)
+
+
+@contextmanager
+def neighbour(present: bool) -> Iterator[None]:
+    """In every other second, it computes for 10 ms and then rests for as long."""
+    process = get_context("spawn").Process(target=take_half_a_core if present else None)
+    process.start()
+    try:
+        yield
+    finally:
+        process.kill()
+        process.join()
+
+
+def gap(_: argparse.Namespace) -> Iterator[Row]:
+    """Five streams and three long prompts under a target of 100 ms, on a fresh engine each time."""
+    prompts = [Arrival(0.0, 1500, 1, after_tokens=100)] * 3
+    workload = Workload("", [Arrival(0.0, 32, 200)] * 5 + prompts)
+
+    def run(noisy: bool, turn: int) -> Row:
+        with neighbour(noisy), engine(max_gap_ms=100) as own:
+            return run_on(Local(own), Case({}, replace(workload, seed=turn)))
+
+    for name, row in zip(
+        ("alone", "with a neighbour"), alternate([False, True], 5, run), strict=True
+    ):
+        each = ", ".join(f"{run['gap_p99_ms']:.0f}" for run in row["runs"])
+        yield {"machine": name, "p99": each, "first_token_s": row["first_token_max_ms"] / 1000}
+
+
+def python(_: argparse.Namespace) -> Iterator[Row]:
+    """The time between one native call and the next, while so many requests stream."""
+    with engine() as own:
+        run, gaps, ended = own.backend.run, [], 0.0
+
+        def timed(batch: object) -> object:
+            nonlocal ended
+            gaps.append(time.perf_counter() - ended)
+            result, ended = run(batch), time.perf_counter()
+            return result
+
+        own.backend.run = timed
+        for streams in (1, 16, 32):
+            gaps.clear()
+            run_on(Local(own), Case({}, synthetic(streams, (4, 4), (100, 100))))
+            step = 1e6 * median(gaps)
+            yield {"streams": streams, "step_us": step, "token_us": step / streams}
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (draft, kv, gap, python)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--prompts", type=Path)
+    parser.add_argument("--out", type=Path)
+    given = parser.parse_args()
+    report(list(parts[given.part](given)), given.out)
