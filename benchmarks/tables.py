@@ -6,7 +6,8 @@ A table follows a comment that names one result, so no table can mix runs or mac
 
     <!-- FILE [LIST] [KEY=VALUE...]: KEY HEADING; KEY HEADING; ... -->
 
-A heading that ends in % or x formats its column as a share or a ratio.
+A heading that ends in % or x formats its column as a share or a ratio. In a key or a value, + is
+a space.
 """
 
 import json
@@ -31,7 +32,7 @@ def report(rows: list[Row], out: Path | None) -> None:
 
 def render(marked: re.Match[str]) -> str:
     name, *words = marked[2].split()
-    wanted = dict(word.split("=") for word in words if "=" in word)
+    wanted = dict(word.replace("+", " ").split("=") for word in words if "=" in word)
     result = json.loads((ROOT / "benchmarks" / "results" / f"{name}.json").read_text())
     rows = result[next((word for word in words if "=" not in word), "rows")]
     rows = [row for row in rows if all(row[key] in wanted[key].split(",") for key in wanted)]

@@ -1,6 +1,7 @@
 """The manual's links lead somewhere, its commands parse, and its library examples run."""
 
 import re
+import runpy
 import shlex
 
 import pytest
@@ -26,6 +27,11 @@ def test_links_and_commands(page):
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+def test_the_performance_tables_are_the_stored_results():
+    tables = runpy.run_path(str(ROOT / "benchmarks" / "tables.py"))
+    assert tables["rewritten"]() == tables["PAGE"].read_text(), "run benchmarks/tables.py"
 
 
 def test_every_option_is_documented():
