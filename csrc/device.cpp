@@ -22,27 +22,39 @@ namespace portable { extern const Kernels kKernels; }
 
 namespace {
 
+// Where two have one name, the first is the better.
 std::vector<std::pair<std::string, const Kernels*>> available() {
   std::vector<std::pair<std::string, const Kernels*>> found;
+  const auto offer = [&](const char* name, const Kernels& kernels, bool runs) {
+    if (runs && (found.empty() || found.back().first != name)) found.emplace_back(name, &kernels);
+  };
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
-    found.emplace_back("avx512", __builtin_cpu_supports("avx512bf16") ? &avx512_bf16::kKernels
-                                                                      : &avx512::kKernels);
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+  [[maybe_unused]] const bool has_avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  [[maybe_unused]] const bool has_avx512 =
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+#endif
+#ifdef CHAIRLIFT_HAS_AVX512_BF16
+  offer("avx512", avx512_bf16::kKernels, has_avx512 && __builtin_cpu_supports("avx512bf16"));
+#endif
+#ifdef CHAIRLIFT_HAS_AVX512
+  offer("avx512", avx512::kKernels, has_avx512);
+#endif
 #ifdef CHAIRLIFT_HAS_AVX_VNNI
-    unsigned features, unused;
-    if (__get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features & bit_AVXVNNI)
-      found.emplace_back("avx-vnni", &avx_vnni::kKernels);
+  unsigned features = 0, unused;
+  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+  offer("avx-vnni", avx_vnni::kKernels, has_avx2 && features & bit_AVXVNNI);
 #endif
-    found.emplace_back("avx2", &avx2::kKernels);
-  }
-#elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.emplace_back("neon", &neon::kKernels);
-#elif defined(__aarch64__) && defined(__APPLE__)
-  found.emplace_back("neon", &neon::kKernels);
+#ifdef CHAIRLIFT_HAS_AVX2
+  offer("avx2", avx2::kKernels, has_avx2);
 #endif
-  found.emplace_back("portable", &portable::kKernels);
+#if defined(CHAIRLIFT_HAS_NEON) && defined(__linux__)
+  offer("neon", neon::kKernels, getauxval(AT_HWCAP) & HWCAP_ASIMDDP);
+#elif defined(CHAIRLIFT_HAS_NEON) && defined(__APPLE__)
+  offer("neon", neon::kKernels, true);
+#endif
+  offer("portable", portable::kKernels, true);
   return found;
 }
 

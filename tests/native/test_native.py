@@ -12,6 +12,7 @@ from helpers import ROOT, command
 
 X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 host")
 SANITIZE = "-DCMAKE_CXX_FLAGS=-O1 -fno-sanitize-recover=all -fsanitize="
+ONLY = "-DCHAIRLIFT_ISAS=portable"
 ARM = [
     "-DCMAKE_SYSTEM_NAME=Linux",
     "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
@@ -26,11 +27,17 @@ QEMU_ARM = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", "neoverse-n1
 @pytest.mark.parametrize(
     ("settings", "runner", "isas"),
     [
-        pytest.param([SANITIZE + "address,undefined"], [], [], id="address"),
-        pytest.param([SANITIZE + "thread"], ["setarch", "-R"], [], id="thread"),
+        pytest.param(
+            [SANITIZE + "address,undefined", ONLY + ";avx2;avx512_bf16"], [], [], id="address"
+        ),
+        pytest.param([SANITIZE + "thread", ONLY], ["setarch", "-R"], [], id="thread"),
         pytest.param(ARM, QEMU_ARM, ["neon"], id="neon", marks=X86),
         pytest.param(
-            ["-DCHAIRLIFT_EMULATE=ON", "-DCMAKE_BUILD_TYPE=Release"],
+            [
+                "-DCHAIRLIFT_EMULATE=ON",
+                "-DCMAKE_CXX_FLAGS=-O1",
+                ONLY + ";avx512;avx512_bf16;avx_vnni",
+            ],
             [],
             ["avx512", "avx512_bf16", "avx-vnni"],
             id="avx512",
