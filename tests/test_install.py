@@ -61,5 +61,6 @@ def test_a_wheel_from_the_sdist_with_the_oldest_dependencies(tmp_path, smol_fold
     install_and_use(tmp_path, sys.executable, wheel, *oldest)
 
 
-def test_a_git_url_on_the_newest_python_with_tokenizers_1(tmp_path, smol_folder):
+def test_a_git_url_on_the_newest_python_with_tokenizers_1(tmp_path, smol_folder, monkeypatch):
+    monkeypatch.setenv("CMAKE_ARGS", "-DCHAIRLIFT_ISAS=portable")  # the wheel has built the rest
     install_and_use(tmp_path, newest_python(), f"git+{ROOT.as_uri()}", "tokenizers>=1")

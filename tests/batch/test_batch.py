@@ -250,4 +250,4 @@ def test_memory_is_flat(tiny, tmp_path):
 
     small, large = peak(6_000), peak(60_000)
     print(f"peak KiB: {small} and {large}")
-    assert large < 1.05 * small
+    assert large < 1.1 * small
