@@ -11,7 +11,7 @@ void Slots::open(int index, Sampling sampling, uint64_t seed, Ids tokens) {
   check_tokens(tokens);
   for (const auto& [token, bias] : sampling.logit_bias) check_tokens({token});
   slots_.resize(std::max<size_t>(slots_.size(), index + 1));
-  slots_[index] = {std::move(sampling), seed, std::move(tokens), {}};
+  slots_[index] = {std::move(sampling), seed, std::move(tokens), std::vector<Ids>(groups_.size())};
 }
 
 std::vector<Row> Slots::lay_out(const Batch& batch) {
@@ -24,6 +24,7 @@ std::vector<Row> Slots::lay_out(const Batch& batch) {
   std::vector<Row> rows;
   rows.reserve(batch.tokens.size());
   int outputs = 0;
+  Written written;
   for (size_t chunk = 0; chunk < batch.lengths.size(); ++chunk) {
     Slot& slot = at(batch.slots[chunk]);
     const int length = batch.lengths[chunk], start = batch.starts[chunk];
@@ -34,13 +35,14 @@ std::vector<Row> Slots::lay_out(const Batch& batch) {
             "a chunk starts within its sequence, and ends below position 16,777,216");
     require(scored >= 0 && sampled >= 0 && scored <= length - sampled, "more outputs than rows");
     const size_t end = start + length;
-    require(slot.blocks.size() * kBlock >= end, "too few blocks");
+    const bool waits = check_blocks(slot, start, end, written);
     slot.tokens.resize(std::max(slot.tokens.size(), end));
     std::copy_n(batch.tokens.begin() + rows.size(), length, slot.tokens.begin() + start);
     require(!scored || end - sampled < slot.tokens.size(), "a scored row has no next token");
     for (int index = 0; index < length; ++index) {
       const int output = index >= length - sampled - scored ? outputs++ : -1;
-      rows.push_back({&slot, start + index, index, length, output, index >= length - sampled, {}});
+      rows.push_back(
+          {&slot, start + index, index, length, output, index >= length - sampled, waits, {}});
     }
   }
   require(rows.size() == batch.tokens.size(), "the batch has tokens of no chunk");
@@ -49,7 +51,9 @@ std::vector<Row> Slots::lay_out(const Batch& batch) {
 }
 
 Slot& Slots::at(int index) {
-  require(index >= 0 && size_t(index) < slots_.size(), "no such slot");
+  require(
+      index >= 0 && size_t(index) < slots_.size() && slots_[index].tables.size() == groups_.size(),
+      "no such slot");
   return slots_[index];
 }
 
@@ -59,15 +63,34 @@ void Slots::check_tokens(const Ids& tokens) const {
 }
 
 void Slots::edit_tables(const Ids& edits) {
-  require(edits.size() % 3 == 0, "edits come in triples");
-  for (size_t i = 0; i < edits.size(); i += 3) {
-    Ids& blocks = at(edits[i]).blocks;
-    const size_t index = edits[i + 1];
-    require(index <= blocks.size(), "an edit leaves a hole in a block table");
-    require(edits[i + 2] >= 0 && edits[i + 2] < blocks_, "no such block");
-    blocks.resize(std::max(blocks.size(), index + 1));
-    blocks[index] = edits[i + 2];
+  require(edits.size() % 4 == 0, "edits come in fours");
+  for (size_t i = 0; i < edits.size(); i += 4) {
+    const size_t group = edits[i + 1], index = edits[i + 2];
+    require(group < groups_.size() && index < kMaxPosition, "no such place in a table");
+    require(edits[i + 3] >= -1 && edits[i + 3] < groups_[group].blocks, "no such block");
+    Ids& table = at(edits[i]).tables[group];
+    table.resize(std::max(table.size(), index + 1), -1);
+    table[index] = edits[i + 3];
   }
+}
+
+// Returns whether the chunk starts from a state that is `written`, and adds those that it writes.
+bool Slots::check_blocks(Slot& slot, int start, int end, Written& written) const {
+  bool waits = false;
+  for (size_t g = 0; g < groups_.size(); ++g) {
+    const Ids& table = slot.tables[g];
+    const auto has = [&](size_t index) { return index < table.size() && table[index] >= 0; };
+    if (!groups_[g].recurrent) {
+      for (int i = std::max(start + 1 - groups_[g].window, 0) / kBlock; i * kBlock < end; ++i)
+        require(has(i), "too few blocks");
+      continue;
+    }
+    require(has(end - 1) && (!start || has(start - 1)), "a chunk has no recurrent state");
+    waits |= start && written.count({g, table[start - 1]});
+    for (int i = start; i < end; ++i)
+      if (has(i)) written.insert({g, table[i]});
+  }
+  return waits;
 }
 
 void Slots::attach_masks(const Batch& batch, std::vector<Row>& rows) const {

@@ -1,6 +1,7 @@
 // What goes into a step and what comes out: flat arrays, and the state that each slot keeps.
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -18,7 +19,7 @@ constexpr int kMaxPosition = 1 << 24;  // where float32 stops counting exactly
 struct Batch {
   Ids tokens;
   Ids lengths, starts, slots, scored, sampled;  // for each chunk
-  Ids edits;                                    // to block tables, as triples: slot, index, block
+  Ids edits;  // to block tables, in fours: slot, group, index, block
   std::vector<std::pair<int, std::string>> masks;  // for an output, a bit for each allowed token
 };
 
@@ -32,7 +33,16 @@ struct Outcome {
 struct Slot {
   Sampling sampling;
   uint64_t seed = 0;
-  Ids tokens, blocks;
+  Ids tokens;
+  std::vector<Ids> tables;  // for each group, with -1 where it has no block
+};
+
+// A group of layers with equal needs. Index i of a table is the block of tokens from 32 * i on, or,
+// if the group is recurrent, the state after token i.
+struct Layers {
+  int blocks;
+  int window;  // positions that a query sees, its own included
+  bool recurrent;
 };
 
 struct Row {
@@ -41,13 +51,14 @@ struct Row {
   int index, length;  // within its chunk, and of it
   int output;         // its place among the picks, or -1
   bool sampled;
+  bool waits;  // its chunk starts from a recurrent state that an earlier one writes
   std::string_view mask;
 };
 
 // Checks all that a step is given, so that no op has to.
 class Slots {
  public:
-  Slots(int vocabulary, int blocks) : vocabulary_(vocabulary), blocks_(blocks) {}
+  Slots(int vocabulary, std::vector<Layers> groups) : vocabulary_(vocabulary), groups_(groups) {}
 
   void open(int index, Sampling sampling, uint64_t seed, Ids tokens);
 
@@ -55,12 +66,16 @@ class Slots {
   std::vector<Row> lay_out(const Batch& batch);
 
  private:
+  using Written = std::set<std::pair<size_t, int32_t>>;  // recurrent groups and their blocks
+
   Slot& at(int index);
   void check_tokens(const Ids& tokens) const;
   void edit_tables(const Ids& edits);
+  bool check_blocks(Slot& slot, int start, int end, Written& written) const;
   void attach_masks(const Batch& batch, std::vector<Row>& rows) const;
 
-  int vocabulary_, blocks_;
+  int vocabulary_;
+  std::vector<Layers> groups_;
   std::vector<Slot> slots_;
 };
 

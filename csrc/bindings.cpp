@@ -1,5 +1,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -23,6 +24,19 @@ void fill(Matrix& matrix, Source source, Bytes rows, int first, bool alternate) 
           "the rows do not fit the matrix");
   nb::gil_scoped_release released;
   matrix.fill(source, reinterpret_cast<const char*>(rows.data()), first, rows.shape(0), alternate);
+}
+
+// The rows may lie apart, as some columns of a wider table do. The program keeps them alive.
+using Stored = nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu>;
+
+void record_lookup(Program& program, Source source, Stored rows, float scale, int out) {
+  const size_t width = program.workspace.buffer(out).width;
+  require(rows.stride(0) > 0 && rows.stride(1) == 1 &&
+              rows.shape(1) == width * (source == Source::kFloat32 ? 4 : 2),
+          "the rows do not fit the buffer");
+  const StoredTable table{source, reinterpret_cast<const char*>(rows.data()), rows.shape(0),
+                          size_t(rows.stride(0))};
+  program.record([rows, op = lookup(program.workspace, table, scale, out)] { op(); });
 }
 
 using Masks = std::vector<std::pair<int, nb::bytes>>;
@@ -70,6 +84,11 @@ NB_MODULE(_native, m) {
   m.attr("STRIP") = kStrip;
   m.def("supported_isas", supported_isas);
   m.def("head_block_bytes", head_block_bytes, "head_dim"_a, "format"_a);
+  m.def("conv_state_bytes", conv_state_bytes, "channels"_a, "taps"_a);
+  m.def("delta_state_bytes", delta_state_bytes, "heads"_a, "key_dim"_a, "value_dim"_a);
+  m.def("discard", [](nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu> block) {
+    discard(block.data(), block.size());
+  });
 
   nb::enum_<Format>(m, "Format")
       .value("float32", Format::kFloat32)
@@ -87,7 +106,9 @@ NB_MODULE(_native, m) {
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::kNone)
       .value("silu", Activation::kSilu)
-      .value("gelu", Activation::kGelu);
+      .value("gelu", Activation::kGelu)
+      .value("sigmoid", Activation::kSigmoid)
+      .value("clamped", Activation::kClamped);
 
   nb::class_<Device>(m, "Device").def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a);
   m.def("read_rate", read_rate, "device"_a);
@@ -100,12 +121,23 @@ NB_MODULE(_native, m) {
       .def("fill", fill, "source"_a, "rows"_a, "first"_a, "alternate"_a = false);
 
   nb::class_<RmsNorm>(m, "RmsNorm").def(nb::init<Floats, float>(), "gain"_a, "epsilon"_a);
-  nb::class_<Input>(m, "Input").def(nb::init<int, RmsNorm>(), "buffer"_a, "norm"_a = RmsNorm{});
+  nb::class_<Input>(m, "Input")
+      .def(nb::init<int, RmsNorm, int, int>(), "buffer"_a, "norm"_a = RmsNorm{}, "column"_a = 0,
+           "width"_a = 0);
   nb::class_<Output>(m, "Output")
       .def(nb::init<int, int, float>(), "buffer"_a, "base"_a = -1, "scale"_a = 1.f);
-  nb::class_<Heads>(m, "Heads")
-      .def(nb::init<int, int, int, RmsNorm>(), "buffer"_a, "column"_a, "count"_a,
-           "norm"_a = RmsNorm{});
+  nb::class_<Pool>(m, "Pool").def(nb::init<int, size_t, int, bool>(), "blocks"_a, "block_bytes"_a,
+                                  "window"_a = 0, "recurrent"_a = false);
+  nb::class_<Place>(m, "Place").def(nb::init<int, size_t>(), "group"_a, "offset"_a);
+  nb::class_<KvLayer>(m, "KvLayer")
+      .def(nb::init<Place, KvFormat, int, int, int>(), "place"_a, "format"_a, "heads"_a,
+           "head_dim"_a, "rope"_a);
+  nb::class_<Router>(m, "Router")
+      .def(nb::init<Floats, bool, bool, Floats, Floats, Floats>(), "weights"_a, "renormalise"_a,
+           "sigmoid"_a = false, "bias"_a = Floats{}, "preference"_a = Floats{},
+           "scales"_a = Floats{});
+  nb::class_<Stacked>(m, "Stacked")
+      .def(nb::init<Weights, Floats>(), "matrix"_a, "bias"_a = Floats{});
   nb::class_<Sampling>(m, "Sampling")
       .def(nb::init<float, float, float, int, float, float, float,
                     std::vector<std::pair<int32_t, float>>, int, int, int>(),
@@ -117,17 +149,22 @@ NB_MODULE(_native, m) {
            "sampled"_a, "edits"_a, "masks"_a);
 
   nb::class_<Program>(m, "Program")
-      .def(nb::init<std::shared_ptr<Device>, int, size_t, int>(), "device"_a, "vocabulary"_a,
-           "block_bytes"_a, "blocks"_a)
+      .def(nb::init<std::shared_ptr<Device>, int, std::vector<Pool>>(), "device"_a, "vocabulary"_a,
+           "pools"_a)
       .def("buffer", [](Program& p, int width) { return p.workspace.add_buffer(width); })
       .def("rope",
            [](Program& p, Floats frequencies, float amplitude) {
              return p.workspace.add_rope(std::move(frequencies), amplitude);
            })
       .def("embed", recording(embed))
+      .def("lookup", record_lookup)
       .def("linear", recording(linear))
-      .def("elementwise", recording(elementwise))
-      .def("attention", recording(attention))
+      .def("elementwise", recording(elementwise), "input"_a, "activation"_a, "factor"_a.none(),
+           "output"_a)
+      .def("attention", recording(attention), "queries"_a, "keys_and_values"_a.none(), "layer"_a,
+           "scale"_a, "sinks"_a, "out"_a)
+      .def("convolution", recording(convolution))
+      .def("delta_rule", recording(delta_rule))
       .def("route", recording(route))
       .def("experts", recording(experts))
       .def("keep_output_rows", recording(keep_output_rows))
@@ -139,10 +176,10 @@ NB_MODULE(_native, m) {
       .def("interrupt", &Program::interrupt)
       .def_ro("seconds", &Program::seconds)
       .def_ro("tasks", &Program::tasks)
-      .def_prop_ro(
+      .def(
           "cache",
-          [](Program& p) {
-            const Pages& cache = p.workspace.cache;
+          [](Program& p, size_t group) {
+            const Pages& cache = p.workspace.caches.at(group);
             return nb::ndarray<nb::numpy, uint8_t>(cache.data(), {cache.size()});
           },
           nb::rv_policy::reference_internal);

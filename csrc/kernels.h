@@ -21,14 +21,18 @@ constexpr int kNibbleGroup = 32;   // inputs that share one int4 multiplier of t
 constexpr int kStripRows = 192;    // most rows in one matrix task
 constexpr int kBlock = 32;         // tokens in a block of the KV cache
 constexpr int kSpan = 8 * kBlock;  // positions in one softmax
-constexpr int kMaxHeadDim = 256;   // these two size the attention kernel's stack arrays
+constexpr int kMaxHeadDim = 512;   // these two size the attention kernel's stack arrays
 constexpr int kMaxQueries = 64;
+constexpr int kMaxTaps = 8;        // of a convolution, whose tasks take kStrip channels
+constexpr int kMaxKeyDim = 256;    // of the delta rule
+constexpr int kStateColumns = 32;  // of a head's state in one task: they stay in the L1 cache
 
 enum class Format { kFloat32, kBf16, kInt8, kInt4 };
 enum class KvFormat { kFloat32, kInt16, kInt8 };
 enum class Source { kFloat32, kBf16, kFloat16 };
 
-enum class Activation { kNone, kSilu, kGelu };
+// kClamped also changes the value that it gates, so it only serves in a gated product.
+enum class Activation { kNone, kSilu, kGelu, kSigmoid, kClamped };
 
 struct Norm {
   const float* gain;  // null for no normalisation
@@ -74,6 +78,7 @@ struct Query {
   const float* head;
   const float* angles;
   int position;
+  float sink;  // a score with no value, or minus infinity
   float* out;  // for its result, or else for a partial result for each of the task's spans
 };
 
@@ -91,17 +96,53 @@ struct AttentionTask {
   const char* upcoming[kSpan / kBlock];  // blocks that the next task reads, or null
 };
 
+// Some columns of a chunk's rows.
+struct Columns {
+  float* first;
+  size_t stride;
+};
+
+// One part of a sequence's recurrent state, taken through a chunk token by token.
+struct Recurrence {
+  char* base;
+  size_t block_stride;
+  int32_t source;        // the block with the state before the chunk, or -1 for zeros
+  const int32_t* saves;  // for each row, the block that gets the state after it, or -1
+  int rows, width;
+  Columns in, out;
+};
+
+struct ConvTask {
+  Recurrence run;
+  const float* weights;  // a strip of biases, and then one for each tap
+  int taps;
+  Activation activation;
+};
+
+struct DeltaTask {
+  Recurrence run;      // over the values
+  const float* heads;  // for each row, its query and then its key
+  int key_dim;
+  Columns decay, beta;
+};
+
 struct Kernels {
   void (*pack)(Format, Source, const char* rows, int count, int inputs, char* panel);
   void (*unpack)(Format, const char* panel, int lane, int inputs, float* out);
+  void (*widen)(Source, const char* values, int count, float scale, float* out);
   void (*normalise)(const float* row, int width, Norm, float* out);
   void (*activate)(Activation, float* row, int width);
   void (*prepare)(Format, const float* row, int inputs, char* out);
   void (*multiply_strip)(const StripTask&);
-  void (*store_kv)(const HeadCache&, Rotary, int position, const float* key, const float* value);
+  void (*store_kv)(const HeadCache&, Rotary, Norm of_value, int position, const float* key,
+                   const float* value);
   void (*attend)(const AttentionTask&);
-  void (*merge)(float* partials, int count, int head_dim, float* out);
+  void (*merge)(float* partials, int count, int head_dim, float sink, float* out);
+  void (*convolve)(const ConvTask&);
+  void (*delta_rule)(const DeltaTask&);
   // These take a multiple of kPanel values.
+  void (*decay)(float* values, const float* rates, const float* biases, int count);
+  void (*soft_cap)(float* values, int count, float cap);
   float (*dot)(const float* a, const float* b, int count);
   float (*maximum)(const float* values, int count);
   float (*exponentiate)(const float* values, int count, float peak, float scale, float* out);
@@ -154,5 +195,13 @@ static constexpr size_t head_block_bytes(int head_dim, KvFormat format) {
 
 // A query's softmax over some spans: the weighted values, and then a line for its peak and total.
 static constexpr int partial_floats(int head_dim) { return round_up(head_dim, kRotation) + kPanel; }
+
+static constexpr size_t conv_state_bytes(int channels, int taps) {
+  return size_t(round_up(channels, kStrip)) * (taps - 1) * sizeof(float);
+}
+
+static constexpr size_t delta_state_bytes(int heads, int key_dim, int value_dim) {
+  return size_t(heads) * key_dim * round_up(value_dim, kStateColumns) * sizeof(float);
+}
 
 }  // namespace chairlift

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -9,6 +10,13 @@
 #include <utility>
 
 namespace chairlift {
+
+// Gives back the whole pages within these bytes, which then hold zeros or what they held.
+inline void discard(void* data, size_t bytes) {
+  const uintptr_t page = sysconf(_SC_PAGESIZE), address = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = (address + page - 1) & -page, end = (address + bytes) & -page;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
+}
 
 class Pages {
  public:

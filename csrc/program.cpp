@@ -14,7 +14,8 @@ Outcome Program::step(const Batch& batch, bool keep_logits) {
   using Clock = std::chrono::steady_clock;
   std::lock_guard lock(workspace.device->busy);
   workspace.outcome = {{}, 0, keep_logits, {}};
-  workspace.begin(slots.lay_out(batch));
+  workspace.products = 0;
+  workspace.set_rows(slots.lay_out(batch));
   workspace.pool.most_tasks = 0;
   auto now = Clock::now();
   for (size_t i = 0; i < ops_.size(); ++i) {

@@ -7,8 +7,8 @@ namespace chairlift {
 
 class Program {
  public:
-  Program(std::shared_ptr<Device> device, int vocabulary, size_t block_bytes, int blocks)
-      : workspace(device, vocabulary, block_bytes, blocks), slots(vocabulary, blocks) {}
+  Program(std::shared_ptr<Device> device, int vocabulary, const std::vector<Pool>& pools)
+      : workspace(device, vocabulary, pools), slots(vocabulary, {pools.begin(), pools.end()}) {}
 
   void record(Op op);
   Outcome step(const Batch& batch, bool keep_logits = false);

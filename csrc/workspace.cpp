@@ -5,25 +5,24 @@
 #include "require.h"
 
 namespace chairlift {
-namespace {
 
-size_t pool_bytes(size_t block_bytes, int blocks) {
-  require(blocks > 0 && blocks <= 1 << 24, "the cache has 1 to 16,777,216 blocks");
-  require(block_bytes < size_t{1} << 39 && block_bytes % kLine == 0,
-          "a block is whole cache lines, and under 512 GiB");
-  return block_bytes * blocks;
+Pool::Pool(int blocks, size_t block_bytes, int window, bool recurrent)
+    : Layers{blocks, window ? window : kMaxPosition, recurrent}, block_bytes(block_bytes) {
+  require(blocks > 0 && blocks <= 1 << 30, "a pool has 1 to 1,073,741,824 blocks");
+  require(block_bytes < size_t{1} << 33 && block_bytes % kLine == 0,
+          "a block is whole cache lines, and under 8 GiB");
+  require(window >= 0 && window <= kMaxPosition, "a window has at most 16,777,216 positions");
 }
 
-}  // namespace
-
-Workspace::Workspace(std::shared_ptr<Device> device, int vocabulary, size_t block_bytes, int blocks)
+Workspace::Workspace(std::shared_ptr<Device> device, int vocabulary, std::vector<Pool> pools)
     : device(device),
       kernels(device->kernels),
       pool(device->pool),
       vocabulary(vocabulary),
-      block_bytes(block_bytes),
-      cache(pool_bytes(block_bytes, blocks)),
-      scratch_(pool.size()) {}
+      groups(std::move(pools)),
+      scratch_(2 * pool.size()) {
+  for (const Pool& group : groups) caches.emplace_back(group.block_bytes * group.blocks);
+}
 
 int Workspace::add_buffer(int width) {
   require(width > 0 && width <= 1 << 22, "a buffer is 1 to 4,194,304 floats wide");
@@ -47,14 +46,18 @@ const Rope& Workspace::rope(int id) const {
   return ropes_[id];
 }
 
-size_t Workspace::claim_cache(size_t bytes) {
-  require(bytes <= block_bytes - claimed_, "the cache's blocks have no room for this layer");
-  return std::exchange(claimed_, claimed_ + bytes);
+State Workspace::state(Place place, size_t bytes, bool recurrent) const {
+  require(size_t(place.group) < groups.size() && groups[place.group].recurrent == recurrent,
+          "no such group of this kind");
+  const Pool& group = groups[place.group];
+  require(place.offset <= group.block_bytes && bytes <= group.block_bytes - place.offset &&
+              place.offset % kLine == 0,
+          "the cache's blocks have no room for this layer");
+  return {caches[place.group].data() + place.offset, group, place.group};
 }
 
-void Workspace::begin(std::vector<Row> step_rows) {
+void Workspace::set_rows(std::vector<Row> step_rows) {
   rows = std::move(step_rows);
-  products = 0;
   for (Buffer& buffer : buffers_) buffer.reserve(rows.size());
   for (Rope& rope : ropes_) {
     const size_t pairs = rope.frequencies.size();

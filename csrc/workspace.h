@@ -1,4 +1,4 @@
-// What a program's ops share: buffers for activations, the KV pool, and the step in progress.
+// What a program's ops share: buffers for activations, the cache, and the step in progress.
 #pragma once
 
 #include <algorithm>
@@ -32,21 +32,41 @@ struct Rope {
   Floats angles;  // of this step's rows
 };
 
+// The blocks of one group of layers.
+struct Pool : Layers {
+  Pool(int blocks, size_t block_bytes, int window, bool recurrent);  // a `window` of 0 is none
+
+  size_t block_bytes;
+};
+
+// Where an op's state lies in each block of a group.
+struct Place {
+  int group;
+  size_t offset;
+};
+
+struct State {
+  char* base;
+  const Pool& pool;
+  int group;
+};
+
 class Workspace {
  public:
-  Workspace(std::shared_ptr<Device> device, int vocabulary, size_t block_bytes, int blocks);
+  Workspace(std::shared_ptr<Device> device, int vocabulary, std::vector<Pool> pools);
 
   // While recording.
   int add_buffer(int width);
   int add_rope(Floats frequencies, float amplitude);
   const Buffer& buffer(int id) const;
   const Rope& rope(int id) const;
-  size_t claim_cache(size_t bytes);  // of every block; returns where they start in it
+  State state(Place place, size_t bytes, bool recurrent) const;
 
   // While replaying.
-  void begin(std::vector<Row> step_rows);
+  void set_rows(std::vector<Row> step_rows);
   void check_interrupt() const;
-  float* scratch(int thread) { return scratch_[thread].data(); }  // as wide as any buffer
+  // Each thread has two rows, as wide as any buffer.
+  float* scratch(int thread, int which = 0) { return scratch_[2 * thread + which].data(); }
 
   // Calls work(row, thread), a few rows to a task.
   template <class Work>
@@ -61,8 +81,8 @@ class Workspace {
   const Kernels& kernels;
   ThreadPool& pool;
   const int vocabulary;
-  const size_t block_bytes;
-  const Pages cache;
+  const std::vector<Pool> groups;
+  std::vector<Pages> caches;  // for each group
 
   std::vector<Row> rows;
   bool rows_dropped = false;  // by an op recorded so far
@@ -77,7 +97,6 @@ class Workspace {
   std::deque<Buffer> buffers_;  // ops refer to their items
   std::deque<Rope> ropes_;
   std::vector<Floats> scratch_;
-  size_t claimed_ = 0;
 };
 
 }  // namespace chairlift

@@ -89,10 +89,79 @@ VARIANTS |= {
         },
     ),
 }
+QWEN3_5 = {
+    "head_dim": 32,
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 40,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    **rope("default", partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_interleaved=True),
+}
+GEMMA4 = {
+    "head_dim": 32,
+    "sliding_window": 40,
+    "final_logit_softcapping": 5.0,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+ROUTED = {"moe_intermediate_size": 40, "num_experts": 7, "num_experts_per_tok": 3}
+VARIANTS |= {
+    "qwen3_5": ("qwen3_5_text", QWEN3_5 | {"attention_bias": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN3_5 | ROUTED | {"shared_expert_intermediate_size": 56}),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4
+        | {
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "global_head_dim": 288,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 24,
+        },
+    ),
+    "gemma4-experts": (
+        "gemma4_text",
+        GEMMA4
+        | ROUTED
+        | {
+            "global_head_dim": 48,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "hidden_size_per_layer_input": 0,
+            "enable_moe_block": True,
+            "top_k_experts": 3,
+        },
+    ),
+    "lfm2": ("lfm2", LFM2 | {"conv_bias": True, "block_multiple_of": 24}),
+    "lfm2_moe": ("lfm2_moe", LFM2 | ROUTED | {"num_dense_layers": 1, "routed_scaling_factor": 1.5}),
+    "gpt_oss": (
+        "gpt_oss",
+        {
+            "hidden_size": 96,
+            "intermediate_size": 160,
+            "head_dim": 16,
+            "sliding_window": 24,
+            "num_local_experts": 6,
+            "num_experts_per_tok": 2,
+            **rope("yarn", factor=16.0, truncate=False, **ORIGINAL),
+        },
+    ),
+}
 LONGROPE = (
     "phi3",
     {"hidden_size": 96, **ORIGINAL, **rope("longrope", partial_rotary_factor=0.75, **LONG)},
 )
+
+
+def stored_tensors(model):
+    saved = model.state_dict()
+    return [
+        *model.named_parameters(),
+        *(each for each in model.named_buffers() if each[0] in saved),
+    ]
 
 
 def random_model(model_type, settings):
@@ -102,8 +171,12 @@ def random_model(model_type, settings):
     )
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     with torch.no_grad():
-        for name, tensor in model.named_parameters():
-            if tensor.ndim >= 2:
+        for name, tensor in stored_tensors(model):
+            if "gate_up_proj_bias" in name:  # so that gpt-oss's limits bind
+                tensor.normal_(0, 4)
+            elif "A_log" in name:  # from heads that forget at once to some that hardly do
+                tensor.copy_(torch.linspace(-6, 1, len(tensor)))
+            elif tensor.ndim >= 2:
                 tensor.normal_(0, 1.5 / tensor.shape[-1] ** 0.5)
             else:
                 tensor.add_(torch.randn_like(tensor) * (0.2 if "norm" in name else 0.3))

@@ -57,7 +57,7 @@ def test_stored_profiles_and_records_open():
     for version in (1, 2):
         stored = json.loads((path := SAMPLES / f"profile-{version}.json").read_text())
         kept = json.loads(Profile.load(path).as_json())
-        assert kept["costs"] == {"experts": 0, "routed": 0} | stored.pop("costs")
+        assert kept["costs"] == {"experts": 0, "routed": 0, "state": 0} | stored.pop("costs")
         assert kept == kept | stored | {"version": 2}
     assert [request[1:3] for request in read_trace(SAMPLES / "record-1.jsonl").requests] == [
         (9, 3)

@@ -10,7 +10,14 @@ void normalise(const float* row, int width, Norm norm, float* out) {
 
 CHAIRLIFT_INLINE Floats activated(Activation kind, Floats x) {
   if (kind == Activation::kSilu) return x * sigmoid(x);
+  if (kind == Activation::kSigmoid) return sigmoid(x);
   return x * sigmoid(1.5957691f * (x + 0.044715f * x * x * x));  // GELU's tanh form
+}
+
+CHAIRLIFT_INLINE Floats gated(Activation kind, Floats gate, Floats value) {
+  if (kind != Activation::kClamped) return activated(kind, gate) * value;
+  gate = smaller(splat(7.f), gate);
+  return gate * sigmoid(1.702f * gate) * (larger(splat(-7.f), smaller(splat(7.f), value)) + 1.f);
 }
 
 void activate(Activation kind, float* row, int width) {

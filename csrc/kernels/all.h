@@ -21,10 +21,12 @@
 #include "logits.h"
 #include "kv.h"
 #include "attention.h"
+#include "recurrent.h"
 #include "rates.h"
 // clang-format on
 
 extern const Kernels kKernels;
 const Kernels kKernels = {
-    pack,  unpack, normalise, activate,     prepare,   multiply_strip, store_kv,     attend,
-    merge, dot,    maximum,   exponentiate, mass_from, count_from,     read_through, multiply_only};
+    pack,     unpack,  widen,        normalise, activate,   prepare,      multiply_strip,
+    store_kv, attend,  merge,        convolve,  delta_rule, decay,        soft_cap,
+    dot,      maximum, exponentiate, mass_from, count_from, read_through, multiply_only};

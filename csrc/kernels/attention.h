@@ -28,7 +28,9 @@ struct Partial {
     peak() = higher;
   }
 
-  void finish(float* __restrict out) const {
+  void finish(float sink, float* __restrict out) const {
+    if (sink > -kInfinity)
+      total() += power_of_two(splat(smaller(sink * kLog2E - peak(), 120.f)))[0];
     const float inverse = 1.f / total();
     for (int i = 0; i < head_dim; ++i) out[i] = weighted[i] * inverse;
   }
@@ -208,7 +210,7 @@ struct Attender {
         this->template take_span<height.value>(span, first);
       });
     for (int r = 0; !task.partial && r < task.count; ++r)
-      Partial{merged[r], head_dim}.finish(task.queries[r].out);
+      Partial{merged[r], head_dim}.finish(task.queries[r].sink, task.queries[r].out);
   }
 };
 
@@ -216,9 +218,9 @@ void attend(const AttentionTask& task) {
   with_cache(task.cache.format, [&](auto kind) { Attender<decltype(kind)>(task).run(); });
 }
 
-void merge(float* partials, int count, int head_dim, float* out) {
+void merge(float* partials, int count, int head_dim, float sink, float* out) {
   const Partial merged{partials, head_dim};
   for (int i = 1; i < count; ++i)
     merged.absorb({partials + size_t(i) * partial_floats(head_dim), head_dim});
-  merged.finish(out);
+  merged.finish(sink, out);
 }

@@ -69,22 +69,22 @@ struct BlockView {
   float* value_scales() const { return reinterpret_cast<float*>(values() + half_bytes()) - kBlock; }
 };
 
-// Returns its padded length.
+// Normalises it on the way, and returns its padded length.
 template <class Cache>
-CHAIRLIFT_INLINE int copy_head(const float* head, int head_dim, float* out) {
+CHAIRLIFT_INLINE int copy_head(const float* head, int head_dim, Norm norm, float* out) {
   const int padded = padded_head(head_dim, Cache::kFormat);
+  if (head_dim <= 0 || padded < head_dim) __builtin_unreachable();
   int i = 0;
   for (; i + kLanes <= head_dim; i += kLanes) store(out + i, load<Floats>(head + i));
   for (; i < padded; ++i) out[i] = i < head_dim ? head[i] : 0.f;
+  if (norm.gain) normalise(out, head_dim, norm, out);
   return padded;
 }
 
 // Normalises and turns a query or a key, and returns its padded length.
 template <class Cache>
 inline int turn_head(const float* head, int head_dim, Rotary rotary, float* __restrict x) {
-  if (head_dim <= 0) __builtin_unreachable();
-  const int dims = copy_head<Cache>(head, head_dim, x), pairs = rotary.pairs;
-  if (rotary.norm.gain) normalise(x, head_dim, rotary.norm, x);
+  const int dims = copy_head<Cache>(head, head_dim, rotary.norm, x), pairs = rotary.pairs;
   for (int i = 0; i < pairs; ++i) {
     const float a = x[i], b = x[pairs + i], cos = rotary.angles[i], sin = rotary.angles[pairs + i];
     x[i] = a * cos - b * sin;
@@ -121,13 +121,13 @@ void store_key(const HeadCache& cache, Rotary rotary, int position, const float*
 }
 
 template <class Cache>
-void store_value(const HeadCache& cache, int position, const float* value) {
+void store_value(const HeadCache& cache, Norm norm, int position, const float* value) {
   constexpr int kDepth = Cache::kDepth, kPasses = Cache::Dot::kPasses, kWords = kBlock / kDepth;
   const BlockView<Cache> block(cache, position);
   const int token = position % kBlock;
   float x[kMaxHeadDim];
   typename Cache::Element encoded[kMaxHeadDim];
-  const int dims = copy_head<Cache>(value, cache.head_dim, x);
+  const int dims = copy_head<Cache>(value, cache.head_dim, norm, x);
   // Queries that do not see this position give it a weight of zero, which has to leave nothing.
   for (int i = 0; i < dims; i += kLanes)
     store(x + i, magnitude(load<Floats>(x + i)) < kInfinity ? load<Floats>(x + i) : Floats{});
@@ -152,10 +152,10 @@ CHAIRLIFT_INLINE void with_cache(KvFormat format, Work work) {
   format == KvFormat::kInt8 ? work(ByteCache{}) : work(ExactCache{});
 }
 
-void store_kv(const HeadCache& cache, Rotary rotary, int position, const float* key,
+void store_kv(const HeadCache& cache, Rotary rotary, Norm of_value, int position, const float* key,
               const float* value) {
   with_cache(cache.format, [&](auto kind) {
     store_key<decltype(kind)>(cache, rotary, position, key);
-    store_value<decltype(kind)>(cache, position, value);
+    store_value<decltype(kind)>(cache, of_value, position, value);
   });
 }

@@ -5,6 +5,14 @@ float dot(const float* a, const float* b, int count) {
   return sum_of(count, [&](int i) { return load<Floats>(a + i) * load<Floats>(b + i); });
 }
 
+// cap * tanh(value / cap). Adding value - value keeps what is not finite that way.
+void soft_cap(float* values, int count, float cap) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats x = load<Floats>(values + i);
+    store(values + i, (sigmoid(x * (2 / cap)) - 0.5f) * (2 * cap) + (x - x));
+  }
+}
+
 float maximum(const float* values, int count) {
   return max_of(count, [&](int i) { return load<Floats>(values + i); });
 }

@@ -117,12 +117,12 @@ CHAIRLIFT_INLINE void fetch_output(const StripTask& task, size_t offset) {
 CHAIRLIFT_INLINE void finish_row(const StripTask& task, float* sums, size_t offset) {
   for (int i = 0; task.bias && i < (task.narrow ? kPanel : kStrip); i += kLanes)
     add_to(sums + i, load<Floats>(task.bias + i));
-  const bool gated = task.gate != Activation::kNone;
+  const bool has_gate = task.gate != Activation::kNone;
   const float *base = task.base, scale = task.scale;
   float* out = task.out + offset;
   for (int i = 0, count = outputs_of(task); i < count; i += kLanes) {
     Floats x = load<Floats>(sums + i);
-    if (gated) x = activated(task.gate, x) * load<Floats>(sums + kStrip / 2 + i);
+    if (has_gate) x = gated(task.gate, x, load<Floats>(sums + kStrip / 2 + i));
     store(out + i, base ? load<Floats>(base + offset + i) + x * scale : x * scale);
   }
 }

@@ -14,6 +14,16 @@ CHAIRLIFT_INLINE float widen_float16(uint16_t half) {
   return half & 0x8000 ? -size : size;
 }
 
+void widen(Source source, const char* values, int count, float scale, float* out) {
+  const auto half = [&](int i) { return load<uint16_t>(values + 2 * i); };
+  if (source == Source::kFloat32)
+    for (int i = 0; i < count; ++i) out[i] = load<float>(values + 4 * i) * scale;
+  else if (source == Source::kBf16)
+    for (int i = 0; i < count; ++i) out[i] = widen_bf16(half(i)) * scale;
+  else
+    for (int i = 0; i < count; ++i) out[i] = widen_float16(half(i)) * scale;
+}
+
 template <class Stored, class Widen>
 CHAIRLIFT_INLINE void transpose(const char* rows, int count, int inputs, int first, Slab& slab,
                                 Widen widen) {

@@ -1,5 +1,7 @@
 // Every key and value is stored before any is read, so a sequence may use blocks that another one
 // fills in the same step.
+#include <limits>
+
 #include "../require.h"
 #include "attention_tasks.h"
 #include "operands.h"
@@ -7,66 +9,50 @@
 namespace chairlift {
 namespace {
 
-struct HeadReader {
-  HeadReader(Workspace& space, const Heads& heads, int dim)
-      : buffer(space.buffer(heads.buffer)),
-        column(heads.column),
-        count(heads.count),
-        dim(dim),
-        norm{padded(heads.norm.gain, dim), heads.norm.epsilon} {
-    require(count > 0 && count <= 1024 && column >= 0 && column <= buffer.width - count * dim,
-            "the buffers do not fit the heads");
-  }
-
-  const float* head(int row, int index) const { return buffer.row(row) + column + index * dim; }
-
-  const Buffer& buffer;
-  const int column, count, dim;
-  const RmsNorm norm;
-};
-
 struct Attention {
   Workspace& space;
-  HeadReader queries, keys, values;
+  Reader queries;
+  std::optional<Reader> keys, values;
+  KvLayer layer;
+  State state;
   const Rope* rope;
   float scale;
-  int window;
-  KvFormat format;
-  size_t offset;  // of this layer in a block
+  Floats sinks;
   const Buffer& out;
 
   void operator()() const {
-    store_kv();
+    if (keys) store_kv();
     attend();
   }
 
   HeadCache cache(int row, int head) const {
-    return {space.cache.data() + offset + head * head_block_bytes(keys.dim, format),
-            space.block_bytes, space.rows[row].slot->blocks.data(), format, keys.dim};
+    return {state.base + head * head_block_bytes(layer.head_dim, layer.format),
+            state.pool.block_bytes, space.rows[row].slot->tables[state.group].data(), layer.format,
+            layer.head_dim};
   }
 
-  Rotary rotary(int row, const RmsNorm& rms) const {
-    const Norm norm{or_null(rms.gain), rms.epsilon};
-    if (!rope) return {norm, nullptr, 0};
+  Rotary rotary(int row, const Reader& heads) const {
+    if (!rope) return {heads.head_norm(), nullptr, 0};
     const int pairs = rope->frequencies.size();
-    return {norm, rope->angles.data() + size_t(row) * 2 * pairs, pairs};
+    return {heads.head_norm(), rope->angles.data() + size_t(row) * 2 * pairs, pairs};
   }
 
   // Head by head, so that two threads seldom write to one cache line.
   void store_kv() const {
     const int rows = space.rows.size(), bands = ceil_div(rows, kBlock);
-    space.pool.run(keys.count * bands, [&](int task, int) {
+    space.pool.run(layer.heads * bands, [&](int task, int) {
       const int head = task / bands, top = task % bands * kBlock;
-      const int end = std::min(rows, top + kBlock);
+      const int end = std::min(rows, top + kBlock), column = head * layer.head_dim;
       for (int r = top; r < end; ++r) {
-        for (int i = 0; i < keys.dim; i += kPanel) {
-          __builtin_prefetch(keys.head(r, head) + i);
-          __builtin_prefetch(values.head(r, head) + i);
+        for (int i = 0; i < layer.head_dim; i += kPanel) {
+          __builtin_prefetch(keys->raw(r) + column + i);
+          __builtin_prefetch(values->raw(r) + column + i);
         }
       }
       for (int r = top; r < end; ++r)
-        space.kernels.store_kv(cache(r, head), rotary(r, keys.norm), space.rows[r].position,
-                               keys.head(r, head), values.head(r, head));
+        space.kernels.store_kv(cache(r, head), rotary(r, *keys), values->head_norm(),
+                               space.rows[r].position, keys->raw(r) + column,
+                               values->raw(r) + column);
     });
   }
 
@@ -75,30 +61,29 @@ struct Attention {
     const Row& row = space.rows[task.rows[0]];
     if (row.length > AttentionTasks::kQueries) return;
     const HeadCache kv = cache(task.rows[0], head);
-    const int first = std::max(task.first_span * kSpan, row.position + 1 - window);
+    const int first = std::max(task.first_span * kSpan, row.position + 1 - state.pool.window);
     const int last = std::min((task.first_span + 1) * kSpan - 1, row.position);
     for (int block = first / kBlock; block <= last / kBlock; ++block)
       *blocks++ = kv.base + kv.blocks[block] * kv.block_stride;
   }
 
   void attend() const {
-    const int group = queries.count / keys.count, dim = queries.dim;
-    const size_t floats = partial_floats(dim), row_bytes = queries.count * floats * sizeof(float);
-    const AttentionTasks plan(space.rows, window, group, space.pool.size(), row_bytes);
+    const int dim = layer.head_dim, all = queries.width / dim, group = all / layer.heads;
+    const size_t floats = partial_floats(dim), row_bytes = all * floats * sizeof(float);
+    const AttentionTasks plan(space.rows, state, group, space.pool.size(), row_bytes);
     space.temporary.reserve(plan.partials * row_bytes);
     const auto partial = [&](int r, int head, int span) {
       const auto& [first, spans, place] = plan.splits[r];
-      const size_t index = size_t(place) * queries.count + head * spans + (span - first);
+      const size_t index = size_t(place) * all + head * spans + (span - first);
       return reinterpret_cast<float*>(space.temporary.data()) + index * floats;
     };
 
     // Where threads would be idle, the heads of a group go to tasks of their own.
     const int count = plan.tasks.size();
     int heads = group;
-    while (heads > 1 && (group % heads || count * queries.count / heads < space.pool.size()))
-      --heads;
+    while (heads > 1 && (group % heads || count * all / heads < space.pool.size())) --heads;
     // A thread takes neighbouring tasks, so those keep to one head, which then stays in its cache.
-    const int parts = queries.count / heads;
+    const int parts = all / heads;
     const auto task_at = [&](int index) {
       return std::pair{&plan.tasks[index % count], index / count * heads};
     };
@@ -108,19 +93,19 @@ struct Attention {
       Query* query = list;
       for (int i = 0; i < task->count; ++i) {
         const int r = task->rows[i];
-        const float* angles = rotary(r, queries.norm).angles;
+        const float* angles = rotary(r, queries).angles;
         for (int head = first_head; head < first_head + heads; ++head)
-          *query++ = {queries.head(r, head), angles, space.rows[r].position,
+          *query++ = {queries.raw(r) + head * dim, angles, space.rows[r].position, sinks[head],
                       task->partial ? partial(r, head, task->first_span) : out.row(r) + head * dim};
       }
       AttentionTask work{cache(task->rows[0], first_head / group),
-                         rotary(0, queries.norm),
+                         rotary(0, queries),
                          list,
                          int(query - list),
                          task->first_span,
                          task->end_span,
                          task->partial,
-                         window,
+                         state.pool.window,
                          scale,
                          {}};
       if (index + 1 < count * parts) {
@@ -132,33 +117,46 @@ struct Attention {
 
     space.pool.run(plan.partials ? plan.splits.size() : 0, [&](int r, int) {
       const auto& [first, spans, place] = plan.splits[r];
-      for (int head = 0; spans && head < queries.count; ++head)
-        space.kernels.merge(partial(r, head, first), spans, dim, out.row(r) + head * dim);
+      for (int head = 0; spans && head < all; ++head)
+        space.kernels.merge(partial(r, head, first), spans, dim, sinks[head],
+                            out.row(r) + head * dim);
     });
   }
 };
 
 }  // namespace
 
-Op attention(Workspace& space, Heads queries, Heads keys, Heads values, int head_dim, int rope,
-             float scale, int window, KvFormat format, int out) {
-  require(!space.rows_dropped, "attention needs every row");
-  require(head_dim > 0 && head_dim <= kMaxHeadDim, "a head has at most 256 dimensions");
-  const HeadReader q(space, queries, head_dim), k(space, keys, head_dim),
-      v(space, values, head_dim);
-  require(v.count == k.count && q.count % k.count == 0 && q.count / k.count <= kMaxQueries,
+Op attention(Workspace& space, Input queries, std::optional<std::pair<Input, Input>> fresh,
+             KvLayer layer, float scale, Floats sinks, int out) {
+  const int dim = layer.head_dim;
+  require(dim > 0 && dim <= kMaxHeadDim, "a head has at most 512 dimensions");
+  const auto reader = [&](const Input& input, int heads) {
+    const Reader made(space, input);
+    require(made.width == heads * dim && (!made.norm_size || made.norm_size == dim),
+            "the buffers do not fit the heads");
+    return made;
+  };
+  const int heads = Reader(space, queries).width / dim;
+  require(layer.heads > 0 && heads % layer.heads == 0 && heads / layer.heads <= kMaxQueries,
           "each KV head serves the same number of query heads, 64 at most");
-  require(v.norm.gain.empty(), "values have no norm");
-  const Rope* angles = rope == -1 ? nullptr : &space.rope(rope);
-  require(!angles || 2 * angles->frequencies.size() <= size_t(head_dim),
+  const Reader q = reader(queries, heads);
+  std::optional<Reader> k, v;
+  if (fresh) {
+    require(!space.rows_dropped, "keys and values need every row");
+    k.emplace(reader(fresh->first, layer.heads));
+    v.emplace(reader(fresh->second, layer.heads));
+  }
+  const Rope* rope = layer.rope == -1 ? nullptr : &space.rope(layer.rope);
+  require(!rope || 2 * rope->frequencies.size() <= size_t(dim),
           "more frequencies than a head has pairs");
-  require(window >= 0 && window <= kMaxPosition, "a window has at most 16,777,216 positions");
   const Buffer& buffer = space.buffer(out);
-  require(buffer.width == q.count * head_dim && out != queries.buffer,
+  require(buffer.width == q.width && out != queries.buffer,
           "attention needs an output of its own, as wide as its queries");
-  const size_t offset = space.claim_cache(k.count * head_block_bytes(head_dim, format));
-  return Attention{space,  q,      k,     v, angles, scale, window ? window : kMaxPosition,
-                   format, offset, buffer};
+  sinks =
+      sinks.empty() ? Floats(heads, -std::numeric_limits<float>::infinity()) : padded(sinks, heads);
+  const State state =
+      space.state(layer.place, layer.heads * head_block_bytes(dim, layer.format), false);
+  return Attention{space, q, k, v, layer, state, rope, scale, sinks, buffer};
 }
 
 }  // namespace chairlift

@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "../batch.h"
+#include "../workspace.h"
 
 namespace chairlift {
 
@@ -29,8 +29,13 @@ class AttentionTasks {
   };
 
   // `group` query heads share a KV head, and a row's partial results take `bytes` for each span.
-  AttentionTasks(const std::vector<Row>& rows, int window, int group, int threads, size_t bytes)
-      : splits(rows.size()), rows_(rows), window_(window), most_(std::max(kQueries / group, 1)) {
+  AttentionTasks(const std::vector<Row>& rows, const State& state, int group, int threads,
+                 size_t bytes)
+      : splits(rows.size()),
+        rows_(rows),
+        table_(state.group),
+        window_(state.pool.window),
+        most_(std::max(kQueries / group, 1)) {
     for (size_t top = 0; top < rows.size(); top += rows[top].length) {
       const int length = rows[top].length, spans = end_span(top + length - 1) - first_span(top);
       const bool room = (partials + size_t(length) * spans) * bytes <= kMostPartialBytes;
@@ -74,9 +79,12 @@ class AttentionTasks {
   }
 
   // Sequences that hold the same block have the same tokens up to its end, and so the same KV.
+  // Only one of them is read, which has to hold the whole span.
   Task& task_for(const Row& top, int span) {
-    if (const int end = (span + 1) * kSpan; end <= top.position) {
-      const auto [entry, fresh] = sharing_.try_emplace(top.slot->blocks[end / kBlock - 1], 0);
+    if (const int end = (span + 1) * kSpan;
+        end <= top.position && span * kSpan > top.position - window_) {
+      const auto [entry, fresh] =
+          sharing_.try_emplace(top.slot->tables[table_][end / kBlock - 1], 0);
       Task* shared = fresh ? nullptr : &tasks[entry->second];
       if (shared && shared->first_span == span && shared->count + top.length <= most_)
         return *shared;
@@ -86,7 +94,7 @@ class AttentionTasks {
   }
 
   const std::vector<Row>& rows_;
-  const int window_, most_;                      // rows in a task
+  const int table_, window_, most_;              // rows in a task
   std::unordered_map<int32_t, size_t> sharing_;  // a span's latest task, by its last block
 };
 

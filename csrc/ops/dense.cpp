@@ -19,11 +19,23 @@ Op embed(Workspace& space, Weights table, float scale, int out) {
   };
 }
 
+Op lookup(Workspace& space, StoredTable table, float scale, int out) {
+  const Buffer& buffer = space.buffer(out);
+  require(table.rows >= size_t(space.vocabulary), "a table has a row for each token");
+  return [=, &space, &buffer] {
+    space.each_row(space.rows.size(), [&](int r, int) {
+      const int token = space.rows[r].slot->tokens[space.rows[r].position];
+      space.kernels.widen(table.source, table.data + token * table.row_bytes, buffer.width, scale,
+                          buffer.row(r));
+    });
+  };
+}
+
 Op linear(Workspace& space, Input input, Weights matrix, Floats bias, Activation gate,
           Output output) {
   const Reader in(space, input);
   const Writer out(space, output);
-  check_matrix(space, matrix, in.buffer.width);
+  check_matrix(space, matrix, in.width);
   const int width = out.buffer.width;
   require(matrix->outputs == (gate == Activation::kNone ? width : round_up(2 * width, kStrip)),
           "the matrix does not fit its output");
@@ -38,19 +50,27 @@ Op linear(Workspace& space, Input input, Weights matrix, Floats bias, Activation
   };
 }
 
-Op elementwise(Workspace& space, Input input, Activation activation, int factor, Output output) {
+Op elementwise(Workspace& space, Input input, Activation activation, std::optional<Input> factor,
+               Output output) {
   const Reader in(space, input);
   const Writer out(space, output);
-  const Buffer* times = factor == -1 ? nullptr : &space.buffer(factor);
-  const int width = in.buffer.width;
-  require(out.buffer.width == width && (!times || times->width == width),
+  const auto times = factor ? std::make_shared<Reader>(space, *factor) : nullptr;
+  const int width = in.width;
+  require(out.buffer.width == width && (!times || times->width == width || times->width == 1),
           "an elementwise op needs buffers of equal width");
+  require(activation != Activation::kClamped, "that activation needs a gated product");
   return [=, &space] {
     space.each_row(space.rows.size(), [&](int r, int thread) {
       float* x = space.scratch(thread);
       if (const float* row = in.row(r, thread); row != x) std::copy_n(row, width, x);
       if (activation != Activation::kNone) space.kernels.activate(activation, x, width);
-      for (int i = 0; times && i < width; ++i) x[i] *= times->row(r)[i];
+      if (times) {
+        const float* y = times->row(r, thread, 1);
+        if (times->width == width)
+          std::transform(x, x + width, y, x, std::multiplies<>());
+        else
+          std::transform(x, x + width, x, [one = *y](float value) { return value * one; });
+      }
       out.write(r, x);
     });
   };

@@ -16,25 +16,32 @@ constexpr int kMaxExperts = 1024;
 constexpr int kMaxPairs = 8192;  // of a row and an expert at one time, which bounds the memory
 
 // Ties go to the lower index. Scores that are NaN still give k distinct experts.
-void choose(const Kernels& kernels, float* scores, int count, int k, bool renormalise, float* out) {
+void choose(const Kernels& kernels, const Router& router, float* scores, int count, int k,
+            float* out) {
+  const int whole = round_up(count, kPanel);
+  for (int e = 0; !router.bias.empty() && e < count; ++e) scores[e] += router.bias[e];
+  std::fill(scores + count, scores + whole, -std::numeric_limits<float>::infinity());
+  if (router.sigmoid) kernels.activate(Activation::kSigmoid, scores, count);
+  const auto merit = [&](int e) {
+    return scores[e] + (router.preference.empty() ? 0 : router.preference[e]);
+  };
   int chosen[kMaxExperts], found = 0;
   for (int expert = 0; expert < count; ++expert) {
     int place = found;
-    for (; place > 0 && scores[expert] > scores[chosen[place - 1]]; --place)
+    for (; place > 0 && merit(expert) > merit(chosen[place - 1]); --place)
       chosen[place] = chosen[place - 1];
     chosen[place] = expert;
     found = std::min(found + 1, k);
   }
-  const int whole = round_up(count, kPanel);
-  std::fill(scores + count, scores + whole, -std::numeric_limits<float>::infinity());
-  float total = kernels.exponentiate(scores, whole, scores[chosen[0]], 1.f, scores);
+  float total =
+      router.sigmoid ? 1 : kernels.exponentiate(scores, whole, scores[chosen[0]], 1.f, scores);
   std::sort(chosen, chosen + k);
-  if (renormalise)
-    total = std::accumulate(chosen, chosen + k, 0.f,
+  if (router.renormalise)
+    total = std::accumulate(chosen, chosen + k, router.sigmoid ? 1e-6f : 0.f,
                             [&](float sum, int expert) { return sum + scores[expert]; });
   for (int i = 0; i < k; ++i) {
     out[i] = chosen[i];
-    out[k + i] = scores[chosen[i]] / total;
+    out[k + i] = scores[chosen[i]] / total * (router.scales.empty() ? 1 : router.scales[chosen[i]]);
   }
 }
 
@@ -46,6 +53,7 @@ struct Experts {
   Weights gate_up;
   Activation gate;
   Weights down;
+  Floats gate_up_bias, down_bias;
   Writer out;
 
   int top_k() const { return routes.width / 2; }
@@ -85,10 +93,12 @@ struct Experts {
     const size_t stride = Buffer(std::max(inner, width)).stride;
     space.temporary.reserve(pairs * stride * sizeof(float));
     float* results = reinterpret_cast<float*>(space.temporary.data());
-    const auto multiply_groups = [&](const Matrix& matrix, Activation activation) {
+    const auto multiply_groups = [&](const Matrix& matrix, const Floats& bias,
+                                     Activation activation) {
       const int outputs = matrix.outputs / count;
       for (int e = 0; e < count; ++e) groups[e].first_output = e * outputs;
-      multiply(space, {matrix, outputs, nullptr, activation, 1, nullptr, results, stride}, groups);
+      multiply(space, {matrix, outputs, or_null(bias), activation, 1, nullptr, results, stride},
+               groups);
     };
 
     size_t bytes = reserve_prepared(space, *gate_up, pairs);
@@ -98,7 +108,7 @@ struct Experts {
       space.kernels.prepare(gate_up->format, in.row(first + r, thread), gate_up->inputs, row);
       for (int i = 1; i < k; ++i) std::memcpy(prepared(places[r * k + i]), row, bytes);
     });
-    multiply_groups(*gate_up, gate);
+    multiply_groups(*gate_up, gate_up_bias, gate);
 
     bytes = reserve_prepared(space, *down, pairs);
     space.each_row(pairs, [&](int place, int) {
@@ -106,7 +116,7 @@ struct Experts {
       std::fill(row + inner, row + round_up(inner, kStrip), 0.f);
       space.kernels.prepare(down->format, row, inner, prepared(place));
     });
-    multiply_groups(*down, Activation::kNone);
+    multiply_groups(*down, down_bias, Activation::kNone);
 
     space.each_row(pairs / k, [&](int r, int thread) {
       float* sum = space.scratch(thread);
@@ -123,16 +133,20 @@ struct Experts {
 
 }  // namespace
 
-Op route(Workspace& space, Input input, Floats router, bool renormalise, int out) {
+Op route(Workspace& space, Input input, Router router, int out) {
   const Reader in(space, input);
   const Buffer& routes = space.buffer(out);
-  const size_t width = in.buffer.width, whole = round_up(width, kStrip);
-  require(router.size() % width == 0 && router.size() / width <= kMaxExperts,
+  const Floats given = std::move(router.weights);
+  const size_t width = in.width, whole = round_up(width, kStrip);
+  require(given.size() % width == 0 && given.size() / width <= kMaxExperts,
           "a router has a row for each expert, 1,024 at most");
-  const int count = router.size() / width, k = routes.width / 2;
+  const int count = given.size() / width, k = routes.width / 2;
   require(routes.width == 2 * k && k <= count, "a route holds k of the experts, and k weights");
+  require(router.sigmoid || router.preference.empty(), "only a sigmoid router has preferences");
+  for (Floats* each : {&router.bias, &router.preference, &router.scales})
+    *each = padded(*each, count);
   const auto weights = std::make_shared<Floats>(count * whole);
-  for (int e = 0; e < count; ++e) std::copy_n(&router[e * width], width, &(*weights)[e * whole]);
+  for (int e = 0; e < count; ++e) std::copy_n(&given[e * width], width, &(*weights)[e * whole]);
   return [=, &space, &routes] {
     const int rows = space.rows.size(), each = std::clamp(rows * count / space.pool.size(), 1, 16);
     const int bands = ceil_div(count, each);
@@ -146,23 +160,34 @@ Op route(Workspace& space, Input input, Floats router, bool renormalise, int out
         scores[r * stride + e] = space.kernels.dot(row, &(*weights)[e * whole], whole);
     });
     space.each_row(rows, [&](int r, int) {
-      choose(space.kernels, scores + r * stride, count, k, renormalise, routes.row(r));
+      choose(space.kernels, router, scores + r * stride, count, k, routes.row(r));
     });
   };
 }
 
-Op experts(Workspace& space, Input input, int routes, int count, Weights gate_up, Activation gate,
-           Weights down, Output output) {
-  const Experts op{space, {space, input}, space.buffer(routes), count, gate_up,
-                   gate,  down,           {space, output}};
-  check_matrix(space, gate_up, op.in.buffer.width);
+Op experts(Workspace& space, Input input, int routes, int count, Stacked first, Activation gate,
+           Stacked second, Output output) {
+  const Reader in(space, input);
+  const Writer out(space, output);
+  const Weights &gate_up = first.matrix, &down = second.matrix;
+  check_matrix(space, gate_up, in.width);
   check_matrix(space, down, down ? down->inputs : 0);
-  require(count > 0 && count <= kMaxExperts && op.top_k() > 0 && gate != Activation::kNone,
+  require(count > 0 && count <= kMaxExperts && space.buffer(routes).width > 1 &&
+              gate != Activation::kNone,
           "a mixture has routes, an activation, and 1,024 experts at most");
   require(gate_up->outputs == count * round_up(2 * down->inputs, kStrip) &&
-              down->outputs == int64_t{count} * round_up(op.out.buffer.width, kStrip),
+              down->outputs == int64_t{count} * round_up(out.buffer.width, kStrip),
           "the matrices do not fit the experts");
-  return op;
+  return Experts{space,
+                 in,
+                 space.buffer(routes),
+                 count,
+                 gate_up,
+                 gate,
+                 down,
+                 padded(first.bias, gate_up->outputs),
+                 padded(second.bias, down->outputs),
+                 out};
 }
 
 }  // namespace chairlift

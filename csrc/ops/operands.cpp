@@ -13,19 +13,35 @@ Floats padded(Floats values, int width) {
 Reader::Reader(Workspace& space, const Input& input)
     : space(space),
       buffer(space.buffer(input.buffer)),
-      norm{padded(input.norm.gain, buffer.width), input.norm.epsilon} {}
+      column(input.column),
+      width(input.width ? input.width : buffer.width),
+      norm_size(input.norm.gain.size()),
+      norm{padded(input.norm.gain, norm_size), input.norm.epsilon} {
+  require(column >= 0 && width > 0 && width <= buffer.width - column, "no such columns");
+  require(!norm_size || norm_size == width || (width % norm_size == 0 && norm_size <= kMaxHeadDim),
+          "a gain has the wrong length");
+}
 
 // A buffer's padding may hold another request's NaN, left by an op that used the buffer earlier.
-const float* Reader::row(int index, int thread) const {
-  const int width = buffer.width, whole = round_up(width, kStrip);
-  const float* row = buffer.row(index);
-  float* own = space.scratch(thread);
+const float* Reader::row(int index, int thread, int scratch) const {
+  const int whole = round_up(width, kStrip);
+  const float* row = raw(index);
+  float* own = space.scratch(thread, scratch);
   if (width < whole) {
     std::fill(std::copy_n(row, width, own), own + whole, 0.f);
     row = own;
   }
-  if (norm.gain.empty()) return row;
-  space.kernels.normalise(row, width, {norm.gain.data(), norm.epsilon}, own);
+  if (!norm_size) return row;
+  for (int first = 0; first < width; first += norm_size) {
+    if (norm_size == width || norm_size % kPanel == 0) {
+      space.kernels.normalise(row + first, norm_size, head_norm(), own + first);
+      continue;
+    }
+    float head[kMaxHeadDim] = {};
+    std::copy_n(row + first, norm_size, head);
+    space.kernels.normalise(head, norm_size, head_norm(), head);
+    std::copy_n(head, norm_size, own + first);
+  }
   return own;
 }
 
@@ -103,9 +119,9 @@ void multiply(Workspace& space, const Product& product, const std::vector<Group>
         {matrix.format, weights(task), goes_on ? weights(task + 1) : firsts[following + thread],
          panel_bytes(matrix.format, matrix.inputs), narrow, matrix.inputs,
          space.prepared.data() + band.first_row * stride, stride, band.rows,
-         product.bias ? product.bias + column : nullptr, product.gate, product.scale,
-         product.base ? product.base + offset : nullptr, product.out + offset, product.out_stride,
-         space.strips.data() + thread * room});
+         product.bias ? product.bias + band.first_output + column : nullptr, product.gate,
+         product.scale, product.base ? product.base + offset : nullptr, product.out + offset,
+         product.out_stride, space.strips.data() + thread * room});
   });
 }
 

@@ -15,11 +15,16 @@ inline const float* or_null(const Floats& values) {
 struct Reader {
   Reader(Workspace& space, const Input& input);
 
-  // Normalised, and zero up to a whole strip. It may lie in the thread's scratch row.
-  const float* row(int index, int thread) const;
+  float* raw(int index) const { return buffer.row(index) + column; }
+  Norm head_norm() const { return {or_null(norm.gain), norm.epsilon}; }
+
+  // Normalised, and zero up to a whole strip. It may lie in one of the thread's scratch rows.
+  const float* row(int index, int thread, int scratch = 0) const;
 
   Workspace& space;
   const Buffer& buffer;
+  const int column, width;
+  const int norm_size;  // or 0
   const RmsNorm norm;
 };
 

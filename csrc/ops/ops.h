@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "../matrix.h"
 #include "../workspace.h"
@@ -17,10 +18,13 @@ struct RmsNorm {
   float epsilon = 0;
 };
 
-// A buffer, normalised on its way into an op.
+// Some columns of a buffer, normalised on their way into an op. A gain that is shorter than they
+// are normalises each head by itself.
 struct Input {
   int buffer;
   RmsNorm norm = {};
+  int column = 0;
+  int width = 0;  // for all
 };
 
 // The buffer gets the op's result times `scale`, plus the buffer `base` unless that is -1. The two
@@ -31,35 +35,67 @@ struct Output {
   float scale = 1;
 };
 
-// Heads that lie side by side in a buffer. Each is normalised by itself.
-struct Heads {
-  int buffer, column, count;
-  RmsNorm norm = {};
+// Rows of a table as they lie in a checkpoint.
+struct StoredTable {
+  Source source;
+  const char* data;
+  size_t rows, row_bytes;
+};
+
+struct Router {
+  Floats weights;
+  bool renormalise;
+  bool sigmoid = false;  // or else a softmax
+  Floats bias = {}, preference = {},
+         scales = {};  // added to scores, added for choosing, of weights
+};
+
+// Each of its experts is padded to whole strips, and so are their biases, if any.
+struct Stacked {
+  Weights matrix;
+  Floats bias = {};
+};
+
+// One layer's keys and values in the cache. A `rope` of -1 is none.
+struct KvLayer {
+  Place place;
+  KvFormat format;
+  int heads, head_dim, rope;
 };
 
 Op embed(Workspace&, Weights table, float scale, int out);
 
+// As many columns as `out` has, from the start of each row.
+Op lookup(Workspace&, StoredTable, float scale, int out);
+
 // With a `gate`, the matrix alternates 32 gates with their 32 values.
 Op linear(Workspace&, Input, Weights, Floats bias, Activation gate, Output);
 
-// Whatever no matrix product absorbed: the activated input, times the buffer `factor` unless -1.
-Op elementwise(Workspace&, Input, Activation, int factor, Output);
+// Whatever no matrix product absorbed: the activated input, times a factor as wide or of one value.
+Op elementwise(Workspace&, Input, Activation, std::optional<Input> factor, Output);
 
-// A `rope` of -1 is none, and a `window` of 0 is the whole context.
-Op attention(Workspace&, Heads queries, Heads keys, Heads values, int head_dim, int rope,
-             float scale, int window, KvFormat, int out);
+// With no keys and values, it reads those that an earlier op has stored.
+Op attention(Workspace&, Input queries, std::optional<std::pair<Input, Input>> keys_and_values,
+             KvLayer, float scale, Floats sinks, int out);
+
+// `taps` has a row for each channel, which starts with the oldest input's.
+Op convolution(Workspace&, Input, Floats taps, Floats bias, Activation, Place, int out);
+
+// `decay` and `beta` have a column for each value head. The norms of queries and keys give their
+// size.
+Op delta_rule(Workspace&, Input queries, Input keys, Input values, Input decay, Input beta,
+              Floats rates, Floats decay_bias, Place, int out);
 
 // Writes each row's top k experts in ascending order, and then their k weights.
-Op route(Workspace&, Input, Floats router, bool renormalise, int out);
+Op route(Workspace&, Input, Router, int out);
 
-// Each matrix holds `count` experts one after another, padded to whole strips.
-Op experts(Workspace&, Input, int routes, int count, Weights gate_up, Activation, Weights down,
+Op experts(Workspace&, Input, int routes, int count, Stacked gate_up, Activation, Stacked down,
            Output);
 
-// Once the last keys and values are stored, only the rows that give output matter.
+// Once the last state is written, only the rows that give output matter.
 Op keep_output_rows(Workspace&, std::vector<int> buffers);
 
-// Makes the logits, and picks from them.
-Op logits(Workspace&, Input, Weights table, float scale);
+// Makes the logits, and picks from them. A `cap` of 0 is none.
+Op logits(Workspace&, Input, Weights table, float scale, float cap);
 
 }  // namespace chairlift

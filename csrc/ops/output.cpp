@@ -18,7 +18,7 @@ float uniform(uint64_t seed, uint64_t index) {
 }
 
 Pick pick(Sampler& sampler, const Row& row, const float* logits) {
-  const auto& [sampling, seed, tokens, blocks] = *row.slot;
+  const auto& [sampling, seed, tokens, tables] = *row.slot;
   const int next = row.position + 1;
   if (!row.sampled) return sampler.score(logits, tokens[next], sampling.prompt_logprobs);
   const bool penalised = sampling.presence_penalty != 0 || sampling.frequency_penalty != 0 ||
@@ -34,20 +34,24 @@ Op keep_output_rows(Workspace& space, std::vector<int> ids) {
   for (int id : ids) buffers.push_back(&space.buffer(id));
   space.rows_dropped = true;
   return [=, &space] {
-    size_t kept = 0;
+    std::vector<Row> kept;
+    int dropped = 0;  // of the latest chunk, whose outputs are its last rows
     for (size_t r = 0; r < space.rows.size(); ++r) {
-      if (space.rows[r].output < 0) continue;
+      Row row = space.rows[r];
+      dropped = (row.index ? dropped : 0) + (row.output < 0);
+      if (row.output < 0) continue;
       for (const Buffer* buffer : buffers)
-        if (kept != r) std::copy_n(buffer->row(r), buffer->width, buffer->row(kept));
-      space.rows[kept++] = space.rows[r];
+        if (kept.size() != r) std::copy_n(buffer->row(r), buffer->width, buffer->row(kept.size()));
+      row.index -= dropped, row.length -= dropped;
+      kept.push_back(row);
     }
-    space.rows.resize(kept);
+    if (kept.size() < space.rows.size()) space.set_rows(std::move(kept));
   };
 }
 
-Op logits(Workspace& space, Input input, Weights table, float scale) {
+Op logits(Workspace& space, Input input, Weights table, float scale, float cap) {
   const Reader in(space, input);
-  check_matrix(space, table, in.buffer.width);
+  check_matrix(space, table, in.width);
   const int vocabulary = space.vocabulary;
   require(space.rows_dropped && table->outputs == vocabulary,
           "the logits follow keep_output_rows, and have a row for each token");
@@ -68,6 +72,7 @@ Op logits(Workspace& space, Input input, Weights table, float scale) {
                {{0, 0, count}});
       space.pool.run(count, [&](int r, int thread) {
         float* row = scores + r * stride;
+        if (cap) space.kernels.soft_cap(row, round_up(vocabulary, kPanel), cap);
         std::fill(row + vocabulary, row + stride, -std::numeric_limits<float>::infinity());
         outcome.picks[first + r] = pick(samplers[thread], space.rows[first + r], row);
       });

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from checkpoints import VARIANTS, random_model, save
+from checkpoints import VARIANTS, random_model, save, stored_tensors
 from helpers import SAMPLES, greedy, random_prompts
 
 from chairlift import LLM, SamplingParams
@@ -27,9 +27,9 @@ SAMPLED = SamplingParams(
 def checkpoint(name, folder):
     """From a generator's raw bits, which no version of torch or NumPy draws differently."""
     model, bits = random_model(*MODELS[name]), np.random.PCG64(0)
-    for label, tensor in sorted(model.named_parameters()):
+    for label, tensor in sorted(stored_tensors(model)):
         noise = torch.tensor((bits.random_raw(tensor.numel()) >> 56).astype(int) - 128) / 512
-        tensor.data = noise.reshape(tensor.shape) + ("norm" in label)
+        tensor.data = noise.reshape(tensor.shape) + ("norm" in label or "scalar" in label)
     return save(model, folder)
 
 

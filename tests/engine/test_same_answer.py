@@ -61,33 +61,77 @@ def random_options(rng):
     }
 
 
-@pytest.mark.parametrize("weights", ["float32", "bf16", "int8", "int4"])
-def test_whatever_the_schedule(variant, weights):
-    seen = Counter()
-    for name in VARIANTS:
-        rng, folder = random.Random(name + weights), variant(name)[0]
-        precision = {"weights": weights, "kv_cache_dtype": rng.choice(["auto", "auto", "int8"])}
-        prompts, params = random_requests(rng)
-        with LLM(folder, **precision, **ALONE) as llm:
-            solo = [answer(llm.generate([p], s)[0]) for p, s in zip(prompts, params, strict=True)]
-        for _ in range(4):
-            options = random_options(rng)
-            if options["speculate"] == "auto":
-                options["draft_model"] = rng.choice([None, folder, variant("qwen2")[0]])
-            with LLM(folder, **precision, **options) as llm:
-                make_guesses_cheap(llm)
-                assert [answer(r) for r in llm.generate(prompts, params)] == solo, (name, options)
-                seen.update({k: v for k, v in vars(llm.stats).items() if isinstance(v, int)})
+def preempt_now_and_then(llm, rng):
+    """Windows take so little memory that a small pool alone seldom does it."""
+    scheduler = llm._engine.scheduler
+    make_room = scheduler._make_room
+
+    def harsher(plan):
+        if len(scheduler.running) > 1 and rng.random() < 0.1:
+            scheduler._preempt(rng.choice(scheduler.running[1:]), plan)
+        make_room(plan)
+
+    scheduler._make_room = harsher
+
+
+def schedules_agree(variant, name, weights, rounds):
+    """Returns the sums of the engines' counters."""
+    rng, folder, seen = random.Random(name + weights), variant(name)[0], Counter()
+    precision = {"weights": weights, "kv_cache_dtype": rng.choice(["auto", "auto", "int8"])}
+    prompts, params = random_requests(rng)
+    with LLM(folder, **precision, **ALONE) as llm:
+        solo = [answer(llm.generate([p], s)[0]) for p, s in zip(prompts, params, strict=True)]
+    for changes in rounds:
+        options = random_options(rng) | changes
+        if options["speculate"] == "auto":
+            drafts = [None, folder, variant(rng.choice(["qwen2", "qwen3_5", "gemma3"]))[0]]
+            options["draft_model"] = rng.choice(drafts)
+        with LLM(folder, **precision, **options) as llm:
+            make_guesses_cheap(llm)
+            if changes.get("preemption"):
+                preempt_now_and_then(llm, random.Random(0))
+            assert [answer(r) for r in llm.generate(prompts, params)] == solo, (name, options)
+            assert llm.stats.kv_usage == 0
+            seen.update({k: v for k, v in vars(llm.stats).items() if isinstance(v, int)})
+    return seen
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_whatever_the_schedule(variant, name):
+    """Each family gets every feature at int8."""
+    tight = {
+        "kv_cache_tokens": 448,
+        "slots": 32,
+        "policy": "continuous",
+        "max_gap_ms": 0,
+        "threads": 2,
+        "prefill_budget": 50,
+    }
+    rounds = [
+        tight | {"preemption": "swap", "prefix_cache": True, "speculate": "auto"},
+        tight | {"preemption": "recompute", "prefix_cache": False},
+        {"prefix_cache": True, "speculate": "auto", "slots": 2, "max_gap_ms": 0},
+        {},
+    ]
+    seen = schedules_agree(variant, name, "int8", rounds)
     for feature in ("cached_tokens", "recomputed_tokens", "swapped_blocks", "accepted_tokens"):
         assert seen[feature], f"no run had any {feature}"
 
 
+@pytest.mark.parametrize("weights", ["float32", "bf16", "int4"])
+def test_whatever_the_schedule_at_other_precisions(variant, weights):
+    for name in VARIANTS:
+        schedules_agree(variant, name, weights, [{}])
+
+
 @pytest.mark.parametrize("weights", ["int8", "int4"])
-@pytest.mark.parametrize("name", ["qwen3", "gemma3", "llama-biased", "granitemoe", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "name", ["qwen3", "gemma4", "llama-biased", "lfm2_moe", "qwen3_5_moe", "gpt_oss"]
+)
 def test_integer_weights_give_the_same_bits_on_every_isa(variant, name, weights):
     prompts, params = random_requests(random.Random(0))
     answers = []
-    kv = "int8" if name in ("qwen3", "granitemoe") else "auto"
+    kv = "int8" if name in ("qwen3", "gemma4") else "auto"
     for isa in native.supported_isas():
         with LLM(variant(name)[0], weights=weights, kv_cache_dtype=kv, isa=isa) as llm:
             answers.append([answer(result) for result in llm.generate(prompts, params)])

@@ -194,7 +194,7 @@ def test_a_head_that_differs_is_not_tied(variant, tmp_path):
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         (checkpoints.rope("dynamic", factor=2), "dynamic"),
-        (checkpoints.rope("proportional"), "proportional"),
+        (checkpoints.rope("axial"), "axial"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"final_logit_softcapping": 30}, "final_logit_softcapping"),
         ({"layer_types": ["linear_attention"] * 2}, "linear_attention"),

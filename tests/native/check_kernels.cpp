@@ -20,7 +20,7 @@ namespace chairlift::avx_vnni { extern const Kernels kKernels; }
 namespace {
 
 constexpr int kVocabulary = 150, kHidden = 136, kInner = 96, kHeads = 6, kKvHeads = 2, kDim = 40;
-constexpr int kTokens = 290, kBlocks = 10, kExperts = 5, kTopK = 2;
+constexpr int kTokens = 290, kBlocks = 10, kExperts = 5, kTopK = 2, kTaps = 4, kKeyDim = 18;
 
 // Integers from a fixed generator, so that every platform builds the same model.
 Floats noise(std::mt19937& rng, size_t count, float scale, float mean = 0) {
@@ -46,8 +46,13 @@ std::unique_ptr<Program> build(const Kernels& kernels, int threads, Format forma
   const KvFormat kv = format == Format::kFloat32 ? KvFormat::kFloat32
                       : format == Format::kInt4  ? KvFormat::kInt8
                                                  : KvFormat::kInt16;
+  const size_t layer_bytes = kKvHeads * head_block_bytes(kDim, kv);
+  const size_t conv_bytes = conv_state_bytes(kHidden, kTaps);
+  const size_t state_bytes = conv_bytes + delta_state_bytes(2, kKeyDim, kInner / 2);
   auto program = std::make_unique<Program>(device, kVocabulary,
-                                           2 * kKvHeads * head_block_bytes(kDim, kv), kBlocks);
+                                           std::vector<Pool>{{kBlocks, layer_bytes, 0, false},
+                                                             {kBlocks, layer_bytes, 50, false},
+                                                             {2, state_bytes, 0, true}});
   Workspace& space = program->workspace;
   constexpr int kQkv = (kHeads + 2 * kKvHeads) * kDim;
   constexpr auto kNone = Activation::kNone, kSilu = Activation::kSilu, kGelu = Activation::kGelu;
@@ -63,22 +68,53 @@ std::unique_ptr<Program> build(const Kernels& kernels, int threads, Format forma
 
   program->record(embed(space, table, 4, x));
   // First, so that the floating formats, which differ a little by instruction set, route alike.
-  program->record(route(space, {x}, noise(rng, kExperts * kHidden, 0.1f), true, routes));
+  const Router router{noise(rng, kExperts * kHidden, 0.1f),
+                      true,
+                      true,
+                      gain(kExperts),
+                      gain(kExperts),
+                      gain(kExperts)};
+  program->record(route(space, {x}, router, routes));
+  static Floats stored;  // it has to outlive the programs
+  const Floats values = noise(rng, kVocabulary * kHidden, 1);
+  if (stored.empty()) stored = values;
+  const StoredTable rows{Source::kFloat32, reinterpret_cast<const char*>(stored.data()),
+                         kVocabulary, 4 * kHidden};
+  program->record(lookup(space, rows, 1, branch));
+  program->record(convolution(space, {branch}, noise(rng, kHidden * kTaps, 0.5f), gain(kHidden),
+                              kSilu, {2, 0}, branch));
+  const auto columns = [&](int first, int width, int size = 0) {
+    return Input{branch, size ? RmsNorm{Floats(size, 0.2f), 1e-5f} : RmsNorm{}, first, width};
+  };
+  program->record(delta_rule(space, columns(0, kKeyDim, kKeyDim),
+                             columns(kKeyDim, kKeyDim, kKeyDim), columns(2 * kKeyDim, kInner),
+                             columns(kHidden - 4, 2), columns(kHidden - 2, 2), {0.01f, 1}, gain(2),
+                             {2, conv_bytes}, inner));
+  product({inner, norm(kInner / 4)}, kHidden, {}, kNone, {x, x});
   for (int layer = 0; layer < 2; ++layer) {
     product({x, norm(kHidden)}, kQkv, gain(kQkv), kNone, {qkv});
-    program->record(attention(
-        space, {qkv, 0, kHeads, norm(kDim)}, {qkv, kHeads * kDim, kKvHeads, norm(kDim)},
-        {qkv, (kHeads + kKvHeads) * kDim, kKvHeads}, kDim, rope, 0.2f, layer * 50, kv, attended));
-    if (layer == 1) program->record(keep_output_rows(space, {x, attended, routes}));
+    const auto heads = [&](int first, int count) {
+      return Input{qkv, norm(kDim), first * kDim, count * kDim};
+    };
+    const Input q = heads(0, kHeads), k = heads(kHeads, kKvHeads),
+                v = heads(kHeads + kKvHeads, kKvHeads);
+    const KvLayer own{{layer, 0}, kv, kKvHeads, kDim, rope};
+    program->record(attention(space, q, {{k, v}}, own, 0.2f, {}, attended));
+    if (layer == 1) {
+      program->record(keep_output_rows(space, {x, qkv, routes}));
+      program->record(attention(space, q, {}, own, 0.2f, gain(kHeads), attended));
+    }
     product({attended}, kHidden, {}, kNone, {x, x, 0.9f});
     product({x, norm(kHidden)}, 2 * kInner, {}, layer ? kGelu : kSilu, {inner});
     product({inner}, kHidden, {}, kNone, {branch});
-    program->record(elementwise(space, {branch, norm(kHidden)}, layer ? kNone : kSilu, -1, {x, x}));
+    program->record(elementwise(space, {branch, norm(kHidden)}, layer ? kNone : kSilu, {}, {x, x}));
   }
-  program->record(experts(
-      space, {x, norm(kHidden)}, routes, kExperts, matrix(kExperts * 2 * kInner, kHidden, format),
-      kSilu, matrix(kExperts * round_up(kHidden, kStrip), kInner, format), {x, x, 0.5f}));
-  program->record(logits(space, {x, norm(kHidden)}, table, 0.9f));
+  const Stacked gate_up{matrix(kExperts * 2 * kInner, kHidden, format),
+                        gain(kExperts * 2 * kInner)};
+  const Stacked down{matrix(kExperts * round_up(kHidden, kStrip), kInner, format)};
+  program->record(experts(space, {x, norm(kHidden)}, routes, kExperts, gate_up,
+                          Activation::kClamped, down, {x, x, 0.5f}));
+  program->record(logits(space, {x, norm(kHidden)}, table, 0.9f, 5));
   return program;
 }
 
@@ -87,7 +123,13 @@ const Sampling kSampling = {0.8f, 0.9f, 0.01f, 40, 0, 0, 1, {{5, 1.f}}, 0, 3, 0}
 Batch chunk(int start, int count) {
   Batch made{Ids(count), {count}, {start}, {0}, {0}, {count}, {}, {}};
   for (int i = 0; i < count; ++i) made.tokens[i] = (start + i) * 37 % kVocabulary;
-  for (int i = 0; i < kBlocks; ++i) made.edits.insert(made.edits.end(), {0, i, kBlocks - 1 - i});
+  const auto edit = [&](int group, int index, int block) {
+    made.edits.insert(made.edits.end(), {0, group, index, block});
+  };
+  for (int i = 0; i < 2 * kBlocks; ++i) edit(i % 2, i / 2, kBlocks - 1 - i / 2);
+  if (start) edit(2, start - 1, 0);
+  edit(2, start, 1);  // a snapshot
+  edit(2, start + count - 1, 0);
   return made;
 }
 

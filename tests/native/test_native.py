@@ -75,15 +75,12 @@ def packed(device, precision, values):
 def products(isa, precision, x, w):
     """A function that multiplies so many rows of `x` by `w`."""
     device, (tokens, width) = native.Device(isa, 2), x.shape
-    program = native.Program(device, tokens, 0, 4)
+    program = native.Program(device, tokens, [])
     program.embed(packed(device, "float32", x), 1, rows := program.buffer(width))
     program.keep_output_rows([rows])
-    program.logits(native.Input(rows), packed(device, precision, w), 1)
+    program.logits(native.Input(rows), packed(device, precision, w), 1, 0)
     program.open(0, native.Sampling(0, 1, 0, 0, 0, 0, 1, [], 0, -1, 0), 0, [])
-    edits = [number for block in range(4) for number in (0, block, block)]
-    return lambda n: program.raw_logits(
-        native.Batch([*range(n)], [n], [0], [0], [0], [n], edits, [])
-    )
+    return lambda n: program.raw_logits(native.Batch([*range(n)], [n], [0], [0], [0], [n], [], []))
 
 
 @pytest.mark.parametrize("isa", native.supported_isas())
@@ -130,18 +127,24 @@ def test_the_largest_sums_fit_sixteen_bits(precision):
 def test_a_program_that_does_not_fit_together_is_refused():
     device, arena = native.Device("portable", 1), native.Arena(2**15)
     matrix = native.Matrix(device, arena, native.Format.int8, 32, 16)
-    program = native.Program(device, 32, 2**20, 1)
+    program = native.Program(
+        device, 32, [native.Pool(1, 2**20), native.Pool(1, 128, recurrent=True)]
+    )
     narrow, wide, huge = program.buffer(16), program.buffer(32), program.buffer(65 * 8)
     rows, none, silu = np.zeros((32, 64), np.uint8), native.Activation.none, native.Activation.silu
-    Input, Output = native.Input, native.Output
+    Input, Output, stacked = native.Input, native.Output, native.Stacked(matrix)
 
     def linear(source, out):
         return lambda: program.linear(source, matrix, [], none, out)
 
-    def attention(buffer=wide, heads=2, head_dim=8, rope=-1, out=narrow):
-        q, kv = native.Heads(buffer, 0, heads), native.Heads(buffer, 0, 1)
-        return lambda: program.attention(
-            q, kv, kv, head_dim, rope, 1.0, 0, native.KvFormat.int16, out
+    def attention(buffer=wide, heads=2, head_dim=8, rope=-1, out=narrow, group=0):
+        q, kv = Input(buffer, width=8 * heads), Input(buffer, width=8)
+        layer = native.KvLayer(native.Place(group, 0), native.KvFormat.int16, 1, head_dim, rope)
+        return lambda: program.attention(q, (kv, kv), layer, 1.0, [], out)
+
+    def convolution(taps):
+        return lambda: program.convolution(
+            Input(wide), [0] * 32 * taps, [], none, native.Place(1, 0), wide
         )
 
     for message, call in [
@@ -152,27 +155,46 @@ def test_a_program_that_does_not_fit_together_is_refused():
         ("rows do not fit", lambda: matrix.fill(native.Source.BF16, rows, 0)),
         ("within the matrix", lambda: matrix.fill(native.Source.F32, rows, 16)),
         ("within the matrix", lambda: matrix.fill(native.Source.F32, rows[:4], -16)),
-        ("16,777,216 blocks", lambda: native.Program(device, 32, 64, 0)),
+        ("1,073,741,824 blocks", lambda: native.Pool(0, 64)),
         ("fit its input", lambda: program.embed(matrix, 1.0, wide)),
         ("fit its input", linear(Input(wide), Output(wide))),
         ("fit its output", linear(Input(narrow), Output(narrow))),
-        ("wrong length", linear(Input(narrow, native.RmsNorm([1.0], 0)), Output(wide))),
+        ("wrong length", linear(Input(narrow, native.RmsNorm([1.0] * 3, 0)), Output(wide))),
         ("no such buffer", linear(Input(narrow), Output(7))),
         ("equal width", linear(Input(narrow), Output(wide, narrow))),
-        ("equal width", lambda: program.elementwise(Input(wide), none, narrow, Output(wide))),
-        ("256 dimensions", attention(head_dim=257)),
+        (
+            "equal width",
+            lambda: program.elementwise(Input(wide), none, Input(narrow), Output(wide)),
+        ),
+        ("512 dimensions", attention(head_dim=513)),
         ("64 at most", attention(huge, heads=65)),
-        ("do not fit the heads", attention(heads=5)),
+        ("no such columns", attention(heads=5)),
+        ("do not fit the heads", attention(head_dim=7)),
+        ("no such group", attention(group=1)),
+        ("2 to 8 taps", convolution(9)),
+        ("no room for this layer", convolution(2)),
+        (
+            "with norms",
+            lambda: program.delta_rule(*[Input(wide)] * 5, [], [], native.Place(1, 0), wide),
+        ),
+        ("do not fit the buffer", lambda: program.lookup(native.Source.BF16, rows, 1.0, narrow)),
+        ("a row for each token", lambda: program.lookup(native.Source.F32, rows[1:], 1.0, narrow)),
         ("no such rope", attention(rope=9)),
         ("more frequencies", attention(rope=program.rope([1.0] * 5, 1.0))),
         ("an output of its own", attention(narrow)),
-        ("a row for each expert", lambda: program.route(Input(wide), [0] * 33, True, narrow)),
-        ("k of the experts", lambda: program.route(Input(wide), [0] * 64, True, narrow)),
+        (
+            "a row for each expert",
+            lambda: program.route(Input(wide), native.Router([0] * 33, True), narrow),
+        ),
+        (
+            "k of the experts",
+            lambda: program.route(Input(wide), native.Router([0] * 64, True), narrow),
+        ),
         (
             "fit the experts",
-            lambda: program.experts(Input(narrow), wide, 2, matrix, silu, matrix, Output(wide)),
+            lambda: program.experts(Input(narrow), wide, 2, stacked, silu, stacked, Output(wide)),
         ),
-        ("follow keep_output_rows", lambda: program.logits(Input(narrow), matrix, 1.0)),
+        ("follow keep_output_rows", lambda: program.logits(Input(narrow), matrix, 1.0, 0.0)),
         ("no such slot", lambda: program.step(native.Batch([1], [1], [0], [0], [0], [1], [], []))),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -12,7 +12,10 @@ from chairlift.scheduling.shape import Shape, Structure
 
 DENSE = Structure()
 WRONG = Costs(
-    *(cost * factor for cost, factor in zip(COSTS, [3, 0.4, 0.5, 2, 3, 0.3, 2, 1, 1], strict=True))
+    *(
+        cost * factor
+        for cost, factor in zip(COSTS, [3, 0.4, 0.5, 2, 3, 0.3, 2, 1, 1, 1], strict=True)
+    )
 )
 
 
@@ -80,7 +83,7 @@ def test_a_slow_spell_widens_the_spread_and_leaves_the_costs():
 
 def test_a_shape_counts_each_querys_positions():
     assert Shape().plus(10, 3, 1) == Shape(
-        rows=3, outputs=1, pairs=11 + 12 + 13, context=13, sequences=1
+        states=1, rows=3, outputs=1, pairs=11 + 12 + 13, context=13, sequences=1
     )
 
 

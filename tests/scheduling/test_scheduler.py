@@ -3,13 +3,14 @@
 import random
 import sys
 from collections import Counter
-from itertools import count, islice, pairwise
+from itertools import accumulate, count, islice, pairwise
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chairlift import SamplingParams
+from chairlift.cache.layout import Group, Layout
 from chairlift.config import BLOCK, EngineOptions
 from chairlift.engine.sizing import Size
 from chairlift.engine.stepper import Stepper
@@ -28,26 +29,45 @@ def successor(history):
     return hash(tuple(history[-2:])) % 3 if len(history) % 17 else len(history) % 5
 
 
-class Ledger:
-    """A backend whose KV entry is a hash of the whole prefix, so that any wrong block shows."""
+FULL, STATE = Group(1000), Group(2500, recurrent=True)
+LAYOUTS = {
+    "full": (FULL,),
+    "window": (Group(1000, 40),),
+    "windows": (FULL, Group(300, 1), Group(2100, 70)),
+    "recurrent": (FULL, STATE),
+    "light state": (FULL, Group(100, recurrent=True)),
+    "all": (FULL, Group(1500, 33), STATE),
+}
 
-    def __init__(self, failing=lambda: False):
+
+class Ledger:
+    """A backend that keeps a hash of the whole prefix for each token, so any wrong block shows."""
+
+    def __init__(self, groups=(FULL,), failing=lambda: False):
         self.now, self.failing, self.blocks, self.disk = 0.0, failing, {}, {}
-        self.tokens, self.tables = {}, {}  # by slot
+        self.groups, self.tokens, self.tables = groups, {}, {}  # the last two by slot
+
+    @property
+    def resident(self):
+        return sum(self.groups[group].block_bytes for group, _ in self.blocks)
 
     def execute(self, batch):
         failed = [move for move in batch.swap_out + batch.swap_in if self.failing()]
-        for moves, out in ((batch.swap_out, True), (batch.swap_in, False)):
-            for move in (move for move in moves if move not in failed):
-                for block, place in zip(move.blocks, move.places, strict=True):
-                    if out:
-                        self.disk[place] = dict(self.blocks[block])
-                    else:
-                        self.blocks[block] = dict(self.disk[place])
+
+        def parts(moves):
+            return [part for move in moves if move not in failed for part in move.parts]
+
+        for group, block, part, place in parts(batch.swap_out):
+            self.disk[place] = part, dict(self.blocks[group, block])
+        for discarded in batch.discards:
+            self.blocks.pop(discarded, None)
+        for group, block, part, place in parts(batch.swap_in):
+            assert self.disk[place][0] == part
+            self.blocks[group, block] = dict(self.disk[place][1])
         for opening in batch.openings:
             self.tokens[opening.slot], self.tables[opening.slot] = opening.tokens, {}
-        for slot, index, block in zip(*[iter(batch.edits)] * 3, strict=True):
-            self.tables[slot][index] = block
+        for slot, group, index, block in zip(*[iter(batch.edits)] * 4, strict=True):
+            self.tables[slot][group, index] = block
         picks, rows = [], iter(batch.tokens)
         chunks = (batch.slots, batch.starts, batch.lengths, batch.scored, batch.sampled)
         for slot, start, length, scored, sampled in zip(*chunks, strict=True):
@@ -58,13 +78,24 @@ class Ledger:
         return Outcome(picks, 0.0, 0.0, failed)
 
     def run(self, slot, start, end, scored, sampled):
-        tokens, entry = self.tokens[slot], 0
-        for position, token in enumerate(tokens[:end]):
-            entry = hash((entry, token))
-            block = self.blocks.setdefault(self.tables[slot][position // BLOCK], {})
-            if position >= start:
-                block[position % BLOCK] = entry
-            assert block[position % BLOCK] == entry
+        tokens, table = self.tokens[slot], self.tables[slot]
+        entries = list(accumulate(tokens[:end], lambda *both: hash(both), initial=0))[1:]
+        for group, (_, window, recurrent) in enumerate(self.groups):
+            if recurrent:
+                assert (
+                    not start
+                    or self.blocks[group, table[group, start - 1]][0] == entries[start - 1]
+                )
+                for position in range(start, end):
+                    if (block := table.get((group, position), -1)) >= 0:
+                        self.blocks[group, block] = {0: entries[position]}
+                assert block >= 0
+                continue
+            for position in range(max(start + 1 - (window or end), 0), end):
+                block = self.blocks.setdefault((group, table[group, position // BLOCK]), {})
+                if position >= start:
+                    block[position % BLOCK] = entries[position]
+                assert block[position % BLOCK] == entries[position]
         first = end - sampled + 1
         new = [successor(tokens[:length]) for length in range(first, end + 1)]
         return [(token, 0.0, []) for token in tokens[first - scored : first] + new]
@@ -73,9 +104,9 @@ class Ledger:
 class Rig:
     def __init__(self, blocks=1000, scratch=1000, backend=None, cost=None, **options):
         options = EngineOptions(**{"speculate": "off"} | options)
-        cache = Size(blocks, blocks * BLOCK, block_bytes=1000).cache(options)
-        self.scheduler = Scheduler(options, cache, cost or KnownCosts(COSTS, Structure()), scratch)
         self.backend = backend or Ledger()
+        cache = Size(blocks, blocks * BLOCK, layout=Layout(self.backend.groups)).cache(options)
+        self.scheduler = Scheduler(options, cache, cost or KnownCosts(COSTS, Structure()), scratch)
         self.stepper = Stepper(self.scheduler, self.backend, lambda: self.backend.now)
         self.steps, self.fresh = [], 10
         self.stepper.observers.append(self.steps.append)
@@ -101,7 +132,8 @@ class Rig:
         return [[len(chunk.tokens) for chunk in step.plan.chunks] for step in self.steps]
 
 
-@settings(max_examples=250)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@settings(max_examples=100)
 @given(
     seed=st.integers(0, 2**32),
     blocks=st.integers(1, 12),
@@ -118,10 +150,18 @@ class Rig:
         }
     ),
 )
-def test_every_request_ends_once_and_no_block_leaks(seed, blocks, scratch, options):
+def test_every_request_ends_once_and_no_block_leaks(layout, seed, blocks, scratch, options):
     rng = random.Random(seed)
     gap = rng.choice([0, 5, 40]) if options["policy"] == "continuous" else 0
-    rig = Rig(blocks, scratch, Ledger(lambda: rng.random() < 0.1), max_gap_ms=gap, **options)
+    rig = Rig(
+        blocks,
+        scratch,
+        Ledger(LAYOUTS[layout], lambda: rng.random() < 0.1),
+        max_gap_ms=gap,
+        **options,
+    )
+    usage = []
+    rig.stepper.observers.append(lambda step: usage.append((step.kv_usage, rig.backend.resident)))
     scheduler, sequences, ends = rig.scheduler, [], Counter()
     stem = [rng.randrange(3) for _ in range(blocks * BLOCK)]
     for _ in range(14):
@@ -162,7 +202,11 @@ def test_every_request_ends_once_and_no_block_leaks(seed, blocks, scratch, optio
         prefill = sum(len(chunk.tokens) for chunk in step.plan.chunks if not chunk.decode)
         assert prefill <= options["prefill_budget"]
     assert scheduler.kv_usage == scheduler.scratch.used == 0
-    assert len({scheduler.cache._pool.allocate() for _ in range(blocks)}) == blocks
+    assert all(held <= 1 and resident <= scheduler.cache.capacity for held, resident in usage)
+    assert not any(kind.tables for kind in scheduler.cache._kinds)
+    pool = scheduler.cache._kinds[0].pool
+    room = scheduler.cache.capacity // pool.block_bytes
+    assert {pool.allocate() for _ in range(room)} == set(range(room))
 
 
 def test_continuous_mixes_decodes_with_a_chunk():
@@ -186,13 +230,53 @@ def test_static_waits_for_the_whole_group():
     assert rig.rows() == [[10, 20], [1], [1], [5]]
 
 
-@pytest.mark.parametrize("budget", [48, 256, 4096])
-def test_a_common_prefix_is_computed_once(budget):
-    rig = Rig(prefill_budget=budget)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("budget", "own"), [(48, 20), (256, 100), (4096, 100)])
+def test_a_common_prefix_is_computed_once(layout, budget, own):
+    rig = Rig(backend=Ledger(LAYOUTS[layout]), prefill_budget=budget)
     for i in range(16):
-        rig.add([1] * 992 + [i] * 20, 2)
+        rig.add([1] * 992 + [i] * own, 2)
     rig.run()
-    assert sum(map(sum, rig.rows())) == 992 + 16 * (20 + 1)
+    assert sum(map(sum, rig.rows())) == 992 + 16 * (own + 1)
+
+
+HEAVY = (FULL, Group(50_000, recurrent=True))  # as in Qwen3.5
+
+
+@pytest.mark.parametrize("keeps_answers", [False, True])
+def test_a_turn_computes_little_of_the_earlier_ones(keeps_answers):
+    """Some templates drop the last tokens of a prompt from the next one."""
+    rig, history = Rig(backend=Ledger(HEAVY)), []
+    for turn in range(5):
+        before = len(history)
+        sequence = rig.add([*history, *[10 + turn] * 77, 7, 8, 9], 300)
+        rig.run()
+        assert before - sequence.cached <= (128 if keeps_answers else 300 + 48)
+        history = sequence.tokens[:]
+        if not keeps_answers:
+            del history[sequence.prompt_length - 3 : sequence.prompt_length]
+    assert sum(group for group, _ in rig.backend.blocks) <= 3 * 5
+
+
+def test_a_prefix_that_two_prompts_shared_is_there_for_the_third():
+    rig, sequences = Rig(backend=Ledger(HEAVY)), []
+    for i in range(3):
+        sequences.append(rig.add([1] * 500 + [2 + i] * 200, 2))
+        rig.run()
+    assert [sequence.cached for sequence in sequences] == [0, 0, 480]
+
+
+@pytest.mark.parametrize(
+    ("layers", "window"), [((3 * 2, 12), 512), ((4, 22), 512), ((5 * 2 * 2, 25 * 8), 1024)]
+)
+def test_window_layers_hold_little_more_than_they_see(layers, window):
+    """As in Gemma 4 E2B, Gemma 3 1B and Gemma 4 26B."""
+    groups = Group(layers[0]), Group(layers[1], window)
+    rig = Rig(backend=Ledger(groups))
+    rig.add(7990, 10)
+    rig.run()
+    needed = (layers[0] * 8000 + layers[1] * window) / BLOCK
+    assert max(step.kv_usage for step in rig.steps) * rig.scheduler.cache.capacity <= 1.2 * needed
 
 
 def test_memory_levels_off_at_the_idle_limit():
@@ -290,7 +374,7 @@ def test_shared_blocks_are_not_swapped():
     for i in range(2):
         rig.add([1] * 8 * BLOCK + [i], 150)
     rig.run()
-    written = [len(move.blocks) for step in rig.steps for move in step.plan.swap_out.values()]
+    written = [len(move.parts) for step in rig.steps for move in step.plan.swap_out.values()]
     assert written == [3]
 
 

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Protocol
 
+from chairlift.cache.layout import Layout
 from chairlift.graph.graph import Graph
 from chairlift.scheduling.batch import Batch, Move, Opening, Outcome, Pick
 
@@ -27,7 +28,7 @@ class Footprint:
     head_bytes: int  # the part of those that only rows with logits read
     layer_bytes: int  # the part that every step reads
     expert_bytes: int  # the part of which a step reads the share that it touches
-    block_bytes: int
+    layout: Layout
 
 
 class ModelBackend(ABC):
@@ -40,6 +41,8 @@ class ModelBackend(ABC):
     def execute(self, batch: Batch) -> Outcome:
         began = time.perf_counter()
         failed = [move for move in batch.swap_out if not self.swap_out(move)]
+        for group, block in batch.discards:
+            self.discard(group, block)
         failed += [move for move in batch.swap_in if not self.swap_in(move)]
         moved = time.perf_counter()
         for opening in batch.openings:
@@ -59,6 +62,10 @@ class ModelBackend(ABC):
 
     @abstractmethod
     def swap_in(self, move: Move) -> bool: ...
+
+    @abstractmethod
+    def discard(self, group: int, block: int) -> None:
+        """Gives up a block's memory until it is next written."""
 
     def interrupt(self) -> None:  # noqa: B027  (optional)
         """Cuts the current step short, from any thread. No step can follow."""

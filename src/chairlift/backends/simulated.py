@@ -18,7 +18,7 @@ class SimulatedBackend:
         return self.now
 
     def execute(self, batch: Batch) -> Outcome:
-        moving = self._move_seconds * sum(len(m.blocks) for m in batch.swap_out + batch.swap_in)
+        moving = self._move_seconds * sum(len(m.parts) for m in batch.swap_out + batch.swap_in)
         seconds = self._step_seconds(batch.shape)
         self.now += moving + seconds
         return Outcome([_PICK] * batch.shape.outputs, seconds, moving)

@@ -12,6 +12,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
+import chairlift._native as native
 from chairlift.backends.base import ModelBackend
 from chairlift.scheduling.batch import Move
 
@@ -19,9 +20,10 @@ log = logging.getLogger("chairlift")
 
 
 class HostBackend(ModelBackend):
-    def __init__(self, pool: NDArray[np.uint8]) -> None:
-        """`pool` has a row for each block."""
-        self.pool = pool
+    def __init__(self, pools: list[NDArray[np.uint8]], swap_bytes: int) -> None:
+        """Each group's pool has a row for each block."""
+        self.pools = pools
+        self._swap_bytes = swap_bytes
         self._file: IO[bytes] | None = None
         self._warned = False
 
@@ -31,17 +33,21 @@ class HostBackend(ModelBackend):
     def swap_in(self, move: Move) -> bool:
         return self._copy(os.preadv, move)
 
+    def discard(self, group: int, block: int) -> None:
+        native.discard(self.pools[group][block])
+
     def close(self) -> None:
         if self._file:
             self._file.close()
-        del self.pool
+        del self.pools
 
     def _copy(self, transfer: Callable[..., int], move: Move) -> bool:
-        size = self.pool.shape[1]
+        size = self._swap_bytes
         try:
             self._file = self._file or tempfile.TemporaryFile(prefix="chairlift-")  # noqa: SIM115
-            for block, place in zip(move.blocks, move.places, strict=True):
-                if transfer(self._file.fileno(), [self.pool[block]], place * size) != size:
+            for group, block, part, place in move.parts:
+                data = self.pools[group][block, part * size : (part + 1) * size]
+                if transfer(self._file.fileno(), [data], place * size) != len(data):
                     raise OSError("only part of a block was copied")
         except OSError as error:
             if not self._warned:

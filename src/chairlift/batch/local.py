@@ -9,9 +9,9 @@ from chairlift.config import EngineOptions
 from chairlift.engine.engine import Engine
 from chairlift.engine.job import Job
 from chairlift.engine.llm import Session
+from chairlift.engine.loading import open_model
 from chairlift.errors import ChairliftError, EngineError
 from chairlift.models.fingerprint import fingerprint
-from chairlift.models.model import load_model
 from chairlift.protocol.api import Api
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.exchange import Exchange
@@ -19,7 +19,7 @@ from chairlift.protocol.exchange import Exchange
 
 class LocalRunner:
     def __init__(self, model: str, options: EngineOptions, names: Sequence[str]) -> None:
-        self.engine = Engine(load_model(model), options)
+        self.engine = Engine(open_model(model, options), options)
         self.api = Api(self.engine.intake, names)
         self.identity = {
             "model": fingerprint(self.engine.model),

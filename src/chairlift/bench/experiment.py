@@ -45,7 +45,7 @@ def run_locally(model: Model, case: Case) -> Row:
     options = EngineOptions.resolve({"max_gap_ms": 0} | case.options)
     with closing(Engine(model, options, serving=True)) as engine:
         figures, stats = run_on(Local(engine), case), engine.stats
-    figures |= engine_figures(stats, engine.footprint.block_bytes, stats.slot_utilization)
+    figures |= engine_figures(stats, engine.footprint.layout.swap_bytes, stats.slot_utilization)
     return figures | {"cost_model_error": stats.cost_model_error}
 
 

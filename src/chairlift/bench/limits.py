@@ -7,7 +7,6 @@ from chairlift.bench.drivers import Local
 from chairlift.bench.experiment import Case, Row, run_on
 from chairlift.config import EngineOptions
 from chairlift.engine.engine import Engine
-from chairlift.graph.ops import Attention
 from chairlift.graph.work import count_work, structure_of
 from chairlift.models.model import Model
 from chairlift.simulate.workload import Arrival, Workload
@@ -31,11 +30,9 @@ def shares(model: Model, options: Row, seed: int) -> Row:
         step = run(Arrival(0.0, 8, 48))["gap_p50_ms"] / 1000
         peak = native.multiply_rate(device, native.Format[footprint.weights])
         prefill = run(Arrival(0.0, PREFILL, 1))["first_token_max_ms"] / 1000
-    work, share = count_work(model.graph), structure_of(model.graph).routed_share
+    work, share = count_work(model.graph.body), structure_of(model.graph).routed_share
     read = (footprint.layer_bytes + share * footprint.expert_bytes + footprint.head_bytes) / step
-    # After the last attention, only the row that gives a token is computed.
-    tail = count_work(model.graph, model.graph.ops.index(model.graph.each(Attention)[-1]))
-    multiplied = PREFILL * (work.dense + work.routed - tail.dense - tail.routed) / prefill
+    multiplied = PREFILL * (work.dense + work.routed) / prefill
     return {
         "bandwidth_gb_per_s": bandwidth / 1e9,
         "decode_tokens_per_s": 1 / step,

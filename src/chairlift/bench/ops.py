@@ -9,7 +9,7 @@ import numpy as np
 from chairlift.backends.native.backend import NativeBackend
 from chairlift.backends.native.fusion import Call
 from chairlift.bench.experiment import Row
-from chairlift.cache.pool import blocks_for
+from chairlift.cache.layout import blocks_for
 from chairlift.config import EngineOptions
 from chairlift.errors import OptionError
 from chairlift.graph.graph import Graph
@@ -32,17 +32,24 @@ def time_ops(graph: Graph, options: EngineOptions, repeats: int, seed: int) -> l
     steps = {name: step for name, step in STEPS.items() if sum(step[1:]) <= graph.context}
     if not steps:
         raise OptionError(f"a context of {graph.context} tokens is too short for any of the steps")
-    blocks = max(count * blocks_for(start + rows) for count, start, rows in steps.values())
     footprint, rng, table = NativeBackend.footprint(graph, options), random.Random(seed), []
+    layout = footprint.layout
+    largest = max(
+        n * layout.capacity(blocks_for(start + rows)) for n, start, rows in steps.values()
+    )
+    blocks = largest // layout.block_bytes
     with closing(NativeBackend(graph, footprint, blocks, graph.context)) as backend:
-        backend.pool.fill(0)  # untouched pages would all be one page, and always in the cache
+        for pool in backend.pools:
+            pool.fill(0)  # untouched pages would all be one page, and always in the cache
         for name, (count, start, rows) in steps.items():
             runs = []
             for _ in range(repeats):
                 tokens = (
                     rng.choices(range(graph.vocabulary), k=start + rows) for _ in range(count)
                 )
-                backend.execute(trial_batch(Shape(), ((each, start) for each in tokens), blocks))
+                backend.execute(
+                    trial_batch(Shape(), ((each, start) for each in tokens), layout, blocks)
+                )
                 runs.append(backend.latest_calls())
             table += [{"step": name} | row for row in _by_kind(runs)]
     return table

@@ -28,7 +28,7 @@ _ROUNDS = 2 * [
 def measure_profile(model: Model, options: EngineOptions, seed: int = 0) -> Profile:
     log.info("measuring a cost profile")
     steps: list[tuple[Shape, float]] = []
-    options = replace(options, speculate="off", draft_model=None, max_gap_ms=0)
+    options = replace(options, speculate="off", draft_model=None, max_gap_ms=0, prefill_budget=None)
     with closing(Engine(model, options, serving=True)) as engine:
         engine.stepper.observers.append(
             lambda step: steps.append((step.plan.shape, step.end - step.start))

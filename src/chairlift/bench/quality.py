@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chairlift.backends.native.backend import NativeBackend
-from chairlift.cache.pool import blocks_for
+from chairlift.cache.layout import blocks_for
 from chairlift.config import EngineOptions
 from chairlift.errors import OptionError
 from chairlift.models.model import Model
@@ -23,10 +23,10 @@ Logits = Callable[[list[int]], NDArray[np.float32]]  # one row for each token of
 def native_logits(model: Model, options: EngineOptions, weights: str) -> tuple[Logits, int]:
     """The model at one precision, and the bytes that its weights take."""
     footprint = NativeBackend.footprint(model.graph, replace(options, weights=weights))
-    backend = NativeBackend(model.graph, footprint, blocks_for(WINDOW), WINDOW)
+    backend = NativeBackend(model.graph, footprint, blocks := blocks_for(WINDOW), WINDOW)
 
     def logits(tokens: list[int]) -> NDArray[np.float32]:
-        return backend.logits(trial_batch(Shape(), [(tokens, 0)], blocks_for(WINDOW), scoring=True))
+        return backend.logits(trial_batch(Shape(), [(tokens, 0)], footprint.layout, blocks, True))
 
     return logits, footprint.weight_bytes
 

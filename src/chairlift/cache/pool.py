@@ -2,22 +2,40 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from itertools import count
 
-from chairlift.config import BLOCK
 
+class Budget:
+    """The bytes that several pools share. A block that one has no use for gives up its memory."""
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK)
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.available = capacity  # what nobody holds, cached or not
+        self.unbacked = capacity  # what no block occupies
+        self.pools: list[BlockPool] = []
+        self.discards: list[tuple[int, int]] = []  # pools and blocks, until a backend is told
+        self.clock = count()
+
+    def reclaim(self) -> None:
+        """A step towards more room: discards a free block, or else frees the oldest cached one."""
+        for index, pool in enumerate(self.pools):
+            if (block := pool.discard()) is not None:
+                self.discards.append((index, block))
+                return
+        min((pool for pool in self.pools if pool.idle), key=BlockPool.idle_since).evict()
 
 
 class BlockPool:
-    def __init__(self, size: int, idle_limit: int = 0) -> None:
-        self.size = size
+    def __init__(self, budget: Budget, block_bytes: int = 1, idle_limit: int = 0) -> None:
+        budget.pools.append(self)
+        self.block_bytes = block_bytes
+        self.idle: OrderedDict[int, int] = OrderedDict()  # cached and unheld, since which time
+        self._budget = budget
         self._idle_limit = idle_limit
         self._holders: dict[int, int] = {}
-        self._touched = 0  # blocks from here on have never been used, so they take no memory
         self._freed: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, oldest first
+        self._discarded: list[int] = []  # these take no memory, and nor do those never used
+        self._unused = count()
         self._block_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
 
@@ -27,24 +45,28 @@ class BlockPool:
 
     @property
     def available(self) -> int:
-        return self.size - len(self._holders)
+        return self._budget.available // self.block_bytes
 
     def holders(self, block: int) -> int:
         return self._holders.get(block, 0)
 
     def allocate(self) -> int:
-        if not self._freed and self._touched < self.size:
-            self._freed.append(self._touched)
-            self._touched += 1
-        elif not self._freed:
-            self._evict()
-        block = self._freed.pop()
-        self._holders[block] = 1
+        budget = self._budget
+        while not self._freed and budget.unbacked < self.block_bytes:
+            budget.reclaim()
+        if self._freed:
+            block = self._freed.pop()
+        else:
+            block = self._discarded.pop() if self._discarded else next(self._unused)
+            budget.unbacked -= self.block_bytes
+        self.share(block)
         return block
 
     def share(self, block: int) -> None:
-        self._idle.pop(block, None)
-        self._holders[block] = self.holders(block) + 1
+        if not (holders := self.holders(block)):
+            self.idle.pop(block, None)
+            self._budget.available -= self.block_bytes
+        self._holders[block] = holders + 1
 
     def release(self, blocks: Iterable[int]) -> None:
         for block in blocks:
@@ -52,22 +74,37 @@ class BlockPool:
             if self._holders[block]:
                 continue
             del self._holders[block]
+            self._budget.available += self.block_bytes
             if block in self._digest_of:
-                self._idle[block] = None
+                self.idle[block] = next(self._budget.clock)
             else:
                 self._freed.append(block)
-        while len(self._idle) > self._idle_limit:
-            self._evict()
+        while len(self.idle) > self._idle_limit:
+            self.evict()
 
     def publish(self, block: int, digest: bytes) -> None:
         if digest not in self._block_of:
             self._block_of[digest] = block
             self._digest_of[block] = digest
 
+    def is_published(self, block: int) -> bool:
+        return block in self._digest_of
+
     def find(self, digest: bytes) -> int | None:
         return self._block_of.get(digest)
 
-    def _evict(self) -> None:
-        block, _ = self._idle.popitem(last=False)
-        del self._block_of[self._digest_of.pop(block)]
+    def idle_since(self) -> int:
+        return next(iter(self.idle.values()))
+
+    def evict(self, block: int | None = None) -> None:
+        """An idle block: by default the oldest."""
+        block = next(iter(self.idle)) if block is None else block
+        del self.idle[block], self._block_of[self._digest_of.pop(block)]
         self._freed.append(block)
+
+    def discard(self) -> int | None:
+        if not self._freed:
+            return None
+        self._discarded.append(block := self._freed.pop())
+        self._budget.unbacked += self.block_bytes
+        return block

@@ -60,7 +60,7 @@ class Source:
             raise ModelError(f"a model is a hub id or a folder, not {brief(model)}")
         self.name = os.fspath(model)
         self.folder = Path(model).expanduser()
-        self._remote = False
+        self.remote = False
         if self.folder.is_file():
             raise ModelError(f"{self.name} is a file: give the folder that holds config.json")
         if self.folder.is_dir():
@@ -70,12 +70,12 @@ class Source:
         if cached := self._cached():
             self.folder = cached
         else:
-            self._remote = True
+            self.remote = True
             self.folder = self._download("config.json").parent
 
     def fetch_rest(self) -> None:
         """File by file, since listing a repository fails behind some mirrors."""
-        if not self._remote:
+        if not self.remote:
             return
         self._download("tokenizer.json")
         for name in _OPTIONAL:

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from chairlift.checkpoint.tensor import STORED_AS, Tensor
+from chairlift.checkpoint.tensor import FLOATS, Tensor
 from chairlift.errors import ModelError, brief
 
 # Where the decoder lies, and its head: alone, without a head, or beside a vision model.
@@ -14,7 +14,10 @@ _LAYOUTS = {
     "model.language_model.": "",
 }
 # These cannot change what the decoder makes of text.
-_UNUSED = re.compile(r"\.inv_freq$|^(model\.)?(vision_tower|multi_modal_projector)\.")
+_UNUSED = re.compile(
+    r"\.inv_freq$|^(model\.)?"
+    r"(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|mtp)\."
+)
 
 
 class Inventory:
@@ -29,15 +32,19 @@ class Inventory:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: int, dtypes: tuple[str, ...] = FLOATS) -> Tensor:
         if (tensor := self._tensors.get(name)) is None:
             raise ModelError(f"the checkpoint in {self._folder} has no tensor {name}")
         if tensor.shape != shape:
             raise ModelError(f"{name} has the shape {tensor.shape}, but config.json means {shape}")
-        if tensor.dtype not in STORED_AS:
-            raise ModelError(f"{name} is stored as {brief(tensor.dtype)}, not as BF16, F16 or F32")
+        if tensor.dtype not in dtypes:
+            wanted = " or ".join(dtypes)
+            raise ModelError(f"{name} is stored as {brief(tensor.dtype)}, not as {wanted}")
         self._taken.add(name)
         return tensor
+
+    def pass_over(self, *prefixes: str) -> None:
+        self._taken.update(name for name in self._tensors if name.startswith(prefixes))
 
     def refuse_leftovers(self) -> None:
         """An unknown tensor is a part of the model that would be silently left out."""
@@ -53,8 +60,9 @@ class Inventory:
 class Placeholders(Inventory):
     """Has whatever is asked for, so that a config can be tried before its weights are fetched."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: str) -> None:
         super().__init__({}, Path())
+        self._dtype = dtype
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        return Tensor(self._folder, "F32", shape, 0)
+    def take(self, name: str, *shape: int, dtypes: tuple[str, ...] = FLOATS) -> Tensor:
+        return Tensor(Path(name), self._dtype, shape, 0)

@@ -11,10 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 SLAB_VALUES = 1 << 22
+FLOATS = ("BF16", "F16", "F32")
 STORED_AS: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype("<u2"),
     "F16": np.dtype("<f2"),
     "F32": np.dtype("<f4"),
+    "U8": np.dtype("u1"),
 }
 
 

@@ -4,6 +4,7 @@ import random
 
 from chairlift.backends.base import Backend, Footprint
 from chairlift.config import BLOCK
+from chairlift.engine.sizing import Size
 from chairlift.graph.graph import Graph
 from chairlift.graph.work import count_work
 from chairlift.scheduling.batch import trial_batch
@@ -24,29 +25,30 @@ _WARM_UP = [[1], [1], [24], [1, 1, 1, 1], [1]]  # the rows of each sequence in e
 
 
 def guess_costs(graph: Graph, footprint: Footprint) -> Costs:
-    work = count_work(graph)
+    work, tail, layout = count_work(graph.body), count_work(graph.tail), footprint.layout
     bandwidth = _BYTES_PER_SECOND * min(footprint.threads, 4)
     macs = _FLOAT_MACS[footprint.isa] * footprint.threads
     matrix_macs = macs * (2 if footprint.weights.startswith("int") else 1)
     return Costs(
         weights=footprint.layer_bytes / bandwidth + 2e-4,
-        row=work.dense / matrix_macs + 1e-6,
+        row=work.dense / matrix_macs + work.recurrent / macs + 1e-6,
         head=footprint.head_bytes / bandwidth,
-        output=work.head / matrix_macs + 1e-5,
+        output=tail.dense / matrix_macs + 1e-5,
         pair=work.pair / macs,
-        context=footprint.block_bytes / BLOCK / bandwidth,
+        context=layout.block_bytes / BLOCK / bandwidth + tail.pair / macs,
         sequence=5e-5,
         experts=footprint.expert_bytes / bandwidth,
-        routed=work.routed / matrix_macs,
+        routed=(work.routed + tail.routed) / matrix_macs,
+        state=2 * layout.state_bytes / bandwidth,
     )
 
 
-def warm_up(backend: Backend, cost: CostModel, blocks: int, vocabulary: int) -> None:
+def warm_up(backend: Backend, cost: CostModel, size: Size, vocabulary: int) -> None:
     """On an engine with no requests yet. The tokens differ, or all would take the same experts."""
     tokens = random.Random(0)
     for lengths in _WARM_UP:
         runs = [(tokens.choices(range(vocabulary), k=rows), 0) for rows in lengths]
-        outcome = backend.execute(batch := trial_batch(cost.empty, runs, blocks))
+        outcome = backend.execute(batch := trial_batch(cost.empty, runs, size.layout, size.blocks))
         cost.observe(
             batch.shape._replace(touched=outcome.touched or batch.shape.touched), outcome.seconds
         )

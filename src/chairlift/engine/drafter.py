@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from chairlift.backends.base import Backend
-from chairlift.cache.interface import Cache
+from chairlift.cache.groups import Cache
 from chairlift.scheduling.agreement import Agreement
 from chairlift.scheduling.batch import Pick
 from chairlift.scheduling.cost import CostModel
@@ -50,7 +50,7 @@ class _Shadow:
         return math.prod(chance for _, chance in self.guesses) * self.agreement.typical
 
     def settle(self) -> None:
-        """Keeps the KV of the guesses that came true. The last was never run, so it has none."""
+        """Keeps the state of the guesses that came true. The last was never run, so it has none."""
         own, picks, self.picks = self.own, self.picks, []
         most = min(own.computed + len(picks), len(own.tokens)) - 1
         for (token, logprob, _), real in zip(picks, own.tokens[own.computed :], strict=False):
@@ -103,7 +103,11 @@ class Drafter:
             step = _one_more_each(step, guessing)
             expected += sum(each.next_chance / each.agreement.typical for each in guessing.values())
             seconds = scheduler.cost.predict(step)
-            guessing = {s: each for s, each in guessing.items() if depth < most_guesses(s)}
+            guessing = {
+                s: each
+                for s, each in guessing.items()
+                if depth < most_guesses(s) and self._grow(each.own, depth + 1)
+            }
             if not guessing or not worth_a_round(guessing):
                 break
             self._run(
@@ -128,6 +132,7 @@ class Drafter:
             shadow = self._shadows[sequence] = _Shadow(own, agreement)
         if shadow.picks:
             shadow.settle()
+            self.cache.commit(shadow.own.keys, shadow.own.computed)
         return shadow
 
     def _can_follow(self, sequence: Sequence, shadow: _Shadow) -> bool:
@@ -141,10 +146,13 @@ class Drafter:
             return False
         shadow.checked = len(own.tokens)
         if own.opened_in is None:
-            own.computed = self.cache.adopt(own.keys, own.computed, own.reusable)
-        if self.cache.shortfall(own.keys, end) > self.cache.available:
+            own.computed = self.cache.adopt(own.keys, own.reusable)
+        return self._grow(own, 1)
+
+    def _grow(self, own: Sequence, guesses: int) -> bool:
+        if self.cache.shortfall(own.keys, len(own.tokens), 0, guesses) > self.cache.available:
             return False
-        self.cache.grow(own.keys, end)
+        self.cache.grow(own.keys, len(own.tokens), guesses)
         return True
 
     def _reading(self, shadow: _Shadow) -> float:
@@ -172,18 +180,23 @@ class Drafter:
                 rows -= len(tokens)
         self._run(runs)
         for shadow in runs:
-            own = shadow.own
-            self.cache.commit(own.keys, own.computed)
-            own.computed = min(own.computed, len(own.tokens) - (not shadow.picks))
+            if not shadow.picks:
+                own = shadow.own
+                own.computed = min(own.computed, own.reusable)
+                self.cache.commit(own.keys, own.computed)
 
     def _run(self, runs: dict[_Shadow, tuple[int, list[int]]]) -> None:
-        """One pass of the draft, over some tokens of each shadow from a position on."""
+        """One pass of the draft, over some tokens of each shadow from a position on.
+
+        The last known token counts as a guess, since it is run again if the model makes no step.
+        """
         if not runs:
             return
         plan, guessing = Plan(self.cost.empty), []
         for shadow, (start, tokens) in runs.items():
             own = shadow.own
-            sampled = int(start + len(tokens) >= len(own.tokens))
+            sampled = int((end := start + len(tokens)) >= len(own.tokens))
+            self.cache.announce(own.keys, start, min(end, own.reusable), end)
             plan.chunks.append(Chunk(own, own.slot, start, tokens, 0, sampled, False))
             plan.shape = plan.shape.plus(start, len(tokens), sampled)
             guessing += [shadow] * sampled

@@ -12,9 +12,9 @@ from typing import Any, Self
 from chairlift.config import DEFAULT_MODEL, EngineOptions
 from chairlift.engine.engine import Engine
 from chairlift.engine.job import Job, Update
+from chairlift.engine.loading import open_model
 from chairlift.engine.stats import Stats
 from chairlift.errors import EngineError, RequestError, brief
-from chairlift.models.model import load_model
 from chairlift.request import Conversation, Delta, Prompt, Result, SamplingParams
 
 Params = SamplingParams | Iterable[SamplingParams] | None
@@ -25,7 +25,7 @@ class BaseLLM:
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         resolved = EngineOptions.resolve(options)
-        self._engine = Engine(load_model(model), resolved)
+        self._engine = Engine(open_model(model, resolved), resolved)
         self._finalizer = weakref.finalize(self, self._engine.close)
 
     @property

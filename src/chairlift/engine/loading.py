@@ -1,6 +1,8 @@
 """From a model and options to a stepper that is ready to run: sized, packed and calibrated."""
 
+import os
 from dataclasses import dataclass, replace
+from functools import partial
 
 from chairlift import machine
 from chairlift.backends.base import Footprint, ModelBackend
@@ -20,6 +22,11 @@ from chairlift.scheduling.cost import CostModel, Costs
 from chairlift.scheduling.pacing import streaming_gap
 from chairlift.scheduling.scheduler import Scheduler
 
+_BACKENDS: dict[str, type[NativeBackend | ReferenceBackend]] = {
+    "native": NativeBackend,
+    "reference": ReferenceBackend,
+}
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -34,17 +41,24 @@ class Loaded:
     backends: tuple[ModelBackend, ...]  # with any draft's
 
 
+def open_model(
+    name: str | os.PathLike[str], options: EngineOptions, chat_template: str | None = None
+) -> Model:
+    """A model that will not fit in memory is refused before its weights are downloaded."""
+    return load_model(name, chat_template, lambda graph: _spare_memory(graph, options))
+
+
 def load(model: Model, options: EngineOptions, serving: bool) -> Loaded:
-    kind, graph = NativeBackend if options.backend == "native" else ReferenceBackend, model.graph
-    footprint = kind.footprint(graph, options)
-    spare = spare_memory(footprint, machine.available_memory())
+    kind, graph = _BACKENDS[options.backend], model.graph
+    footprint, spare = kind.footprint(graph, options), _spare_memory(graph, options)
     if draft := _draft_for(model, options):
         # No answer depends on a draft's precision, and int8 guesses best for its time.
-        weights = "int8" if options.backend == "native" else "auto"
-        small = kind.footprint(draft, replace(options, weights=weights))
-        spare = spare_memory(small, spare) * footprint.block_bytes
-        spare //= footprint.block_bytes + small.block_bytes
-    size = choose_size(options, graph.context, footprint.block_bytes, spare)
+        own = replace(options, weights="int8" if options.backend == "native" else "auto")
+        small = kind.footprint(draft, own)
+        spare = spare_memory(partial(kind.footprint, draft), own, spare)
+        spare = (spare - small.layout.capacity(0)) * footprint.layout.block_bytes
+        spare //= footprint.layout.block_bytes + small.layout.block_bytes
+    size = choose_size(options, graph.context, footprint.layout, spare)
     try:
         backends = [backend := kind(graph, footprint, size.blocks, size.max_model_len)]
         if draft:
@@ -56,17 +70,25 @@ def load(model: Model, options: EngineOptions, serving: bool) -> Loaded:
     cost = CostModel(guess := guess_costs(graph, footprint), structure_of(graph))
     scheduler = Scheduler(options, size.cache(options), cost, size.scratch_blocks)
     if serving or options.max_gap_ms or draft:
-        warm_up(backend, cost, size.blocks, graph.vocabulary)
+        warm_up(backend, cost, size, graph.vocabulary)
     if serving and options.max_gap_ms is None and options.policy == "continuous":
         scheduler.pacer.max_gap = streaming_gap(cost)
     stepper = Stepper(scheduler, backend, clock)
     if draft:
         own_cost = CostModel(guess_costs(draft, small), structure_of(draft))
-        warm_up(backends[-1], own_cost, size.blocks, draft.vocabulary)
+        own_size = size._replace(layout=small.layout)
+        warm_up(backends[-1], own_cost, own_size, draft.vocabulary)
         vocabulary = min(graph.vocabulary, draft.vocabulary)
-        stepper.drafter = Drafter(backends[-1], size.cache(options), own_cost, context, vocabulary)
+        stepper.drafter = Drafter(
+            backends[-1], own_size.cache(options), own_cost, context, vocabulary
+        )
     stepper.observers.append(meter := StepMeter(scheduler))
     return Loaded(model, footprint, spare, size, guess, backend, stepper, meter, tuple(backends))
+
+
+def _spare_memory(graph: Graph, options: EngineOptions) -> int:
+    measure = partial(_BACKENDS[options.backend].footprint, graph)
+    return spare_memory(measure, options, machine.available_memory())
 
 
 def _draft_for(model: Model, options: EngineOptions) -> Graph | None:

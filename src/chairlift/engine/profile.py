@@ -3,9 +3,11 @@
 import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, TypeAdapter, ValidationError
 
+from chairlift.cache.layout import Group, Layout
 from chairlift.errors import OptionError
 from chairlift.files.formats import check_stamp, stamp
 from chairlift.files.json import parse_json
@@ -28,17 +30,23 @@ class Profile:
     processor: str
     context: PositiveInt
     block_bytes: PositiveInt
+    groups: tuple[Group, ...] = ()  # none where every layer keeps all its KV
     spare_memory: int  # what was left for KV
     costs: Costs
     move: PositiveFloat  # seconds to swap one block
     structure: Structure = Structure()  # noqa: RUF009  (immutable)
     spread: NonNegativeFloat = 0.15  # nine runs in ten are at most this much slower, or faster
 
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.groups or (Group(self.block_bytes),))
+
     def slower(self, factor: float) -> "Profile":
         return replace(self, costs=Costs(*(cost * factor for cost in self.costs)))
 
     def as_json(self) -> str:
-        named = {"costs": self.costs._asdict(), "structure": self.structure._asdict()}
+        named: dict[str, Any] = {"groups": [group._asdict() for group in self.groups]}
+        named |= {"costs": self.costs._asdict(), "structure": self.structure._asdict()}
         return json.dumps(stamp("profile") | asdict(self) | named, indent=1)
 
     def save(self, path: Path) -> None:

@@ -27,9 +27,16 @@ class Builder:
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self.inventory.take(self.prefix + name, *shape)
 
-    def norm(self, name: str, x: Op, width: int | None = None) -> Op:
-        gain = self.tensor(f"{name}.weight", width or x.width)
-        return Norm(x, gain, self.epsilon, self.gain_offset)
+    def codes(self, name: str, *shape: int) -> Tensor:
+        return self.inventory.take(self.prefix + name, *shape, dtypes=("U8",))
+
+    def pass_over(self, *names: str) -> None:
+        """Parts that a checkpoint may have, and the model does not use."""
+        self.inventory.pass_over(*(self[name].prefix for name in names))
+
+    def norm(self, name: str, x: Op, size: int | None = None) -> Op:
+        gain = self.tensor(f"{name}.weight", size or x.width)
+        return Norm(x, len(gain), gain, self.epsilon, self.gain_offset)
 
     def linear(
         self, name: str, x: Op, outputs: int, bias: bool = False, min_precision: Precision = "int4"
@@ -38,7 +45,11 @@ class Builder:
         offsets = self.tensor(f"{name}.bias", outputs) if bias else None
         return Linear(x, weight, offsets, min_precision)
 
-    def linears(self, name: str, x: Op, *outputs: int) -> list[Op]:
+    def linears(self, name: str, x: Op, *outputs: int, bias: bool = False) -> list[Op]:
         """Several projections that are stored as one tensor."""
         whole = self.tensor(f"{name}.weight", sum(outputs), x.width)
-        return [Linear(x, weight) for weight in whole.split(*outputs)]
+        offsets = self.tensor(f"{name}.bias", len(whole)).split(*outputs) if bias else None
+        return [
+            Linear(x, w, offsets[i] if offsets else None)
+            for i, w in enumerate(whole.split(*outputs))
+        ]

@@ -1,10 +1,19 @@
 """A model's ops, in an order in which they can run."""
 
-from typing import TypeVar
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
-from chairlift.graph.ops import Attention, Logits, Op
+from chairlift.cache.layout import Group, Layout
+from chairlift.graph.ops import Attention, Conv, DeltaRule, Logits, Op
 
 AnyOp = TypeVar("AnyOp", bound=Op)
+
+
+class Place(NamedTuple):
+    """Where an op's state lies: in the blocks of a group, from a byte on."""
+
+    group: int
+    offset: int
 
 
 class Graph:
@@ -14,9 +23,31 @@ class Graph:
         self.vocabulary = output.width
         reaches = (op.rope.reach for op in self.each(Attention) if op.rope)
         self.context = max([positions, *reaches])
+        self.writers = [op for op in self.ops if _writes_state(op)]
+        split = self.ops.index(self.writers[-1]) + 1
+        self.body, self.tail = self.ops[:split], self.ops[split:]  # only outputs need the tail
 
     def each(self, kind: type[AnyOp]) -> list[AnyOp]:
         return [op for op in self.ops if isinstance(op, kind)]
+
+    def lay_out(self, block_bytes: Callable[[Op], int]) -> tuple[Layout, dict[Op, Place]]:
+        """Groups the ops with equal needs, given each one's share of a block."""
+        needs = {op: _needs(op) for op in self.writers}
+        kinds = sorted(set(needs.values()), key=lambda kind: (kind.recurrent, kind.window or 0))
+        sizes, places = dict.fromkeys(kinds, 0), {}
+        for op, kind in needs.items():
+            places[op] = Place(kinds.index(kind), sizes[kind])
+            sizes[kind] += block_bytes(op)
+        places |= {op: places[op.owner] for op in self.each(Attention) if op.owner}
+        return Layout(tuple(k._replace(block_bytes=size) for k, size in sizes.items())), places
+
+
+def _writes_state(op: Op) -> bool:
+    return isinstance(op, Conv | DeltaRule) or (isinstance(op, Attention) and not op.owner)
+
+
+def _needs(op: Op) -> Group:
+    return Group(0, op.window) if isinstance(op, Attention) else Group(0, recurrent=True)
 
 
 def _inputs_first(output: Op) -> list[Op]:

@@ -7,7 +7,8 @@ from typing import Literal, dataclass_transform
 from chairlift.checkpoint.tensor import Tensor
 from chairlift.graph.rope import RopeSpec
 
-Activation = Literal["silu", "gelu"]  # GELU in its tanh form
+Activation = Literal["silu", "gelu", "sigmoid"]  # GELU in its tanh form
+Gating = Literal[Activation, "clamped"]  # gpt-oss's (up + 1) * gate * sigmoid(1.702 * gate), to 7
 Precision = Literal["int4", "int8"]
 
 
@@ -36,7 +37,7 @@ class Op:
     def __add__(self, other: "Op") -> "Op":
         return Add(self, other)
 
-    def __mul__(self, other: "Op | float") -> "Op":
+    def __mul__(self, other: "Op | float | Tensor") -> "Op":
         return Multiply(self, other) if isinstance(other, Op) else Scale(self, other)
 
 
@@ -53,11 +54,24 @@ class Embed(Op):
         return (self.table,)
 
 
+class Lookup(Op):
+    """Some columns of a token's row in a table that is too large to pack, and stays in its file."""
+
+    table: Tensor
+    columns: range
+    scale: float
+
+    @cached_property
+    def width(self) -> int:
+        return len(self.columns)
+
+
 class Norm(Op):
-    """An RMS norm: of each head by itself, where the gain is as short as a head."""
+    """An RMS norm of each run of `size` values: the whole row, or a head."""
 
     x: Op
-    gain: Tensor
+    size: int
+    gain: Tensor | None
     epsilon: float
     gain_offset: float = 0.0
 
@@ -84,10 +98,12 @@ class Activate(Op):
 
 class Scale(Op):
     x: Op
-    factor: float
+    factor: float | Tensor  # of one value
 
 
 class Multiply(Op):
+    """`b` is as wide as `a`, or one value."""
+
     a: Op
     b: Op
 
@@ -107,15 +123,67 @@ class Attention(Op):
     scale: float
     rope: RopeSpec | None
     window: int | None  # positions that a query sees, its own included
+    sinks: Tensor | None = None  # for each head, a score that joins the softmax and has no value
+    owner: "Attention | None" = None  # an earlier op that has cached the same keys and values
+
+    @cached_property
+    def inputs(self) -> tuple[Op, ...]:
+        return (self.q,) if self.owner else (self.q, self.k, self.v)
+
+    @property
+    def kv_heads(self) -> int:
+        return self.k.width // self.head_dim
+
+
+class Conv(Op):
+    """A causal convolution of each channel by itself. Its state is its latest inputs."""
+
+    x: Op
+    taps: Tensor  # channel, 1, tap; the oldest input's first
+    bias: Tensor | None = None
+
+    @property
+    def history(self) -> int:
+        return self.taps.shape[-1] - 1
+
+
+class DeltaRule(Op):
+    """Gated DeltaNet. Its state is a matrix S for each value head, and a token does this to it:
+
+    S *= exp(-exp(log_rates) * softplus(decay + decay_bias))
+    S += outer(k, sigmoid(beta) * (v - k @ S))
+
+    The result is q @ S / sqrt(key_dim). Queries and keys are scaled to length 1 first.
+    """
+
+    qkv: Op
+    decay: Op
+    beta: Op
+    key_heads: int
+    key_dim: int
+    log_rates: Tensor
+    decay_bias: Tensor
+
+    @cached_property
+    def width(self) -> int:
+        return self.qkv.width - 2 * self.key_heads * self.key_dim
+
+    @property
+    def value_dim(self) -> int:
+        return self.width // self.beta.width
 
 
 class Route(Op):
-    """Each token's top k experts and their softmax weights, from a router kept in float32."""
+    """Each token's top k experts and their weights, from a router kept in float32."""
 
     x: Op
     router: Tensor
     top_k: int
     renormalise: bool  # so that the chosen weights add up to 1
+    rule: Literal["softmax", "sigmoid"] = "softmax"
+    bias: Tensor | None = None  # of the router
+    preference: Tensor | None = None  # added to the weights for choosing only
+    scales: Tensor | None = None  # of the final weights
 
     @cached_property
     def width(self) -> int:
@@ -134,8 +202,9 @@ class Experts(Op):
     gate: tuple[Tensor, ...]
     up: tuple[Tensor, ...]
     down: tuple[Tensor, ...]
-    activation: Activation
+    activation: Gating
     down_precision: Precision = "int4"  # at least
+    biases: tuple[tuple[Tensor, Tensor, Tensor], ...] = ()  # each expert's: gate, up and down
 
     @property
     def matrices(self) -> tuple[Tensor, ...]:
@@ -146,6 +215,7 @@ class Logits(Op):
     x: Op
     table: Tensor  # the embedding's own, where the two are tied
     scale: float = 1.0
+    cap: float | None = None  # gives cap * tanh(logit / cap)
 
     @cached_property
     def width(self) -> int:

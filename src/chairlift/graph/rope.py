@@ -51,6 +51,10 @@ class RopeSpec:
                 pass
             case "linear":
                 frequencies = frequencies / self.settings["factor"]
+            case "proportional":  # the pairs span the whole head, and only the first ones turn
+                turning = int(self.settings["partial_rotary_factor"] * self.dims // 2)
+                frequencies[turning:] = 0
+                frequencies = frequencies / self.settings.get("factor", 1)
             case "llama3":
                 low, high = self.settings["low_freq_factor"], self.settings["high_freq_factor"]
                 turns = self.original * frequencies / (2 * math.pi)

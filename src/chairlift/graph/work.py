@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from chairlift.graph.graph import Graph
-from chairlift.graph.ops import Attention, Experts, Linear, Op, Route
+from chairlift.graph.ops import Attention, DeltaRule, Experts, Linear, Logits, Op, Route
 from chairlift.scheduling.shape import Structure
 
 
@@ -15,18 +15,16 @@ class Work(NamedTuple):
 
     dense: int  # for each row, in the matrices that all rows share
     routed: int  # for each row, in its own experts
-    head: int  # for each row with logits
+    recurrent: int  # for each row, in its own state
     pair: int  # for each query and a position that it attends to
 
 
-def count_work(graph: Graph, first: int = 0) -> Work:
-    """Of the graph's ops from number `first` on."""
-    ops = graph.ops[first:]
+def count_work(ops: list[Op]) -> Work:
     mixtures = (op for op in ops if isinstance(op, Experts))
     return Work(
-        dense=count_weights(op for op in ops if isinstance(op, Linear | Route)),
+        dense=count_weights(op for op in ops if isinstance(op, Linear | Route | Logits)),
         routed=sum(count_weights([op]) * op.routes.top_k // len(op.gate) for op in mixtures),
-        head=count_weights([graph.output]),
+        recurrent=sum(4 * op.key_dim * op.width for op in ops if isinstance(op, DeltaRule)),
         pair=sum(2 * op.width for op in ops if isinstance(op, Attention)),
     )
 

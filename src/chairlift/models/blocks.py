@@ -10,13 +10,16 @@ from chairlift.models.config import Config
 
 Branch = Callable[[Builder, Op], Op]
 
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
 
 def pre_norm_decoder(b: Builder, c: Config, attend: Branch, feed_forward: Branch) -> Logits:
     """Llama's outline, which most families fill with branches of their own."""
     embedding, head = tables(b, c)
     x: Op = Embed(embedding)
     for layer in b.layers(c.num_hidden_layers):
-        x += attend(layer["self_attn"], layer.norm("input_layernorm", x))
+        mixer = "linear_attn" if c.layer_type(layer.layer) == "linear_attention" else "self_attn"
+        x += attend(layer[mixer], layer.norm("input_layernorm", x))
         x += feed_forward(layer["mlp"], layer.norm("post_attention_layernorm", x))
     return Logits(b.norm("norm", x), head)
 
@@ -43,59 +46,70 @@ def attention(
     qk_norm: bool = False,
     fused: bool = False,
 ) -> Op:
-    widths = [heads * c.head_size for heads in (c.num_attention_heads, c.kv_heads, c.kv_heads)]
     if fused:
-        q, k, v = b.linears("qkv_proj", x, *widths)
+        q, k, v = b.linears("qkv_proj", x, c.query_width, c.kv_width, c.kv_width)
     else:
-        both = zip("qkv", widths, strict=True)
-        q, k, v = (b.linear(f"{name}_proj", x, width, bool(qkv_bias)) for name, width in both)
+        q, k, v = project(b, x, c, "qkv", qkv_bias)
     if qk_norm:
         q, k = b.norm("q_norm", q, c.head_size), b.norm("k_norm", k, c.head_size)
-    attended = Attention(
-        q, k, v, c.head_size, c.attention_scale, c.rope(b.layer), c.window(b.layer)
-    )
-    return b.linear("o_proj", attended, x.width, bool(out_bias))
+    return b.linear("o_proj", attend(b, c, q, k, v), x.width, bool(out_bias))
+
+
+def project(b: Builder, x: Op, c: Config, names: str, bias: bool | None = False) -> list[Op]:
+    """Any of "qkv"."""
+    widths = {"q": c.query_width, "k": c.kv_width, "v": c.kv_width}
+    return [b.linear(f"{name}_proj", x, widths[name], bool(bias)) for name in names]
+
+
+def attend(b: Builder, c: Config, q: Op, k: Op, v: Op) -> Attention:
+    return Attention(q, k, v, c.head_size, c.attention_scale, c.rope(b.layer), c.window(b.layer))
 
 
 def gated_mlp(
-    b: Builder, x: Op, c: Config, *, bias: bool | None = False, fused: bool = False
+    b: Builder,
+    x: Op,
+    c: Config,
+    *,
+    inner: int | None = None,
+    bias: bool | None = False,
+    fused: bool = False,
+    names: tuple[str, str, str] = _PROJECTIONS,
 ) -> Op:
-    inner = c.intermediate_size
+    inner = inner or c.intermediate_size
     if fused:
         gate, up = b.linears("gate_up_proj", x, inner, inner)
     else:
-        gate, up = (b.linear(name, x, inner, bool(bias)) for name in ("gate_proj", "up_proj"))
+        gate, up = (b.linear(name, x, inner, bool(bias)) for name in names[:2])
     gated = Activate(gate, c.activation) * up
-    return b.linear("down_proj", gated, x.width, bool(bias), _down_precision(b, c))
+    return b.linear(names[2], gated, x.width, bool(bias), down_precision(b, c))
 
 
 def experts(
     b: Builder,
+    x: Op,
     routes: Route,
     c: Config,
     inner: int,
     stacked: tuple[str, str] = ("gate_up_proj", "down_proj"),
+    names: tuple[str, str, str] = _PROJECTIONS,
 ) -> Op:
-    """From two tensors with those names that stack all experts, or else from three for each."""
-    x, each = routes.x, range(len(routes.router))
-    if "0.gate_proj.weight" in b:
+    """From two `stacked` tensors for all experts, or else from three `names` for each."""
+    each = range(len(routes.router))
+    if f"0.{names[0]}.weight" in b:
+        shapes = [(inner, x.width), (inner, x.width), (x.width, inner)]
         gate, up, down = (
-            tuple(b.tensor(f"{expert}.{name}_proj.weight", *shape) for expert in each)
-            for name, *shape in [
-                ("gate", inner, x.width),
-                ("up", inner, x.width),
-                ("down", x.width, inner),
-            ]
+            tuple(b.tensor(f"{expert}.{name}.weight", *shape) for expert in each)
+            for name, shape in zip(names, shapes, strict=True)
         )
     else:
         gate_up = b.tensor(stacked[0], len(each), 2 * inner, x.width)
         downs = b.tensor(stacked[1], len(each), x.width, inner)
         gate, up = zip(*(gate_up[expert].split(inner, inner) for expert in each), strict=True)
         down = tuple(downs[expert] for expert in each)
-    return Experts(x, routes, gate, up, down, c.activation, _down_precision(b, c))
+    return Experts(x, routes, gate, up, down, c.activation, down_precision(b, c))
 
 
-def _down_precision(b: Builder, c: Config) -> Precision:
+def down_precision(b: Builder, c: Config) -> Precision:
     """The outer layers' down projections are not int4: 4% more bytes take a third off the KL."""
     depth = c.num_hidden_layers
     return "int8" if min(b.layer, depth - 1 - b.layer) < depth // 8 else "int4"

@@ -1,6 +1,6 @@
 """What config.json says of a decoder. A family adds its own keys, with transformers' defaults."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -11,6 +11,7 @@ from chairlift.graph.rope import RopeSpec
 Size = Annotated[int, Field(ge=1, le=2**17)]
 Vocabulary = Annotated[int, Field(ge=1, le=2**22)]
 Count = Annotated[int, Field(ge=1, le=1024)]
+Taps = Annotated[int, Field(ge=2, le=8)]
 Positions = Annotated[int, Field(ge=1, le=2**24)]
 Window = Annotated[int, Field(ge=1)]
 Factor = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -27,6 +28,8 @@ _ACTIVATIONS: dict[str, Activation] = {
 class Config(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, defer_build=True)
 
+    LAYER_TYPES: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
+
     vocab_size: Vocabulary
     hidden_size: Size
     intermediate_size: Size
@@ -41,7 +44,7 @@ class Config(BaseModel):
     rms_norm_eps: Factor = 1e-6
     hidden_act: str | None = "silu"
     hidden_activation: str | None = None
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    layer_types: list[str] | None = None
     sliding_window: Window | None = None
 
     # transformers 4 has these at the top, and 5 has them in rope_parameters.
@@ -52,12 +55,14 @@ class Config(BaseModel):
     original_max_position_embeddings: Positions | None = None
 
     @model_validator(mode="after")
-    def _check_heads(self) -> Self:
+    def _check(self) -> Self:
+        for kind in set(self.layer_types or ()) - set(self.LAYER_TYPES):
+            raise ModelError(f"layer_types has {brief(kind)}, which this family does not have")
         heads, kv_heads = self.num_attention_heads, self.kv_heads
         if heads % kv_heads or heads // kv_heads > 64:
             raise ModelError(f"{heads} heads are not {kv_heads} KV heads times a number up to 64")
-        if not 0 < self.head_size <= 256:
-            raise ModelError(f"head_dim must be from 1 to 256, not {self.head_size}")
+        if not 0 < self.head_size <= 512:
+            raise ModelError(f"head_dim must be from 1 to 512, not {self.head_size}")
         return self
 
     @property
@@ -67,6 +72,14 @@ class Config(BaseModel):
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def query_width(self) -> int:
+        return self.num_attention_heads * self.head_size
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_size
 
     @property
     def attention_scale(self) -> float:
@@ -82,9 +95,15 @@ class Config(BaseModel):
         """Whether a layer has a window, where layer_types does not say."""
         return False
 
+    def recurs(self, layer: int) -> bool:
+        """Whether a layer has no attention, likewise."""
+        return False
+
     def layer_type(self, layer: int) -> str:
         if self.layer_types:
             return self.layer_types[layer]
+        if self.recurs(layer):
+            return self.LAYER_TYPES[-1]
         return "sliding_attention" if self.slides(layer) else "full_attention"
 
     def window(self, layer: int) -> int | None:
@@ -104,10 +123,9 @@ class Config(BaseModel):
         }
         if original := self.original_max_position_embeddings:
             settings["original_max_position_embeddings"] = original
-        dims, theta = (
-            int(self.head_size * settings["partial_rotary_factor"]),
-            settings["rope_theta"],
-        )
+        whole = settings.get("rope_type") == "proportional"
+        dims = int(self.head_size * (1 if whole else settings["partial_rotary_factor"]))
+        theta = settings["rope_theta"]
         if dims % 2 or not 0 < dims <= self.head_size or not theta > 1:
             raise ValueError(f"RoPE over {dims} of {self.head_size} dimensions, at {theta}")
         spec = RopeSpec(dims, settings, self.max_position_embeddings)
@@ -130,5 +148,5 @@ class Mixture(BaseModel):
         if not (count := self.num_local_experts or self.num_experts):
             raise ModelError("config.json has neither num_experts nor num_local_experts")
         if count < self.num_experts_per_tok:
-            raise ModelError(f"num_experts_per_tok is more than the {count} experts")
+            raise ModelError(f"a token cannot go to {self.num_experts_per_tok} of {count} experts")
         return count

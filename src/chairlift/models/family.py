@@ -10,7 +10,7 @@ from chairlift.checkpoint.inventory import Inventory
 from chairlift.errors import ModelError, brief
 from chairlift.graph.builder import Builder
 from chairlift.graph.graph import Graph
-from chairlift.graph.ops import Logits
+from chairlift.graph.ops import Attention, Logits
 from chairlift.models.config import Config
 
 Build = TypeVar("Build", bound=Callable[[Builder, Any], Logits])
@@ -60,6 +60,8 @@ def build_graph(given: Mapping[str, Any], inventory: Inventory) -> Graph:
             Builder(inventory, inventory.decoder_prefix, config.rms_norm_eps), config
         )
         graph = Graph(output, config.max_position_embeddings)
+        if not graph.each(Attention):
+            raise ModelError("config.json has no attention layer, and chairlift needs one")
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"])) or "text_config"
@@ -79,7 +81,8 @@ def _identify(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
     """The family and its settings. A model that also sees images keeps those in text_config."""
     kind, names = config.get("model_type", ""), config.get("architectures") or []
     if found := FAMILIES.get(f"{kind}_text"):
-        return found, config["text_config"]
+        tied = {"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}
+        return found, config["text_config"] | tied
     if found := FAMILIES.get(kind):
         headless = found.architecture.replace("ForCausalLM", "Model")
         if not names or {found.architecture, headless} & set(names):

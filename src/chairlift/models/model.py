@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,11 +32,18 @@ class Model:
     sampling_defaults: dict[str, Any]
 
 
-def load_model(model: str | os.PathLike[str], chat_template: str | None = None) -> Model:
+def load_model(
+    model: str | os.PathLike[str],
+    chat_template: str | None = None,
+    check: Callable[[Graph], object] | None = None,
+) -> Model:
+    """`check` sees a graph without weights before any are downloaded, and may raise."""
     source = Source(model)
     folder = source.folder
     config = read_json(folder / "config.json")
-    build_graph(config, Placeholders())  # a model that cannot run is not downloaded
+    outline = build_graph(config, Placeholders(_stored_as(config)))
+    if check and source.remote:
+        check(outline)
     source.fetch_rest()
     graph = build_graph(config, Inventory(list_tensors(folder), folder))
     tokenizer = Tokenizer(read_text(folder / "tokenizer.json"))
@@ -59,6 +67,11 @@ def load_model(model: str | os.PathLike[str], chat_template: str | None = None) 
         eos_ids,
         _defaults(generation),
     )
+
+
+def _stored_as(config: dict[str, Any]) -> str:
+    stated = config.get("dtype") or config.get("torch_dtype")
+    return "F32" if stated in ("float32", "float16") else "BF16"
 
 
 def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:

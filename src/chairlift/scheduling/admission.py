@@ -1,6 +1,6 @@
 """Whether one more request fits beside those that run, from running totals."""
 
-from chairlift.cache.interface import Cache
+from chairlift.cache.groups import Cache
 from chairlift.config import BLOCK
 from chairlift.scheduling.pacing import Pacer
 from chairlift.scheduling.sequence import Sequence

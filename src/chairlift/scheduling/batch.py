@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from chairlift.cache.pool import blocks_for
+from chairlift.cache.layout import Layout, blocks_for
 from chairlift.request import SamplingParams
 from chairlift.scheduling.shape import Shape
 
@@ -24,15 +24,14 @@ class Opening(NamedTuple):
 
 @dataclass(eq=False, frozen=True)
 class Move:
-    """Blocks to copy to or from these places in the scratch file."""
+    """Copies to or from the scratch file: a group, its block, a part of that, and its place."""
 
-    blocks: list[int]
-    places: list[int]
+    parts: list[tuple[int, int, int, int]]
 
 
 @dataclass(slots=True)
 class Batch:
-    """Swaps out, then swaps in, then one pass over all the tokens.
+    """Swaps out, discards, swaps in, and then makes one pass over all the tokens.
 
     A chunk is one sequence's run of tokens. Its last rows give output: `scored` of them the
     logprob of the token that follows, and then `sampled` of them a new token.
@@ -46,9 +45,10 @@ class Batch:
     scored: list[int] = field(default_factory=list)
     sampled: list[int] = field(default_factory=list)
     openings: list[Opening] = field(default_factory=list)
-    edits: list[int] = field(default_factory=list)  # to block tables: slot, index, block, ...
+    edits: list[int] = field(default_factory=list)  # to block tables: slot, group, index, block
     masks: list[tuple[int, bytes]] = field(default_factory=list)  # allowed tokens, by output
     swap_out: list[Move] = field(default_factory=list)
+    discards: list[tuple[int, int]] = field(default_factory=list)  # groups and unused blocks
     swap_in: list[Move] = field(default_factory=list)
 
     def add(self, slot: int, start: int, tokens: list[int], scored: int, sampled: int) -> None:
@@ -70,19 +70,28 @@ class Outcome:
 
 
 def trial_batch(
-    empty: Shape, runs: Iterable[tuple[list[int], int]], blocks: int, scoring: bool = False
+    empty: Shape,
+    runs: Iterable[tuple[list[int], int]],
+    layout: Layout,
+    blocks: int,
+    scoring: bool = False,
 ) -> Batch:
     """For measuring a backend that has no requests: each list of tokens from its start on.
 
-    Runs that the pool has no room for are left out.
+    Runs that a pool of so many blocks has no room for are left out.
     """
     batch, used = Batch(empty), 0
-    for slot, (tokens, start) in enumerate(runs):
-        if used + (needed := blocks_for(len(tokens))) <= blocks:
-            rows = len(tokens) - start
-            batch.openings.append(Opening(slot, SamplingParams(), 0, tokens, len(tokens)))
-            batch.edits += [x for index in range(needed) for x in (slot, index, used + index)]
-            batch.add(slot, start, tokens[start:], scoring * (rows - 1), 1)
-            batch.shape = batch.shape.plus(start, rows, 1 + batch.scored[-1])
-            used += needed
+    for tokens, start in runs:
+        slot, needed, rows = len(batch.slots), blocks_for(len(tokens)), len(tokens) - start
+        size = (used + needed) * layout.block_bytes + (slot + 1) * layout.state_bytes
+        if size > layout.capacity(blocks):
+            continue
+        batch.openings.append(Opening(slot, SamplingParams(), 0, tokens, len(tokens)))
+        for group, (_, _, recurrent) in enumerate(layout.groups):
+            ends = {len(tokens) - 1, start - 1} - {-1}
+            table = dict.fromkeys(ends, slot) if recurrent else {i: used + i for i in range(needed)}
+            batch.edits += [x for entry in table.items() for x in (slot, group, *entry)]
+        batch.add(slot, start, tokens[start:], scoring * (rows - 1), 1)
+        batch.shape = batch.shape.plus(start, rows, 1 + batch.scored[-1])
+        used += needed
     return batch

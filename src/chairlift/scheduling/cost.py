@@ -17,13 +17,14 @@ class Costs(NamedTuple):
 
     weights: PositiveFloat  # reading the weights that all rows share, once
     row: PositiveFloat  # multiplying one row by them
-    head: PositiveFloat  # reading the output head once
-    output: PositiveFloat  # multiplying one row by it, and sampling
+    head: PositiveFloat  # reading those that only rows with logits need, once
+    output: PositiveFloat  # multiplying one row by them, and sampling
     pair: PositiveFloat  # one query attending to one position
     context: PositiveFloat  # reading one position's KV
     sequence: PositiveFloat  # bookkeeping for one sequence
     experts: NonNegativeFloat = 0.0  # reading all the experts once
     routed: NonNegativeFloat = 0.0  # multiplying one row by its own
+    state: NonNegativeFloat = 0.0  # reading and writing one recurrent state
 
     def predict(self, shape: Shape) -> float:
         return (
@@ -33,6 +34,7 @@ class Costs(NamedTuple):
             + self.context * shape.context
             + self.sequence * shape.sequences
             + _overlapped(self.experts * shape.touched, self.routed * shape.rows)
+            + self.state * shape.states
         )
 
     def parts(self, shape: Shape) -> list[float]:
@@ -44,6 +46,7 @@ class Costs(NamedTuple):
             self.context * shape.context,
             self.sequence * shape.sequences,
             *_split(self.experts * shape.touched, self.routed * shape.rows),
+            self.state * shape.states,
         ]
 
     def scaled(self, logarithms: NDArray[np.float64]) -> "Costs":

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from chairlift.cache.interface import Cache
+from chairlift.cache.groups import Cache
 from chairlift.scheduling.batch import Batch, Move, Opening, Pick
 from chairlift.scheduling.sequence import Sequence
 from chairlift.scheduling.shape import Shape
@@ -45,16 +45,14 @@ class Progress(NamedTuple):
 def flatten(plan: Plan, cache: Cache, spare_slot: int) -> Batch:
     """A prompt that is run ahead of a free slot takes the spare one."""
     batch = Batch(plan.shape, swap_out=[*plan.swap_out.values()], swap_in=[*plan.swap_in.values()])
-    outputs = 0
+    batch.discards, outputs = cache.discards(), 0
     for sequence, own_slot, start, tokens, scored, sampled, _ in plan.chunks:
         slot = spare_slot if own_slot is None else own_slot
-        changed = cache.edits(sequence.keys)
+        batch.edits += cache.edits(sequence.keys, slot, everything=sequence.opened_in != slot)
         if sequence.opened_in != slot:
-            sequence.opened_in, changed = slot, range(changed.stop)
+            sequence.opened_in = slot
             state = (sequence.params, sequence.seed, sequence.tokens[:], sequence.prompt_length)
             batch.openings.append(Opening(slot, *state))
-        for index in changed:
-            batch.edits += slot, index, cache.table(sequence.keys)[index]
         batch.add(slot, start, tokens, scored, sampled)
         if sampled and sequence.guide:
             masks = sequence.guide.masks(sequence.tokens, tokens[len(tokens) - sampled + 1 :])

@@ -1,20 +1,21 @@
-"""Who gives up KV memory when it runs out, and whether that KV is swapped or recomputed."""
+"""Who gives up memory when it runs out, and whether their state is swapped or recomputed."""
 
 import math
 from typing import NamedTuple
 
-from chairlift.cache.interface import Cache
-from chairlift.cache.pool import BlockPool, blocks_for
-from chairlift.config import BLOCK
+from chairlift.cache.groups import Cache, Entries
+from chairlift.cache.pool import BlockPool
 from chairlift.scheduling.batch import Move
 from chairlift.scheduling.cost import CostModel
 from chairlift.scheduling.sequence import Sequence
 
+_Places = dict[tuple[int, int], list[int]]  # in the scratch file, for each entry of a table
+
 
 class _Parked(NamedTuple):
-    first: int  # blocks before this one were shared, so they were neither lost nor written
+    shared: int  # leading tokens that others held too, so they were neither lost nor written
     computed: int
-    places: list[int]  # in the scratch file; empty when it is to be recomputed
+    places: _Places  # empty when it is to be recomputed
 
 
 class Preemptor:
@@ -25,12 +26,14 @@ class Preemptor:
         self._cost = cost
         self._parked: dict[Sequence, _Parked] = {}
         self._lost = 1.0  # the share of parked KV that has left the prefix cache by its return
+        self._unit = unit = cache.layout.swap_bytes
+        self._places = [-(-group.block_bytes // unit) for group in cache.layout.groups]  # a block's
 
     def victims(self, candidates: list[Sequence]) -> list[Sequence]:
-        """To be popped: the least urgent, then whoever frees a block most cheaply, the latest."""
+        """To be popped: the least urgent, then whoever frees memory most cheaply, the latest."""
 
         def merit(sequence: Sequence) -> tuple[object, ...]:
-            freed = len(self._cache.table(sequence.keys)) - self._shared(sequence)
+            freed = self._cache.alone(sequence.keys) / self._unit
             price = min(self._prices(sequence)) / freed if freed else math.inf
             return sequence.params.priority, -round(price, 6), sequence.rank
 
@@ -38,48 +41,55 @@ class Preemptor:
 
     def park(self, sequence: Sequence) -> Move | None:
         """Takes a sequence's blocks away, and says which of them to save first."""
-        first = self._shared(sequence)
         recompute, swap = self._prices(sequence)
-        blocks = self._cache.table(sequence.keys)[first : blocks_for(sequence.computed)]
-        places = [self._scratch.allocate() for _ in blocks] if swap < recompute else []
-        self._parked[sequence] = _Parked(first, sequence.computed, places)
+        saved = self._cache.unshared(sequence.keys) if swap < recompute else {}
+        places = {
+            (group, index): [self._scratch.allocate() for _ in range(self._places[group])]
+            for group, index in saved
+        }
+        self._parked[sequence] = _Parked(
+            self._cache.shared(sequence.keys), sequence.computed, places
+        )
         self._cache.release(sequence.keys)
         sequence.computed = 0
-        return Move(blocks, places) if places else None
+        return _move(saved, places) if saved else None
 
     def resume(self, sequence: Sequence) -> Move | None:
         """Says what to read back, for a sequence that has again taken what the cache had."""
         if (parked := self._parked.get(sequence)) is None:
             return None
-        if (own := parked.computed - parked.first * BLOCK) > 0:
+        if (own := parked.computed - parked.shared) > 0:
             missing = min(max(parked.computed - sequence.computed, 0), own)
             self._lost += 0.2 * (missing / own - self._lost)
-        kept = sequence.computed // BLOCK
-        places = parked.places[kept - parked.first :] if kept >= parked.first else []
-        if not places:
-            self.forget(sequence)
-            return None
-        return Move(self._cache.table(sequence.keys)[kept : kept + len(places)], places)
-
-    def restored(self, sequence: Sequence) -> None:
-        if sequence in self._parked:
-            sequence.computed = self._parked[sequence].computed
-            self.forget(sequence)
+        if parked.places and parked.computed > sequence.computed:
+            entries = self._cache.restore(sequence.keys, parked.computed, parked.places)
+            if entries is not None:
+                sequence.computed = parked.computed
+                return _move(entries, parked.places)
+        self.forget(sequence)
+        return None
 
     def forget(self, sequence: Sequence) -> None:
         if parked := self._parked.pop(sequence, None):
-            self._scratch.release(parked.places)
-
-    def _shared(self, sequence: Sequence) -> int:
-        return self._cache.shared(sequence.keys, sequence.computed) // BLOCK
+            self._scratch.release(place for each in parked.places.values() for place in each)
 
     def _prices(self, sequence: Sequence) -> tuple[float, float]:
-        """Expected seconds to recompute its KV, and to swap it; infinite where ruled out."""
-        start = self._shared(sequence) * BLOCK
-        blocks = blocks_for(sequence.computed - start)
+        """Expected seconds to recompute its state, and to swap it; infinite where ruled out."""
+        start = self._cache.shared(sequence.keys)
+        places = sum(self._places[group] for group, _ in self._cache.unshared(sequence.keys))
         work, costs = self._cost.empty.plus(start, sequence.computed - start, 0), self._cost.costs
         recompute = self._lost * ((costs.row + costs.routed) * work.rows + costs.pair * work.pairs)
-        swap = self._cost.move * blocks * (1 + self._lost)
-        if self._method == "recompute" or blocks > self._scratch.available:
+        swap = self._cost.move * places * (1 + self._lost)
+        if self._method == "recompute" or places > self._scratch.available:
             return recompute, math.inf
         return (math.inf if self._method == "swap" else recompute), swap
+
+
+def _move(entries: Entries, places: _Places) -> Move:
+    return Move(
+        [
+            (group, block, part, place)
+            for (group, index), block in entries.items()
+            for part, place in enumerate(places[group, index])
+        ]
+    )

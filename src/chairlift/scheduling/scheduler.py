@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
 
-from chairlift.cache.interface import Cache
-from chairlift.cache.pool import BlockPool
+from chairlift.cache.groups import Cache
+from chairlift.cache.pool import BlockPool, Budget
 from chairlift.config import EngineOptions
 from chairlift.scheduling.admission import Admission
 from chairlift.scheduling.batch import Batch, Outcome, Pick
@@ -43,7 +43,7 @@ class Scheduler:
         self.options = options
         self.cost = cost
         self.cache = cache
-        self.scratch = BlockPool(scratch_blocks)
+        self.scratch = BlockPool(Budget(scratch_blocks))
         self.policy = POLICIES[options.policy]()
         self.pacer = Pacer(cost, options.prefill_budget, options.max_gap_ms)
         self.preemptor = Preemptor(options.preemption, cache, self.scratch, cost)
@@ -80,7 +80,7 @@ class Scheduler:
 
     def plan(self, now: float, proposal: Proposal = NO_PROPOSAL) -> tuple[Plan, Batch]:
         plan = Plan(self.cost.empty)
-        self._make_room_to_decode(plan)
+        self._make_room(plan)
         self._admit(plan, now)
         self._assign_slots()
 
@@ -109,7 +109,7 @@ class Scheduler:
             progress.append(self._advance(chunk, picks))
         return [p for p in progress if p.scored or p.sampled or p.sequence.finish_reason]
 
-    def _make_room_to_decode(self, plan: Plan) -> None:
+    def _make_room(self, plan: Plan) -> None:
         """The first in rank is never a victim, so somebody always gets to the end."""
         cache = self.cache
         victims: list[Sequence] = []
@@ -161,9 +161,10 @@ class Scheduler:
             tokens = sequence.tokens[-1:]
             if draft := drafts.get(sequence):
                 length, tokens = len(sequence.tokens), tokens + draft
-                self.cache.grow(sequence.keys, length + len(draft))
+                self.cache.grow(sequence.keys, length, len(draft))
                 plan.shape = plan.shape.plus(length, len(draft), len(draft), sequences=0)
             start = sequence.computed
+            self.cache.announce(sequence.keys, start, start + 1, start + len(tokens))
             self.counters.recomputed_tokens += start < sequence.reached
             plan.chunks.append(Chunk(sequence, sequence.slot, start, tokens, 0, len(tokens), True))
 
@@ -174,7 +175,7 @@ class Scheduler:
             if not (rows := self.pacer.prefill_rows(plan.shape, decodes, sequence, spent)):
                 return
             start, end = sequence.computed, sequence.computed + rows
-            self.cache.announce(sequence.keys, end)
+            self.cache.announce(sequence.keys, start, end, end)
             sampled = int(end == len(sequence.tokens))
             scored = max(end - sampled - max(start, sequence.reusable), 0)
             self.counters.recomputed_tokens += max(min(end, sequence.reached) - start, 0)
@@ -189,7 +190,7 @@ class Scheduler:
     def _take_cached(self, sequence: Sequence) -> None:
         """Tried before every chunk, so requests that arrive together compute a prefix once."""
         before = sequence.computed
-        sequence.computed = self.cache.adopt(sequence.keys, before, sequence.reusable)
+        sequence.computed = self.cache.adopt(sequence.keys, sequence.reusable)
         if not sequence.preemptions:
             sequence.cached += sequence.computed - before
             self.counters.cached_tokens += sequence.computed - before
@@ -223,12 +224,13 @@ class Scheduler:
     def _commit_moves(self, plan: Plan, outcome: Outcome) -> None:
         blocks = 0
         for sequence, move in (plan.swap_out | plan.swap_in).items():
-            if move in outcome.failed_moves:
-                self.preemptor.forget(sequence)  # so it is recomputed instead
-            else:
-                blocks += len(move.blocks)
-        for sequence in plan.swap_in:
-            self.preemptor.restored(sequence)
+            failed = move in outcome.failed_moves  # so it is recomputed instead
+            blocks += 0 if failed else len(move.parts)
+            if failed or sequence.running:
+                self.preemptor.forget(sequence)
+            if failed and sequence.running:
+                self.cache.release(sequence.keys)
+                sequence.computed = 0
         if blocks:
             self.counters.swapped_blocks += blocks
             self.cost.observe_moves(blocks, outcome.move_seconds)

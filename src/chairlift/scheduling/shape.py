@@ -36,6 +36,7 @@ class Shape(NamedTuple):
     pairs: float = 0  # of a query and a position that it attends to
     context: float = 0  # positions whose KV is read
     sequences: int = 0
+    states: int = 0  # recurrent ones that are written: one for each sequence, and for each guess
     touched: float = 0  # the share of the experts that is read: expected, or as it was reported
 
     def plus(self, start: int, rows: int, outputs: int, sequences: int = 1) -> "Shape":
@@ -60,5 +61,6 @@ class Shape(NamedTuple):
             self.pairs + pairs,
             self.context + context,
             self.sequences + sequences,
+            self.states + (sequences or rows),
             self.structure.touched(self.rows + rows),
         )

@@ -6,7 +6,7 @@ from itertools import islice
 from types import MappingProxyType
 from typing import NamedTuple
 
-from chairlift.cache.interface import Cache
+from chairlift.cache.groups import Cache
 from chairlift.scheduling.lookup import Lookup
 from chairlift.scheduling.pacing import Pacer
 from chairlift.scheduling.sequence import Sequence
@@ -50,12 +50,11 @@ def choose_drafts(
     spare, allowance = cache.available, pacer.allowance
     offers = (_offers(sequence, proposal.guesses.get(sequence)) for sequence in decoding)
     for chance, sequence, token in heapq.merge(*offers, key=lambda offer: -offer[0]):
-        position = len(sequence.tokens) + len(drafts.get(sequence, ()))
-        larger = step.plus(position, 1, 1, sequences=0)
+        keys, length, guesses = sequence.keys, len(sequence.tokens), len(drafts.get(sequence, ()))
+        larger = step.plus(length + guesses, 1, 1, sequences=0)
         longer = duration(larger)
-        spare -= cache.shortfall(sequence.keys, position + 1) - cache.shortfall(
-            sequence.keys, position
-        )
+        spare -= cache.shortfall(keys, length, guesses=guesses + 1)
+        spare += cache.shortfall(keys, length, guesses=guesses) if guesses else 0
         if not pays(chance, longer - seconds, expected, seconds) or longer > allowance or spare < 0:
             break
         drafts.setdefault(sequence, []).append(token)

@@ -7,9 +7,9 @@ from typing import Protocol
 
 from chairlift.config import EngineOptions
 from chairlift.engine.engine import Engine
+from chairlift.engine.loading import open_model
 from chairlift.engine.stepper import clock
 from chairlift.errors import RequestError
-from chairlift.models.model import load_model
 from chairlift.protocol.api import Api
 from chairlift.protocol.errors import ApiError
 from chairlift.server.metrics import Metrics
@@ -29,7 +29,9 @@ class Service:
 
     def __init__(self, model: str, options: EngineOptions, settings: Settings) -> None:
         self.settings = settings
-        self.engine = Engine(load_model(model, settings.chat_template), options, serving=True)
+        self.engine = Engine(
+            open_model(model, options, settings.chat_template), options, serving=True
+        )
         self.api = Api(self.engine.intake, settings.served_model_name)
         self.metrics = Metrics(self.engine, self.api.names[0])
         self.replies: set[Interruptible] = set()

@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from chairlift.backends.simulated import SimulatedBackend
-from chairlift.cache.pool import blocks_for
+from chairlift.cache.layout import blocks_for
 from chairlift.config import BLOCK, EngineOptions
 from chairlift.engine.sizing import Size
 from chairlift.engine.stepper import Stepper

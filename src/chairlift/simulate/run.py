@@ -25,7 +25,7 @@ def simulate(
     workload: Workload, profile: Profile, options: EngineOptions, targets: Targets | None = None
 ) -> dict[str, Any]:
     """There is no text to guess from, so nothing is speculated."""
-    size = choose_size(options, profile.context, profile.block_bytes, profile.spare_memory)
+    size = choose_size(options, profile.context, profile.layout, profile.spare_memory)
     cost = KnownCosts(profile.costs, profile.structure)
     cost.move = profile.move
     options = replace(options, speculate="off", draft_model=None)
@@ -51,7 +51,9 @@ def simulate(
                 if sequence.finish_reason:
                     traffic.ended(sequence.request_id)
     used = meter.slot_utilization
-    return traffic.figures(targets) | engine_figures(scheduler.counters, profile.block_bytes, used)
+    return traffic.figures(targets) | engine_figures(
+        scheduler.counters, profile.layout.swap_bytes, used
+    )
 
 
 def simulate_range(
@@ -72,11 +74,11 @@ def simulate_range(
     return figures | {"range": ranges}
 
 
-def engine_figures(counters: Counters, block_bytes: int, utilization: float) -> dict[str, Any]:
+def engine_figures(counters: Counters, swap_bytes: int, utilization: float) -> dict[str, Any]:
     shown = ("steps", "cached_tokens", "preemptions", "recomputed_tokens", "accepted_tokens")
     return {
         **{name: getattr(counters, name) for name in shown},
-        "swapped_mb": counters.swapped_blocks * block_bytes / 1e6,
+        "swapped_mb": counters.swapped_blocks * swap_bytes / 1e6,
         "slot_utilization": utilization,
     }
 

@@ -1,5 +1,6 @@
 """A step as one native call, without the GIL."""
 
+from functools import partial
 from statistics import mode
 from typing import Any
 
@@ -10,13 +11,13 @@ import chairlift._native as native
 from chairlift import machine
 from chairlift.backends.base import Footprint
 from chairlift.backends.native.fusion import Call, fuse
-from chairlift.backends.native.lowering import Lowering
+from chairlift.backends.native.lowering import Lowering, state_bytes
 from chairlift.backends.native.packing import stacks_of
 from chairlift.backends.swap import HostBackend
 from chairlift.config import EngineOptions
 from chairlift.errors import OptionError
 from chairlift.graph.graph import Graph
-from chairlift.graph.ops import Attention, Embed, Experts, Linear, Logits, Op, Route
+from chairlift.graph.ops import Embed, Experts, Linear, Op, Route
 from chairlift.graph.work import count_weights
 from chairlift.scheduling.batch import Batch, Opening, Pick
 
@@ -27,34 +28,29 @@ class NativeBackend(HostBackend):
         supported = native.supported_isas()
         if options.isa not in ("auto", *supported):
             raise OptionError(f"this processor cannot run {options.isa}: use {supported[0]}")
-        precision, calls = options.weights, fuse(graph)
+        precision, (body, tail) = options.weights, fuse(graph)
         if precision == "auto":  # float16 is held exactly only by float32
             stored = mode(op.weight.dtype for op in graph.each(Linear))
             precision = "bf16" if stored == "BF16" else "float32"
 
-        def packed(*kinds: type[Op]) -> int:
-            own = [call for call in calls if isinstance(call.core, kinds)]
-            return sum(s.bytes for s in {s for call in own for s in stacks_of(call, precision)})
+        def packed(calls: list[Call], kind: type[Op] = Op) -> int:
+            own = [call for call in calls if isinstance(call.core, kind)]
+            routers = 4 * count_weights(call.core for call in own if isinstance(call.core, Route))
+            return routers + sum(s.bytes for s in {s for c in own for s in stacks_of(c, precision)})
 
         kv = options.kv_cache_dtype
         if kv == "auto":
             kv = "float32" if precision == "float32" else "int16"
-        total = packed(Op) + 4 * count_weights(graph.each(Route))
         return Footprint(
             weights=precision,
             kv=kv,
             isa=supported[0] if options.isa == "auto" else options.isa,
             threads=options.threads or machine.usable_cores(),
-            weight_bytes=total,
-            head_bytes=packed(Logits),
-            layer_bytes=total - packed(Embed, Experts, Logits),
-            expert_bytes=packed(Experts),
-            block_bytes=sum(
-                op.k.width
-                // op.head_dim
-                * native.head_block_bytes(op.head_dim, native.KvFormat[kv])
-                for op in graph.each(Attention)
-            ),
+            weight_bytes=packed(body + tail),
+            head_bytes=packed(tail) - packed(tail, Experts),
+            layer_bytes=packed(body) - packed(body, Experts) - packed(body, Embed),
+            expert_bytes=packed(body + tail, Experts),
+            layout=graph.lay_out(partial(state_bytes, kv=kv))[0],
         )
 
     def __init__(
@@ -66,10 +62,12 @@ class NativeBackend(HostBackend):
         device: Any = None,
     ) -> None:
         self._device = device or native.Device(footprint.isa, footprint.threads)
-        lowering = Lowering(fuse(graph), self._device, footprint, blocks, max_model_len)
+        lowering = Lowering(graph, self._device, footprint, blocks, max_model_len)
         self._program, self._recorded = lowering.program, lowering.recorded
         self._experts = sum(len(op.gate) for op in graph.each(Experts))
-        super().__init__(self._program.cache.reshape(blocks, -1))
+        layout = footprint.layout
+        pools = [self._program.cache(i).reshape(n, -1) for i, n in enumerate(layout.counts(blocks))]
+        super().__init__(pools, layout.swap_bytes)
 
     def sibling(
         self, graph: Graph, footprint: Footprint, blocks: int, max_model_len: int

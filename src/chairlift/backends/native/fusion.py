@@ -4,13 +4,15 @@ A call normalises its input on the way in, and scales its result and adds a base
 """
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from chairlift.checkpoint.tensor import Tensor
 from chairlift.graph.graph import Graph
 from chairlift.graph.ops import (
     Activate,
     Add,
     Attention,
-    Embed,
+    Conv,
     Experts,
     Linear,
     Logits,
@@ -28,8 +30,9 @@ class Input:
     norm: Norm | None = None
 
     @classmethod
-    def of(cls, op: Op) -> "Input":
-        return cls(op.x, op) if isinstance(op, Norm) else cls(op)
+    def of(cls, op: Op, size: int | None = None) -> "Input":
+        """Takes a norm in, if it has this size where one is given."""
+        return cls(op.x, op) if isinstance(op, Norm) and size in (None, op.size) else cls(op)
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Call:
     inputs: tuple[Input, ...] = ()
     parts: tuple[Linear, ...] = ()  # of a product: side by side, or else a gate and its values
     activation: str = "none"
-    scale: float = 1.0
+    scale: float | Tensor = 1.0
     base: Op | None = None
 
     @property
@@ -49,26 +52,33 @@ class Call:
         return [each.value for each in self.inputs] + ([self.base] if self.base else [])
 
 
-def fuse(graph: Graph) -> list[Call]:
+class Calls(NamedTuple):
+    body: list[Call]
+    tail: list[Call]  # for the rows with logits only
+
+
+def fuse(graph: Graph) -> Calls:
     """From the output backwards, each needed op takes the largest pattern that ends in it."""
     needed: set[Op] = {graph.output}
     calls: list[Call] = []
     for op in reversed(graph.ops):
-        if op not in needed:
-            continue
-        calls.append(call := _with_epilogue(op))
-        if isinstance(op, Attention) and (projections := _projections(call)):
-            calls.append(call := projections)
-        needed.update(call.reads)
-    return calls[::-1]
+        if op in needed:
+            calls.append(_with_epilogue(op))
+            needed.update(calls[-1].reads)
+    calls.reverse()
+    writers, bases = set(graph.writers), {call.base for call in calls}
+    split = max(index for index, call in enumerate(calls) if call.core in writers) + 1
+    return Calls(_side_by_side(calls[:split], bases), _side_by_side(calls[split:], bases))
 
 
 def _with_epilogue(result: Op) -> Call:
     base, term = (result.a, result.b) if isinstance(result, Add) else (None, result)
     scale, core = (term.factor, term.x) if isinstance(term, Scale) else (1.0, term)
-    if core is not result and isinstance(core, Embed | Attention | Route | Add | Scale):
-        return Call((result,), result, (Input(core),), scale=scale, base=base)
-    return replace(_core(core), results=(result,), scale=scale, base=base)
+    if core is result:
+        return _core(core)
+    if isinstance(core, Linear | Multiply | Activate | Norm | Experts) and not _is_conv(core):
+        return replace(_core(core), results=(result,), scale=scale, base=base)
+    return Call((result,), result, (Input(core),), scale=scale, base=base)
 
 
 def _core(op: Op) -> Call:
@@ -80,32 +90,45 @@ def _core(op: Op) -> Call:
             return call(Input.of(x), parts=(op,))
         case Multiply(Activate(Linear() as gate, kind), Linear() as up) if _alike(gate, up):
             return call(Input.of(gate.x), parts=(gate, up), activation=kind)
+        case Multiply(Activate(x, kind) as a, b) if not _is_conv(a):
+            return call(Input.of(x), Input.of(b), activation=kind)
         case Multiply(a, b):
-            return call(Input.of(a), Input(b))
+            return call(Input.of(a), Input.of(b))
+        case Activate(Conv() as conv, kind):
+            return replace(_core(conv), results=(op,), activation=kind)
         case Activate(x, kind):
             return call(Input.of(x), activation=kind)
         case Norm():
             return call(Input.of(op))
-        case Attention(q, k, v, head_dim):
-            per_head = [isinstance(x, Norm) and len(x.gain) == head_dim for x in (q, k)]
-            heads = (
-                Input.of(x) if own else Input(x) for x, own in zip((q, k), per_head, strict=True)
-            )
-            return call(*heads, Input(v))
+        case Attention(head_dim=size):
+            return call(*(Input.of(x, size) for x in op.inputs))
         case Experts(x, routes):
             return call(Input.of(x), Input(routes), activation=op.activation)
         case Route(x) | Logits(x):
             return call(Input.of(x))
-    return call()
+    return call(*map(Input, op.inputs))
 
 
-def _projections(attention: Call) -> Call | None:
-    """Queries, keys and values as one product, where they project the same input."""
-    parts = tuple(each.value for each in attention.inputs if isinstance(each.value, Linear))
-    if len(set(parts)) < 3 or not _alike(*parts):
-        return None
-    return Call(parts, parts[0], (Input.of(parts[0].x),), parts)
+def _side_by_side(calls: list[Call], bases: set[Op | None]) -> list[Call]:
+    """Plain projections of one input become one product, where the first of them stood."""
+    merged: dict[object, Call] = {}
+    for call in calls:
+        (result,) = call.results
+        plain = isinstance(result, Linear) and result not in bases  # a base fills its buffer
+        key = _signature(call.parts[0]) if plain else result
+        if first := merged.get(key):
+            call = replace(first, results=(*first.results, result), parts=first.parts + call.parts)
+        merged[key] = call
+    return list(merged.values())
 
 
-def _alike(*parts: Linear) -> bool:
-    return len({(part.x, part.min_precision, part.bias is None) for part in parts}) == 1
+def _is_conv(op: Op) -> bool:
+    return isinstance(op, Activate) and isinstance(op.x, Conv)
+
+
+def _alike(a: Linear, b: Linear) -> bool:
+    return _signature(a) == _signature(b) and a.width == b.width
+
+
+def _signature(op: Linear) -> tuple[object, ...]:
+    return op.x, op.min_precision, op.bias is None

@@ -1,7 +1,8 @@
 """Records fused calls as a native program, and gives their results buffers."""
 
+import math
 from collections import defaultdict
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -9,9 +10,22 @@ import numpy as np
 
 import chairlift._native as native
 from chairlift.backends.base import Footprint
-from chairlift.backends.native.fusion import Call, Input
-from chairlift.backends.native.packing import bias_of, stacks_of
-from chairlift.graph.ops import Attention, Embed, Experts, Logits, Op, Route
+from chairlift.backends.native.fusion import Call, Input, fuse
+from chairlift.backends.native.packing import stacks_of
+from chairlift.checkpoint.tensor import Tensor
+from chairlift.graph.graph import Graph
+from chairlift.graph.ops import (
+    Attention,
+    Conv,
+    DeltaRule,
+    Embed,
+    Experts,
+    Logits,
+    Lookup,
+    Norm,
+    Op,
+    Route,
+)
 
 
 class Buffers:
@@ -49,66 +63,118 @@ class Buffers:
             self._free[self._widths[buffer]].append(buffer)
 
 
+def state_bytes(op: Op, kv: str) -> int:
+    """An op's share of a block."""
+    if isinstance(op, Conv):
+        return native.conv_state_bytes(op.width, op.history + 1)
+    if isinstance(op, DeltaRule):
+        return native.delta_state_bytes(op.beta.width, op.key_dim, op.value_dim)
+    assert isinstance(op, Attention)
+    return op.kv_heads * native.head_block_bytes(op.head_dim, native.KvFormat[kv])
+
+
 class Lowering:
     def __init__(
-        self, calls: list[Call], device: Any, footprint: Footprint, blocks: int, context: int
+        self, graph: Graph, device: Any, footprint: Footprint, blocks: int, context: int
     ) -> None:
-        arena = native.Arena(footprint.weight_bytes)
-        self.program = native.Program(device, calls[-1].core.width, footprint.block_bytes, blocks)
-        self.recorded: list[Any] = []  # the call behind each of the program's ops, or None
+        layout, places = graph.lay_out(partial(state_bytes, kv=footprint.kv))
+        pools = [
+            native.Pool(count, size, window or 0, recurrent)
+            for count, (size, window, recurrent) in zip(
+                layout.counts(blocks), layout.groups, strict=True
+            )
+        ]
+        arena, (body, tail) = native.Arena(footprint.weight_bytes), fuse(graph)
+        self.program = native.Program(device, graph.vocabulary, pools)
+        self.recorded: list[Any] = [*body, None, *tail]  # the call behind each of the program's ops
+        self._places = {op: native.Place(*place) for op, place in places.items()}
         self._precision = footprint.weights
         self._kv = native.KvFormat[footprint.kv]
         self._context = context
-        self._buffers = buffers = Buffers(self.program, calls)
+        self._buffers = buffers = Buffers(self.program, body + tail)
         self._matrix = cache(lambda stack: stack.pack(device, arena))  # a tied table is one matrix
+        self._mapped = cache(lambda table: table.raw())
         self._rope = cache(self.program.rope)
 
-        *body, head = calls
-        last_writer = [call for call in body if isinstance(call.core, Attention)][-1]
-        for call in body:
-            self._record(call, out := buffers.for_output(call))
-            buffers.advance(call, out)
-            if call is last_writer:
+        for call in self.recorded[:-1]:
+            if call:
+                self._record(call, out := buffers.for_output(call))
+                buffers.advance(call, out)
+            else:
                 self.program.keep_output_rows(sorted(buffers.live))
-                self.recorded.append(None)
-        self._record(head, -1)
+        self._record(tail[-1], -1)
 
     def _record(self, call: Call, out: int) -> None:
         program, buffers = self.program, self._buffers
-        self.recorded.append(call)
-        matrices = [self._matrix(stack) for stack in stacks_of(call, self._precision)]
-        source = call.inputs and native.Input(buffers[call.inputs[0].value], _norm(call.inputs[0]))
-        second = buffers[call.inputs[1].value] if len(call.inputs) > 1 else -1
+        stacks = stacks_of(call, self._precision)
+        matrices = list(map(self._matrix, stacks))
+        x, second, *_ = *map(self._input, call.inputs), None, None
         activation = native.Activation[call.activation]
-        output = native.Output(out, buffers[call.base] if call.base else -1, call.scale)
-        match call.core:
-            case Embed(scale=scale):
-                program.embed(*matrices, scale, out)
-            case Attention() as op:
+        scale = call.scale.read().item() if isinstance(call.scale, Tensor) else call.scale
+        output = native.Output(out, buffers[call.base] if call.base else -1, scale)
+        match op := call.core:
+            case Embed():
+                program.embed(*matrices, op.scale, out)
+            case Lookup(table, columns):
+                rows = self._mapped(table)[:, columns.start : columns.stop].view(np.uint8)
+                program.lookup(native.Source[table.dtype], rows, op.scale, out)
+            case Attention():
                 self._attention(op, call.inputs, out)
-            case Route(router=router, renormalise=renormalise):
-                program.route(source, router.read().ravel().tolist(), renormalise, out)
-            case Experts(gate=gate):
-                gate_up, down = matrices
-                program.experts(source, second, len(gate), gate_up, activation, down, output)
-            case Logits(scale=scale):
-                program.logits(source, *matrices, scale)
+            case Conv(_, taps, bias):
+                program.convolution(
+                    x, _floats(taps), _floats(bias), activation, self._places[op], out
+                )
+            case DeltaRule():
+                self._delta_rule(op, call.inputs, out)
+            case Route():
+                extras = map(_floats, (op.bias, op.preference, op.scales))
+                router = native.Router(
+                    _floats(op.router), op.renormalise, op.rule == "sigmoid", *extras
+                )
+                program.route(x, router, out)
+            case Experts():
+                gate_up, down = map(native.Stacked, matrices, (stack.bias() for stack in stacks))
+                program.experts(
+                    x, buffers[op.routes], len(op.gate), gate_up, activation, down, output
+                )
+            case Logits():
+                program.logits(x, *matrices, op.scale, op.cap or 0.0)
             case _ if call.parts:
-                program.linear(source, *matrices, bias_of(call), activation, output)
+                program.linear(x, *matrices, stacks[0].bias(), activation, output)
             case _:
-                program.elementwise(source, activation, second, output)
+                program.elementwise(x, activation, second, output)
+
+    def _input(self, source: Input) -> Any:
+        buffer, column = self._buffers.places[source.value]
+        return native.Input(buffer, _norm(source.norm), column, source.value.width)
 
     def _attention(self, op: Attention, inputs: tuple[Input, ...], out: int) -> None:
-        heads = [
-            native.Heads(*self._buffers.places[x.value], x.value.width // op.head_dim, _norm(x))
-            for x in inputs
-        ]
+        queries, *fresh = map(self._input, inputs)
         angles = op.rope and op.rope.build(self._context)
         rope = self._rope(angles.frequencies, angles.amplitude) if angles else -1
-        self.program.attention(*heads, op.head_dim, rope, op.scale, op.window or 0, self._kv, out)
+        layer = native.KvLayer(self._places[op], self._kv, op.kv_heads, op.head_dim, rope)
+        self.program.attention(queries, fresh or None, layer, op.scale, _floats(op.sinks), out)
+
+    def _delta_rule(self, op: DeltaRule, inputs: tuple[Input, ...], out: int) -> None:
+        """Scaling a head to length 1 is an RMS norm with a constant gain."""
+        (buffer, column), size = self._buffers.places[op.qkv], op.key_dim
+        width = op.key_heads * size
+        q, k = (
+            native.Input(buffer, native.RmsNorm([gain] * size, 1e-6 / size), column + first, width)
+            for gain, first in [(1 / size, 0), (size**-0.5, width)]
+        )
+        v = native.Input(buffer, column=column + 2 * width, width=op.width)
+        rates = list(map(math.exp, np.minimum(op.log_rates.read(), 80)))
+        gates = *map(self._input, inputs[1:]), rates, _floats(op.decay_bias)
+        self.program.delta_rule(q, k, v, *gates, self._places[op], out)
 
 
-def _norm(source: Input) -> Any:
-    if not (norm := source.norm):
+def _norm(norm: Norm | None) -> Any:
+    if not norm:
         return native.RmsNorm([], 0.0)
-    return native.RmsNorm((norm.gain.read() + np.float32(norm.gain_offset)).tolist(), norm.epsilon)
+    gain = norm.gain.read() + np.float32(norm.gain_offset) if norm.gain else np.ones(norm.size)
+    return native.RmsNorm(gain.tolist(), norm.epsilon)
+
+
+def _floats(tensor: Tensor | None) -> list[float]:
+    return tensor.read().ravel().tolist() if tensor else []

@@ -26,6 +26,7 @@ class Stack:
     groups: tuple[tuple[Tensor, ...], ...]
     precision: str
     gated: bool = False
+    biases: tuple[tuple[Tensor, ...], ...] = ()  # like the groups
 
     @property
     def group_outputs(self) -> int:
@@ -44,7 +45,9 @@ class Stack:
         matrix = native.Matrix(device, arena, native.Format[self.precision], *self.shape)
 
         def fill(dtype: str, rows: NDArray[Any], first: int) -> None:
-            matrix.fill(native.Source[dtype], rows.view(np.uint8), first, self.gated)
+            matrix.fill(
+                native.Source[dtype], np.ascontiguousarray(rows).view(np.uint8), first, self.gated
+            )
 
         for index, tensors in enumerate(self.groups):
             origin = index * self.group_outputs
@@ -57,6 +60,20 @@ class Stack:
                     fill(slab.dtype, slab.raw(), origin + start + first * (2 if self.gated else 1))
         return matrix
 
+    def bias(self) -> list[float]:
+        """In the order of the matrix's outputs."""
+        values: list[float] = []
+        for group in self.biases:
+            parts = [tensor.read() for tensor in group]
+            if self.gated:
+                runs = [
+                    np.pad(b, (0, -len(b) % _HALF_STRIP)).reshape(-1, _HALF_STRIP) for b in parts
+                ]
+                parts = [np.stack(runs, axis=1).ravel()]
+            joined = np.concatenate(parts)
+            values += np.pad(joined, (0, self.group_outputs - len(joined))).tolist()
+        return values
+
 
 def stacks_of(call: Call, precision: str) -> list[Stack]:
     def at_least(floor: Precision) -> str:
@@ -65,19 +82,17 @@ def stacks_of(call: Call, precision: str) -> list[Stack]:
     match call.core:
         case Embed(table) | Logits(_, table):  # their errors reach the logits undiluted
             return [Stack(((table,),), at_least("int8"))]
-        case Experts(gate=gate, up=up, down=down, down_precision=floor):
-            gate_up = Stack(tuple(zip(gate, up, strict=True)), precision, gated=True)
-            return [gate_up, Stack(tuple(zip(down)), at_least(floor))]
+        case Experts(gate=gate, up=up, down=down, down_precision=floor, biases=biases):
+            return [
+                Stack(
+                    tuple(zip(gate, up, strict=True)), precision, True, tuple(b[:2] for b in biases)
+                ),
+                Stack(tuple(zip(down)), at_least(floor), False, tuple(b[2:] for b in biases)),
+            ]
     if not call.parts:
         return []
-    tensors = tuple(part.weight for part in call.parts)
-    return [Stack((tensors,), at_least(call.parts[0].min_precision), call.activation != "none")]
-
-
-def bias_of(call: Call) -> list[float]:
-    """In the order of its stack's outputs."""
-    biases = [part.bias.read() for part in call.parts if part.bias]
-    if biases and call.activation != "none":
-        runs = [np.pad(b, (0, -len(b) % _HALF_STRIP)).reshape(-1, _HALF_STRIP) for b in biases]
-        return np.stack(runs, axis=1).ravel().tolist()
-    return np.concatenate(biases).tolist() if biases else []
+    tensors, floor = tuple(part.weight for part in call.parts), call.parts[0].min_precision
+    offsets = tuple(part.bias for part in call.parts if part.bias)
+    return [
+        Stack((tensors,), at_least(floor), call.activation != "none", (offsets,) * bool(offsets))
+    ]

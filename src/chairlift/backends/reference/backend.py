@@ -1,7 +1,8 @@
 """Runs a batch on the NumPy interpreter, by copying between the paged pool and dense caches."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import accumulate, groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from chairlift.backends.swap import HostBackend
 from chairlift.config import BLOCK, EngineOptions
 from chairlift.errors import OptionError
 from chairlift.graph.graph import Graph
-from chairlift.graph.ops import Attention, Embed, Experts
+from chairlift.graph.ops import Attention, Conv, DeltaRule, Embed, Experts, Op
 from chairlift.graph.work import count_weights, count_work
 from chairlift.scheduling.batch import Batch, Opening, Pick
 
@@ -24,12 +25,19 @@ from chairlift.scheduling.batch import Batch, Opening, Pick
 @dataclass
 class _Slot:
     opening: Opening
-    blocks: list[int] = field(default_factory=list)
+    tables: dict[int, dict[int, int]] = field(default_factory=lambda: defaultdict(dict))
 
-    def places(self, first: int, count: int) -> tuple[Array, Array]:
+    def places(self, group: int, first: int, end: int) -> tuple[Array, Array]:
         """The block and the offset within it for each of a run of positions."""
-        positions = np.arange(first, first + count)
-        return np.array(self.blocks)[positions // BLOCK], positions % BLOCK
+        blocks = [self.tables[group][position // BLOCK] for position in range(first, end)]
+        return np.array(blocks, int), np.arange(first, end) % BLOCK
+
+
+class _Kept(NamedTuple):
+    """An op's part of a pool. KV lies as block, offset, key or value, H, D."""
+
+    group: int
+    view: Array
 
 
 class _Chunk(NamedTuple):
@@ -49,31 +57,36 @@ class ReferenceBackend(HostBackend):
                 "the reference backend computes in float32 on NumPy's own threads: "
                 "leave out weights, kv_cache_dtype, isa and threads"
             )
-        work, experts = count_work(graph), count_weights(graph.each(Experts))
+        body, tail = count_work(graph.body), count_work(graph.tail)
+        experts = count_weights(graph.each(Experts))
         untied = count_weights(op for op in graph.each(Embed) if op.table != graph.output.table)
         return Footprint(
             weights="float32",
             kv="float32",
             isa="numpy",
             threads=machine.usable_cores(),
-            weight_bytes=4 * (work.dense + experts + work.head + untied),
-            head_bytes=4 * work.head,
-            layer_bytes=4 * work.dense,
+            weight_bytes=4 * (body.dense + experts + tail.dense + untied),
+            head_bytes=4 * tail.dense,
+            layer_bytes=4 * body.dense,
             expert_bytes=4 * experts,
-            block_bytes=4 * BLOCK * sum(2 * op.k.width for op in graph.each(Attention)),
+            layout=graph.lay_out(_state_bytes)[0],
         )
 
     def __init__(self, graph: Graph, footprint: Footprint, blocks: int, max_model_len: int) -> None:
-        super().__init__(pool := np.zeros((blocks, footprint.block_bytes), np.uint8))
+        layout, places = graph.lay_out(_state_bytes)
+        shapes = zip(layout.counts(blocks), layout.groups, strict=True)
+        super().__init__(
+            [np.zeros((n, g.block_bytes), np.uint8) for n, g in shapes], layout.swap_bytes
+        )
         self._interpreter = Interpreter(graph, max_model_len)
         self._slots: dict[int, _Slot] = {}
-        layers = graph.each(Attention)
-        edges = list(accumulate(2 * op.k.width for op in layers))
-        parts = np.split(pool.view(np.float32).reshape(blocks, BLOCK, -1), edges[:-1], axis=-1)
-        self._layers = [  # views of the pool, as block, offset, key or value, H, D
-            part.reshape(blocks, BLOCK, 2, -1, op.head_dim)
-            for part, op in zip(parts, layers, strict=True)
-        ]
+        self._kept: dict[Op, _Kept] = {}
+        for op in graph.writers:
+            group, first = places[op]
+            view = self.pools[group][:, first : first + _state_bytes(op)].view(np.float32)
+            if isinstance(op, Attention):
+                view = view.reshape(len(view), BLOCK, 2, -1, op.head_dim)
+            self._kept[op] = _Kept(group, view)
 
     def sibling(
         self, graph: Graph, footprint: Footprint, blocks: int, max_model_len: int
@@ -95,11 +108,11 @@ class ReferenceBackend(HostBackend):
 
     def close(self) -> None:
         super().close()
-        del self._interpreter, self._layers
+        del self._interpreter, self._kept
 
     def _unpack(self, batch: Batch) -> list[_Chunk]:
-        for slot, index, block in np.reshape(batch.edits, (-1, 3)).tolist():
-            self._slots[slot].blocks[index : index + 1] = [block]
+        for slot, group, index, block in np.reshape(batch.edits, (-1, 4)).tolist():
+            self._slots[slot].tables[group][index] = block
         chunks, first = [], 0
         for i, (start, length) in enumerate(zip(batch.starts, batch.lengths, strict=True)):
             own, tokens = self._slots[batch.slots[i]], batch.tokens[first : first + length]
@@ -109,17 +122,48 @@ class ReferenceBackend(HostBackend):
         return chunks
 
     def _forward(self, chunks: list[_Chunk]) -> list[tuple[_Chunk, Array]]:
-        own = [[_gather(layer, chunk) for chunk in chunks] for layer in self._layers]
+        """A chunk runs in pieces, which end wherever its recurrent state is to be saved."""
+        length = len(chunks[0].tokens)
+        recurrent = {kept.group for op, kept in self._kept.items() if not isinstance(op, Attention)}
+        slot, start = chunks[0].slot, chunks[0].start
+        saves = {
+            i + 1
+            for g in recurrent
+            for i in range(length)
+            if slot.tables[g].get(start + i, -1) >= 0
+        }
+        pieces = [
+            self._pass([c._replace(start=c.start + a, tokens=c.tokens[a:b]) for c in chunks])
+            for a, b in pairwise(sorted({0, *saves, length}))
+        ]
+        return list(zip(chunks, np.concatenate(pieces, 1), strict=True))
+
+    def _pass(self, chunks: list[_Chunk]) -> Array:
+        layers = {op: kept for op, kept in self._kept.items() if isinstance(op, Attention)}
+        own = [[_gather(kept, op.window, chunk) for chunk in chunks] for op, kept in layers.items()]
         batched = [BatchingKvCache(len(chunks)) for _ in own]
         for together, caches in zip(batched, own, strict=True):
             for slot, cache in enumerate(caches):
                 together.add_request(cache, slot)
+        states = {
+            op: np.array(
+                [
+                    view[c.slot.tables[g][c.start - 1]] if c.start else np.zeros_like(view[0])
+                    for c in chunks
+                ]
+            )
+            for op, (g, view) in self._kept.items()
+            if op not in layers
+        }
         tokens, starts = np.array([c.tokens for c in chunks]), np.array([c.start for c in chunks])
-        states = self._interpreter.forward(tokens, starts, batched)
-        for layer, caches in zip(self._layers, own, strict=True):
+        hidden = self._interpreter.forward(tokens, starts, batched, states)
+        for kept, caches in zip(layers.values(), own, strict=True):
             for chunk, cache in zip(chunks, caches, strict=True):
-                _scatter(layer, chunk, cache)
-        return list(zip(chunks, states, strict=True))
+                _scatter(kept, chunk, cache)
+        for op, state in states.items():
+            group, view = self._kept[op]
+            view[[c.slot.tables[group][c.start + len(c.tokens) - 1] for c in chunks]] = state
+        return hidden
 
     def _pick(
         self, chunk: _Chunk, states: Array, masks: dict[int, bytes], picks: list[Pick]
@@ -141,13 +185,24 @@ def _is_decode(chunk: _Chunk) -> bool:
     return len(chunk.tokens) == 1 and chunk.start >= chunk.slot.opening.prompt_length
 
 
-def _gather(layer: Array, chunk: _Chunk) -> KvCache:
-    cache = KvCache()
-    cache.update_and_fetch(*layer[chunk.slot.places(0, chunk.start)].transpose(1, 2, 0, 3))
+def _state_bytes(op: Op) -> int:
+    if isinstance(op, Conv):
+        return 4 * op.width * op.history
+    if isinstance(op, DeltaRule):
+        return 4 * op.width * op.key_dim
+    assert isinstance(op, Attention)
+    return 4 * BLOCK * 2 * op.k.width
+
+
+def _gather(kept: _Kept, window: int | None, chunk: _Chunk) -> KvCache:
+    cache, first = KvCache(), max(chunk.start + 1 - window, 0) if window else 0
+    held = kept.view[chunk.slot.places(kept.group, first, chunk.start)]
+    cache.update_and_fetch(*held.transpose(1, 2, 0, 3))
     return cache
 
 
-def _scatter(layer: Array, chunk: _Chunk, cache: KvCache) -> None:
-    nothing = np.empty((layer.shape[-2], 0, layer.shape[-1]), np.float32)
-    new = np.array([part[:, chunk.start :] for part in cache.update_and_fetch(nothing, nothing)])
-    layer[chunk.slot.places(chunk.start, len(chunk.tokens))] = new.transpose(2, 0, 1, 3)
+def _scatter(kept: _Kept, chunk: _Chunk, cache: KvCache) -> None:
+    (group, view), rows = kept, len(chunk.tokens)
+    nothing = np.empty((view.shape[-2], 0, view.shape[-1]), np.float32)
+    new = np.array([part[:, -rows:] for part in cache.update_and_fetch(nothing, nothing)])
+    view[chunk.slot.places(group, chunk.start, chunk.start + rows)] = new.transpose(2, 0, 1, 3)

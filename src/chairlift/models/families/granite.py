@@ -28,9 +28,9 @@ class GraniteMoe(Granite, Mixture):
         router = moe.tensor(f"router{'' if renamed else '.layer'}.weight", self.experts, x.width)
         routes = Route(x, router, self.num_experts_per_tok, renormalise=True)
         if renamed:
-            return experts(moe["experts"], routes, self, self.intermediate_size)
+            return experts(moe["experts"], x, routes, self, self.intermediate_size)
         stacked = ("input_linear.weight", "output_linear.weight")
-        return experts(moe, routes, self, self.intermediate_size, stacked)
+        return experts(moe, x, routes, self, self.intermediate_size, stacked)
 
 
 @family("granite", "GraniteForCausalLM", Granite)

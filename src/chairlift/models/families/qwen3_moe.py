@@ -28,6 +28,6 @@ def build(b: Builder, c: Qwen3Moe) -> Logits:
             return gated_mlp(mlp, x, c)
         router = mlp.tensor("gate.weight", c.experts, x.width)
         routes = Route(x, router, c.num_experts_per_tok, renormalise=bool(c.norm_topk_prob))
-        return experts(mlp["experts"], routes, c, c.moe_intermediate_size)
+        return experts(mlp["experts"], x, routes, c, c.moe_intermediate_size)
 
     return pre_norm_decoder(b, c, partial(normed_attention, c=c), feed_forward)

@@ -1,0 +1,158 @@
+"""All that the scheduler knows of what layers keep. Lengths are in tokens, and sizes in bytes."""
+
+from collections.abc import Collection
+
+from chairlift.cache.keys import Keys
+from chairlift.cache.kind import Kind
+from chairlift.cache.layout import Group, Layout
+from chairlift.cache.paged import Paged
+from chairlift.cache.pool import BlockPool, Budget
+from chairlift.cache.recurrent import Recurrent
+from chairlift.config import BLOCK
+
+Entries = dict[tuple[int, int], int]  # blocks, by their group and their index in its table
+
+_TOKENS_PER_SNAPSHOT = 512  # of the idle limit
+
+
+class Cache:
+    """A pool for each group of layers, under one budget. A step has up to `chunk` of a sequence."""
+
+    def __init__(
+        self, layout: Layout, blocks: int, chunk: int, caching: bool, idle_tokens: int
+    ) -> None:
+        self.layout = layout
+        self._budget = budget = Budget(layout.capacity(blocks))
+        self.capacity = budget.capacity
+
+        def kind(group: Group) -> Kind:
+            if not group.recurrent:
+                pool = BlockPool(budget, group.block_bytes, idle_tokens // BLOCK)
+                return Paged(pool, caching, group.window, chunk)
+            # Regular snapshots take half as much memory as the KV between them.
+            spacing = BLOCK * -(-2 * group.block_bytes // layout.block_bytes)
+            kept = -(-idle_tokens // min(spacing, _TOKENS_PER_SNAPSHOT))
+            return Recurrent(BlockPool(budget, group.block_bytes, kept), caching, spacing)
+
+        self._kinds = [kind(group) for group in layout.groups]
+
+    @property
+    def available(self) -> int:
+        """What no sequence holds, cached or not."""
+        return self._budget.available
+
+    def longest_hit(self, keys: Keys, limit: int) -> int:
+        """How many leading tokens, up to `limit`, need not be computed.
+
+        A window or a snapshot serves one length and no shorter one, so all have to agree.
+        """
+        while True:
+            hit = limit
+            for kind in self._kinds:
+                hit = kind.hit(keys, hit)
+            if hit >= limit or len(self._kinds) == 1:
+                return hit
+            limit = hit
+
+    def shortfall(self, keys: Keys, length: int, reusable: int = 0, guesses: int = 0) -> int:
+        """The most that reaching `length` takes from `available`, after adopting to `reusable`."""
+        if reusable and (hit := self.longest_hit(keys, reusable)) > self._computed(keys):
+            return self._shortfall_from(keys, hit, length)
+        total = 0
+        for kind in self._kinds:
+            total += kind.missing(keys, length, guesses) * kind.pool.block_bytes
+        return total
+
+    def grow(self, keys: Keys, length: int, guesses: int = 0) -> None:
+        """Takes what its next step needs, of `length` known tokens and these guesses."""
+        for kind in self._kinds:
+            kind.grow(keys, length, guesses)
+
+    def adopt(self, keys: Keys, limit: int) -> int:
+        """Skips what is cached, if there is room, and returns how many tokens then have state."""
+        if (hit := self.longest_hit(keys, limit)) > self._computed(keys):
+            self._skip_to(keys, hit)
+        return self._computed(keys)
+
+    def announce(self, keys: Keys, start: int, known: int, end: int) -> None:
+        """The coming step computes these, with guesses from `known` on. Later chunks may adopt."""
+        for kind in self._kinds:
+            kind.announce(keys, start, known, end)
+
+    def commit(self, keys: Keys, length: int) -> None:
+        """The state up to here is computed, and no wrong guess is part of it."""
+        for kind in self._kinds:
+            kind.commit(keys, length)
+
+    def release(self, keys: Keys) -> None:
+        for kind in self._kinds:
+            kind.release(keys)
+
+    def edits(self, keys: Keys, slot: int, everything: bool) -> list[int]:
+        """What has changed in its tables since this was last asked: slot, group, index, block."""
+        flat: list[int] = []
+        for group, kind in enumerate(self._kinds):
+            if (table := kind.tables[keys]).edits or everything:
+                for index, block in (
+                    table.blocks | table.edits if everything else table.edits
+                ).items():
+                    flat += slot, group, index, block
+                table.edits = {}
+        return flat
+
+    def discards(self) -> list[tuple[int, int]]:
+        """The groups and blocks whose memory has gone to other groups since this was last asked."""
+        taken, self._budget.discards = self._budget.discards, []
+        return taken
+
+    def alone(self, keys: Keys) -> int:
+        """The bytes that releasing it would make available."""
+        return sum(
+            (len(kind.alone(keys)) + len(kind.table(keys).blank)) * kind.pool.block_bytes
+            for kind in self._kinds
+        )
+
+    def unshared(self, keys: Keys) -> Entries:
+        """What it has computed and still needs, and nobody else holds."""
+        return {
+            (group, index): block
+            for group, kind in enumerate(self._kinds)
+            for needs in [kind.needs(self._computed(keys))]
+            for index, block in kind.alone(keys).items()
+            if index in needs
+        }
+
+    def shared(self, keys: Keys) -> int:
+        """How many of its leading tokens have KV that someone else holds too."""
+        kind, whole = self._kinds[0], self._computed(keys) // BLOCK
+        blocks = kind.table(keys).blocks
+        alone = (i for i in range(whole) if i not in blocks or kind.pool.holders(blocks[i]) == 1)
+        return BLOCK * next(alone, whole)
+
+    def restore(
+        self, keys: Keys, length: int, saved: Collection[tuple[int, int]]
+    ) -> Entries | None:
+        """Skips to `length`, if all that it needs is cached or `saved`. Returns what to read."""
+        unfound = [
+            (group, index)
+            for group, kind in enumerate(self._kinds)
+            for index in kind.needs(length)
+            if kind.find(keys, index, length) is None
+        ]
+        if not all(entry in saved for entry in unfound) or not self._skip_to(keys, length):
+            return None
+        return {(g, index): self._kinds[g].tables[keys].blocks[index] for g, index in unfound}
+
+    def _computed(self, keys: Keys) -> int:
+        return self._kinds[0].table(keys).computed
+
+    def _shortfall_from(self, keys: Keys, start: int, length: int) -> int:
+        return sum(k.missing_from(keys, start, length) * k.pool.block_bytes for k in self._kinds)
+
+    def _skip_to(self, keys: Keys, length: int) -> bool:
+        if self._shortfall_from(keys, length, len(keys.tokens)) > self.available:
+            return False
+        for kind in self._kinds:  # all share before any grows, which may evict
+            kind.skip_to(keys, length)
+        self.grow(keys, len(keys.tokens))
+        return True

@@ -1,0 +1,66 @@
+"""The cache of attention layers: the KV of every token, or of those within a window."""
+
+from chairlift.cache.keys import Keys
+from chairlift.cache.kind import Kind
+from chairlift.cache.layout import blocks_for
+from chairlift.cache.pool import BlockPool
+from chairlift.config import BLOCK
+
+_ENDLESS = 2**40
+
+
+class Paged(Kind):
+    """With no window, a sequence takes all its blocks at once. With one, a `chunk` at a time."""
+
+    span = BLOCK
+
+    def __init__(self, pool: BlockPool, caching: bool, window: int | None, chunk: int) -> None:
+        super().__init__(pool, caching)
+        self._behind = window - 1 if window else _ENDLESS
+        self._ahead = chunk if window else _ENDLESS
+        self._most = blocks_for(self._behind + self._ahead) + 1
+
+    def needs(self, length: int) -> range:
+        return range(self._first(length), blocks_for(length))
+
+    def hit(self, keys: Keys, limit: int) -> int:
+        longest, gap = self.table(keys).computed, -1
+        for index in range(longest // BLOCK, limit // BLOCK):
+            if self.find(keys, index, limit) is None:
+                if (gap := index) >= self._first(limit):
+                    break
+            elif gap < self._first(end := (index + 1) * BLOCK):
+                longest = end
+        return longest
+
+    def wanted(self, computed: int, length: int, guesses: int) -> int:
+        return min(blocks_for(length + guesses) - self._first(computed), self._most)
+
+    def missing(self, keys: Keys, length: int, guesses: int) -> int:
+        table = self.table(keys)
+        return max(self.wanted(table.computed, length, guesses) - len(table.blocks), 0)
+
+    def grow(self, keys: Keys, length: int, guesses: int) -> None:
+        table = self.tables[keys]
+        end = min(length + guesses, table.computed + self._ahead)
+        for index in range(self._first(table.computed), blocks_for(end)):
+            if index not in table.blocks:
+                table.put(index, self.pool.allocate())
+
+    def announce(self, keys: Keys, start: int, known: int, end: int) -> None:
+        """A step stores all of a layer's keys and values before it reads any."""
+        table = self.tables[keys]
+        while table.published < known // BLOCK and self._caching:
+            self.pool.publish(table.blocks[table.published], keys[table.published])
+            table.published += 1
+
+    def commit(self, keys: Keys, length: int) -> None:
+        self.announce(keys, length, length, length)
+        table = self.tables[keys]
+        if length > self._behind:
+            passed = range(self._first(table.computed), self._first(length))
+            self.pool.release(map(table.blocks.pop, passed))
+        table.computed = length
+
+    def _first(self, length: int) -> int:
+        return (length - self._behind) // BLOCK if length > self._behind else 0

@@ -1,0 +1,55 @@
+"""Where a recurrent state is worth keeping. It can weigh as much as thousands of tokens' KV."""
+
+from collections import OrderedDict
+
+from chairlift.cache.keys import Keys
+from chairlift.config import BLOCK
+
+_HEADER = 16  # tokens at a prompt's end that the next turn may lack, such as an empty <think> block
+_ANSWER_SPACING = 4 * BLOCK
+_REMEMBERED = 2**15  # blocks of recent prompts
+_FORK = b"fork"
+
+
+class Snapshots:
+    """Due near a prompt's end, where prompts part, at every `spacing`, and near an answer's end."""
+
+    def __init__(self, spacing: int) -> None:
+        self._spacing = spacing
+        self._prompt_lengths: dict[Keys, int] = {}
+        self._following: OrderedDict[bytes, bytes] = OrderedDict()  # the next key after each
+
+    def follow(self, keys: Keys) -> None:
+        if keys in self._prompt_lengths:
+            return
+        self._prompt_lengths[keys] = len(keys.tokens)
+        chain = [keys[index] for index in range((len(keys.tokens) - 1) // BLOCK)]
+        for key, following in zip(chain, [*chain[1:], b""], strict=False):
+            before = self._following.pop(key, None)
+            parts = before is not None and (before != following or not following)
+            self._following[key] = _FORK if parts else following
+        while len(self._following) > _REMEMBERED:
+            self._following.popitem(last=False)
+
+    def forget(self, keys: Keys) -> None:
+        self._prompt_lengths.pop(keys, None)
+
+    def is_due(self, keys: Keys, length: int) -> bool:
+        """`length` is a whole number of blocks."""
+        return self._lasts(keys, length) or (
+            length > self._prompt_lengths[keys] and length % _ANSWER_SPACING == 0
+        )
+
+    def outdated_by(self, keys: Keys, length: int) -> bytes | None:
+        """Nobody knows where an answer will end, so each of its snapshots replaces the last."""
+        earlier = length - _ANSWER_SPACING
+        if earlier <= self._prompt_lengths[keys] or self._lasts(keys, earlier):
+            return None
+        return keys[earlier // BLOCK - 1]
+
+    def _lasts(self, keys: Keys, length: int) -> bool:
+        return (
+            0 <= self._prompt_lengths[keys] - _HEADER - length < BLOCK
+            or length % self._spacing == 0
+            or self._following.get(keys[length // BLOCK - 1]) == _FORK
+        )
