@@ -169,7 +169,12 @@ def random_model(model_type, settings):
     config = transformers.AutoConfig.for_model(
         model_type, **json.loads(json.dumps(SIZES | settings))
     )
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return randomise(
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    )
+
+
+def randomise(model):
     with torch.no_grad():
         for name, tensor in stored_tensors(model):
             if "gate_up_proj_bias" in name:  # so that gpt-oss's limits bind

@@ -67,8 +67,8 @@ def preempt_now_and_then(llm, rng):
     make_room = scheduler._make_room
 
     def harsher(plan):
-        if len(scheduler.running) > 1 and rng.random() < 0.1:
-            scheduler._preempt(rng.choice(scheduler.running[1:]), plan)
+        if (begun := [s for s in scheduler.running if s.computed]) and rng.random() < 0.15:
+            scheduler._preempt(rng.choice(begun), plan)
         make_room(plan)
 
     scheduler._make_room = harsher

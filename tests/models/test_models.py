@@ -62,6 +62,10 @@ def divergences(folder, tokens, *precisions):
         ("llama-biased", [0.001, 0.008, 0.18]),
         ("qwen3", [0.001, 0.008, 0.18]),
         ("granitemoe", [0.004, 0.02, 0.13]),
+        ("qwen3_5", [0.001, 0.025, 0.35]),
+        ("gemma4", [0.006, 0.09, 0.55]),  # its attention is not scaled down
+        ("lfm2", [0.001, 0.008, 0.18]),
+        ("gpt_oss", [0.01, 0.04, 0.3]),
         ("qwen3_moe", [0.03, 0.07, 0.5]),  # a random router's choices are often close
     ],
 )
@@ -85,7 +89,7 @@ def test_the_real_granite():
     )
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["granitemoe", "qwen3_moe", "lfm2_moe"])
 def test_experts_saved_as_transformers_holds_them(variant, tmp_path, name):
     model = variant(name)[1]
     save(model, tmp_path, save_original_format=False)
@@ -257,7 +261,7 @@ def test_a_cached_model_needs_no_network(smol_folder, monkeypatch):
     assert LLM(checkpoints.SMOL).generate("Hi", greedy(1))[0].token_ids
 
 
-@pytest.mark.parametrize("name", ["llama3", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["llama3", "qwen3_moe", "qwen3_5", "gpt_oss"])
 def test_logits_that_are_not_finite_fail_only_their_request(variant, tmp_path, name):
     def poison(tensors):
         tensors[EMBEDDING][7] = float("nan")
@@ -274,6 +278,6 @@ def test_logits_that_are_not_finite_fail_only_their_request(variant, tmp_path, n
     for weights in ("float32", "bf16"):  # nor the block before it, which its chunk also fills
         stem = random_prompts([32], vocabulary=7)[0]
         with LLM(tmp_path, weights=weights, prefill_budget=9) as llm:
-            assert llm.generate([[*stem, 7, 7, 7]], greedy(1))[0].error
+            assert llm.generate([stem + [7] * 20], greedy(1))[0].error
             (sharing,) = llm.generate([[*stem, 1]], greedy(1))
         assert sharing.cached_tokens == 32 and not sharing.error
