@@ -14,8 +14,9 @@ from chairlift.text.chat import ChatTemplate
 from chairlift.text.grammar import Compiler
 from chairlift.text.stream import Detokenizer
 from chairlift.text.tokenizer import Tokenizer
-from chairlift.text.tools.dialects import GRANITE, dialect_of
-from chairlift.text.tools.grammar import calls_grammar
+from chairlift.text.tools.dialects import dialect_of
+from chairlift.text.tools.dialects.granite import GRANITE
+from chairlift.text.tools.grammar import PROSE, reply_grammar
 from chairlift.text.tools.parser import Call, CallParser
 
 TOKEN = 257
@@ -101,9 +102,8 @@ def test_earlier_calls_and_the_form_of_a_call_reach_the_prompt(granite):
 
 
 def assert_strict_calls_hold(tokenizer, eos):
-    rules = calls_grammar(GRANITE, [WEATHER], True, True, tokenizer.added)
     compiler = Compiler(tokenizer, tokenizer.size, frozenset([eos]))
-    start = compiler.compile(f"start: calls | PROSE\n{rules}")
+    start = compiler.compile(reply_grammar(GRANITE, tokenizer.added, PROSE, [WEATHER]))
 
     def allowed(*parts):
         matcher = start.deep_copy()

@@ -19,7 +19,10 @@ from chairlift.protocol.api import Api
 from chairlift.text.guide import GrammarGuide
 from chairlift.text.reasoning import ReasoningSplitter, Thinking
 from chairlift.text.tokenizer import Tokenizer
-from chairlift.text.tools.dialects import GRANITE, HERMES, LLAMA3, Dialect, dialect_of
+from chairlift.text.tools.dialects import dialect_of
+from chairlift.text.tools.dialects.granite import GRANITE
+from chairlift.text.tools.dialects.hermes import HERMES, Hermes
+from chairlift.text.tools.dialects.llama3 import LLAMA3
 from chairlift.text.tools.parser import Call, CallParser
 
 
@@ -124,9 +127,11 @@ def test_notes_may_spell_a_special_token_and_a_property_may_have_a_notes_name(sm
     assert result.text == '{"title": null, "enum": null, "default": null}'
 
 
-@pytest.mark.parametrize(
-    "dialect", [HERMES, LLAMA3, Dialect("<reponame>", "<filename>", "arguments")]
-)
+class SpecialTags(Hermes):
+    openings, closing, between, after = ("<reponame>",), "<filename>", None, "\n<filename>"
+
+
+@pytest.mark.parametrize("dialect", [HERMES, LLAMA3, SpecialTags()])
 def test_a_strict_tool_holds_calls_to_its_schema_and_leaves_text_free(smol, monkeypatch, dialect):
     monkeypatch.setattr("chairlift.protocol.chat.dialect_of", lambda template: dialect)
     intake = smol._engine.intake
@@ -142,11 +147,7 @@ def test_a_strict_tool_holds_calls_to_its_schema_and_leaves_text_free(smol, monk
 
     def call(arguments):
         body = json.dumps({"name": "weather", dialect.arguments_key: arguments})
-        return (
-            f"Let me see.\n{dialect.opening}\n{body}\n{dialect.closing}"
-            if dialect.opening
-            else body
-        )
+        return f"Let me see.\n{dialect.written([body])}" if dialect.openings else body
 
     assert allowed("It is <b>cold</b> {today}.") and allowed(call({"city": "Oslo"}))
     assert not allowed(call({"town": "Oslo"}))

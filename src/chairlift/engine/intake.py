@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,10 @@ from chairlift.models.model import Model
 from chairlift.request import Prompt, SamplingParams
 from chairlift.text.grammar import Compiler, answer_rule
 from chairlift.text.guide import GrammarGuide
-from chairlift.text.reasoning import Thinking, thinking_after
+from chairlift.text.reasoning import ReasoningSplitter, Thinking, thinking_after
+from chairlift.text.tools.dialect import Dialect
+from chairlift.text.tools.dialects import FALLBACK
+from chairlift.text.tools.grammar import reply_grammar
 
 MAX_CHARACTERS_PER_TOKEN = 32  # real text has about four
 _TOO_LONG = "context_length_exceeded"
@@ -22,7 +26,8 @@ class Intake:
     def __init__(self, model: Model, max_model_len: int) -> None:
         self.model = model
         self.max_model_len = max_model_len
-        self.compiler = Compiler(model.tokenizer, model.graph.vocabulary, model.eos_ids)
+        self._eos_ids = _eos_ids(model)
+        self.compiler = Compiler(model.tokenizer, model.graph.vocabulary, self._eos_ids)
 
     def job(
         self,
@@ -32,8 +37,8 @@ class Intake:
         grammar: str | None = None,
     ) -> Job:
         """A `grammar` in Lark stands in for the constraint in `params`."""
-        params = self._complete(params)
-        tokens, thinking = self._read(prompt, variables or {})
+        params, variables = self._complete(params), variables or {}
+        tokens, dialect, thinking = self._read(prompt, variables)
         if not tokens:
             raise RequestError("the prompt is empty", param="prompt")
         if len(tokens) + (params.max_tokens != 0) > self.max_model_len:
@@ -42,24 +47,29 @@ class Intake:
         limit = min(len(tokens) + wanted, self.max_model_len)
         model = self.model
         stop_ids = frozenset(params.stop_token_ids).union(
-            () if params.ignore_eos else model.eos_ids
+            () if params.ignore_eos else self._eos_ids
         )
 
         if grammar is None and (rule := answer_rule(params)):
-            grammar = f"start: {rule}"
+            grammar = reply_grammar(dialect, model.tokenizer.added, rule)
         budget, guides = params.thinking_token_budget, []
+        if dialect.thinks_unasked and variables.get("enable_thinking") is False:
+            budget = 0
         if grammar or (budget is not None and thinking is not Thinking.NO):
             matcher = self.compiler.compile(grammar) if grammar else None
-            vocabulary = (model.tokenizer, model.graph.vocabulary, model.eos_ids)
+            vocabulary = (model.tokenizer, model.graph.vocabulary, self._eos_ids)
             guides = [
-                GrammarGuide(*vocabulary, matcher, thinking, budget, len(tokens))
+                GrammarGuide(*vocabulary, matcher, thinking, budget, len(tokens), dialect.markers)
                 for _ in range(params.n)
             ]
-        return Job(tokens, params, limit, stop_ids, thinking, guides)
+        splitter = partial(ReasoningSplitter, thinking, dialect.markers, constrained=bool(grammar))
+        return Job(tokens, params, limit, stop_ids, splitter, guides)
 
-    def _read(self, prompt: Any, variables: Mapping[str, Any]) -> tuple[list[int], Thinking]:
+    def _read(
+        self, prompt: Any, variables: Mapping[str, Any]
+    ) -> tuple[list[int], Dialect, Thinking]:
         if isinstance(prompt, str):
-            return self.encode(prompt, add_special_tokens=bool(prompt)), Thinking.NO
+            return self.encode(prompt, add_special_tokens=bool(prompt)), FALLBACK, Thinking.NO
         if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | Mapping):
             raise RequestError(
                 f"a prompt is text, token ids or a list of messages, not {brief(prompt)}",
@@ -67,11 +77,15 @@ class Intake:
             )
         items, template = list(prompt), self.model.template
         if items and isinstance(items[0], Mapping):
-            text = template.render(items, variables)
-            return self.encode(text, False), thinking_after(text, template.source(variables))
+            text, dialect = template.render(items, variables), template.dialect(variables)
+            closing = dialect.markers.closing
+            able = closing in template.source(variables) or (
+                dialect.thinks_unasked and closing in self.model.tokenizer.added
+            )
+            return self.encode(text, False), dialect, thinking_after(text, dialect.markers, able)
         if len(items) > self.max_model_len:
             raise self._too_long(f"{len(items)} tokens")
-        return self.checked_ids(items, "prompt"), Thinking.NO
+        return self.checked_ids(items, "prompt"), FALLBACK, Thinking.NO
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if len(text) > max(MAX_CHARACTERS_PER_TOKEN * self.max_model_len, 2**18):
@@ -116,3 +130,12 @@ class Intake:
             param="prompt",
             code=_TOO_LONG,
         )
+
+
+def _eos_ids(model: Model) -> frozenset[int]:
+    """The config's, as the dialect corrects them. The model's own stay, for its fingerprint."""
+    stops, markup = (
+        {model.tokenizer.added.get(token, -1) for token in tokens}
+        for tokens in (model.template.stops, model.template.markup)
+    )
+    return frozenset(i for i in (model.eos_ids | stops) - markup if 0 <= i < model.graph.vocabulary)

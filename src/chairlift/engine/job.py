@@ -12,7 +12,7 @@ from chairlift.request import Delta, Result, SamplingParams, Timings
 from chairlift.scheduling.batch import Pick
 from chairlift.scheduling.plan import Progress
 from chairlift.scheduling.sequence import Guide, Sequence
-from chairlift.text.reasoning import Thinking
+from chairlift.text.reasoning import ReasoningSplitter
 from chairlift.text.tokenizer import Tokenizer
 
 _ids = count()
@@ -38,7 +38,7 @@ class Job:
         params: SamplingParams,
         limit: int,
         stop_ids: frozenset[int],
-        thinking: Thinking = Thinking.NO,
+        splitter: Callable[[], ReasoningSplitter],
         guides: Iterable[Guide] = (),
     ) -> None:
         self.id = next(_ids)
@@ -52,7 +52,7 @@ class Job:
         self.arrived_at = 0.0
         self._limit = limit
         self._stop_ids = stop_ids
-        self._thinking = thinking
+        self._splitter = splitter
         self._guides = iter(guides)  # one for each choice
         self._first_token_at: float | None = None
 
@@ -71,7 +71,7 @@ class Job:
             )
             if choice:
                 sequence.unscored = 0  # the first choice scores the prompt for all of them
-            self.writers[sequence] = Writer(choice, sequence, tokenizer, self._thinking)
+            self.writers[sequence] = Writer(choice, sequence, tokenizer, self._splitter())
         return list(self.writers)
 
     @property

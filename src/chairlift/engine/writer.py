@@ -10,7 +10,7 @@ from chairlift.text.tokenizer import Tokenizer
 
 class Writer:
     def __init__(
-        self, choice: int, sequence: Sequence, tokenizer: Tokenizer, thinking: Thinking
+        self, choice: int, sequence: Sequence, tokenizer: Tokenizer, splitter: ReasoningSplitter
     ) -> None:
         self.whole = Choice()
         self.longest_gap = 0.0
@@ -19,7 +19,7 @@ class Writer:
         self._choice = choice
         self._sequence = sequence
         self._detokenizer = Detokenizer(tokenizer, sequence.tokens)
-        self._splitter = ReasoningSplitter(thinking)
+        self._splitter = splitter
         self._stops = Scanner(sequence.params.stop)
         self._written_at: float | None = None
 

@@ -46,18 +46,18 @@ def load_model(
         check(outline)
     source.fetch_rest()
     graph = build_graph(config, Inventory(list_tensors(folder), folder))
-    tokenizer = Tokenizer(read_text(folder / "tokenizer.json"))
     generation = read_json(folder / "generation_config.json", optional=True)
     settings = read_json(folder / "tokenizer_config.json", optional=True)
     special = _special_tokens(read_json(folder / "special_tokens_map.json", optional=True))
     special |= _special_tokens(settings)
     sources = {"default": chat_template} if chat_template else _templates(folder, settings)
+    template = ChatTemplate(sources, special)
+    tokenizer = Tokenizer(read_text(folder / "tokenizer.json"), template.markup)
 
     eos = [tokenizer.token_id(special["eos_token"])] if "eos_token" in special else []
     for part in (generation, config, config.get("text_config") or {}):
         eos += ids if isinstance(ids := part.get("eos_token_id"), list) else [ids]
     eos_ids = frozenset(i for i in eos if isinstance(i, int) and 0 <= i < graph.vocabulary)
-    template = ChatTemplate(sources, special)
     return Model(
         source.name,
         json.dumps(config, sort_keys=True),

@@ -13,10 +13,11 @@ from chairlift.request import Choice, SamplingParams
 from chairlift.text.chat import ChatTemplate, normalise
 from chairlift.text.grammar import answer_rule
 from chairlift.text.tools.definitions import Tool, checked_tools
-from chairlift.text.tools.dialects import HERMES, Dialect, dialect_of
-from chairlift.text.tools.grammar import calls_grammar
+from chairlift.text.tools.dialect import Dialect
+from chairlift.text.tools.dialects import FALLBACK, dialect_of
+from chairlift.text.tools.grammar import PROSE, reply_grammar
 from chairlift.text.tools.parser import CallParser
-from chairlift.text.tools.prompt import announce_tools, spell_out_calls
+from chairlift.text.tools.prompt import announce_tools
 
 _THINKING_TOKENS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048}
 
@@ -33,20 +34,21 @@ def conversation(
     variables |= body.chat_template_kwargs or {}
     dialect = dialect_of(template.source(variables))
     if tools and dialect is None:
-        messages = announce_tools(spell_out_calls(normalise(messages)), tools)
+        messages = announce_tools(FALLBACK.spelled_out(normalise(messages)), tools)
         variables["tools"] = None
-    return messages, variables, dialect or HERMES
+    return messages, variables, dialect or FALLBACK
 
 
 class ChatExchange(Exchange):
     prefix, reply_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, intake: Intake, body: ChatBody, name: str) -> None:
-        params, (tools, forced) = _params(body), _callable_tools(body)
+        tools, forced = _callable_tools(body)
         shown = body.tools if tools else None
         messages, variables, dialect = conversation(intake.model.template, body, shown or [])
-        if body.reasoning_effort == "none":
-            variables.setdefault("enable_thinking", False)
+        told = dialect.variables(body.reasoning_effort) if body.reasoning_effort else {}
+        params = _params(body, capped=body.reasoning_effort not in told.values())
+        variables = told | variables
 
         grammar, answer = None, answer_rule(params)
         if forced and params.ignore_eos:
@@ -56,10 +58,8 @@ class ChatExchange(Exchange):
         strict = any(tool["function"].get("strict") for tool in tools) and not params.ignore_eos
         if forced or strict or (tools and answer):
             several = body.parallel_tool_calls and (not forced or isinstance(body.tool_choice, str))
-            prose = not (forced or answer)
-            calls = calls_grammar(dialect, tools, several, prose, intake.model.tokenizer.added)
-            other = "" if forced else f" | answer\nanswer: {answer or 'PROSE?'}"
-            grammar = f"start: calls{other}\n{calls}"
+            answer = None if forced else answer or PROSE
+            grammar = reply_grammar(dialect, intake.model.tokenizer.added, answer, tools, several)
 
         super().__init__(intake, body, name, [intake.job(messages, params, variables, grammar)])
         self._parsers = [
@@ -124,16 +124,17 @@ class ChatExchange(Exchange):
         }
 
 
-def _params(body: ChatBody) -> SamplingParams:
+def _params(body: ChatBody, capped: bool) -> SamplingParams:
+    """An effort is `capped` unless the model is told of it in words."""
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
     budget = body.thinking_token_budget
+    if budget is None and capped:
+        budget = _THINKING_TOKENS.get(body.reasoning_effort or "")
     return sampling_params(
         body,
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
-        thinking_token_budget=_THINKING_TOKENS.get(body.reasoning_effort or "")
-        if budget is None
-        else budget,
+        thinking_token_budget=budget,
     )
 
 

@@ -12,6 +12,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from chairlift.errors import ModelError, RequestError, brief
 from chairlift.request import Conversation
+from chairlift.text.tools.dialect import Dialect
+from chairlift.text.tools.dialects import FALLBACK, dialect_of
 from chairlift.text.tools.prompt import supplement
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -55,6 +57,12 @@ class ChatTemplate:
             raise ModelError(
                 f"the chat template has an error on line {error.lineno}: {error.message}"
             ) from None
+        dialects = [dialect for source in sources.values() if (dialect := dialect_of(source))]
+        self.markup = {token for dialect in dialects for token in dialect.markup}
+        self.stops = {token for dialect in dialects for token in dialect.stops}
+
+    def dialect(self, variables: Mapping[str, Any]) -> Dialect:
+        return dialect_of(self.source(variables)) or FALLBACK
 
     def source(self, variables: Mapping[str, Any]) -> str:
         name = "tool_use" if variables.get("tools") and "tool_use" in self.sources else "default"
@@ -65,9 +73,9 @@ class ChatTemplate:
     def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
         source = self.source(variables)
         messages = normalise(conversation, keep_developer="developer" in source)
-        messages = supplement(messages, source, variables.get("tools"))
-        context: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
-        context |= {**self.special_tokens, **variables, "messages": messages}
+        messages, tools = supplement(messages, source, variables.get("tools"))
+        context: dict[str, Any] = {"add_generation_prompt": True, "documents": None}
+        context |= {**self.special_tokens, **variables, "messages": messages, "tools": tools}
         try:
             return self._templates[source].render(context)
         except Exception as error:  # a template is a program, and can raise anything

@@ -59,6 +59,13 @@ def answer_rule(params: SamplingParams) -> str | None:
     return None
 
 
+def check_size(characters: int) -> None:
+    if characters > MAX_GRAMMAR:
+        raise RequestError(
+            f"the constraint has {characters:,} characters, and the limit is {MAX_GRAMMAR:,}"
+        )
+
+
 class Compiler:
     """llguidance compiles without the GIL, so on a caller's thread it stalls no stream."""
 
@@ -86,10 +93,7 @@ class Compiler:
         """A matcher at the start of the grammar, to be copied and never advanced."""
         from llguidance import LLMatcher
 
-        if len(lark) > MAX_GRAMMAR:
-            raise RequestError(
-                f"the constraint has {len(lark):,} characters, and the limit is {MAX_GRAMMAR:,}"
-            )
+        check_size(len(lark))
         for text in (
             text for text in self._special if json.dumps(text)[1:-1] in lark or text in lark
         ):

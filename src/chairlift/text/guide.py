@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from chairlift.text.reasoning import CLOSE, OPEN, Thinking, thinking_from
+from chairlift.text.reasoning import THINK, Markers, Thinking
 from chairlift.text.tokenizer import Tokenizer
 
 _FREE = b""
@@ -15,6 +15,7 @@ class _State(NamedTuple):
     tail: bytes = b""  # the end of the reasoning so far
     thought: int = 0  # tokens of reasoning
     fed: int = 0  # tokens given to the matcher
+    barred: bool = False  # reasoning was cut off, and the next token may not open more
 
 
 class GrammarGuide:
@@ -27,6 +28,7 @@ class GrammarGuide:
         thinking: Thinking,
         budget: int | None,
         prompt_length: int,
+        markers: Markers = THINK,
     ) -> None:
         self._tokenizer = tokenizer
         self._mask_bytes = -(-vocabulary // 8)
@@ -36,13 +38,17 @@ class GrammarGuide:
         self._forcing = True
         self._budget = budget
         self._seen = prompt_length
-        self._open, self._close, self._gap = (
+        self._markers = markers
+        opening = markers.opening.removeprefix(markers.header)
+        header, self._open, self._close, self._gap = (
             tuple(tokenizer.encode(text, add_special_tokens=False))
             if thinking != Thinking.NO
             else ()
-            for text in (OPEN, CLOSE, "\n\n")
+            for text in (markers.header, opening, markers.closing, markers.gap)
         )
-        self._state = self._capped(_State(thinking))
+        self._state = self._capped(
+            _State(thinking, header if matcher and thinking is Thinking.MAYBE else ())
+        )
 
     def forced(self, tokens: list[int]) -> list[int]:
         state = self._catch_up(tokens)
@@ -76,8 +82,11 @@ class GrammarGuide:
         if state.script:
             return self._capped(state._replace(script=state.script[1:]))
         if state.thinking is Thinking.YES:
-            tail = state.tail[-len(CLOSE) :] + self._tokenizer.piece(token)
-            if CLOSE.encode() in tail:
+            closing = self._markers.closing.encode()
+            tail = state.tail[-len(closing) :] + self._tokenizer.piece(token)
+            if closing in tail and self._markers.header and not self._matcher:
+                return _State(Thinking.MAYBE, thought=state.thought)  # more reasoning may follow
+            if closing in tail:
                 return _State(Thinking.NO, self._gap if self._matcher else ())
             begun = b"".join(map(self._tokenizer.piece, self._close[:-1]))
             if self._matcher and begun and tail.endswith(begun):  # no answer may ride on the ">"
@@ -85,8 +94,9 @@ class GrammarGuide:
             return self._capped(state._replace(tail=tail, thought=state.thought + 1))
         if state.thinking is Thinking.MAYBE and not self._matcher:
             tail = (state.tail + self._tokenizer.piece(token)).lstrip()
-            thinking = thinking_from(tail.decode(errors="replace"))
-            return self._capped(_State(thinking, tail=tail if thinking is Thinking.MAYBE else b""))
+            thinking, _ = self._markers.begin(tail.decode(errors="replace"))
+            tail = tail if thinking is Thinking.MAYBE else b""
+            return self._capped(_State(thinking, tail=tail, thought=state.thought))
         if state.thinking is Thinking.MAYBE and self._opens(token):
             return self._capped(_State(Thinking.YES, self._open[1:]))
         if self._matcher:
@@ -99,12 +109,14 @@ class GrammarGuide:
     def _capped(self, state: _State) -> _State:
         spent = self._budget is not None and state.thought >= self._budget
         if spent and state.thinking is Thinking.YES and not state.script:
-            return _State(Thinking.NO, self._close + self._gap)
+            return _State(Thinking.NO, self._close + self._gap, barred=bool(self._markers.header))
         return state
 
     def _mask(self, state: _State) -> bytes:
         if state.script:
             return self._with(bytes(self._mask_bytes), state.script[:1], allowed=True)
+        if not self._matcher and state.barred:
+            return self._with(b"\xff" * self._mask_bytes, self._open[:1], allowed=False)
         if not self._matcher:
             return _FREE
         if state.thinking is Thinking.YES:

@@ -1,66 +1,105 @@
 """Thinking models: where the reasoning ends and the answer begins."""
 
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from chairlift.text.stream import Scanner
 
-OPEN, CLOSE = "<think>", "</think>"
-
 
 class Thinking(Enum):
     NO = auto()
-    MAYBE = auto()  # if the model opens with the tag
+    MAYBE = auto()  # if the model opens with the marker
     YES = auto()
 
 
-def thinking_after(prompt: str, template: str) -> Thinking:
+@dataclass(frozen=True)
+class Markers:
+    """How a model sets its reasoning apart."""
+
+    opening: str
+    closing: str
+    gap: str = ""  # forced between the closing and a constrained answer
+    # Some models write messages, each of which has a header and ends with `closing`.
+    header: str = ""  # how every header starts
+    answer: str = ""  # how an answer's header goes on
+
+    def begin(self, start: str) -> tuple[Thinking, str]:
+        """Whether text that starts so is reasoning, is not, or still may be, and what to show."""
+        if start.lstrip().startswith(self.opening):
+            return Thinking.YES, start.partition(self.opening)[2]
+        if self.opening.startswith(start.lstrip()):
+            return Thinking.MAYBE, "" if ">" in start else start  # a whole tag is never text
+        return Thinking.NO, start
+
+
+THINK = Markers("<think>", "</think>", gap="\n\n")
+
+
+def thinking_after(prompt: str, markers: Markers, able: bool) -> Thinking:
     """Read from the rendered prompt, since a template may ignore any flag of the request."""
     ending = prompt.rstrip()
-    if ending.endswith(OPEN):
+    if ending.endswith(markers.opening):
         return Thinking.YES
-    return Thinking.MAYBE if CLOSE in template and not ending.endswith(CLOSE) else Thinking.NO
-
-
-def thinking_from(start: str) -> Thinking:
-    """Whether an answer that starts so has opened the tag, cannot any more, or still may."""
-    start = start.lstrip()
-    if start.startswith(OPEN):
-        return Thinking.YES
-    return Thinking.MAYBE if OPEN.startswith(start) else Thinking.NO
+    over = ending.endswith(markers.closing) and not markers.header
+    return Thinking.MAYBE if able and not over else Thinking.NO
 
 
 class ReasoningSplitter:
-    def __init__(self, thinking: Thinking) -> None:
+    """A `constrained` answer runs to the end, whatever markers its strings spell."""
+
+    def __init__(
+        self, thinking: Thinking, markers: Markers = THINK, constrained: bool = False
+    ) -> None:
         self.thinking = thinking
+        self._markers = markers
+        self._answers_close = bool(markers.header) and not constrained
         self._undecided = ""
-        self._end = Scanner([CLOSE])
+        self._end = Scanner([markers.closing])
         self._after_tag = thinking is Thinking.YES  # newlines there are only layout
-        self.done = thinking is Thinking.NO  # all that follows is answer, as it stands
+        self._breaks: dict[Thinking, str] = {}  # what is due before more text of each kind
+
+    @property
+    def done(self) -> bool:
+        """All that follows is answer, as it stands."""
+        return self.thinking is Thinking.NO and not (self._after_tag or self._answers_close)
 
     def push(self, text: str) -> tuple[str, str]:
         """Returns what is now known to be reasoning, and what is known to be answer."""
-        if self.thinking is Thinking.MAYBE:
-            text = self._undecided = self._undecided + text
-            self.thinking = thinking_from(text)
-            if self.thinking is Thinking.MAYBE:
-                return "", ""
-            if self.thinking is Thinking.YES:
-                text, self._after_tag = text.partition(OPEN)[2], True
-        reasoning = ""
-        if self.thinking is Thinking.YES:
-            reasoning = self._end.push(self._trim(text))
+        known = {Thinking.YES: "", Thinking.NO: ""}
+        while text := self._begin(text):
+            kind = self.thinking
+            if self._after_tag:
+                text = text.lstrip("\n")
+                self._after_tag = not text
+            closes = kind is Thinking.YES or self._answers_close
+            known[kind] += self._spaced(self._end.push(text) if closes else text)
             if not self._end.found:
-                return reasoning, ""
-            self.thinking, self._after_tag, text = Thinking.NO, True, self._end.rest
-        text = self._trim(text)
-        self.done = not self._after_tag
-        return reasoning, text
+                break
+            if kind in self._breaks:
+                self._breaks[kind] = "\n\n"
+            text, self._end = self._end.rest, Scanner([self._markers.closing])
+            self.thinking = Thinking.MAYBE if self._markers.header else Thinking.NO
+            self._after_tag = True
+        return known[Thinking.YES], known[Thinking.NO]
 
     def flush(self) -> tuple[str, str]:
-        return self._end.flush(), self._undecided if self.thinking is Thinking.MAYBE else ""
+        if self.thinking is Thinking.MAYBE:
+            return "", self._markers.begin(self._undecided)[1]
+        held = self._spaced(self._end.flush())
+        return (held, "") if self.thinking is Thinking.YES else ("", held)
 
-    def _trim(self, text: str) -> str:
-        if self._after_tag:
-            text = text.lstrip("\n")
-            self._after_tag = not text
+    def _begin(self, text: str) -> str:
+        """Holds text back until its kind is known."""
+        if self.thinking is not Thinking.MAYBE:
+            return text
+        self._undecided += text
+        self.thinking, text = self._markers.begin(self._undecided)
+        if self.thinking is Thinking.MAYBE:
+            return ""
+        self._undecided, self._after_tag = "", self.thinking is Thinking.YES
+        return text
+
+    def _spaced(self, text: str) -> str:
+        if text:
+            text, self._breaks[self.thinking] = self._breaks.get(self.thinking, "") + text, ""
         return text

@@ -1,6 +1,7 @@
 """A tokenizer.json, with the bytes behind every token."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import tokenizers
@@ -19,7 +20,9 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, definition: str) -> None:
+    """`markup` names more tokens that have to reach the parsers."""
+
+    def __init__(self, definition: str, markup: Collection[str] = ()) -> None:
         self.definition = definition
         try:
             loaded: Any = tokenizers.Tokenizer.from_str(definition)
@@ -38,7 +41,9 @@ class Tokenizer:
         self.special_ids = frozenset(
             index
             for index, token in added.items()
-            if token.special and not _MARKUP.fullmatch(token.content)
+            if token.special
+            and not _MARKUP.fullmatch(token.content)
+            and token.content not in markup
         )
         self.size: int = self._inner.get_vocab_size()
         decoder = repr(loaded.decoder)

@@ -9,6 +9,7 @@ from chairlift.validation import Rule, keyed
 MAX_TOOLS = 128
 
 Tool = Mapping[str, Any]  # OpenAI's: {"type": "function", "function": {...}}
+Schema = Mapping[str, Any]
 
 _FUNCTION = keyed(name=Annotated[str, Rule(str, min_length=1)], parameters=NotRequired[dict | None])
 _TOOL: Any = keyed(type=Literal["function"], function=_FUNCTION)
@@ -21,3 +22,10 @@ def checked_tools(tools: Any) -> Sequence[Tool]:
     except ValueError as error:
         raise RequestError(str(error), param="tools") from None
     return tools
+
+
+def parameters(tool: Tool) -> Schema:
+    schema = {"type": "object", **(tool["function"].get("parameters") or {"properties": {}})}
+    if "properties" in schema:  # a function takes no arguments beyond those that it declares
+        schema.setdefault("additionalProperties", False)
+    return schema

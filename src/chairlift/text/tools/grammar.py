@@ -1,51 +1,61 @@
-"""The grammar that holds calls to their tools' schemas."""
+"""The grammar of a reply: calls held to their tools' schemas, an answer, or either."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 
-from chairlift.text.grammar import json_rule
-from chairlift.text.tools.definitions import Tool
-from chairlift.text.tools.dialects import Dialect, to_text
+from chairlift.text.tools.definitions import Tool, parameters
+from chairlift.text.tools.dialect import Dialect
+from chairlift.text.tools.rules import Rules
 
 MAX_FORCED_CALLS = 16
 
+PROSE = "PROSE?"  # as an answer: any text that opens no call, which may also come before calls
 
-def calls_grammar(
-    dialect: Dialect, tools: Sequence[Tool], several: bool, prose: bool, added: Mapping[str, int]
+
+def reply_grammar(
+    dialect: Dialect,
+    added: Mapping[str, int],
+    answer: str | None,
+    tools: Sequence[Tool] = (),
+    several: bool = True,
 ) -> str:
-    """Lark rules, the first named `calls`. `added` has the tags that are tokens of their own.
+    """`answer` is the right-hand side of a rule, or None where a call is the only way to reply."""
+    rules, header = Rules(added), dialect.markers.answer
+    replies = (
+        [_calls(rules, dialect, tools, several, answer == PROSE and not header)] if tools else []
+    )
+    if answer:
+        replies.append(f"{rules.markup(header)} {rules.add(answer)}")
+    if answer == PROSE:
+        rules.add(_prose(dialect), "PROSE")
+    return "\n".join([f"start: {' | '.join(replies)}", *rules.lines])
 
-    With `prose`, text may come before the calls, and `PROSE` is any text that opens none.
-    """
 
-    def tag(text: str) -> str:
-        return f"<[{added[text]}]>" if text in added else json.dumps(text)
+def _prose(dialect: Dialect) -> str:
+    if not dialect.openings:
+        return rf"/\s*[^{dialect.first}\s](?s:.*)/"
+    # In brackets, the first letter keeps a special token from being spelled in the grammar.
+    spelled = "|".join(f"[{text[0]}]{re.escape(text[1:])}" for text in dialect.openings)
+    return f"/(?s:.+)/ & ~/(?s:.*)({spelled})(?s:.*)/"
 
-    options, rules = [], []
-    for index, function in enumerate(tool["function"] for tool in tools):
-        head = f'{{"name": {to_text(function["name"])}, "{dialect.arguments_key}": '
-        options.append(f'{json.dumps(head)} arguments_{index} "}}"')
-        schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
-        if "properties" in schema:  # a function takes no arguments beyond those that it declares
-            schema.setdefault("additionalProperties", False)
-        rules.append(f"arguments_{index}: {json_rule(schema)}")
-    rules.append(f"body: {' | '.join(options)}")
-    if not dialect.opening:
-        return "\n".join(["calls: body", *rules, *[r"PROSE: /\s*[^{\s](?s:.*)/"] * prose])
-    first = "opening"
-    rules.append(f"opening: {' | '.join(map(tag, dialect.openings))}")
-    if prose:
-        first = " | ".join(f"lead_{index}" for index in range(len(dialect.openings)))
-        # In brackets, the first letter keeps a special token from being spelled in the grammar.
-        spelled = "|".join(f"[{text[0]}]{re.escape(text[1:])}" for text in dialect.openings)
-        rules.append(f"PROSE: /(?s:.+)/ & ~/(?s:.*)({spelled})(?s:.*)/")
-        for index, text in enumerate(dialect.openings):
-            rules.append(f"lead_{index}{'' if text in added else '[lazy]'}: PROSE? {tag(text)}")
-    more = f"{{0,{MAX_FORCED_CALLS - 1}}}"
-    if dialect.listed:
-        calls = '"[" body' + f' (", " body){more}' * several + ' "]"'
-    else:
-        calls = "rest" + f' ("\\n" opening rest){more}' * several
-        rules.append(f'rest: "\\n" body "\\n" {tag(dialect.closing)}')
-    return "\n".join([f"calls: ({first}) {calls}", *rules])
+
+def _calls(
+    rules: Rules, dialect: Dialect, tools: Sequence[Tool], several: bool, prose: bool
+) -> str:
+    each = [dialect.rule(rules, tool["function"]["name"], parameters(tool)) for tool in tools]
+    call, more = rules.add(" | ".join(each)), ""
+    if several and dialect.between is not None:
+        more = f"({rules.markup(dialect.between)} {call}){{0,{MAX_FORCED_CALLS - 1}}}"
+    leads = [_lead(rules, dialect, opening, prose) for opening in dialect.openings]
+    lead = f"({' | '.join(leads)})" if leads else ""
+    return f"{lead} {rules.markup(dialect.before)} {call} {more} {rules.markup(dialect.after)}"
+
+
+def _lead(rules: Rules, dialect: Dialect, opening: str, prose: bool) -> str:
+    """The guide writes the start of a header, since reasoning has the same."""
+    tag = rules.markup(opening.removeprefix(dialect.markers.header))
+    if not prose:
+        return tag
+    name = rules.name()
+    rules.add(f"{PROSE} {tag}", name if opening in rules.added else f"{name}[lazy]")
+    return name

@@ -1,17 +1,13 @@
 """Finds the calls in an answer as it streams."""
 
-import json
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from chairlift.files.json import parse_json
 from chairlift.text.stream import Scanner
-from chairlift.text.tools.definitions import Tool
-from chairlift.text.tools.dialects import Dialect, to_text
+from chairlift.text.tools.definitions import Tool, parameters
+from chairlift.text.tools.dialect import Dialect, to_text
 
-_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
+_PIECE = 256  # characters scanned at a time, so that a long answer costs linear time
 
 
 class Call(NamedTuple):
@@ -26,87 +22,107 @@ class CallParser:
         self._several = several
         self.count = 0
         self._dialect = dialect
-        self._names = [tool["function"]["name"] for tool in tools]
+        self._schemas = {tool["function"]["name"]: parameters(tool) for tool in tools}
         self._scanner = Scanner(dialect.openings)
-        self._opening = ""  # of the call in progress, as the model wrote it
-        self._call: str | None = None if dialect.opening else ""
-        self._space = ""  # held back, since around a call it is only layout
+        self._block = None if dialect.openings else _Block(dialect, "")
+        self._shown: list[str] = []
+        self._found: list[Call] = []
+        self._space: list[str] = []  # held back, since around a call it is only layout
 
     def push(self, text: str, last: bool) -> tuple[str, list[Call]]:
-        content, calls = "", []
-        while text:
-            if self._call is None:
-                content += self._content(self._scanner.push(text))
-                text = self._scanner.rest
-                if self._scanner.found:
-                    self._opening, self._call = self._scanner.found, ""
-                    self._scanner = Scanner(self._dialect.openings)
-            else:
-                shown, found, text = self._extend(text)
-                content += self._content(shown)
-                calls += found
+        for start in range(0, len(text), _PIECE):
+            piece = text[start : start + _PIECE]
+            while piece:
+                piece = self._in_call(self._block, piece) if self._block else self._in_text(piece)
         if last:
-            found = self._parse(self._call or "")
-            unparsed = "" if found or self._call is None else self._opening + self._call
-            content += self._content(self._scanner.flush() + unparsed)
-            content += "" if self.count or calls or found else self._space
-            calls += found
+            self._show(self._scanner.flush())
+            if self._block:
+                self._close(self._block)
+            self._shown += () if self.count or self._found else self._space
+        content, calls = "".join(self._shown), self._found
+        self._shown, self._found = [], []
         calls = calls if self._several else calls[: 1 - self.count]
         self.count += len(calls)
         return content, calls
 
-    def _extend(self, text: str) -> tuple[str, list[Call], str]:
-        """Adds to the call in progress. Once it closes: its text or its calls, and what follows."""
-        seen, whole = len(self._call or ""), (self._call or "") + text
-        self._call, closing = whole, self._dialect.closing
-        if not closing and whole.lstrip()[:1] not in ("", "[" if self._dialect.listed else "{"):
-            self._call = None
-            return self._opening, [], whole
-        at = _list_end(whole, seen) if self._dialect.listed else _find_tag(whole, seen, closing)
-        if at < 0:
-            return "", [], ""
-        self._call, found, end = None, self._parse(whole[:at]), at + len(closing)
-        return "" if found else self._opening + whole[:end], found, whole[end:]
+    def _in_text(self, text: str) -> str:
+        """Both this and `_in_call` return what they leave for the other."""
+        self._show(self._scanner.push(text))
+        opening, rest = self._scanner.found, self._scanner.rest
+        if opening:
+            self._block = _Block(self._dialect, opening)
+            self._scanner = Scanner(self._dialect.openings)
+        return rest
 
-    def _content(self, text: str) -> str:
-        text = self._space + text
-        shown = text.rstrip()
-        self._space = text[len(shown) :]
-        return shown
+    def _in_call(self, block: "_Block", text: str) -> str:
+        if block.blank and text.strip() and not text.lstrip().startswith(self._dialect.first):
+            self._close(block)
+            return text
+        rest = block.push(text)
+        if block.closed:
+            self._close(block)
+        return rest
+
+    def _close(self, block: "_Block") -> None:
+        self._block, text = None, "".join(block.parts)
+        if calls := self._parse(text):
+            self._found += calls
+        else:
+            self._show(block.opening + text)
 
     def _parse(self, text: str) -> list[Call]:
         calls = []
         try:
-            for call in parse_json(text) if self._dialect.listed else _each_value(text):
-                # Outside tags, JSON with only a name is more likely an answer than a call.
-                implied: Any = {} if self._dialect.opening else None
-                arguments = call.get("arguments", call.get("parameters", implied))
-                if call["name"] not in self._names or not isinstance(arguments, dict):
+            for name, arguments in self._dialect.read(text, self._schemas):
+                if name not in self._schemas or not isinstance(arguments, dict):
                     return []
-                calls.append(Call(call["name"], to_text(arguments, allow_nan=False)))
-        except (ValueError, KeyError, AttributeError, RecursionError):
+                calls.append(Call(name, to_text(arguments, allow_nan=False)))
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return []
         return calls
 
-
-def _each_value(text: str) -> Iterator[Any]:
-    while text := text.lstrip("; \t\r\n"):
-        end = json.JSONDecoder().raw_decode(text)[1]
-        yield parse_json(text[:end])
-        text = text[end:]
-
-
-def _find_tag(text: str, seen: int, tag: str) -> int:
-    """Where `tag` is outside any string, or -1. It is not within the first `seen` characters."""
-    at = text.find(tag, max(seen - len(tag) + 1, 0)) if tag else -1
-    while at >= 0 and '"' in _JSON_STRING.sub("", text[:at]):
-        at = text.find(tag, at + 1)
-    return at
+    def _show(self, text: str) -> None:
+        if shown := text.rstrip():
+            self._shown += (*self._space, shown)
+            self._space = []
+        self._space.append(text[len(shown) :])
 
 
-def _list_end(text: str, seen: int) -> int:
-    """Where the JSON list that `text` starts with ends, or -1. It is longer than `seen`."""
-    if "]" in text[seen:]:
-        with suppress(ValueError, RecursionError):
-            return json.JSONDecoder().raw_decode(text, text.index("["))[1]
-    return -1
+class _Block:
+    """The text from an opening up to and including its closing."""
+
+    def __init__(self, dialect: Dialect, opening: str) -> None:
+        self.opening = opening
+        self.parts: list[str] = []
+        self.blank = True
+        self.closed = False
+        self._dialect = dialect
+        self._depth = 0
+        self._quote = ""  # what will end the string in progress
+        self._scanner = self._next_scanner()
+
+    def push(self, text: str) -> str:
+        """Returns what comes after the closing."""
+        dialect, rest = self._dialect, text
+        self.blank = self.blank and not text.strip()
+        while rest and not self.closed:
+            self._scanner.push(rest)
+            mark, rest = self._scanner.found, self._scanner.rest
+            if not mark:
+                break
+            if self._quote:
+                self._quote = "" if mark == self._quote else self._quote
+            elif mark in dialect.quotes:
+                self._quote = dialect.quotes[mark]
+            else:
+                self._depth += 1 if mark == dialect.nesting else -1
+                self.closed = self._depth <= 0
+            self._scanner = self._next_scanner()
+        self.parts.append(text[: len(text) - len(rest)])
+        return rest
+
+    def _next_scanner(self) -> Scanner:
+        dialect = self._dialect
+        if self._quote:
+            return Scanner([self._quote, *["\\\\", f"\\{self._quote}"] * dialect.escapes])
+        return Scanner([*filter(None, (dialect.closing, dialect.nesting)), *dialect.quotes])

@@ -1,0 +1,67 @@
+"""What there is to know about one family's way with calls and reasoning."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from chairlift.text.reasoning import THINK, Markers
+from chairlift.text.tools.definitions import Schema, Tool
+from chairlift.text.tools.history import Messages
+from chairlift.text.tools.rules import Rules
+
+Function = tuple[str, Any]  # a name and its arguments
+
+NAME = r"""[^\s<>(){}\[\]'"=,]{1,256}"""  # a name that needs no quotes
+
+
+class Dialect(ABC):
+    # Where calls are in an answer.
+    openings: tuple[str, ...] = ()  # with none, calls fill the whole answer
+    first = ""  # if set, an opening counts only before this character
+    closing = ""
+    nesting = ""  # if set, each of these takes one more closing
+    quotes: ClassVar[Mapping[str, str]] = {'"': '"'}  # no closing counts between these pairs
+    escapes = True  # whether a backslash hides a quote
+
+    # What is written after the opening, between two calls and after the last.
+    before = ""
+    between: str | None = None  # None where a turn has one call
+    after = ""
+
+    markup: tuple[str, ...] = ()  # tokens that reach the parsers even where they are special
+    stops: tuple[str, ...] = ()  # tokens that end an answer, whichever of them a config lists
+    markers: Markers = THINK
+    thinks_unasked = False  # the template has no say in whether the model reasons
+
+    @abstractmethod
+    def taught_by(self, template: str) -> bool: ...
+
+    @abstractmethod
+    def read(self, text: str, schemas: Mapping[str, Schema]) -> Iterable[Function]:
+        """The calls between an opening and its closing. Raises ValueError for anything else."""
+
+    @abstractmethod
+    def rule(self, rules: Rules, name: str, schema: Schema) -> str:
+        """The grammar of one call to one function."""
+
+    @abstractmethod
+    def history(self, messages: Messages, template: str, tools: Any) -> Messages:
+        """The messages in a form of which the template leaves nothing out."""
+
+    def shown(self, tools: Sequence[Tool]) -> Sequence[Tool]:
+        """The tools in the form that the template needs."""
+        return tools
+
+    def variables(self, effort: str) -> dict[str, Any]:
+        """What tells the template of a reasoning effort."""
+        return {"enable_thinking": effort != "none"}
+
+    def written(self, calls: Sequence[str]) -> str:
+        inner = (self.between or "").join(calls)
+        return f"{self.openings[0]}{self.before}{inner}{self.after}" if calls else ""
+
+
+def to_text(value: Any, allow_nan: bool = True) -> str:
+    """JSON as models write it: spaced, and with no letter escaped."""
+    return json.dumps(value, allow_nan=allow_nan, ensure_ascii=False)

@@ -1,0 +1,34 @@
+"""The forms in which models write calls, one to a file, and which one a chat template teaches."""
+
+from functools import lru_cache
+from itertools import pairwise
+
+from jinja2 import Environment
+
+from chairlift.text.tools.dialect import Dialect
+from chairlift.text.tools.dialects.gemma4 import GEMMA4
+from chairlift.text.tools.dialects.granite import GRANITE
+from chairlift.text.tools.dialects.harmony import HARMONY
+from chairlift.text.tools.dialects.hermes import HERMES
+from chairlift.text.tools.dialects.lfm2 import LFM2
+from chairlift.text.tools.dialects.llama3 import LLAMA3
+from chairlift.text.tools.dialects.qwen35 import QWEN35
+
+DIALECTS = (HERMES, GRANITE, LLAMA3, QWEN35, GEMMA4, HARMONY, LFM2)  # the first that fits is taken
+FALLBACK = HERMES  # taught in the system message, where the template teaches none
+
+
+@lru_cache(maxsize=16)
+def takes_tools(template: str) -> bool:
+    """Whether `tools` is a variable there, and not only a word or somebody's field."""
+    tokens = [(kind, text) for _, kind, text in Environment().lex(template) if kind != "whitespace"]
+    return any(
+        token == ("name", "tools") and before[1] != "." for before, token in pairwise(tokens)
+    )
+
+
+@lru_cache(maxsize=16)
+def dialect_of(template: str) -> Dialect | None:
+    """None where the template has no way with tools that can be parsed."""
+    taught = (dialect for dialect in DIALECTS if dialect.taught_by(template))
+    return next(taught, None) if takes_tools(template) else None

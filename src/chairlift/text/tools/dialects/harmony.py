@@ -1,0 +1,109 @@
+"""gpt-oss, whose reply is a run of messages, each on a channel:
+
+<|channel|>analysis<|message|>REASONING<|end|>
+<|start|>assistant<|channel|>final<|message|>ANSWER<|return|>
+<|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>{...}<|call|>
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from chairlift.files.json import parse_json
+from chairlift.text.grammar import json_rule
+from chairlift.text.reasoning import Markers, Thinking
+from chairlift.text.tools.definitions import Schema, Tool, checked_tools
+from chairlift.text.tools.dialect import NAME, Dialect, Function
+from chairlift.text.tools.history import (
+    Messages,
+    joined,
+    reasoning,
+    steps,
+    with_one_system_message,
+    with_reasoning,
+)
+from chairlift.text.tools.rules import Rules, literal, spellable
+
+_START, _CHANNEL, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
+_CALL = f"{_CHANNEL}commentary to="
+_HEADER_STARTS = (_START, _CHANNEL, _MESSAGE, "to=")
+_LONGEST_HEADER = 512
+_RECIPIENT = re.compile(r"(?<!\w)to=([^\s<]+)")
+_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+
+
+class _Channels(Markers):
+    def begin(self, start: str) -> tuple[Thinking, str]:
+        """A recipient makes a call on any channel. It is handed on in one form."""
+        head = start[:_LONGEST_HEADER].lstrip()
+        opened = head.startswith(_HEADER_STARTS)
+        if opened and _MESSAGE in head:
+            header, _, body = start.partition(_MESSAGE)
+            if recipient := _RECIPIENT.search(header):
+                return Thinking.NO, f"{_CALL}{recipient[1]}{_MESSAGE}{body}"
+            return Thinking.YES if f"{_CHANNEL}analysis" in header else Thinking.NO, body
+        possible = opened or any(each.startswith(head) for each in _HEADER_STARTS)
+        if possible and len(start) < _LONGEST_HEADER:
+            return Thinking.MAYBE, ""
+        return Thinking.NO, start
+
+
+class Harmony(Dialect):
+    openings, nesting, closing = (_CALL,), "{", "}"
+    markup = (_START, _CHANNEL, _MESSAGE, _END, "<|constrain|>")
+    stops = ("<|return|>", "<|call|>")
+    markers = _Channels(
+        opening=f"{_CHANNEL}analysis{_MESSAGE}",
+        closing=_END,
+        gap=f"{_START}assistant{_CHANNEL}",
+        header=_CHANNEL,
+        answer=f"final{_MESSAGE}",
+    )
+    thinks_unasked = True
+
+    def taught_by(self, template: str) -> bool:
+        return all(sign in template for sign in (_CHANNEL, _MESSAGE, _END))
+
+    def read(self, text: str, schemas: Mapping[str, Schema]) -> Iterable[Function]:
+        recipient, _, arguments = text.partition(_MESSAGE)
+        return [(recipient.removeprefix("functions."), parse_json(arguments))]
+
+    def rule(self, rules: Rules, name: str, schema: Schema) -> str:
+        recipient = literal(f"functions.{spellable(name, NAME)} ")
+        kind = f"({rules.markup('<|constrain|>')})? {rules.markup(f'json{_MESSAGE}')}"
+        return f"{recipient} {kind} {rules.add(json_rule(schema))}"
+
+    def history(self, messages: Messages, template: str, tools: Any) -> Messages:
+        """The template drops later system messages, and all of a message's calls but the first."""
+        written: Messages = []
+        for message, results, current in steps(with_one_system_message(messages)):
+            text, thought = message["content"], reasoning(message)
+            if "tool_calls" not in message:
+                written.append(with_reasoning(message, "thinking", thought))
+                continue
+            if current:  # it takes reasoning or text beside a call, and not both
+                thought = joined(thought, text)
+            elif text:  # it would take this for old reasoning, and drop it
+                written.append({"role": "assistant", "content": text})
+            for call in message["tool_calls"]:
+                own = {"role": "assistant", "content": "", "tool_calls": [call]}
+                written.append(with_reasoning(own, "thinking", thought))
+                thought = ""
+                if results and results[0]["name"] == call["function"]["name"]:
+                    written.append(results.pop(0))
+            written += results
+        return written
+
+    def shown(self, tools: Sequence[Tool]) -> Sequence[Tool]:
+        """The template fails on a function with no description."""
+        return [
+            {**tool, "function": {**own, "description": own.get("description") or ""}}
+            for tool in checked_tools(tools)
+            for own in [tool["function"]]
+        ]
+
+    def variables(self, effort: str) -> dict[str, Any]:
+        return {"reasoning_effort": _EFFORTS.get(effort, effort)}
+
+
+HARMONY = Harmony()

@@ -1,0 +1,75 @@
+"""Hermes, Qwen 2.5 and 3, Granite 4: <tool_call>{"name": "f", "arguments": {...}}</tool_call>"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from chairlift.files.json import parse_json
+from chairlift.text.grammar import json_rule
+from chairlift.text.tools.definitions import Schema
+from chairlift.text.tools.dialect import Dialect, Function, to_text
+from chairlift.text.tools.history import Message, Messages, as_text, functions, joined
+from chairlift.text.tools.rules import Rules, literal
+
+_START = re.compile(r"[^; \t\r\n]")
+
+
+class Hermes(Dialect):
+    openings: tuple[str, ...] = ("<tool_call>",)
+    closing = "</tool_call>"
+    before, after = "\n", "\n</tool_call>"
+    between: str | None = "\n</tool_call>\n<tool_call>\n"
+    signs: tuple[str, ...] = openings
+    arguments_key = "arguments"
+
+    def taught_by(self, template: str) -> bool:
+        return all(sign in template for sign in self.signs) and "<function=" not in template
+
+    def read(self, text: str, schemas: Mapping[str, Schema]) -> Iterable[Function]:
+        return map(self.function, _each_value(text.removesuffix(self.closing)))
+
+    def function(self, call: Any) -> Function:
+        # Outside tags, JSON with only a name is more likely an answer than a call.
+        implied: Any = {} if self.openings else None
+        return call["name"], call.get("arguments", call.get("parameters", implied))
+
+    def rule(self, rules: Rules, name: str, schema: Schema) -> str:
+        head = f'{{"name": {to_text(name)}, "{self.arguments_key}": '
+        return f'{literal(head)} {rules.add(json_rule(schema))} "}}"'
+
+    def history(self, messages: Messages, template: str, tools: Any) -> Messages:
+        return messages if "tool_calls" in template else HERMES.spelled_out(messages)
+
+    def variables(self, effort: str) -> dict[str, Any]:
+        return {"enable_thinking": False} if effort == "none" else {}
+
+    @property
+    def example(self) -> str:
+        return self.written(['{"name": "...", "arguments": {...}}'])
+
+    def with_calls(self, message: Message) -> str:
+        calls = [to_text({"name": name, "arguments": own}) for name, own in functions(message)]
+        return joined(message["content"], self.written(calls), gap="\n")
+
+    def spelled_out(self, messages: Messages) -> Messages:
+        """Earlier calls and their results as plain text."""
+        plain: Messages = []
+        for message in messages:
+            role, text = message["role"], self.with_calls(message)
+            if role == "tool":
+                role, text = "user", f"<tool_response>\n{text}\n</tool_response>"
+                if plain and plain[-1]["role"] == "user":  # some templates need roles to alternate
+                    text = joined(plain.pop()["content"], text, gap="\n")
+            plain.append(as_text(message, role, text))
+        return plain
+
+
+def _each_value(text: str) -> Iterator[Any]:
+    end = 0
+    while start := _START.search(text, end):
+        end = json.JSONDecoder().raw_decode(text, start.start())[1]
+        yield parse_json(text[start.start() : end])
+
+
+HERMES = Hermes()

@@ -1,0 +1,73 @@
+"""The rewritings of a conversation that several templates need."""
+
+from typing import Any, NamedTuple
+
+Message = dict[str, Any]
+Messages = list[Message]
+
+_INSTRUCTING = ("system", "developer")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+
+
+class Step(NamedTuple):
+    message: Message
+    results: Messages  # in the order of the message's calls, each with its function's name
+    current: bool  # no user has spoken since
+
+
+def steps(messages: Messages) -> list[Step]:
+    """Templates write no ids, so a model can match results to calls only by order or by name."""
+    asked = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=-1)
+    found: list[Step] = []
+    for index, message in enumerate(messages):
+        if message["role"] == "tool" and found and "tool_calls" in found[-1].message:
+            found[-1].results.append(message)
+        else:
+            found.append(Step(message, [], index > asked))
+    return [step._replace(results=_matched(step)) if step.results else step for step in found]
+
+
+def _matched(step: Step) -> Messages:
+    calls = step.message["tool_calls"]
+    by_id = {str(call["id"]): index for index, call in enumerate(calls) if "id" in call}
+    placed = [
+        (by_id.get(str(result.get("tool_call_id")), min(index, len(calls) - 1)), result)
+        for index, result in enumerate(step.results)
+    ]
+    placed.sort(key=lambda pair: pair[0])
+    return [result | {"name": calls[index]["function"]["name"]} for index, result in placed]
+
+
+def functions(message: Message) -> list[tuple[str, Any]]:
+    called = (call["function"] for call in message.get("tool_calls", ()))
+    return [(function["name"], function["arguments"]) for function in called]
+
+
+def reasoning(message: Message) -> str:
+    return next((text for key in _REASONING if isinstance(text := message.get(key), str)), "")
+
+
+def with_reasoning(message: Message, key: str, text: str) -> Message:
+    return message | {key: text} if text else message
+
+
+def as_text(message: Message, role: str, content: str) -> Message:
+    """Without its calls, which `content` spells out."""
+    own = {key: value for key, value in message.items() if key != "tool_calls"}
+    return own | {"role": role, "content": content}
+
+
+def with_notice(messages: Messages, notice: str) -> Messages:
+    if messages[0]["role"] in _INSTRUCTING:
+        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{notice}"}, *messages[1:]]
+    return [{"role": "system", "content": notice}, *messages]
+
+
+def with_one_system_message(messages: Messages) -> Messages:
+    said = [message["content"] for message in messages if message["role"] in _INSTRUCTING]
+    others = [message for message in messages if message["role"] not in _INSTRUCTING]
+    return [{"role": "system", "content": joined(*said)}, *others] if said else others
+
+
+def joined(*texts: str, gap: str = "\n\n") -> str:
+    return gap.join(filter(None, texts))
