@@ -26,6 +26,8 @@ _NOT_HONOURED: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "grammar": ("",),
     "guided_grammar": (),
+    "image_data": ([],),
+    "images": ([],),
     "include_stop_str_in_output": (False,),
     "logits_processors": ([],),
     "min_tokens": (0,),

@@ -17,6 +17,10 @@ from chairlift.text.tools.dialects import FALLBACK, dialect_of
 from chairlift.text.tools.prompt import supplement
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_MEDIA = (
+    *("image", "images", "image_url", "image_embeds", "image_pil", "input_image"),
+    *("audio", "audio_url", "input_audio", "video", "videos", "video_url", "file", "input_file"),
+)
 
 
 class _GenerationTag(Extension):
@@ -96,7 +100,9 @@ def normalise(conversation: Conversation, keep_developer: bool = False) -> list[
         where = f"messages[{index}]"
         if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
             _refuse(f"{where} must have a role out of {', '.join(_ROLES)}")
-        message = {key: value for key, value in given.items() if value not in (None, [])}
+        message = {key: value for key, value in given.items() if not _absent(value)}
+        if media := _media(message):
+            _refuse(f"{where} has the field {media}, and only text is supported")
         if message["role"] == "developer" and not keep_developer:
             message["role"] = "system"
         if "content" not in message and message["role"] == "user":
@@ -111,13 +117,25 @@ def normalise(conversation: Conversation, keep_developer: bool = False) -> list[
 def _text(content: Any, where: str) -> str:
     if isinstance(content, str):
         return content
-    if not isinstance(content, list):
+    if not isinstance(content, list) and not _media(content):
         _refuse(f"{where}.content must be text or a list of text parts")
-    for part in content:
-        if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
-            kind = part.get("type") if isinstance(part, Mapping) else part
+    for part in content if isinstance(content, list) else [content]:
+        if _media(part) or not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+            kind = _media(part) or (part.get("type") if isinstance(part, Mapping) else part)
             _refuse(f"{where}.content has a part of type {brief(kind)}, and only text is supported")
     return "\n".join(part["text"] for part in content)
+
+
+def _media(part: Any) -> str | None:
+    """What a part or a message holds besides text, going by its type or its fields."""
+    if not isinstance(part, Mapping):
+        return None
+    names = (part.get("type"), *(key for key, value in part.items() if not _absent(value)))
+    return next((name for name in names if name in _MEDIA), None)
+
+
+def _absent(value: Any) -> bool:
+    return value is None or (isinstance(value, list) and not value)
 
 
 def _calls(calls: Any, where: str) -> list[dict[str, Any]]:
