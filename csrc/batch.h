@@ -53,6 +53,8 @@ struct Row {
   bool sampled;
   bool waits;  // its chunk starts from a recurrent state that an earlier one writes
   std::string_view mask;
+
+  int token() const { return slot->tokens[position]; }
 };
 
 // Checks all that a step is given, so that no op has to.

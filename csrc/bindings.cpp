@@ -29,14 +29,14 @@ void fill(Matrix& matrix, Source source, Bytes rows, int first, bool alternate) 
 // The rows may lie apart, as some columns of a wider table do. The program keeps them alive.
 using Stored = nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu>;
 
-void record_lookup(Program& program, Source source, Stored rows, float scale, int out) {
+void record_lookup(Program& program, Source source, Stored rows, bool leads, float scale, int out) {
   const size_t width = program.workspace.buffer(out).width;
   require(rows.stride(0) > 0 && rows.stride(1) == 1 &&
               rows.shape(1) == width * (source == Source::kFloat32 ? 4 : 2),
           "the rows do not fit the buffer");
   const StoredTable table{source, reinterpret_cast<const char*>(rows.data()), rows.shape(0),
                           size_t(rows.stride(0))};
-  program.record([rows, op = lookup(program.workspace, table, scale, out)] { op(); });
+  program.record([rows, op = lookup(program.workspace, table, leads, scale, out)] { op(); });
 }
 
 using Masks = std::vector<std::pair<int, nb::bytes>>;

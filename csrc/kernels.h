@@ -96,6 +96,17 @@ struct AttentionTask {
   const char* upcoming[kSpan / kBlock];  // blocks that the next task reads, or null
 };
 
+// base + scale * activated(x) * factor, up to a whole panel. `factor` and `base` may be null.
+struct RowTask {
+  const float* x;
+  Activation activation;
+  const float* factor;
+  float scale;
+  const float* base;
+  float* out;
+  int width;
+};
+
 // Some columns of a chunk's rows.
 struct Columns {
   float* first;
@@ -132,6 +143,7 @@ struct Kernels {
   void (*widen)(Source, const char* values, int count, float scale, float* out);
   void (*normalise)(const float* row, int width, Norm, float* out);
   void (*activate)(Activation, float* row, int width);
+  void (*combine)(const RowTask&);
   void (*prepare)(Format, const float* row, int inputs, char* out);
   void (*multiply_strip)(const StripTask&);
   void (*store_kv)(const HeadCache&, Rotary, Norm of_value, int position, const float* key,

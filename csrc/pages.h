@@ -18,6 +18,13 @@ inline void discard(void* data, size_t bytes) {
   if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
 }
 
+// Starts reading the part of a mapped file that holds these bytes.
+inline void read_ahead(const void* data, size_t bytes) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(data),
+                  first = address & -sysconf(_SC_PAGESIZE);
+  madvise(reinterpret_cast<void*>(first), address + bytes - first, MADV_WILLNEED);
+}
+
 class Pages {
  public:
   Pages() = default;

@@ -9,6 +9,7 @@ void normalise(const float* row, int width, Norm norm, float* out) {
 }
 
 CHAIRLIFT_INLINE Floats activated(Activation kind, Floats x) {
+  if (kind == Activation::kNone) return x;
   if (kind == Activation::kSilu) return x * sigmoid(x);
   if (kind == Activation::kSigmoid) return sigmoid(x);
   return x * sigmoid(1.5957691f * (x + 0.044715f * x * x * x));  // GELU's tanh form
@@ -18,6 +19,27 @@ CHAIRLIFT_INLINE Floats gated(Activation kind, Floats gate, Floats value) {
   if (kind != Activation::kClamped) return activated(kind, gate) * value;
   gate = smaller(splat(7.f), gate);
   return gate * sigmoid(1.702f * gate) * (larger(splat(-7.f), smaller(splat(7.f), value)) + 1.f);
+}
+
+// Makes the kind a constant, so that a loop's registers go through it side by side.
+template <class Work>
+CHAIRLIFT_INLINE void with_activation(Activation kind, Work work) {
+  using Kind = Activation;
+  if (kind == Kind::kNone) return work(std::integral_constant<Kind, Kind::kNone>{});
+  if (kind == Kind::kSilu) return work(std::integral_constant<Kind, Kind::kSilu>{});
+  work(kind);
+}
+
+void combine(const RowTask& given) {
+  const RowTask task = given;
+  with_activation(task.activation, [&](auto kind) {
+    for (int i = 0; i < task.width; i += kLanes) {
+      Floats x = activated(kind, load<Floats>(task.x + i));
+      if (task.factor) x *= load<Floats>(task.factor + i);
+      store(task.out + i,
+            task.base ? load<Floats>(task.base + i) + x * task.scale : x * task.scale);
+    }
+  });
 }
 
 void activate(Activation kind, float* row, int width) {

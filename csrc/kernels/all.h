@@ -26,7 +26,8 @@
 // clang-format on
 
 extern const Kernels kKernels;
-const Kernels kKernels = {
-    pack,     unpack,  widen,        normalise, activate,   prepare,      multiply_strip,
-    store_kv, attend,  merge,        convolve,  delta_rule, decay,        soft_cap,
-    dot,      maximum, exponentiate, mass_from, count_from, read_through, multiply_only};
+const Kernels kKernels = {pack,         unpack,       widen,          normalise, activate,
+                          combine,      prepare,      multiply_strip, store_kv,  attend,
+                          merge,        convolve,     delta_rule,     decay,     soft_cap,
+                          dot,          maximum,      exponentiate,   mass_from, count_from,
+                          read_through, multiply_only};

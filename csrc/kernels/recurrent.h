@@ -31,24 +31,33 @@ CHAIRLIFT_INLINE void write_row(const Recurrence& run, int r, const float* from)
 }
 
 void convolve(const ConvTask& task) {
+  constexpr int kCount = kStrip / kLanes;
   const Recurrence& run = task.run;
   const int kept = (task.taps - 1) * kStrip;
-  alignas(kLine) float latest[kMaxTaps * kStrip], sums[kStrip];
+  alignas(kLine) float row[(1 + kMaxTaps) * kStrip];
+  float* latest = row + kStrip;  // each token moves these up by one, and the oldest into `row`
   for (int i = 0; i < kept; i += kLanes)
     store(latest + i, run.source < 0 ? Floats{} : load<Floats>(state_in(run, run.source) + i));
+  for (int i = 0; run.source >= 0 && i < kept; i += kPanel)
+    __builtin_prefetch(state_in(run, run.source) + 4 * kept + i, 1);  // for a later task
   for (int r = 0; r < run.rows; ++r) {
     read_row<kStrip>(run, r, latest + kept);
+    Floats sums[kCount];
     CHAIRLIFT_UNROLL
-    for (int c = 0; c < kStrip; c += kLanes) {
-      Floats sum = load<Floats>(task.weights + c);
-      for (int i = c; i < kept + kStrip; i += kStrip) {
-        const Floats x = load<Floats>(latest + i);
-        sum += x * load<Floats>(task.weights + kStrip + i);
-        if (i >= kStrip) store(latest + i - kStrip, x);
+    for (int c = 0; c < kCount; ++c) sums[c] = load<Floats>(task.weights + c * kLanes);
+    for (int tap = 0; tap <= kept; tap += kStrip) {
+      CHAIRLIFT_UNROLL
+      for (int c = 0; c < kCount; ++c) {
+        const Floats x = load<Floats>(latest + tap + c * kLanes);
+        sums[c] += x * load<Floats>(task.weights + kStrip + tap + c * kLanes);
+        store(latest - kStrip + tap + c * kLanes, x);
       }
-      store(sums + c, task.activation == Activation::kNone ? sum : activated(task.activation, sum));
     }
-    write_row<kStrip>(run, r, sums);
+    with_activation(task.activation, [&](auto kind) {
+      CHAIRLIFT_UNROLL
+      for (int c = 0; c < kCount; ++c) store(row + c * kLanes, activated(kind, sums[c]));
+    });
+    write_row<kStrip>(run, r, row);
     for (int i = 0; run.saves[r] >= 0 && i < kept; i += kLanes)
       store(state_in(run, run.saves[r]) + i, load<Floats>(latest + i));
   }
@@ -98,7 +107,7 @@ void delta_rule(const DeltaTask& task) {
     float* updated = run.saves[r] < 0 ? unsaved : state_in(run, run.saves[r]);
     const auto pass = [&](auto fetches) {
       for (int i = 0; i < dim; ++i) {
-        const float q = query[i], k = key[i], next = next_key[i];
+        const Floats q = splat(query[i]), k = splat(key[i]), next = splat(next_key[i]);
         CHAIRLIFT_UNROLL
         for (int c = 0; c < kCount; ++c) {
           if (fetches && c % kParts == 0) __builtin_prefetch(state + at(dim + i, c), 0, 2);

@@ -11,7 +11,7 @@ Op embed(Workspace& space, Weights table, float scale, int out) {
           "an embedding has a row for each token, and is not int4");
   return [=, &space, &buffer] {
     space.each_row(space.rows.size(), [&](int r, int) {
-      const int token = space.rows[r].slot->tokens[space.rows[r].position];
+      const int token = space.rows[r].token();
       float* row = buffer.row(r);
       space.kernels.unpack(table->format, table->panel(token), token % kPanel, table->inputs, row);
       for (int i = 0; i < buffer.width; ++i) row[i] *= scale;
@@ -19,14 +19,15 @@ Op embed(Workspace& space, Weights table, float scale, int out) {
   };
 }
 
-Op lookup(Workspace& space, StoredTable table, float scale, int out) {
+Op lookup(Workspace& space, StoredTable table, bool leads, float scale, int out) {
   const Buffer& buffer = space.buffer(out);
   require(table.rows >= size_t(space.vocabulary), "a table has a row for each token");
   return [=, &space, &buffer] {
+    const auto stored = [&](int r) { return table.data + space.rows[r].token() * table.row_bytes; };
+    space.each_row(leads ? space.rows.size() : 0,
+                   [&](int r, int) { read_ahead(stored(r), table.row_bytes); });
     space.each_row(space.rows.size(), [&](int r, int) {
-      const int token = space.rows[r].slot->tokens[space.rows[r].position];
-      space.kernels.widen(table.source, table.data + token * table.row_bytes, buffer.width, scale,
-                          buffer.row(r));
+      space.kernels.widen(table.source, stored(r), buffer.width, scale, buffer.row(r));
     });
   };
 }
@@ -61,17 +62,9 @@ Op elementwise(Workspace& space, Input input, Activation activation, std::option
   require(activation != Activation::kClamped, "that activation needs a gated product");
   return [=, &space] {
     space.each_row(space.rows.size(), [&](int r, int thread) {
-      float* x = space.scratch(thread);
-      if (const float* row = in.row(r, thread); row != x) std::copy_n(row, width, x);
-      if (activation != Activation::kNone) space.kernels.activate(activation, x, width);
-      if (times) {
-        const float* y = times->row(r, thread, 1);
-        if (times->width == width)
-          std::transform(x, x + width, y, x, std::multiplies<>());
-        else
-          std::transform(x, x + width, x, [one = *y](float value) { return value * one; });
-      }
-      out.write(r, x);
+      const float* y = times ? times->row(r, thread, 1) : nullptr;
+      if (times && times->width < width) std::fill_n(space.scratch(thread, 1), width, float(*y));
+      out.write(r, in.row(r, thread), activation, y);
     });
   };
 }

@@ -46,17 +46,16 @@ const float* Reader::row(int index, int thread, int scratch) const {
 }
 
 Writer::Writer(Workspace& space, const Output& output)
-    : buffer(space.buffer(output.buffer)),
+    : kernels(space.kernels),
+      buffer(space.buffer(output.buffer)),
       base(output.base == -1 ? nullptr : &space.buffer(output.base)),
       scale(output.scale) {
   require(!base || base->width == buffer.width, "a sum needs buffers of equal width");
 }
 
-void Writer::write(int row, const float* result) const {
-  const float *term = base ? base->row(row) : nullptr, factor = scale;
-  float* out = buffer.row(row);
-  for (int i = 0, width = buffer.width; i < width; ++i)
-    out[i] = term ? term[i] + result[i] * factor : result[i] * factor;
+void Writer::write(int row, const float* result, Activation activation, const float* factor) const {
+  kernels.combine({result, activation, factor, scale, base ? base->row(row) : nullptr,
+                   buffer.row(row), buffer.width});
 }
 
 void check_matrix(const Workspace& space, const Weights& matrix, int inputs) {

@@ -31,8 +31,10 @@ struct Reader {
 struct Writer {
   Writer(Workspace& space, const Output& output);
 
-  void write(int row, const float* result) const;
+  void write(int row, const float* result, Activation = Activation::kNone,
+             const float* factor = nullptr) const;
 
+  const Kernels& kernels;
   const Buffer& buffer;
   const Buffer* base;
   const float scale;

@@ -65,8 +65,9 @@ struct KvLayer {
 
 Op embed(Workspace&, Weights table, float scale, int out);
 
-// As many columns as `out` has, from the start of each row.
-Op lookup(Workspace&, StoredTable, float scale, int out);
+// As many columns as `out` has, from the start of each row. The op that `leads` has the whole
+// rows read from disk together, so that they are not waited for one by one.
+Op lookup(Workspace&, StoredTable, bool leads, float scale, int out);
 
 // With a `gate`, the matrix alternates 32 gates with their 32 values.
 Op linear(Workspace&, Input, Weights, Floats bias, Activation gate, Output);

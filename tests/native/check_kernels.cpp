@@ -80,7 +80,7 @@ std::unique_ptr<Program> build(const Kernels& kernels, int threads, Format forma
   if (stored.empty()) stored = values;
   const StoredTable rows{Source::kFloat32, reinterpret_cast<const char*>(stored.data()),
                          kVocabulary, 4 * kHidden};
-  program->record(lookup(space, rows, 1, branch));
+  program->record(lookup(space, rows, true, 1, branch));
   program->record(convolution(space, {branch}, noise(rng, kHidden * kTaps, 0.5f), gain(kHidden),
                               kSilu, {2, 0}, branch));
   const auto columns = [&](int first, int width, int size = 0) {

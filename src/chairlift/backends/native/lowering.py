@@ -117,7 +117,7 @@ class Lowering:
                 program.embed(*matrices, op.scale, out)
             case Lookup(table, columns):
                 rows = self._mapped(table)[:, columns.start : columns.stop].view(np.uint8)
-                program.lookup(native.Source[table.dtype], rows, op.scale, out)
+                program.lookup(native.Source[table.dtype], rows, columns.start == 0, op.scale, out)
             case Attention():
                 self._attention(op, call.inputs, out)
             case Conv(_, taps, bias):
