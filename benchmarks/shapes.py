@@ -36,6 +36,13 @@ SHAPES = {
     "qwen3.5-0.8b": shape(
         *("qwen3_5_text", 248320, 1024, 3584, 24, (8, 2, 256)),
         linear_num_value_heads=16,
+        linear_num_key_heads=16,  # these are defaults, which llama.cpp's converter wants stated
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+        linear_conv_kernel_dim=4,
+        rms_norm_eps=1e-6,
+        rope_parameters={"rope_theta": 1e7, "mrope_section": [11, 11, 10]},
+        max_position_embeddings=262144,
         tie_word_embeddings=True,
     ),
     "lfm2-1.2b": shape(

@@ -39,6 +39,7 @@ void record_lookup(Program& program, Source source, Stored rows, bool leads, flo
   program.record([rows, op = lookup(program.workspace, table, leads, scale, out)] { op(); });
 }
 
+using Packed = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Masks = std::vector<std::pair<int, nb::bytes>>;
 
 void make_batch(Batch* place, Ids tokens, Ids lengths, Ids starts, Ids slots, Ids scored,
@@ -113,7 +114,20 @@ NB_MODULE(_native, m) {
   nb::class_<Device>(m, "Device").def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a);
   m.def("read_rate", read_rate, "device"_a);
   m.def("multiply_rate", multiply_rate, "device"_a, "format"_a);
-  nb::class_<Arena>(m, "Arena").def(nb::init<size_t>(), "bytes"_a);
+  nb::class_<Arena>(m, "Arena")
+      .def(nb::init<size_t>(), "bytes"_a)
+      .def("__init__",
+           [](Arena* place, Packed packed) {
+             new (place) Arena(reinterpret_cast<const char*>(packed.data()), packed.size(),
+                               std::make_shared<Packed>(packed));
+           })
+      .def_prop_ro("packed", [](const Arena& arena) { return bool(arena.owner); })
+      .def_prop_ro(
+          "contents",
+          [](const Arena& arena) {
+            return nb::ndarray<nb::numpy, const uint8_t>(arena.data, {arena.used});
+          },
+          nb::rv_policy::reference_internal);
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<std::shared_ptr<Device>, std::shared_ptr<Arena>, Format, int, int>(),
            "device"_a, "arena"_a, "format"_a, "outputs"_a, "inputs"_a)

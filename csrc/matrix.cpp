@@ -16,8 +16,8 @@ Matrix::Matrix(std::shared_ptr<Device> device, std::shared_ptr<Arena> arena, For
                int outputs, int inputs)
     : device(device), format(format), outputs(outputs), inputs(inputs), arena_(arena) {
   const size_t size = bytes(format, outputs, inputs);
-  require(size <= arena->pages.size() - arena->used, "the arena is too small for this matrix");
-  data_ = arena->pages.data() + arena->used;
+  require(size <= arena->size - arena->used, "the arena is too small for this matrix");
+  data_ = arena->data + arena->used;
   arena->used += size;
 }
 
@@ -26,6 +26,7 @@ void Matrix::fill(Source source, const char* rows, int first, int count, bool al
   require(first >= 0 && first % kPanel == 0 && count > 0 && count <= outputs &&
               place(count - 1) < outputs - first,
           "rows must start a panel and lie within the matrix");
+  require(!arena_->owner, "the matrix is packed already");
   const size_t row_bytes = size_t(inputs) * (source == Source::kFloat32 ? 4 : 2);
   std::lock_guard lock(device->busy);
   device->pool.run(ceil_div(count, kPanel), [&](int task, int) {

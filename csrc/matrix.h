@@ -10,8 +10,16 @@ namespace chairlift {
 
 // One mapping for all of a model's matrices, so that even the small ones lie in huge pages.
 struct Arena {
-  explicit Arena(size_t bytes) : pages(bytes) {}
+  explicit Arena(size_t bytes) : pages(bytes), data(pages.data()), size(bytes) {}
+
+  // Matrices that an earlier arena was filled with, in the same order. `owner` keeps them alive.
+  Arena(const char* packed, size_t bytes, std::shared_ptr<void> owner)
+      : data(const_cast<char*>(packed)), size(bytes), owner(std::move(owner)) {}
+
   Pages pages;
+  char* const data;
+  const size_t size;
+  const std::shared_ptr<void> owner;
   size_t used = 0;
 };
 

@@ -83,9 +83,9 @@ Op attention(Workspace&, Input queries, std::optional<std::pair<Input, Input>> k
 Op convolution(Workspace&, Input, Floats taps, Floats bias, Activation, Place, int out);
 
 // `decay` and `beta` have a column for each value head. The norms of queries and keys give their
-// size.
+// size. If `tiled`, value heads take the key heads in turn.
 Op delta_rule(Workspace&, Input queries, Input keys, Input values, Input decay, Input beta,
-              Floats rates, Floats decay_bias, Place, int out);
+              Floats rates, Floats decay_bias, bool tiled, Place, int out);
 
 // Writes each row's top k experts in ascending order, and then their k weights.
 Op route(Workspace&, Input, Router, int out);

@@ -45,6 +45,7 @@ struct DeltaRule {
   Workspace& space;
   Reader queries, keys, values, decay, beta;
   Floats rates, decay_bias;
+  bool tiled;
   State state;
   const Buffer& out;
 
@@ -76,7 +77,7 @@ struct DeltaRule {
                      std::min(kStateColumns, size - first));
       float* own = decays + top * 2 * gates + head;
       space.kernels.delta_rule({run,
-                                head_at(head / (heads / key_heads), top),
+                                head_at(tiled ? head % key_heads : head / (heads / key_heads), top),
                                 dim,
                                 {own, 2 * gates},
                                 {own + gates, 2 * gates}});
@@ -115,7 +116,7 @@ Op convolution(Workspace& space, Input input, Floats taps, Floats bias, Activati
 }
 
 Op delta_rule(Workspace& space, Input queries, Input keys, Input values, Input decay, Input beta,
-              Floats rates, Floats decay_bias, Place place, int out) {
+              Floats rates, Floats decay_bias, bool tiled, Place place, int out) {
   const Reader q(space, queries), k(space, keys), v(space, values), a(space, decay), b(space, beta);
   const int heads = b.width, dim = k.norm_size;
   require(!space.rows_dropped, "the delta rule needs every row");
@@ -135,6 +136,7 @@ Op delta_rule(Workspace& space, Input queries, Input keys, Input values, Input d
                    b,
                    padded(rates, heads),
                    padded(decay_bias, heads),
+                   tiled,
                    state,
                    space.buffer(out)};
 }

@@ -54,7 +54,9 @@ def random_graph(rng, folder):
 
     def delta_rule(x):
         qkv, decay, beta = (ops.Linear(x, tensor(n, WIDTH)) for n in (WIDTH + 40, 4, 4))
-        return norm(ops.DeltaRule(qkv, decay, beta, 2, 10, tensor(4), tensor(4)), 12)
+        return norm(
+            ops.DeltaRule(qkv, decay, beta, 2, 10, tensor(4), tensor(4), rng.random() < 0.5), 12
+        )
 
     def experts(x):
         routes = ops.Route(some(), tensor(5, WIDTH), 2, renormalise=rng.random() < 0.5)

@@ -89,7 +89,7 @@ std::unique_ptr<Program> build(const Kernels& kernels, int threads, Format forma
   program->record(delta_rule(space, columns(0, kKeyDim, kKeyDim),
                              columns(kKeyDim, kKeyDim, kKeyDim), columns(2 * kKeyDim, kInner),
                              columns(kHidden - 4, 2), columns(kHidden - 2, 2), {0.01f, 1}, gain(2),
-                             {2, conv_bytes}, inner));
+                             false, {2, conv_bytes}, inner));
   product({inner, norm(kInner / 4)}, kHidden, {}, kNone, {x, x});
   for (int layer = 0; layer < 2; ++layer) {
     product({x, norm(kHidden)}, kQkv, gain(kQkv), kNone, {qkv});

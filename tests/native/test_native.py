@@ -175,10 +175,16 @@ def test_a_program_that_does_not_fit_together_is_refused():
         ("no room for this layer", convolution(2)),
         (
             "with norms",
-            lambda: program.delta_rule(*[Input(wide)] * 5, [], [], native.Place(1, 0), wide),
+            lambda: program.delta_rule(*[Input(wide)] * 5, [], [], False, native.Place(1, 0), wide),
         ),
-        ("do not fit the buffer", lambda: program.lookup(native.Source.BF16, rows, True, 1.0, narrow)),
-        ("a row for each token", lambda: program.lookup(native.Source.F32, rows[1:], True, 1.0, narrow)),
+        (
+            "do not fit the buffer",
+            lambda: program.lookup(native.Source.BF16, rows, True, 1.0, narrow),
+        ),
+        (
+            "a row for each token",
+            lambda: program.lookup(native.Source.F32, rows[1:], True, 1.0, narrow),
+        ),
         ("no such rope", attention(rope=9)),
         ("more frequencies", attention(rope=program.rope([1.0] * 5, 1.0))),
         ("an output of its own", attention(narrow)),

@@ -5,17 +5,20 @@ from array import array
 
 from chairlift.config import BLOCK
 
+_ORIGIN = bytes(32)
+
 
 class Keys:
     """`tokens` is the sequence's own list, which grows. A cache knows a sequence by its keys."""
 
-    def __init__(self, tokens: list[int]) -> None:
+    def __init__(self, tokens: list[int], namespace: bytes = b"") -> None:
+        """Sequences in different namespaces share nothing."""
         self.tokens = tokens
-        self._digests: list[bytes] = []
+        self._digests = [hashlib.sha256(namespace).digest() if namespace else _ORIGIN]
 
     def __getitem__(self, block: int) -> bytes:
         """SHA-256 over all tokens up to the block's end, so nobody can contrive a collision."""
-        while (known := len(self._digests)) <= block:
+        while (known := len(self._digests) - 1) <= block:
             content = array("i", self.tokens[known * BLOCK : (known + 1) * BLOCK]).tobytes()
-            self._digests.append(hashlib.sha256(b"".join([*self._digests[-1:], content])).digest())
-        return self._digests[block]
+            self._digests.append(hashlib.sha256(self._digests[-1] + content).digest())
+        return self._digests[block + 1]

@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from chairlift.checkpoint.block_types import BLOCK_TYPES
+from chairlift.checkpoint.quantised import BlockType
+
 SLAB_VALUES = 1 << 22
 FLOATS = ("BF16", "F16", "F32")
 STORED_AS: dict[str, np.dtype[Any]] = {
@@ -30,8 +33,18 @@ class Tensor:
     def __len__(self) -> int:
         return self.shape[0]
 
+    @property
+    def block_type(self) -> BlockType | None:
+        return BLOCK_TYPES.get(self.dtype)
+
+    def _stored(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
+        if kind := self.block_type:
+            return STORED_AS["U8"], (*self.shape[:-1], self.shape[-1] // kind.values, kind.size)
+        return STORED_AS[self.dtype], self.shape
+
     def part(self, first: int, count: int) -> "Tensor":
-        row_bytes = math.prod(self.shape[1:]) * STORED_AS[self.dtype].itemsize
+        item, shape = self._stored()
+        row_bytes = math.prod(shape[1:]) * item.itemsize
         return replace(self, offset=self.offset + first * row_bytes, shape=(count, *self.shape[1:]))
 
     def __getitem__(self, index: int) -> "Tensor":
@@ -41,10 +54,14 @@ class Tensor:
         return list(map(self.part, accumulate(counts, initial=0), counts))
 
     def raw(self) -> NDArray[Any]:
-        """As it is stored. Its pages are let go with the array."""
-        return np.memmap(self.path, STORED_AS[self.dtype], "r", self.offset, self.shape)
+        """As it is stored, a quantised row as blocks of bytes. Its pages are let go with it."""
+        item, shape = self._stored()
+        return np.memmap(self.path, item, "r", self.offset, shape)
 
     def read(self) -> NDArray[np.float32]:
+        if kind := self.block_type:
+            blocks = self.raw()
+            return kind.dequantise(blocks.reshape(-1, *blocks.shape[-2:])).reshape(self.shape)
         if self.dtype != "BF16":
             return np.array(self.raw(), np.float32)
         widened = np.array(self.raw(), np.uint32)

@@ -163,6 +163,7 @@ class DeltaRule(Op):
     key_dim: int
     log_rates: Tensor
     decay_bias: Tensor
+    tiled: bool = False  # value heads take the key heads in turn, and not a run of them each
 
     @cached_property
     def width(self) -> int:

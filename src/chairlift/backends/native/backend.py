@@ -62,7 +62,8 @@ class NativeBackend(HostBackend):
         device: Any = None,
     ) -> None:
         self._device = device or native.Device(footprint.isa, footprint.threads)
-        lowering = Lowering(graph, self._device, footprint, blocks, max_model_len)
+        arena = native.Arena(footprint.weight_bytes)
+        lowering = Lowering(graph, self._device, arena, footprint, blocks, max_model_len)
         self._program, self._recorded = lowering.program, lowering.recorded
         self._experts = sum(len(op.gate) for op in graph.each(Experts))
         layout = footprint.layout

@@ -75,7 +75,7 @@ def state_bytes(op: Op, kv: str) -> int:
 
 class Lowering:
     def __init__(
-        self, graph: Graph, device: Any, footprint: Footprint, blocks: int, context: int
+        self, graph: Graph, device: Any, arena: Any, footprint: Footprint, blocks: int, context: int
     ) -> None:
         layout, places = graph.lay_out(partial(state_bytes, kv=footprint.kv))
         pools = [
@@ -84,7 +84,7 @@ class Lowering:
                 layout.counts(blocks), layout.groups, strict=True
             )
         ]
-        arena, (body, tail) = native.Arena(footprint.weight_bytes), fuse(graph)
+        body, tail = fuse(graph)
         self.program = native.Program(device, graph.vocabulary, pools)
         self.recorded: list[Any] = [*body, None, *tail]  # the call behind each of the program's ops
         self._places = {op: native.Place(*place) for op, place in places.items()}
@@ -166,7 +166,7 @@ class Lowering:
         v = native.Input(buffer, column=column + 2 * width, width=op.width)
         rates = list(map(math.exp, np.minimum(op.log_rates.read(), 80)))
         gates = *map(self._input, inputs[1:]), rates, _floats(op.decay_bias)
-        self.program.delta_rule(q, k, v, *gates, self._places[op], out)
+        self.program.delta_rule(q, k, v, *gates, op.tiled, self._places[op], out)
 
 
 def _norm(norm: Norm | None) -> Any:

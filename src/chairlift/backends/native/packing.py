@@ -12,6 +12,8 @@ from chairlift.backends.native.fusion import Call
 from chairlift.checkpoint.tensor import Tensor
 from chairlift.graph.ops import Embed, Experts, Logits, Precision
 
+LAYOUT = 1  # counts the changes to what is packed, or in which order
+
 _HALF_STRIP = native.STRIP // 2
 _PANEL = 16
 
@@ -43,6 +45,8 @@ class Stack:
 
     def pack(self, device: Any, arena: Any) -> Any:
         matrix = native.Matrix(device, arena, native.Format[self.precision], *self.shape)
+        if arena.packed:
+            return matrix
 
         def fill(dtype: str, rows: NDArray[Any], first: int) -> None:
             matrix.fill(

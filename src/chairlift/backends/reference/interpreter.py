@@ -122,7 +122,9 @@ class Interpreter:
         if isinstance(op, ops.Conv):
             return convolve(x, self._read(op.taps), state) + self._optional(op.bias)
         q, k, v = np.split(x, [width := op.key_heads * op.key_dim, 2 * width], -1)
-        q, k = (each.reshape(len(x), -1, op.key_dim) for each in (q, k))
+        heads = np.arange(op.beta.width)
+        served = heads % op.key_heads if op.tiled else heads // (len(heads) // op.key_heads)
+        q, k = (each.reshape(len(x), -1, op.key_dim)[:, served] for each in (q, k))
         softplus = np.logaddexp(gates[0] + self._read(op.decay_bias), 0)
         keep, beta = np.exp(-np.exp(self._read(op.log_rates)) * softplus), sigmoid(gates[1])
         return delta_rule(q, k, v.reshape(*beta.shape, -1), keep, beta, state).reshape(len(x), -1)

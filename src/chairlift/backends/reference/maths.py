@@ -79,7 +79,6 @@ def convolve(x: Array, taps: Array, state: Array) -> Array:
 
 def delta_rule(q: Array, k: Array, v: Array, keep: Array, beta: Array, state: Array) -> Array:
     """`L, H, D` and gates of `L, H`, one token at a time. `state` moves on."""
-    q, k = (np.repeat(x, v.shape[1] // x.shape[1], 1) for x in (q, k))
     q, k = (x / np.sqrt(np.sum(x * x, -1, keepdims=True) + 1e-6) for x in (q, k))
     memory, results = state.reshape(*k.shape[1:], -1), np.empty_like(v)
     for t in range(len(v)):
