@@ -33,6 +33,7 @@ struct Outcome {
 struct Slot {
   Sampling sampling;
   uint64_t seed = 0;
+  int adapter = -1;
   Ids tokens;
   std::vector<Ids> tables;  // for each group, with -1 where it has no block
 };
@@ -62,7 +63,7 @@ class Slots {
  public:
   Slots(int vocabulary, std::vector<Layers> groups) : vocabulary_(vocabulary), groups_(groups) {}
 
-  void open(int index, Sampling sampling, uint64_t seed, Ids tokens);
+  void open(int index, Sampling sampling, uint64_t seed, Ids tokens, int adapter = -1);
 
   // Takes in the batch's tokens and edits. The rows point into the batch and the slots.
   std::vector<Row> lay_out(const Batch& batch);

@@ -19,8 +19,7 @@ namespace {
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 void fill(Matrix& matrix, Source source, Bytes rows, int first, bool alternate) {
-  require(rows.shape(1) == size_t(matrix.inputs) * (source == Source::kFloat32 ? 4 : 2) &&
-              rows.shape(0) <= size_t(matrix.outputs),
+  require(rows.shape(1) == matrix.row_bytes(source) && rows.shape(0) <= size_t(matrix.outputs),
           "the rows do not fit the matrix");
   nb::gil_scoped_release released;
   matrix.fill(source, reinterpret_cast<const char*>(rows.data()), first, rows.shape(0), alternate);
@@ -40,6 +39,18 @@ void record_lookup(Program& program, Source source, Stored rows, bool leads, flo
 }
 
 using Packed = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+void make_coding(Coding* place, int bits, std::vector<int8_t> levels, int group, bool has_offsets,
+                 bool whole_factors) {
+  new (place) Coding{bits, group, has_offsets, whole_factors};
+  std::copy_n(levels.begin(), std::min(levels.size(), std::size(place->levels)), place->levels);
+}
+
+void make_up(Adapters::Up* place, Packed lines, Ids firsts, bool bf16) {
+  new (place) Adapters::Up{std::vector<Line>(lines.size() / kLine), std::move(firsts), bf16};
+  std::memcpy(place->lines.data(), lines.data(), place->lines.size() * kLine);
+}
+
 using Masks = std::vector<std::pair<int, nb::bytes>>;
 
 void make_batch(Batch* place, Ids tokens, Ids lengths, Ids starts, Ids slots, Ids scored,
@@ -95,7 +106,8 @@ NB_MODULE(_native, m) {
       .value("float32", Format::kFloat32)
       .value("bf16", Format::kBf16)
       .value("int8", Format::kInt8)
-      .value("int4", Format::kInt4);
+      .value("int4", Format::kInt4)
+      .value("coded", Format::kCoded);
   nb::enum_<KvFormat>(m, "KvFormat")
       .value("float32", KvFormat::kFloat32)
       .value("int16", KvFormat::kInt16)
@@ -103,7 +115,8 @@ NB_MODULE(_native, m) {
   nb::enum_<Source>(m, "Source")
       .value("F32", Source::kFloat32)
       .value("BF16", Source::kBf16)
-      .value("F16", Source::kFloat16);
+      .value("F16", Source::kFloat16)
+      .value("packed", Source::kPacked);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::kNone)
       .value("silu", Activation::kSilu)
@@ -128,10 +141,15 @@ NB_MODULE(_native, m) {
             return nb::ndarray<nb::numpy, const uint8_t>(arena.data, {arena.used});
           },
           nb::rv_policy::reference_internal);
+  nb::class_<Coding>(m, "Coding")
+      .def(nb::init<>())
+      .def("__init__", make_coding, "bits"_a, "levels"_a, "group"_a, "has_offsets"_a,
+           "whole_factors"_a);
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<std::shared_ptr<Device>, std::shared_ptr<Arena>, Format, int, int>(),
-           "device"_a, "arena"_a, "format"_a, "outputs"_a, "inputs"_a)
-      .def_static("bytes", Matrix::bytes, "format"_a, "outputs"_a, "inputs"_a)
+      .def(nb::init<std::shared_ptr<Device>, std::shared_ptr<Arena>, Format, int, int, Coding>(),
+           "device"_a, "arena"_a, "format"_a, "outputs"_a, "inputs"_a, "coding"_a = Coding{})
+      .def_static("bytes", Matrix::bytes, "format"_a, "outputs"_a, "inputs"_a,
+                  "coding"_a = Coding{})
       .def("fill", fill, "source"_a, "rows"_a, "first"_a, "alternate"_a = false);
 
   nb::class_<RmsNorm>(m, "RmsNorm").def(nb::init<Floats, float>(), "gain"_a, "epsilon"_a);
@@ -152,6 +170,10 @@ NB_MODULE(_native, m) {
            "scales"_a = Floats{});
   nb::class_<Stacked>(m, "Stacked")
       .def(nb::init<Weights, Floats>(), "matrix"_a, "bias"_a = Floats{});
+  nb::class_<Adapters::Up>(m, "Up").def("__init__", make_up, "lines"_a, "firsts"_a, "bf16"_a);
+  nb::class_<Adapters>(m, "Adapters")
+      .def(nb::init<Ids, Weights, int, std::vector<Adapters::Up>>(), "places"_a, "down"_a, "rank"_a,
+           "up"_a);
   nb::class_<Sampling>(m, "Sampling")
       .def(nb::init<float, float, float, int, float, float, float,
                     std::vector<std::pair<int32_t, float>>, int, int, int>(),
@@ -172,7 +194,8 @@ NB_MODULE(_native, m) {
            })
       .def("embed", recording(embed))
       .def("lookup", record_lookup)
-      .def("linear", recording(linear))
+      .def("linear", recording(linear), "input"_a, "matrix"_a, "bias"_a, "gate"_a, "output"_a,
+           "adapters"_a = nb::none())
       .def("elementwise", recording(elementwise), "input"_a, "activation"_a, "factor"_a.none(),
            "output"_a)
       .def("attention", recording(attention), "queries"_a, "keys_and_values"_a.none(), "layer"_a,
@@ -183,8 +206,9 @@ NB_MODULE(_native, m) {
       .def("experts", recording(experts))
       .def("keep_output_rows", recording(keep_output_rows))
       .def("logits", recording(logits))
-      .def("open", [](Program& p, int slot, const Sampling& sampling, uint64_t seed,
-                      Ids tokens) { p.slots.open(slot, sampling, seed, std::move(tokens)); })
+      .def("open",
+           [](Program& p, int slot, const Sampling& sampling, uint64_t seed, Ids tokens,
+              int adapter) { p.slots.open(slot, sampling, seed, std::move(tokens), adapter); })
       .def("step", step)
       .def("raw_logits", raw_logits)
       .def("interrupt", &Program::interrupt)

@@ -19,6 +19,8 @@ constexpr int kRotation = 64;      // inputs mixed by one Hadamard rotation
 constexpr int kGroup = 128;        // inputs that share one scale
 constexpr int kNibbleGroup = 32;   // inputs that share one int4 multiplier of that scale
 constexpr int kStripRows = 192;    // most rows in one matrix task
+constexpr int kRun = 256;          // coded inputs whose groups share a factor
+constexpr int kCodedGroup = 32;    // activations that share a scale, beside coded weights
 constexpr int kBlock = 32;         // tokens in a block of the KV cache
 constexpr int kSpan = 8 * kBlock;  // positions in one softmax
 constexpr int kMaxHeadDim = 512;   // these two size the attention kernel's stack arrays
@@ -27,9 +29,9 @@ constexpr int kMaxTaps = 8;        // of a convolution, whose tasks take kStrip 
 constexpr int kMaxKeyDim = 256;    // of the delta rule
 constexpr int kStateColumns = 32;  // of a head's state in one task: they stay in the L1 cache
 
-enum class Format { kFloat32, kBf16, kInt8, kInt4 };
+enum class Format { kFloat32, kBf16, kInt8, kInt4, kCoded };
 enum class KvFormat { kFloat32, kInt16, kInt8 };
-enum class Source { kFloat32, kBf16, kFloat16 };
+enum class Source { kFloat32, kBf16, kFloat16, kPacked };
 
 // kClamped also changes the value that it gates, so it only serves in a gated product.
 enum class Activation { kNone, kSilu, kGelu, kSigmoid, kClamped };
@@ -39,8 +41,34 @@ struct Norm {
   float epsilon;
 };
 
+// Weights that were quantised elsewhere, and keep their values: level * scale + offset.
+//
+// A run holds its scales, any offsets, and its codes. Scales are a line of factors for the whole
+// run, and then lines with each group's own. The codes of 32 inputs take `bits` lines, in planes of
+// 8, 4, 2 and 1 bits, the lowest bits first.
+struct Coding {
+  int bits = 0, group = 0;
+  bool has_offsets = false;
+  bool whole_factors = false;  // a group's own are int8, or else float16
+  int8_t levels[16] = {};      // by code. Past four bits they count up from the first
+};
+
+// What an adapter adds to a product: its own few values for each row, times these weights.
+struct LowRank {
+  const char* weights;    // for each strip, `steps` lines of each panel in turn
+  const int32_t* firsts;  // for each panel, the first of the values that it takes
+  int steps;
+  bool bf16;  // two values a step, or else one
+};
+
+struct AdaptedRow {
+  const LowRank* term;  // or null
+  const float* values;
+};
+
 struct StripTask {
   Format format;
+  const Coding* coding;
   const char* weights;   // the strip's first panel
   const char* upcoming;  // the strip that this thread is likely to multiply next
   size_t panel_bytes;
@@ -55,7 +83,9 @@ struct StripTask {
   const float* base;  // added to the scaled result and laid out like it, or null
   float* out;
   size_t out_stride;
-  char* scratch;  // with int4, room for the strip as int8
+  char* scratch;              // room for an int4 strip as int8, or for a coded strip's sums
+  const AdaptedRow* adapted;  // for each row, or null
+  int column;                 // of the strip in its matrix
 };
 
 // One KV head of one layer. Within a block lie keys, values, then a scale for each of them.
@@ -140,6 +170,7 @@ struct DeltaTask {
 struct Kernels {
   void (*pack)(Format, Source, const char* rows, int count, int inputs, char* panel);
   void (*unpack)(Format, const char* panel, int lane, int inputs, float* out);
+  void (*decode)(const Coding&, const char* run, int lane, int inputs, float* out);
   void (*widen)(Source, const char* values, int count, float scale, float* out);
   void (*normalise)(const float* row, int width, Norm, float* out);
   void (*activate)(Activation, float* row, int width);
@@ -184,6 +215,19 @@ static constexpr size_t panel_bytes(Format format, int inputs) {
   }
 }
 
+static constexpr int factor_lines(const Coding& coding, int inputs) {
+  return 1 + ceil_div(inputs / coding.group, coding.whole_factors ? 4 : 2);
+}
+
+static constexpr size_t coded_bytes(const Coding& coding, int inputs) {
+  const auto lines = [&](int count) {
+    return count ? (1 + coding.has_offsets) * factor_lines(coding, count) + count / 32 * coding.bits
+                 : 0;
+  };
+  const int padded = round_up(inputs, kStrip);
+  return size_t(padded / kRun * lines(kRun) + lines(padded % kRun)) * kLine;
+}
+
 // A group of quantised activations is their bytes, a scale, and up to eight offsets.
 constexpr int kScaleAt = kGroup, kOffsetsAt = kScaleAt + 4, kQuantisedGroup = kOffsetsAt + 8 * 4;
 
@@ -191,7 +235,9 @@ constexpr int kScaleAt = kGroup, kOffsetsAt = kScaleAt + 4, kQuantisedGroup = kO
 static constexpr size_t prepared_bytes(Format format, int inputs) {
   const int padded = round_up(inputs, kStrip);
   const bool floating = format == Format::kFloat32 || format == Format::kBf16;
-  const int bytes = floating ? 4 * padded : ceil_div(padded, kGroup) * kQuantisedGroup;
+  const int bytes = floating                   ? 4 * padded
+                    : format == Format::kCoded ? padded / kCodedGroup * kLine
+                                               : ceil_div(padded, kGroup) * kQuantisedGroup;
   return (ceil_div(bytes, kLine) | 1) * size_t{kLine};
 }
 

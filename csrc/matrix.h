@@ -26,21 +26,23 @@ struct Arena {
 class Matrix {
  public:
   Matrix(std::shared_ptr<Device> device, std::shared_ptr<Arena> arena, Format format, int outputs,
-         int inputs);
+         int inputs, Coding coding = {});
 
-  static size_t bytes(Format format, int outputs, int inputs);
+  static size_t bytes(Format format, int outputs, int inputs, Coding coding = {});
 
   // Packs `count` rows of a checkpoint as the outputs from `first` on, which must start a panel.
-  // With `alternate` they take every other half of a strip, as a gated matrix needs.
+  // With `alternate` they take every other half of a strip, as a gated matrix needs. Coded rows
+  // come packed, as the words that each has in its panel.
   void fill(Source source, const char* rows, int first, int count, bool alternate = false);
 
-  const char* panel(int output) const {
-    return data_ + output / kPanel * panel_bytes(format, inputs);
-  }
+  size_t row_bytes(Source source) const;
+  const char* panel(int output) const { return data_ + output / kPanel * stride; }
 
   const std::shared_ptr<Device> device;
   const Format format;
   const int outputs, inputs;
+  const Coding coding;
+  const size_t stride;  // of a panel
 
  private:
   std::shared_ptr<Arena> arena_;

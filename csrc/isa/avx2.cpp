@@ -24,6 +24,10 @@ constexpr int kByteBias = 128;
 
 inline Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+inline Ints look_up(Ints table, Ints indices) {
+  return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
+
 #ifdef CHAIRLIFT_AVX_VNNI
 constexpr bool kShortSums = false;
 
@@ -51,6 +55,14 @@ inline Ints dot_shorts(Ints sum, Ints x, Ints w) {
 
 inline Ints dot_bytes(Ints sum, Ints x, Ints w) {
   return in_order(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(w), __m256i(x))));
+}
+
+// With the weights' signs moved to the activations, two products cannot saturate.
+#define CHAIRLIFT_DOT_SIGNED
+inline Ints dot_signed(Ints sum, Ints x, Ints w) {
+  const __m256i pairs =
+      _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(w)), _mm256_sign_epi8(__m256i(x), __m256i(w)));
+  return dot_shorts(sum, Ints(pairs), Ints(_mm256_set1_epi16(1)));
 }
 #endif
 

@@ -33,6 +33,10 @@ inline Ints dot_bytes(Ints sum, Ints x, Ints w) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
 }
 
+inline Ints look_up(Ints table, Ints indices) {
+  return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
+
 #ifdef CHAIRLIFT_DOT_BF16
 inline Floats dot_bf16(Floats sum, Ints x, Ints w) {
   return _mm512_dpbf16_ps(sum, __m512bh(w), __m512bh(x));

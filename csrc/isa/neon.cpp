@@ -25,6 +25,10 @@ inline Ints dot_bytes(Ints sum, Ints x, Ints w) {
   return vdotq_s32(sum, int8x16_t(x), int8x16_t(w));
 }
 
+inline Ints look_up(Ints table, Ints indices) {
+  return Ints(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
+}
+
 #include "../kernels/all.h"
 
 }  // namespace chairlift::neon

@@ -30,6 +30,13 @@ inline Ints dot_bytes(Ints sum, Ints x, Ints w) {
   return sum + low_short(pairs) + (pairs >> 16);
 }
 
+inline Ints look_up(Ints table, Ints indices) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  Bytes found;
+  for (int i = 0; i < 16; ++i) found[i] = Bytes(table)[Bytes(indices)[i]];
+  return Ints(found);
+}
+
 #include "../kernels/all.h"
 
 }  // namespace chairlift::portable

@@ -174,8 +174,40 @@ inline void quantise(const float* row, int padded, char* out) {
   }
 }
 
+// Coded weights are not rotated, so these groups are short instead.
+struct CodedActivations {
+  int8_t bytes[kCodedGroup];
+  float scale;
+  int32_t starts[3];  // minus what the weights' bias adds to each half, and to the whole
+  float sums[3];      // likewise, for the weights' offsets
+};
+
+inline void quantise_unrotated(const float* row, int padded, char* out) {
+  using Narrow = int8_t __attribute__((vector_size(kLanes)));
+  for (int first = 0; first < padded; first += kCodedGroup, row += kCodedGroup, out += kLine) {
+    auto& group = *reinterpret_cast<CodedActivations*>(out);
+    const float peak = max_of(kCodedGroup, [&](int i) { return magnitude(load<Floats>(row + i)); });
+    const float gain = peak > 1e-30f ? 127.f / peak : 0.f;
+    Ints halves = {};  // the sum of the first half, and 65,536 times that of the second
+    CHAIRLIFT_UNROLL
+    for (int i = 0; i < kCodedGroup; i += kLanes) {
+      const Ints bytes = to_bytes(load<Floats>(row + i) * gain);
+      store(group.bytes + i, __builtin_convertvector(bytes, Narrow));
+      halves += shifted(bytes, i / kPanel * 16);
+    }
+    const int32_t both = sum_of_neighbours<kLanes>(halves)[0], low = int16_t(both);
+    const int32_t high = (both - low) >> 16, sums[] = {low, high, low + high};
+    group.scale = peak / 127.f;
+    for (int i = 0; i < 3; ++i) {
+      group.starts[i] = -CodeDot::kBias * sums[i];
+      group.sums[i] = sums[i] * group.scale;
+    }
+  }
+}
+
 void prepare(Format format, const float* row, int inputs, char* out) {
   const int padded = round_up(inputs, kStrip);
+  if (format == Format::kCoded) return quantise_unrotated(row, padded, out);
   if (format == Format::kInt8) return quantise<ByteDot>(row, padded, out);
   if (format == Format::kInt4) return quantise<NibbleDot>(row, padded, out);
 #ifdef CHAIRLIFT_DOT_BF16

@@ -7,6 +7,8 @@
 //   dot_shorts        adds two int16 products to each lane
 //   dot_bytes         adds four byte products; int8 weights are stored with kByteBias added
 //   kShortSums        whether dot_bytes keeps two 16-bit sums in a lane, which may wrap around
+//   dot_signed        adds four products of any signed bytes; only where CHAIRLIFT_DOT_SIGNED is
+//   look_up           each byte from a table of 16, which fills the register
 //   dot_bf16          only where CHAIRLIFT_DOT_BF16 is defined
 //
 // Nothing here calls the standard library: its inline functions are shared between object files,
@@ -17,6 +19,8 @@
 #include "tile.h"
 #include "activations.h"
 #include "weights.h"
+#include "epilogue.h"
+#include "coded.h"
 #include "matmul.h"
 #include "logits.h"
 #include "kv.h"
@@ -26,8 +30,8 @@
 // clang-format on
 
 extern const Kernels kKernels;
-const Kernels kKernels = {pack,         unpack,       widen,          normalise, activate,
-                          combine,      prepare,      multiply_strip, store_kv,  attend,
-                          merge,        convolve,     delta_rule,     decay,     soft_cap,
-                          dot,          maximum,      exponentiate,   mass_from, count_from,
-                          read_through, multiply_only};
+const Kernels kKernels = {pack,       unpack,       decode,       widen,          normalise,
+                          activate,   combine,      prepare,      multiply_strip, store_kv,
+                          attend,     merge,        convolve,     delta_rule,     decay,
+                          soft_cap,   dot,          maximum,      exponentiate,   mass_from,
+                          count_from, read_through, multiply_only};

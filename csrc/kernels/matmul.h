@@ -1,9 +1,5 @@
 // Some rows of activations times one strip of a packed matrix.
 
-constexpr int kStripPanels = kStrip / kPanel;
-
-CHAIRLIFT_INLINE void add_to(float* out, Floats term) { store(out, load<Floats>(out) + term); }
-
 // These add one tile to `out`, whose rows are kStrip apart.
 template <class Dot, int kRows, int kPanels>
 CHAIRLIFT_INLINE void float_product(Runs rows, Runs panels, int padded, Lookahead ahead,
@@ -104,29 +100,6 @@ CHAIRLIFT_INLINE void integer_product(Runs rows, Runs panels, int padded, Lookah
   }
 }
 
-CHAIRLIFT_INLINE int outputs_of(const StripTask& task) {
-  return task.narrow ? kPanel : task.gate == Activation::kNone ? kStrip : kStrip / 2;
-}
-
-// The rows of a strip's output lie far apart. Waiting for them at the end cost a tenth of a
-// prefill.
-CHAIRLIFT_INLINE void fetch_output(const StripTask& task, size_t offset) {
-  for (int i = 0; i < outputs_of(task); i += kPanel) __builtin_prefetch(task.out + offset + i, 1);
-}
-
-CHAIRLIFT_INLINE void finish_row(const StripTask& task, float* sums, size_t offset) {
-  for (int i = 0; task.bias && i < (task.narrow ? kPanel : kStrip); i += kLanes)
-    add_to(sums + i, load<Floats>(task.bias + i));
-  const bool has_gate = task.gate != Activation::kNone;
-  const float *base = task.base, scale = task.scale;
-  float* out = task.out + offset;
-  for (int i = 0, count = outputs_of(task); i < count; i += kLanes) {
-    Floats x = load<Floats>(sums + i);
-    if (has_gate) x = gated(task.gate, x, load<Floats>(sums + kStrip / 2 + i));
-    store(out + i, base ? load<Floats>(base + offset + i) + x * scale : x * scale);
-  }
-}
-
 // Which of a task's rows a tile takes, and which of its tiles that is.
 struct Share {
   int first, tile, tiles;
@@ -148,7 +121,7 @@ __attribute__((noinline)) void multiply_rows(const StripTask& task, Runs weights
   const Runs rows = Runs{task.activations, task.activation_stride}.from(share.first);
   alignas(kLine) float sums[kRows * kStrip];
   for (int i = 0; i < kRows * kStrip; i += kLanes) store(sums + i, Floats{});
-  for (int r = 0; r < kRows; ++r) fetch_output(task, (share.first + r) * task.out_stride);
+  for (int r = 0; r < kRows; ++r) fetch_output(task, share.first + r);
   const int panels = task.narrow ? 1 : kStripPanels, padded = round_up(task.inputs, kStrip);
   CHAIRLIFT_ROLLED
   for (int p = 0; p < panels; p += kPanels) {
@@ -160,8 +133,7 @@ __attribute__((noinline)) void multiply_rows(const StripTask& task, Runs weights
     else
       float_product<Dot, kRows, kPanels>(rows, weights.from(p), padded, ahead, out);
   }
-  for (int r = 0; r < kRows; ++r)
-    finish_row(task, sums + r * kStrip, (share.first + r) * task.out_stride);
+  for (int r = 0; r < kRows; ++r) finish_row(task, sums + r * kStrip, share.first + r);
 }
 
 template <class Dot, int kRows>
@@ -205,5 +177,7 @@ void multiply_strip(const StripTask& task) {
       return multiply_with<ByteDot>(task, weights);
     case Format::kInt4:
       return multiply_nibbles<!kShortSums>(task, weights);
+    case Format::kCoded:
+      return multiply_coded(task, weights);
   }
 }

@@ -75,6 +75,18 @@ struct ExpandingDot : NibbleDot {
   static constexpr int kRegisters = kByteAccumulators * 2 / 3;
 };
 
+// Any bytes at all, as coded weights are once they are expanded.
+#ifdef CHAIRLIFT_DOT_SIGNED
+struct CodeDot : WholeLine {
+  using Sum = Ints;
+  static constexpr int kRegisters = 8;
+  static constexpr int kBias = 0;
+  static CHAIRLIFT_INLINE Sum add(Sum sum, Ints x, Ints w) { return dot_signed(sum, x, w); }
+};
+#else
+using CodeDot = ByteDot;
+#endif
+
 // Bytes in the cache, met by int16 queries and weights.
 struct WidenedDot : ShortDot {
   static constexpr int kPasses = 2;

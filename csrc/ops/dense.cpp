@@ -4,16 +4,26 @@
 
 namespace chairlift {
 
-Op embed(Workspace& space, Weights table, float scale, int out) {
+Op embed(Workspace& space, Weights table, int column, float scale, int out) {
   const Buffer& buffer = space.buffer(out);
-  check_matrix(space, table, buffer.width);
-  require(table->outputs == space.vocabulary && table->format != Format::kInt4,
+  const bool coded = table && table->format == Format::kCoded;
+  check_matrix(space, table, coded ? table->inputs : buffer.width);
+  require(table->outputs >= space.vocabulary && table->format != Format::kInt4,
           "an embedding has a row for each token, and is not int4");
+  require(column >= 0 && column <= table->inputs - buffer.width, "the table has no such columns");
   return [=, &space, &buffer] {
     space.each_row(space.rows.size(), [&](int r, int) {
-      const int token = space.rows[r].token();
-      float* row = buffer.row(r);
-      space.kernels.unpack(table->format, table->panel(token), token % kPanel, table->inputs, row);
+      const int token = space.rows[r].token(), end = column + buffer.width;
+      const char* panel = table->panel(token);
+      float *row = buffer.row(r), run[kRun];
+      if (!coded) space.kernels.unpack(table->format, panel, token % kPanel, table->inputs, row);
+      for (int first = column / kRun * kRun; coded && first < end; first += kRun) {
+        space.kernels.decode(table->coding, panel + coded_bytes(table->coding, first),
+                             token % kPanel,
+                             std::min(kRun, round_up(table->inputs, kStrip) - first), run);
+        for (int i = std::max(first, column); i < std::min(first + kRun, end); ++i)
+          row[i - column] = run[i - first];
+      }
       for (int i = 0; i < buffer.width; ++i) row[i] *= scale;
     });
   };
@@ -29,25 +39,6 @@ Op lookup(Workspace& space, StoredTable table, bool leads, float scale, int out)
     space.each_row(space.rows.size(), [&](int r, int) {
       space.kernels.widen(table.source, stored(r), buffer.width, scale, buffer.row(r));
     });
-  };
-}
-
-Op linear(Workspace& space, Input input, Weights matrix, Floats bias, Activation gate,
-          Output output) {
-  const Reader in(space, input);
-  const Writer out(space, output);
-  check_matrix(space, matrix, in.width);
-  const int width = out.buffer.width;
-  require(matrix->outputs == (gate == Activation::kNone ? width : round_up(2 * width, kStrip)),
-          "the matrix does not fit its output");
-  bias = padded(std::move(bias), matrix->outputs);
-  return [=, &space] {
-    const int rows = space.rows.size();
-    prepare_rows(in, *matrix, 0, rows);
-    multiply(space,
-             {*matrix, matrix->outputs, or_null(bias), gate, out.scale,
-              out.base ? out.base->row(0) : nullptr, out.buffer.row(0), out.buffer.stride},
-             {{0, 0, rows}});
   };
 }
 

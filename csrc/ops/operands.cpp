@@ -89,10 +89,13 @@ void multiply(Workspace& space, const Product& product, const std::vector<Group>
   }
   const Matrix& matrix = product.matrix;
   const size_t stride = prepared_bytes(matrix.format, matrix.inputs);
-  const bool narrow = product.gate == Activation::kNone &&
-                      ceil_div(product.outputs, kStrip) * int(bands.size()) < 2 * space.pool.size();
+  const bool narrow =
+      product.gate == Activation::kNone &&
+      (product.outputs < kStrip ||
+       ceil_div(product.outputs, kStrip) * int(bands.size()) < 2 * space.pool.size());
   const int width = narrow ? kPanel : kStrip, strips = ceil_div(product.outputs, width);
-  const size_t room = kStrip / kPanel * panel_bytes(Format::kInt8, matrix.inputs);
+  const size_t room = std::max(kStrip / kPanel * panel_bytes(Format::kInt8, matrix.inputs),
+                               kStripRows * kStrip * sizeof(float));
   space.strips.reserve(space.pool.size() * room);
   const int tasks = strips * bands.size(), threads = space.pool.size();
   if (tasks == 0) return;
@@ -115,12 +118,13 @@ void multiply(Workspace& space, const Product& product, const std::vector<Group>
     const size_t offset = band.first_row * product.out_stride +
                           (product.gate == Activation::kNone ? column : column / 2);
     space.kernels.multiply_strip(
-        {matrix.format, weights(task), goes_on ? weights(task + 1) : firsts[following + thread],
-         panel_bytes(matrix.format, matrix.inputs), narrow, matrix.inputs,
-         space.prepared.data() + band.first_row * stride, stride, band.rows,
+        {matrix.format, &matrix.coding, weights(task),
+         goes_on ? weights(task + 1) : firsts[following + thread], matrix.stride, narrow,
+         matrix.inputs, space.prepared.data() + band.first_row * stride, stride, band.rows,
          product.bias ? product.bias + band.first_output + column : nullptr, product.gate,
          product.scale, product.base ? product.base + offset : nullptr, product.out + offset,
-         product.out_stride, space.strips.data() + thread * room});
+         product.out_stride, space.strips.data() + thread * room,
+         product.adapted ? product.adapted + band.first_row : nullptr, column});
   });
 }
 

@@ -54,6 +54,7 @@ struct Product {
   const float* base;
   float* out;
   size_t out_stride;
+  const AdaptedRow* adapted = nullptr;  // for each row
 };
 
 void check_matrix(const Workspace& space, const Weights& matrix, int inputs);

@@ -63,14 +63,34 @@ struct KvLayer {
   int heads, head_dim, rope;
 };
 
-Op embed(Workspace&, Weights table, float scale, int out);
+struct alignas(kLine) Line {
+  char bytes[kLine];
+};
+
+// The adapters that change one matrix.
+struct Adapters {
+  struct Up {  // as a LowRank reads it
+    std::vector<Line> lines;
+    Ids firsts;
+    bool bf16;
+  };
+
+  Ids places;    // for each of the model's adapters, its place here or -1
+  Weights down;  // each has `rank` rows, padded to whole strips
+  int rank;
+  std::vector<Up> up;
+};
+
+// Only a coded table may have more columns than `out`.
+Op embed(Workspace&, Weights table, int column, float scale, int out);
 
 // As many columns as `out` has, from the start of each row. The op that `leads` has the whole
 // rows read from disk together, so that they are not waited for one by one.
 Op lookup(Workspace&, StoredTable, bool leads, float scale, int out);
 
 // With a `gate`, the matrix alternates 32 gates with their 32 values.
-Op linear(Workspace&, Input, Weights, Floats bias, Activation gate, Output);
+Op linear(Workspace&, Input, Weights, Floats bias, Activation gate, Output,
+          std::shared_ptr<Adapters> = {});
 
 // Whatever no matrix product absorbed: the activated input, times a factor as wide or of one value.
 Op elementwise(Workspace&, Input, Activation, std::optional<Input> factor, Output);

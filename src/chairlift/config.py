@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -13,6 +14,7 @@ from chairlift.validation import Rule, number
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BLOCK = 32  # tokens in a block of the KV cache
+MAX_ADAPTERS = 256
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Spec:
 
     def parse(self, name: str, value: Any) -> Any:
         """Checks a Python value, or the text of a flag or an environment variable."""
+        if self.kind is dict:
+            return _named_paths(name, value)
         if self.kind is Path and isinstance(value, str | os.PathLike):
             return Path(value).expanduser()
         if self.kind is str and isinstance(value, str | os.PathLike):
@@ -48,6 +52,26 @@ class Spec:
             return number(self.kind, self.least, self.most)
         wanted = {bool: "on or off", Path: "a path", str: "a hub id or a folder"}
         return Rule(self.kind, wanted[self.kind], strict=True)
+
+
+def _named_paths(option: str, value: Any) -> dict[str, str]:
+    """A mapping, or text such as `a=folder,b=other`."""
+    items = value.items() if isinstance(value, Mapping) else value
+    if isinstance(value, str):
+        items = [item.partition("=")[::2] for item in re.split(r",(?=[^,=/]+=)", value)]
+    try:
+        pairs = [(name.strip(), os.fspath(path).strip()) for name, path in items]
+    except (TypeError, ValueError, AttributeError):
+        pairs = [("", "")]
+    if not all(name and path and name.isprintable() for name, path in pairs):
+        raise OptionError(
+            f"{option} must be names with folders, as in sql=FOLDER, not {brief(value)}"
+        )
+    if len(named := dict(pairs)) < len(pairs):
+        raise OptionError(f"{option} has one name twice")
+    if len(named) > MAX_ADAPTERS:
+        raise OptionError(f"{option} has {len(named)} adapters, and the limit is {MAX_ADAPTERS}")
+    return named
 
 
 def _option(default: Any, help: str, **spec: Any) -> Any:
@@ -100,6 +124,9 @@ class EngineOptions:
     )
     draft_model: str | None = _option(
         None, "a smaller model with the same vocabulary, whose guesses are checked", kind=str
+    )
+    lora: dict[str, str] | None = _option(
+        None, "an adapter that requests can name; repeatable", kind=dict
     )
     record: Path | None = _option(None, "write the schedule to this file", kind=Path)
     save_profile: Path | None = _option(None, "save the learned costs here at the end", kind=Path)

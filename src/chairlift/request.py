@@ -69,6 +69,7 @@ class SamplingParams:
     regex: str | None = _field(Rule(_Text, "a regular expression"))
     choice: Sequence[str] | None = _field(Rule(tuple[_Text, ...], "a list of texts", min_length=1))
     thinking_token_budget: int | None = _field(_COUNT)
+    lora: str | None = _field(Rule(_Text, "an adapter's name"))
 
     def __post_init__(self) -> None:
         values = vars(self)  # written directly, since the class is frozen

@@ -66,7 +66,7 @@ std::unique_ptr<Program> build(const Kernels& kernels, int threads, Format forma
     program->record(linear(space, in, weights, bias, gate, out));
   };
 
-  program->record(embed(space, table, 4, x));
+  program->record(embed(space, table, 0, 4, x));
   // First, so that the floating formats, which differ a little by instruction set, route alike.
   const Router router{noise(rng, kExperts * kHidden, 0.1f),
                       true,

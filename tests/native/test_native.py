@@ -76,10 +76,10 @@ def products(isa, precision, x, w):
     """A function that multiplies so many rows of `x` by `w`."""
     device, (tokens, width) = native.Device(isa, 2), x.shape
     program = native.Program(device, tokens, [])
-    program.embed(packed(device, "float32", x), 1, rows := program.buffer(width))
+    program.embed(packed(device, "float32", x), 0, 1, rows := program.buffer(width))
     program.keep_output_rows([rows])
     program.logits(native.Input(rows), packed(device, precision, w), 1, 0)
-    program.open(0, native.Sampling(0, 1, 0, 0, 0, 0, 1, [], 0, -1, 0), 0, [])
+    program.open(0, native.Sampling(0, 1, 0, 0, 0, 0, 1, [], 0, -1, 0), 0, [], -1)
     return lambda n: program.raw_logits(native.Batch([*range(n)], [n], [0], [0], [0], [n], [], []))
 
 
@@ -156,7 +156,7 @@ def test_a_program_that_does_not_fit_together_is_refused():
         ("within the matrix", lambda: matrix.fill(native.Source.F32, rows, 16)),
         ("within the matrix", lambda: matrix.fill(native.Source.F32, rows[:4], -16)),
         ("1,073,741,824 blocks", lambda: native.Pool(0, 64)),
-        ("fit its input", lambda: program.embed(matrix, 1.0, wide)),
+        ("fit its input", lambda: program.embed(matrix, 0, 1.0, wide)),
         ("fit its input", linear(Input(wide), Output(wide))),
         ("fit its output", linear(Input(narrow), Output(narrow))),
         ("wrong length", linear(Input(narrow, native.RmsNorm([1.0] * 3, 0)), Output(wide))),

@@ -28,6 +28,7 @@ class Footprint:
     head_bytes: int  # the part of those that only rows with logits read
     layer_bytes: int  # the part that every step reads
     expert_bytes: int  # the part of which a step reads the share that it touches
+    adapter_bytes: int = 0  # besides all those
     layout: Layout
 
 

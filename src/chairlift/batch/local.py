@@ -27,6 +27,7 @@ class LocalRunner:
             "backend": options.backend,
             "max_model_len": self.engine.intake.max_model_len,
             "kv_cache_dtype": options.kv_cache_dtype,
+            "adapters": {name: d.hex() for name, d in self.engine.intake.adapters.items()} or None,
             "arithmetic": ARITHMETIC,
         }
 

@@ -5,6 +5,7 @@ from contextlib import closing
 import chairlift._native as native
 from chairlift.bench.drivers import Local
 from chairlift.bench.experiment import Case, Row, run_on
+from chairlift.checkpoint.block_types import BLOCK_TYPES
 from chairlift.config import EngineOptions
 from chairlift.engine.engine import Engine
 from chairlift.graph.work import count_work, structure_of
@@ -28,7 +29,9 @@ def shares(model: Model, options: Row, seed: int) -> Row:
 
         bandwidth = native.read_rate(device)
         step = run(Arrival(0.0, 8, 48))["gap_p50_ms"] / 1000
-        peak = native.multiply_rate(device, native.Format[footprint.weights])
+        peak = native.multiply_rate(
+            device, native.Format["int8" if footprint.weights in BLOCK_TYPES else footprint.weights]
+        )
         prefill = run(Arrival(0.0, PREFILL, 1))["first_token_max_ms"] / 1000
     work, share = count_work(model.graph.body), structure_of(model.graph).routed_share
     read = (footprint.layer_bytes + share * footprint.expert_bytes + footprint.head_bytes) / step

@@ -17,17 +17,19 @@ MAX_HEADER = 100 * 2**20
 
 
 def list_tensors(folder: Path) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for path in (folder / name for name in weight_files(folder)):
-        try:
-            tensors.update(_contents(path))
-        except FileNotFoundError:
-            raise ModelError(f"{folder} has no {path.name}: weights must be safetensors") from None
-        except OSError as error:
-            raise ModelError(f"{path} cannot be read: {error.strerror}") from None
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise ModelError(f"{path} is truncated or damaged ({error}): fetch it again") from None
-    return tensors
+    files = (tensors_in(folder / name) for name in weight_files(folder))
+    return {name: tensor for file in files for name, tensor in file.items()}
+
+
+def tensors_in(path: Path) -> dict[str, Tensor]:
+    try:
+        return dict(_contents(path))
+    except FileNotFoundError:
+        raise ModelError(f"{path.parent} has no {path.name}: weights must be safetensors") from None
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read: {error.strerror}") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ModelError(f"{path} is truncated or damaged ({error}): fetch it again") from None
 
 
 def _contents(path: Path) -> Iterator[tuple[str, Tensor]]:

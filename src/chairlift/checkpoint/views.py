@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -53,21 +52,13 @@ def alternating(tensor: Tensor, run: int = 1) -> tuple[Tensor, Tensor]:
 
 
 def from_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
-    """Pairs of four-bit floats, times a power of two for each block. bf16 holds those exactly."""
+    """As GGUF has them: a scale, and then bytes with codes i and i + 16, not 2i and 2i + 1."""
 
     def rows(first: int, count: int) -> NDArray[Any]:
-        exponents = scales.part(first, count).raw().astype(np.uint16)[..., None]
-        pairs = _mxfp4_pairs().take(exponents << 8 | blocks.part(first, count).raw())
-        return pairs.reshape(count, -1).view("<u2")
+        low, high = np.split(blocks.part(first, count).raw(), 2, -1)
+        joined = np.empty((count, scales.shape[1], 17), np.uint8)
+        joined[..., 0] = scales.part(first, count).raw()
+        joined[..., 1::2], joined[..., 2::2] = low & 15 | high << 4, low >> 4 | high & 240
+        return joined
 
-    return View(blocks.path, "BF16", (len(blocks), scales.shape[1] * MXFP4_BLOCK), 0, rows)
-
-
-@cache
-def _mxfp4_pairs() -> NDArray[Any]:
-    """Two bf16 in a word, for each scale and byte. The low nibble comes first."""
-    levels = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
-    with np.errstate(over="ignore"):
-        values = np.outer(2.0 ** np.arange(-127, 129), levels).astype("<f4")
-    halves = values.view("<u4") >> 16
-    return (halves[:, None, :] | halves[:, :, None] << 16).ravel()
+    return View(blocks.path, "MXFP4", (len(blocks), scales.shape[1] * MXFP4_BLOCK), 0, rows)

@@ -16,6 +16,7 @@ from chairlift.cli.flags import (
     add_ray,
     add_sampling,
     engine_given,
+    only_adapter,
     sampling_given,
 )
 from chairlift.cli.output import printable
@@ -67,8 +68,14 @@ def run(flags: Flags) -> int:
             "json_schema": {"schema": _schema(flags.schema)},
         }
     names, seed = [*flags.served_model_name, flags.model], defaults.pop("seed", 0)
+    if flags.prompt is not None and (adapter := only_adapter(flags)):
+        defaults["model"] = adapter
     recipe = Recipe(
-        prompt=flags.prompt, system=flags.system, defaults=defaults, seed=seed, names=names
+        prompt=flags.prompt,
+        system=flags.system,
+        defaults=defaults,
+        seed=seed,
+        names=[*names, *(options.lora or ())],
     )
 
     def start(begun_with: int | None) -> Runner:

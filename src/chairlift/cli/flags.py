@@ -36,6 +36,18 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
 
 
+class Named(argparse.Action):
+    """Gathers the mappings that a repeated flag gives."""
+
+    def __call__(self, parser: Any, flags: Flags, given: Any, name: str | None = None) -> None:
+        gathered = getattr(flags, self.dest) or {}
+        for more in given if isinstance(given, list) else [given]:
+            for twice in gathered.keys() & more.keys():
+                parser.error(f"{name} has the name {twice} twice")
+            gathered = gathered | more
+        setattr(flags, self.dest, gathered)
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -99,6 +111,10 @@ def add_engine(parser: Parser, only: Collection[str] = tuple(SPECS)) -> None:
         text = spec.help if option.default is None else f"{spec.help} (default: {option.default})"
         if spec.kind is bool:
             group.add_argument(*names, action=argparse.BooleanOptionalAction, help=text)
+        elif spec.kind is dict:
+            group.add_argument(
+                *names, type=checked(spec), action=Named, metavar="NAME=FOLDER", help=text
+            )
         else:
             shape = "|".join(spec.choices) or _PLACEHOLDERS.get(spec.kind, "N")
             group.add_argument(*names, type=checked(spec), metavar=shape, help=text)
@@ -106,6 +122,14 @@ def add_engine(parser: Parser, only: Collection[str] = tuple(SPECS)) -> None:
 
 def engine_given(flags: Flags) -> dict[str, Any]:
     return {name: value for name in SPECS if (value := getattr(flags, name, None)) is not None}
+
+
+def only_adapter(flags: Flags) -> str | None:
+    """For a command whose prompts cannot name one."""
+    names = [*(flags.lora or from_environment("lora") or [None])]
+    if len(names) > 1:
+        raise OptionError("these prompts all take the same adapter, so give only one with --lora")
+    return names[0]
 
 
 def add_ray(parser: Parser) -> None:

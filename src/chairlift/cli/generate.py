@@ -16,6 +16,7 @@ from chairlift.cli.flags import (
     add_model,
     add_sampling,
     engine_given,
+    only_adapter,
     sampling_given,
 )
 from chairlift.cli.output import printable
@@ -44,7 +45,10 @@ def run(flags: Flags) -> int:
     from chairlift.engine.llm import LLM, as_conversation
     from chairlift.engine.stepper import clock
 
-    params, options = SamplingParams(**sampling_given(flags)), engine_given(flags)
+    params, options = (
+        SamplingParams(**sampling_given(flags), lora=only_adapter(flags)),
+        engine_given(flags),
+    )
     prompts = _prompts(flags)
     each = [params] * len(prompts)
     if not prompts:

@@ -1,15 +1,31 @@
 """Serve a model through OpenAI's HTTP interface."""
 
+import argparse
+import logging
 import os
 from dataclasses import fields, replace
 from typing import Any
 
-from chairlift.cli.flags import Flags, Parser, add_engine, add_ray, engine_given, flag, number
-from chairlift.config import DEFAULT_MODEL, EngineOptions
+from chairlift.cli.flags import (
+    Flags,
+    Named,
+    Parser,
+    add_engine,
+    add_ray,
+    checked,
+    engine_given,
+    flag,
+    number,
+)
+from chairlift.config import DEFAULT_MODEL, SPECS, EngineOptions
 from chairlift.errors import OptionError
+from chairlift.files.json import parse_json
 from chairlift.files.text import TextFile
 from chairlift.server.settings import Settings
 
+log = logging.getLogger("chairlift")
+
+_ADAPTER_LIMITS = ("max_loras", "max_cpu_loras", "max_lora_rank")
 _NUMBERS = {
     "port": (number(int, 0, 65535), "0 takes any free one"),
     "max_queue": (number(int, 0), "most requests that wait for a slot; more get 429"),
@@ -50,9 +66,35 @@ def add_flags(parser: Parser) -> None:
         "--replicas", type=number(int, 1), metavar="N", help="with --ray (default: one a node)"
     )
     add_engine(parser)
+    vllm = parser.add_argument_group("vLLM's flags for adapters")
+    vllm.add_argument(
+        "--lora-modules",
+        dest="lora",
+        nargs="+",
+        type=_module,
+        action=Named,
+        metavar="NAME=FOLDER",
+        help="as --lora, or JSON with name and path",
+    )
+    vllm.add_argument("--enable-lora", action="store_true", help="not needed")
+    for name in _ADAPTER_LIMITS:
+        vllm.add_argument(flag(name), type=number(int, 1), metavar="N", help="not needed")
+
+
+def _module(text: str) -> Any:
+    if text.lstrip().startswith("{"):
+        try:
+            text = "{name}={path}".format_map(parse_json(text))
+        except (ValueError, KeyError):
+            raise argparse.ArgumentTypeError("its JSON needs a name and a path") from None
+    return checked(SPECS["lora"])(text)
 
 
 def run(flags: Flags) -> int:
+    if limits := [flag(name) for name in _ADAPTER_LIMITS if getattr(flags, name)]:
+        log.info(
+            "%s: no effect, since all adapters stay loaded and share each step", ", ".join(limits)
+        )
     given = {field.name: getattr(flags, field.name) for field in fields(Settings)}
     if flags.api_key is None:
         given["api_key"] = os.environ.get("CHAIRLIFT_API_KEY")

@@ -66,7 +66,8 @@ def connect(
             raise OptionError(f"there is no Ray cluster at {address}: {cause}") from None
         cleanup.callback(ray.shutdown)
         draft = options.draft_model and _absolute(options.draft_model)
-        yield _absolute(model), replace(options, draft_model=draft)
+        lora = options.lora and {name: _absolute(path) for name, path in options.lora.items()}
+        yield _absolute(model), replace(options, draft_model=draft, lora=lora)
 
 
 def _absolute(model: str) -> str:

@@ -28,9 +28,9 @@ def guess_costs(graph: Graph, footprint: Footprint) -> Costs:
     work, tail, layout = count_work(graph.body), count_work(graph.tail), footprint.layout
     bandwidth = _BYTES_PER_SECOND * min(footprint.threads, 4)
     macs = _FLOAT_MACS[footprint.isa] * footprint.threads
-    matrix_macs = macs * (2 if footprint.weights.startswith("int") else 1)
+    matrix_macs = macs * (1 if footprint.weights in ("float32", "bf16") else 2)
     return Costs(
-        weights=footprint.layer_bytes / bandwidth + 2e-4,
+        weights=(footprint.layer_bytes + footprint.adapter_bytes) / bandwidth + 2e-4,
         row=work.dense / matrix_macs + work.recurrent / macs + 1e-6,
         head=footprint.head_bytes / bandwidth,
         output=tail.dense / matrix_macs + 1e-5,

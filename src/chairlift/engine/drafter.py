@@ -125,7 +125,7 @@ class Drafter:
 
     def _shadow(self, sequence: Sequence) -> _Shadow:
         if (shadow := self._shadows.get(sequence)) is None:
-            params = replace(sequence.params, logprobs=0, prompt_logprobs=None)
+            params = replace(sequence.params, logprobs=0, prompt_logprobs=None, lora=None)
             own = Sequence(sequence.tokens, sequence.limit, params, seed=sequence.seed)
             own.slot, own.prompt_length = sequence.slot, sequence.prompt_length
             agreement = self._agreements[not params.temperature]

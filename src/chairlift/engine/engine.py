@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 
@@ -18,6 +19,7 @@ from chairlift.engine.reports import profile_of, stats_of, summary_of
 from chairlift.engine.stats import Stats
 from chairlift.engine.stepper import clock
 from chairlift.errors import ChairliftError, EngineError
+from chairlift.models.lora import load_adapter
 from chairlift.models.model import Model
 
 log = logging.getLogger("chairlift")
@@ -27,6 +29,9 @@ class Engine:
     """The public methods may be called from any thread. All else runs on the engine's own."""
 
     def __init__(self, model: Model, options: EngineOptions, serving: bool = False) -> None:
+        if options.lora:
+            adapters = (load_adapter(*named, model.graph) for named in options.lora.items())
+            model = replace(model, graph=model.graph.with_adapters(adapters))
         self.model, self.options = model, options
         self.loaded = loaded = load(model, options, serving)
         self.footprint, self.backend, self.meter = loaded.footprint, loaded.backend, loaded.meter

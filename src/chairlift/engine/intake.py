@@ -26,6 +26,7 @@ class Intake:
     def __init__(self, model: Model, max_model_len: int) -> None:
         self.model = model
         self.max_model_len = max_model_len
+        self.adapters = {adapter.name: adapter.digest for adapter in model.graph.adapters}
         self._eos_ids = _eos_ids(model)
         self.compiler = Compiler(model.tokenizer, model.graph.vocabulary, self._eos_ids)
 
@@ -63,7 +64,15 @@ class Intake:
                 for _ in range(params.n)
             ]
         splitter = partial(ReasoningSplitter, thinking, dialect.markers, constrained=bool(grammar))
-        return Job(tokens, params, limit, stop_ids, splitter, guides)
+        return Job(
+            tokens,
+            params,
+            limit,
+            stop_ids,
+            splitter,
+            guides,
+            self.adapters.get(params.lora or "", b""),
+        )
 
     def _read(
         self, prompt: Any, variables: Mapping[str, Any]
@@ -110,6 +119,11 @@ class Intake:
             params = SamplingParams()
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be a SamplingParams, not {brief(params)}")
+        if params.lora and params.lora not in self.adapters:
+            known = f"these are: {', '.join(self.adapters)}" if self.adapters else "none is"
+            raise RequestError(
+                f"the adapter {brief(params.lora)} is not loaded; {known}", param="lora"
+            )
         self.checked_ids(params.logit_bias, "logit_bias")
         self.checked_ids(params.stop_token_ids, "stop_token_ids")
         defaults = self.model.sampling_defaults.items()

@@ -40,6 +40,7 @@ class Job:
         stop_ids: frozenset[int],
         splitter: Callable[[], ReasoningSplitter],
         guides: Iterable[Guide] = (),
+        namespace: bytes = b"",
     ) -> None:
         self.id = next(_ids)
         self.index = 0
@@ -51,6 +52,7 @@ class Job:
         self.writers: dict[Sequence, Writer] = {}
         self.arrived_at = 0.0
         self._limit = limit
+        self._namespace = namespace
         self._stop_ids = stop_ids
         self._splitter = splitter
         self._guides = iter(guides)  # one for each choice
@@ -67,6 +69,7 @@ class Job:
                 seed=mix(seed, choice),
                 request_id=self.id,
                 arrived_at=self.arrived_at,
+                namespace=self._namespace,
                 guide=next(self._guides, None),
             )
             if choice:

@@ -8,6 +8,7 @@ from chairlift import machine
 from chairlift.backends.base import Footprint, ModelBackend
 from chairlift.backends.native.backend import NativeBackend
 from chairlift.backends.reference.backend import ReferenceBackend
+from chairlift.checkpoint.block_types import BLOCK_TYPES
 from chairlift.config import EngineOptions
 from chairlift.engine.calibration import guess_costs, warm_up
 from chairlift.engine.drafter import Drafter
@@ -53,7 +54,9 @@ def load(model: Model, options: EngineOptions, serving: bool) -> Loaded:
     footprint, spare = kind.footprint(graph, options), _spare_memory(graph, options)
     if draft := _draft_for(model, options):
         # No answer depends on a draft's precision, and int8 guesses best for its time.
-        own = replace(options, weights="int8" if options.backend == "native" else "auto")
+        own = replace(options, weights="auto")
+        if options.backend == "native" and kind.footprint(draft, own).weights not in BLOCK_TYPES:
+            own = replace(options, weights="int8")
         small = kind.footprint(draft, own)
         spare = spare_memory(partial(kind.footprint, draft), own, spare)
         spare = (spare - small.layout.capacity(0)) * footprint.layout.block_bytes

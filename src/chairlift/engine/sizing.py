@@ -8,6 +8,7 @@ from typing import NamedTuple
 from chairlift.backends.base import Footprint
 from chairlift.cache.groups import Cache
 from chairlift.cache.layout import Group, Layout, blocks_for
+from chairlift.checkpoint.block_types import BLOCK_TYPES
 from chairlift.config import BLOCK, EngineOptions
 from chairlift.errors import ModelError, OptionError
 from chairlift.scheduling.pacing import THROUGHPUT_BUDGET
@@ -34,20 +35,29 @@ def spare_memory(
     """What the weights leave for KV."""
 
     def need(footprint: Footprint) -> int:
-        return footprint.weight_bytes + _WORKING_MEMORY + footprint.layout.capacity(2)
+        return (
+            footprint.weight_bytes
+            + footprint.adapter_bytes
+            + _WORKING_MEMORY
+            + footprint.layout.capacity(2)
+        )
 
     if need(own := measure(options)) <= memory:
-        return memory - own.weight_bytes - _WORKING_MEMORY
+        return memory - need(own) + own.layout.capacity(2)
     others = (
         {w: need(measure(replace(options, weights=w))) for w in _SMALLER}
-        if options.backend == "native"
+        if options.backend == "native" and own.weights not in BLOCK_TYPES
         else {}
     )
     if fitting := next((weights for weights, size in others.items() if size <= memory), None):
         remedy = f"With weights={fitting} (--weights {fitting}) it needs {_gib(others[fitting])}"
     else:
         remedy = f"Even int4 needs {_gib(others['int4'])}: " if others else ""
-        remedy += "use a smaller model" if others else "Use the native backend, or a smaller model"
+        remedy += (
+            "use a smaller model"
+            if others
+            else "Use a smaller model or file, on the native backend"
+        )
     raise ModelError(
         f"the model does not fit in memory: it needs {_gib(need(own))} with {own.weights} "
         f"weights, and {_gib(memory)} is available. {remedy}"

@@ -1,10 +1,13 @@
 """Makes the ops that have weights, from the tensors under a name in the checkpoint."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 from chairlift.checkpoint.inventory import Inventory
 from chairlift.checkpoint.tensor import Tensor
-from chairlift.graph.ops import Linear, Norm, Op, Precision
+from chairlift.checkpoint.views import alternating
+from chairlift.graph.ops import Linear, Norm, Op, Origin, Precision
 
 
 @dataclass(frozen=True)
@@ -41,15 +44,32 @@ class Builder:
     def linear(
         self, name: str, x: Op, outputs: int, bias: bool = False, min_precision: Precision = "int4"
     ) -> Op:
-        weight = self.tensor(f"{name}.weight", outputs, x.width)
-        offsets = self.tensor(f"{name}.bias", outputs) if bias else None
-        return Linear(x, weight, offsets, min_precision)
+        (op,) = self._parts(name, x, [range(outputs)], lambda whole: [whole], bias)
+        return replace(op, min_precision=min_precision)
 
-    def linears(self, name: str, x: Op, *outputs: int, bias: bool = False) -> list[Op]:
-        """Several projections that are stored as one tensor."""
-        whole = self.tensor(f"{name}.weight", sum(outputs), x.width)
-        offsets = self.tensor(f"{name}.bias", len(whole)).split(*outputs) if bias else None
+    def linears(self, name: str, x: Op, *outputs: int, bias: bool = False) -> Sequence[Op]:
+        """Several projections that are stored as one tensor, one after another."""
+        rows = [range(*ends) for ends in pairwise(accumulate(outputs, initial=0))]
+        return self._parts(name, x, rows, lambda whole: whole.split(*outputs), bias)
+
+    def alternating(self, name: str, x: Op, outputs: int, run: int, bias: bool) -> list[Linear]:
+        """Two projections that are stored as one tensor, in which they take turns."""
+        rows = [[i for i in range(2 * outputs) if i // run % 2 == which] for which in (0, 1)]
+        return self._parts(name, x, rows, lambda whole: alternating(whole, run), bias)
+
+    def _parts(
+        self,
+        name: str,
+        x: Op,
+        rows: Sequence[Sequence[int]],
+        cut: Callable[[Tensor], Sequence[Tensor]],
+        bias: bool,
+    ) -> list[Linear]:
+        outputs = sum(map(len, rows))
+        weights = cut(self.tensor(f"{name}.weight", outputs, x.width))
+        biases = cut(self.tensor(f"{name}.bias", outputs)) if bias else [None] * len(rows)
+        module = (self.prefix + name).removeprefix(self.inventory.decoder_prefix)
         return [
-            Linear(x, w, offsets[i] if offsets else None)
-            for i, w in enumerate(whole.split(*outputs))
+            Linear(x, weight, offsets, origin=Origin(module, outputs, own))
+            for weight, offsets, own in zip(weights, biases, rows, strict=True)
         ]

@@ -1,9 +1,11 @@
 """A model's ops, in an order in which they can run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from copy import copy
 from typing import NamedTuple, TypeVar
 
 from chairlift.cache.layout import Group, Layout
+from chairlift.graph.adapter import Adapter
 from chairlift.graph.ops import Attention, Conv, DeltaRule, Logits, Op
 
 AnyOp = TypeVar("AnyOp", bound=Op)
@@ -23,9 +25,15 @@ class Graph:
         self.vocabulary = output.width
         reaches = (op.rope.reach for op in self.each(Attention) if op.rope)
         self.context = max([positions, *reaches])
+        self.adapters: tuple[Adapter, ...] = ()
         self.writers = [op for op in self.ops if _writes_state(op)]
         split = self.ops.index(self.writers[-1]) + 1
         self.body, self.tail = self.ops[:split], self.ops[split:]  # only outputs need the tail
+
+    def with_adapters(self, adapters: Iterable[Adapter]) -> "Graph":
+        adapted = copy(self)
+        adapted.adapters = tuple(adapters)
+        return adapted
 
     def each(self, kind: type[AnyOp]) -> list[AnyOp]:
         return [op for op in self.ops if isinstance(op, kind)]

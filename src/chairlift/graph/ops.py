@@ -1,8 +1,9 @@
 """The ops. Each stands for its own result: `width` floats for every token."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, dataclass_transform
+from typing import Literal, NamedTuple, dataclass_transform
 
 from chairlift.checkpoint.tensor import Tensor
 from chairlift.graph.rope import RopeSpec
@@ -76,11 +77,20 @@ class Norm(Op):
     gain_offset: float = 0.0
 
 
+class Origin(NamedTuple):
+    """Which rows a weight is, of which module in transformers. Adapters name those."""
+
+    module: str
+    outputs: int
+    rows: Sequence[int]
+
+
 class Linear(Op):
     x: Op
     weight: Tensor
     bias: Tensor | None = None
     min_precision: Precision = "int4"
+    origin: Origin | None = None
 
     @cached_property
     def width(self) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from chairlift.engine.intake import Intake
-from chairlift.errors import ChairliftError, RequestError, brief
+from chairlift.errors import ChairliftError, OptionError, RequestError, brief
 from chairlift.protocol.chat import ChatExchange, conversation
 from chairlift.protocol.completions import CompletionExchange
 from chairlift.protocol.errors import ApiError
@@ -29,22 +29,27 @@ B = TypeVar("B", bound=Body)
 
 
 class Api:
-    """It answers to each of `names`, and calls itself by the first."""
+    """It answers to each of `names`, and calls itself by the first. Adapters' names come last."""
 
     def __init__(self, intake: Intake, names: Sequence[str] = ()) -> None:
         self._intake = intake
         self._model = intake.model
         self.names = list(names) or [intake.model.name]
+        for name in intake.adapters.keys() & self.names:
+            raise OptionError(f"{name} names both the model and an adapter")
+        self.names += intake.adapters
         self._created = int(time.time())
 
     def open(self, url: Any, body: Any) -> Exchange:
         """Checks and tokenises, which can take a while: keep it off an event loop."""
         try:
             if url == CHAT:
-                return ChatExchange(self._intake, self._parse(ChatBody, body), self.names[0])
+                return ChatExchange(
+                    self._intake, chat := self._parse(ChatBody, body), self._own_name(chat)
+                )
             if url == COMPLETIONS:
                 return CompletionExchange(
-                    self._intake, self._parse(CompletionBody, body), self.names[0]
+                    self._intake, text := self._parse(CompletionBody, body), self._own_name(text)
                 )
         except ChairliftError:
             raise
@@ -64,7 +69,8 @@ class Api:
             "object": "model",
             "created": self._created,
             "owned_by": "chairlift",
-            "root": self._model.name,
+            "root": name if name in self._intake.adapters else self._model.name,
+            "parent": self.names[0] if name in self._intake.adapters else None,
             "max_model_len": self._intake.max_model_len,
         }
 
@@ -88,6 +94,9 @@ class Api:
     def tokenizer_info(self) -> Object:
         template = self._model.template
         return {**template.special_tokens, "chat_template": template.sources.get("default")}
+
+    def _own_name(self, body: Body) -> str:
+        return body.model if body.model and body.model in self._intake.adapters else self.names[0]
 
     def _parse(self, schema: type[B], given: Any) -> B:
         body = schema.parse(given)

@@ -47,7 +47,7 @@ class ChatExchange(Exchange):
         shown = body.tools if tools else None
         messages, variables, dialect = conversation(intake.model.template, body, shown or [])
         told = dialect.variables(body.reasoning_effort) if body.reasoning_effort else {}
-        params = _params(body, capped=body.reasoning_effort not in told.values())
+        params = _params(intake, body, capped=body.reasoning_effort not in told.values())
         variables = told | variables
 
         grammar, answer = None, answer_rule(params)
@@ -124,7 +124,7 @@ class ChatExchange(Exchange):
         }
 
 
-def _params(body: ChatBody, capped: bool) -> SamplingParams:
+def _params(intake: Intake, body: ChatBody, capped: bool) -> SamplingParams:
     """An effort is `capped` unless the model is told of it in words."""
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
@@ -133,6 +133,7 @@ def _params(body: ChatBody, capped: bool) -> SamplingParams:
         budget = _THINKING_TOKENS.get(body.reasoning_effort or "")
     return sampling_params(
         body,
+        intake.adapters,
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         thinking_token_budget=budget,
     )

@@ -32,7 +32,9 @@ class CompletionExchange(Exchange):
         own: Object = {"logprobs": body.logprobs}
         if body.max_tokens is None:
             own["max_tokens"] = DEFAULT_MAX_TOKENS
-        params = sampling_params(body, prompt_logprobs=body.logprobs if body.echo else None, **own)
+        params = sampling_params(
+            body, intake.adapters, prompt_logprobs=body.logprobs if body.echo else None, **own
+        )
         if len(self._prompts) * params.n > MAX_SEQUENCES:
             raise RequestError(f"prompts times n must be at most {MAX_SEQUENCES:,}", param="prompt")
         jobs = [intake.job(_ids(intake, prompt, body), params) for prompt in self._prompts]

@@ -1,5 +1,6 @@
 """From a request's fields to SamplingParams."""
 
+from collections.abc import Container
 from typing import Any
 
 from chairlift.errors import RequestError, brief
@@ -14,10 +15,11 @@ _SAME_NAME = (
 _ANY_OBJECT = {"type": "object"}
 
 
-def sampling_params(body: Generation, **own: Any) -> SamplingParams:
+def sampling_params(body: Generation, adapters: Container[str], **own: Any) -> SamplingParams:
     values = {name: getattr(body, name) for name in _SAME_NAME}
     values["stop"] = [s for s in body.stop if s != ""] if isinstance(body.stop, list) else body.stop
     values["stop"] = values["stop"] or ()  # clients send "" and [""] for no stop
+    values["lora"] = body.model if body.model in adapters else None
     values["logit_bias"] = {_token(key): bias for key, bias in (body.logit_bias or {}).items()}
     if body.max_tokens == -1:  # llama.cpp's word for no limit
         values["max_tokens"] = None

@@ -157,6 +157,8 @@ class Scheduler:
         drafts = {}
         if decoding and proposal:
             drafts = choose_drafts(decoding, plan.shape, self.pacer, self.cache, proposal)
+        if self.options.lora:  # rows that share an adapter are multiplied together
+            decoding = sorted(decoding, key=lambda sequence: sequence.namespace)
         for sequence in decoding:
             tokens = sequence.tokens[-1:]
             if draft := drafts.get(sequence):

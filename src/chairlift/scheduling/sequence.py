@@ -32,6 +32,7 @@ class Sequence:
     request_id: int = 0
     guide: Guide | None = None
     arrived_at: float = 0.0
+    namespace: bytes = b""  # of its cached state
 
     prompt_length: int = field(init=False)
     computed: int = 0  # tokens whose KV is in the pool
@@ -50,7 +51,7 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
-        self.keys = Keys(self.tokens)
+        self.keys = Keys(self.tokens, self.namespace)
         if self.params.prompt_logprobs is not None:
             self.unscored = self.prompt_length - 1
 

@@ -10,14 +10,16 @@ from numpy.typing import NDArray
 import chairlift._native as native
 from chairlift import machine
 from chairlift.backends.base import Footprint
+from chairlift.backends.native.adapters import Adapted
 from chairlift.backends.native.fusion import Call, fuse
 from chairlift.backends.native.lowering import Lowering, state_bytes
-from chairlift.backends.native.packing import stacks_of
+from chairlift.backends.native.packing import exact_precision, stacks_of
 from chairlift.backends.swap import HostBackend
+from chairlift.checkpoint.block_types import BLOCK_TYPES
 from chairlift.config import EngineOptions
 from chairlift.errors import OptionError
 from chairlift.graph.graph import Graph
-from chairlift.graph.ops import Embed, Experts, Linear, Op, Route
+from chairlift.graph.ops import Embed, Experts, Linear, Lookup, Op, Route
 from chairlift.graph.work import count_weights
 from chairlift.scheduling.batch import Batch, Opening, Pick
 
@@ -29,9 +31,14 @@ class NativeBackend(HostBackend):
         if options.isa not in ("auto", *supported):
             raise OptionError(f"this processor cannot run {options.isa}: use {supported[0]}")
         precision, (body, tail) = options.weights, fuse(graph)
-        if precision == "auto":  # float16 is held exactly only by float32
-            stored = mode(op.weight.dtype for op in graph.each(Linear))
-            precision = "bf16" if stored == "BF16" else "float32"
+        stored = mode(op.weight.dtype for op in graph.each(Linear))
+        if precision == "auto":
+            precision = exact_precision(stored)
+        elif stored in BLOCK_TYPES and precision != "float32":
+            raise OptionError(
+                f"this model is {stored} already, and runs with its own values: leave out "
+                f"weights={precision}"
+            )
 
         def packed(calls: list[Call], kind: type[Op] = Op) -> int:
             own = [call for call in calls if isinstance(call.core, kind)]
@@ -47,9 +54,15 @@ class NativeBackend(HostBackend):
             isa=supported[0] if options.isa == "auto" else options.isa,
             threads=options.threads or machine.usable_cores(),
             weight_bytes=packed(body + tail),
-            head_bytes=packed(tail) - packed(tail, Experts),
-            layer_bytes=packed(body) - packed(body, Experts) - packed(body, Embed),
+            head_bytes=packed(tail) - packed(tail, Experts) - packed(tail, Lookup),
+            layer_bytes=packed(body)
+            - packed(body, Experts)
+            - packed(body, Embed)
+            - packed(body, Lookup),
             expert_bytes=packed(body + tail, Experts),
+            adapter_bytes=sum(
+                Adapted(c, graph.adapters, precision).bytes for c in body + tail if c.parts
+            ),
             layout=graph.lay_out(partial(state_bytes, kv=kv))[0],
         )
 
@@ -65,6 +78,7 @@ class NativeBackend(HostBackend):
         arena = native.Arena(footprint.weight_bytes)
         lowering = Lowering(graph, self._device, arena, footprint, blocks, max_model_len)
         self._program, self._recorded = lowering.program, lowering.recorded
+        self._adapters: dict[str | None, int] = {a.name: i for i, a in enumerate(graph.adapters)}
         self._experts = sum(len(op.gate) for op in graph.each(Experts))
         layout = footprint.layout
         pools = [self._program.cache(i).reshape(n, -1) for i, n in enumerate(layout.counts(blocks))]
@@ -90,7 +104,7 @@ class NativeBackend(HostBackend):
             -1 if params.logprobs is None else params.logprobs,
             params.prompt_logprobs or 0,
         )
-        self._program.open(slot, sampling, seed, tokens)
+        self._program.open(slot, sampling, seed, tokens, self._adapters.get(params.lora, -1))
 
     def run(self, batch: Batch) -> tuple[list[Pick], float | None]:
         picks, touched = self._program.step(_native(batch))

@@ -131,4 +131,4 @@ def _alike(a: Linear, b: Linear) -> bool:
 
 
 def _signature(op: Linear) -> tuple[object, ...]:
-    return op.x, op.min_precision, op.bias is None
+    return op.x, op.min_precision, op.bias is None, op.weight.dtype

@@ -10,6 +10,7 @@ import numpy as np
 
 import chairlift._native as native
 from chairlift.backends.base import Footprint
+from chairlift.backends.native.adapters import Adapted
 from chairlift.backends.native.fusion import Call, Input, fuse
 from chairlift.backends.native.packing import stacks_of
 from chairlift.checkpoint.tensor import Tensor
@@ -89,6 +90,8 @@ class Lowering:
         self.recorded: list[Any] = [*body, None, *tail]  # the call behind each of the program's ops
         self._places = {op: native.Place(*place) for op, place in places.items()}
         self._precision = footprint.weights
+        self._adapters = graph.adapters
+        self._adapter_memory = device, native.Arena(footprint.adapter_bytes)
         self._kv = native.KvFormat[footprint.kv]
         self._context = context
         self._buffers = buffers = Buffers(self.program, body + tail)
@@ -114,7 +117,9 @@ class Lowering:
         output = native.Output(out, buffers[call.base] if call.base else -1, scale)
         match op := call.core:
             case Embed():
-                program.embed(*matrices, op.scale, out)
+                program.embed(*matrices, 0, op.scale, out)
+            case Lookup(_, columns) if matrices:
+                program.embed(*matrices, columns.start, op.scale, out)
             case Lookup(table, columns):
                 rows = self._mapped(table)[:, columns.start : columns.stop].view(np.uint8)
                 program.lookup(native.Source[table.dtype], rows, columns.start == 0, op.scale, out)
@@ -140,7 +145,10 @@ class Lowering:
             case Logits():
                 program.logits(x, *matrices, op.scale, op.cap or 0.0)
             case _ if call.parts:
-                program.linear(x, *matrices, stacks[0].bias(), activation, output)
+                adapters = Adapted(call, self._adapters, self._precision).pack(
+                    stacks[0], *self._adapter_memory
+                )
+                program.linear(x, *matrices, stacks[0].bias(), activation, output, adapters)
             case _:
                 program.elementwise(x, activation, second, output)
 

@@ -79,6 +79,7 @@ class ReferenceBackend(HostBackend):
             [np.zeros((n, g.block_bytes), np.uint8) for n, g in shapes], layout.swap_bytes
         )
         self._interpreter = Interpreter(graph, max_model_len)
+        self._adapters = {adapter.name: adapter for adapter in graph.adapters}
         self._slots: dict[int, _Slot] = {}
         self._kept: dict[Op, _Kept] = {}
         for op in graph.writers:
@@ -156,7 +157,8 @@ class ReferenceBackend(HostBackend):
             if op not in layers
         }
         tokens, starts = np.array([c.tokens for c in chunks]), np.array([c.start for c in chunks])
-        hidden = self._interpreter.forward(tokens, starts, batched, states)
+        adapters = [self._adapters.get(chunk.slot.opening.params.lora or "") for chunk in chunks]
+        hidden = self._interpreter.forward(tokens, starts, batched, states, adapters)
         for kept, caches in zip(layers.values(), own, strict=True):
             for chunk, cache in zip(chunks, caches, strict=True):
                 _scatter(kept, chunk, cache)

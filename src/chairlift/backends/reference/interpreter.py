@@ -1,6 +1,6 @@
 """Runs a graph op by op, unfused. It knows tokens, positions and state, and nothing of requests."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import numpy as np
@@ -19,6 +19,7 @@ from chairlift.backends.reference.maths import (
 )
 from chairlift.checkpoint.tensor import Tensor
 from chairlift.graph import ops
+from chairlift.graph.adapter import Adapter
 from chairlift.graph.graph import Graph
 
 States = Mapping[ops.Op, Array]  # for each recurrent op, `B, floats`
@@ -41,6 +42,7 @@ class Interpreter:
         offsets: Array,
         caches: list[BatchingKvCache],
         states: States | None = None,
+        adapters: Sequence[Adapter | None] = (),
     ) -> Array:
         """From `B, L` token ids, with one cache for each layer, to `B, L, hidden` states."""
         results: dict[ops.Op, Array] = {}
@@ -62,6 +64,11 @@ class Interpreter:
                     results[op] = np.array([self._recurrent(op, *own) for own in each])
                 case _:
                     results[op] = self._stateless(op, *inputs)
+            for index, adapter in enumerate(adapters):
+                if adapter and (term := adapter.terms.get(op)):
+                    results[op][index] += (
+                        inputs[0][index] @ self._read(term.down).T @ term.read_up().T
+                    )
             results = {made: x for made, x in results.items() if self._last_reader[made] is not op}
         return results[self._graph.output.x]
 

@@ -3,10 +3,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from chairlift.checkpoint.views import alternating
 from chairlift.errors import ModelError
 from chairlift.graph.builder import Builder
-from chairlift.graph.ops import Activate, Conv, DeltaRule, Linear, Logits, Op, Route
+from chairlift.graph.ops import Activate, Conv, DeltaRule, Logits, Op, Route
 from chairlift.models.blocks import attend, experts, gated_mlp, pre_norm_decoder, project
 from chairlift.models.config import Config, Count, Factor, Mixture, Positions, Size, Taps
 from chairlift.models.family import family
@@ -51,11 +50,7 @@ class Qwen35Moe(Qwen35, Mixture):
 
 def gated_attention(b: Builder, x: Op, c: Qwen35) -> Op:
     """In q_proj, each head's query is followed by its gate."""
-    weights = alternating(b.tensor("q_proj.weight", 2 * c.query_width, x.width), c.head_size)
-    q, gate = (Linear(x, weight) for weight in weights)
-    if c.attention_bias:
-        biases = alternating(b.tensor("q_proj.bias", 2 * c.query_width), c.head_size)
-        q, gate = replace(q, bias=biases[0]), replace(gate, bias=biases[1])
+    q, gate = b.alternating("q_proj", x, c.query_width, c.head_size, bool(c.attention_bias))
     k, v = project(b, x, c, "kv", c.attention_bias)
     attended = attend(b, c, b.norm("q_norm", q, c.head_size), b.norm("k_norm", k, c.head_size), v)
     return b.linear("o_proj", Activate(gate, "sigmoid") * attended, x.width, bool(c.attention_bias))

@@ -1,0 +1,140 @@
+"""Reads a LoRA adapter in PEFT's format, and fits it to a graph."""
+
+import hashlib
+import math
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
+
+from chairlift.checkpoint.folder import read_json
+from chairlift.checkpoint.safetensors import tensors_in
+from chairlift.checkpoint.tensor import FLOATS, Tensor
+from chairlift.errors import ModelError, brief
+from chairlift.graph.adapter import Adapter, Term
+from chairlift.graph.graph import Graph
+from chairlift.graph.ops import DeltaRule, Linear, Op
+
+MAX_RANK = 512
+
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<path>.+)\.lora_(?P<half>[AB])\.weight")
+_DECODER = re.compile(r"^((model|language_model)\.)*")
+_TOWER = re.compile(r"\b(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\.")
+# Each of these makes an adapter something other than a term of low rank.
+_REFUSED = (
+    *("use_dora", "modules_to_save", "lora_bias", "fan_in_fan_out", "target_parameters"),
+    *("trainable_token_indices", "layer_replication", "alora_invocation_tokens", "use_qalora"),
+    *("arrow_config", "use_bdlora"),
+)
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    peft_type: Literal["LORA"]
+    bias: Literal["none"] = "none"
+    # The others change the base model's weights as well.
+    init_lora_weights: Literal[True, False, "gaussian", "eva", "orthogonal"] = True
+    lora_alpha: FiniteFloat = 8
+    use_rslora: bool = False
+    alpha_pattern: Annotated[dict[re.Pattern[str], FiniteFloat], Field(max_length=4096)] | None = (
+        None
+    )
+
+    def scale(self, path: str, rank: int) -> float:
+        own = (self.alpha_pattern or {}).items()
+        matching = (a for key, a in own if re.fullmatch(rf"(.*\.)?({key.pattern})", path))
+        return next(matching, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+def load_adapter(name: str, source: str, graph: Graph) -> Adapter:
+    try:
+        folder = _folder(source)
+        terms = _terms(_settings(folder / _CONFIG), tensors_in(folder / _WEIGHTS), graph)
+        digest = hashlib.sha256()
+        for op in (op for op in graph.each(Linear) if op in terms):
+            down, up = terms[op].down.read(), terms[op].read_up()
+            if not (np.isfinite(down).all() and np.isfinite(up).all()):
+                raise ModelError(
+                    f"it has values that are not finite, for {op.origin and op.origin.module}"
+                )
+            digest.update(repr((op.origin, down.shape)).encode() + down.tobytes() + up.tobytes())
+    except ModelError as error:
+        raise ModelError(f"the adapter {brief(name)} cannot be used: {error}") from None
+    return Adapter(name, digest.digest(), terms)
+
+
+def _folder(source: str) -> Path:
+    if (folder := Path(source).expanduser()).is_dir():
+        return folder
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+        raise ModelError(f"there is no folder {brief(source)}, and it is not a hub id")
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(source, _CONFIG)
+        return Path(hf_hub_download(source, _WEIGHTS)).parent
+    except Exception as error:  # which of many depends on the version and the mirror
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+        raise ModelError(
+            f"{source} is not a folder, and could not be downloaded ({cause})"
+        ) from None
+
+
+def _settings(path: Path) -> _Settings:
+    given = read_json(path)
+    for key in filter(given.get, _REFUSED):
+        raise ModelError(f"it sets {key}, which chairlift does not implement")
+    try:
+        return _Settings.model_validate(given)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key, expected = str(fault["loc"][0]), fault["msg"].removeprefix("Input ")
+        if fault["type"] == "missing":
+            raise ModelError(f"{_CONFIG} has no {key}") from None
+        raise ModelError(f"{key} in {_CONFIG} {expected}, not {brief(fault['input'])}") from None
+
+
+def _terms(settings: _Settings, tensors: dict[str, Tensor], graph: Graph) -> dict[Op, Term]:
+    """The tensors say what is tuned, and at which rank, whatever the config does."""
+    halves: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        if _TOWER.search(name):
+            continue
+        if not (parsed := _TENSOR.fullmatch(name)) or tensor.dtype not in FLOATS:
+            raise ModelError(f"its tensor {brief(name)} is not a lora_A or lora_B of floats")
+        halves[parsed["path"]][parsed["half"]] = tensor
+    modules = defaultdict(list)
+    for op in graph.each(Linear):
+        if op.origin:
+            modules[op.origin.module].append((op, op.origin))
+    reordered = any(op.tiled and op.key_heads < op.beta.width for op in graph.each(DeltaRule))
+
+    terms: dict[Op, Term] = {}
+    for path, pair in halves.items():
+        if not (parts := modules.get(_DECODER.sub("", path))):
+            raise ModelError(
+                f"it tunes {brief(path)}, which is none of the model's dense projections"
+            )
+        if reordered and ".linear_attn." in path:
+            raise ModelError(f"it tunes {path}, whose heads a GGUF file has in another order")
+        if len(pair) < 2:
+            raise ModelError(f"it has only lora_{min(pair)} for {path}")
+        down, up = pair["A"], pair["B"]
+        for op, origin in parts:
+            rank = down.shape[0] if down.shape else 0
+            if (down.shape, up.shape) != ((rank, op.x.width), (origin.outputs, rank)):
+                raise ModelError(
+                    f"it has shapes {down.shape} and {up.shape} for {path}, which takes "
+                    f"{op.x.width} inputs to {origin.outputs} outputs: it is another model's"
+                )
+            if not 0 < rank <= MAX_RANK:
+                raise ModelError(f"its rank for {path} is {rank}, and the limit is {MAX_RANK}")
+            terms[op] = Term(down, up, origin.rows, settings.scale(path, rank))
+    if not terms:
+        raise ModelError("it tunes nothing that text passes through")
+    return terms
