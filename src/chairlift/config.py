@@ -15,6 +15,9 @@ from chairlift.validation import Rule, number
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BLOCK = 32  # tokens in a block of the KV cache
 MAX_ADAPTERS = 256
+MODEL_FORMS = "a hub id, owner/name:TAG, a folder or a GGUF file"
+
+_TEXTS = {"model": MODEL_FORMS, "revision": "a branch, a tag or a commit"}
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Spec:
     choices: tuple[str, ...] = ()
     least: float = 1
     most: float = 2**29
+    names: str = "model"  # what a text stands for
 
     def parse(self, name: str, value: Any) -> Any:
         """Checks a Python value, or the text of a flag or an environment variable."""
@@ -35,7 +39,7 @@ class Spec:
             return Path(value).expanduser()
         if self.kind is str and isinstance(value, str | os.PathLike):
             if not os.fspath(value):
-                raise OptionError(f"{name} must be a hub id or a folder, and is empty")
+                raise OptionError(f"{name} must be {_TEXTS[self.names]}, and is empty")
             return os.fspath(value)
         try:
             if isinstance(value, str):
@@ -50,7 +54,7 @@ class Spec:
             return Rule(Literal[self.choices], f"one of {', '.join(self.choices)}")
         if self.kind in (int, float):
             return number(self.kind, self.least, self.most)
-        wanted = {bool: "on or off", Path: "a path", str: "a hub id or a folder"}
+        wanted = {bool: "on or off", Path: "a path", str: _TEXTS[self.names]}
         return Rule(self.kind, wanted[self.kind], strict=True)
 
 
@@ -127,6 +131,9 @@ class EngineOptions:
     )
     lora: dict[str, str] | None = _option(
         None, "an adapter that requests can name; repeatable", kind=dict
+    )
+    revision: str | None = _option(
+        None, "the model's branch, tag or commit on the hub", kind=str, names="revision"
     )
     record: Path | None = _option(None, "write the schedule to this file", kind=Path)
     save_profile: Path | None = _option(None, "save the learned costs here at the end", kind=Path)

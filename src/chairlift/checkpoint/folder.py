@@ -3,9 +3,13 @@
 import json
 import os
 import re
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from chairlift.checkpoint.hub import HUB_ID, Repository, refuse_revision
+from chairlift.checkpoint.tags import models_among, supported_tags
 from chairlift.errors import ModelError, brief
 
 INDEX = "model.safetensors.index.json"
@@ -55,18 +59,27 @@ def weight_files(folder: Path) -> list[str]:
 class Source:
     """A folder or a hub id. The config comes first, so a model we cannot run is not downloaded."""
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         if not isinstance(model, str | os.PathLike):
-            raise ModelError(f"a model is a hub id or a folder, not {brief(model)}")
+            raise ModelError(f"a model is a hub id, a folder or a GGUF file, not {brief(model)}")
         self.name = os.fspath(model)
         self.folder = Path(model).expanduser()
         self.remote = False
         if self.folder.is_file():
-            raise ModelError(f"{self.name} is a file: give the folder that holds config.json")
+            raise ModelError(
+                f"{self.name} is a file, and not GGUF: give the folder that holds config.json"
+            )
         if self.folder.is_dir():
+            refuse_revision(self.name, revision)
+            found = models_among(path.name for path in self.folder.glob("*.gguf"))
+            if found and not (self.folder / "config.json").exists():
+                raise ModelError(
+                    f"{self.name} has no config.json: give a file in it, such as {found[0]}"
+                )
             return
-        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
+        if not re.fullmatch(HUB_ID, self.name):
             raise ModelError(f"there is no folder {brief(self.name)}, and it is not a hub id")
+        self._repository = Repository(self.name, revision)
         if cached := self._cached():
             self.folder = cached
         else:
@@ -87,7 +100,8 @@ class Source:
         """The cached snapshot if it is complete. It is then used without touching the network."""
         from huggingface_hub import try_to_load_from_cache
 
-        config = try_to_load_from_cache(self.name, "config.json")
+        look_up = partial(try_to_load_from_cache, self.name, revision=self._repository.revision)
+        config = look_up("config.json")
         if not isinstance(config, str):
             return None
         folder = Path(config).parent
@@ -98,19 +112,20 @@ class Source:
         optional = ["generation_config.json"]
         if "chat_template" not in read_json(folder / "tokenizer_config.json"):
             optional.append("chat_template.jinja")
-        settled = all(try_to_load_from_cache(self.name, name) is not None for name in optional)
+        settled = all(look_up(name) is not None for name in optional)
         return folder if settled else None
 
     def _download(self, name: str, optional: bool = False) -> Path:
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            return Path(hf_hub_download(self.name, name))
-        except Exception as error:  # which of many depends on the version and the mirror
-            if optional and isinstance(error, errors.EntryNotFoundError):
-                return self.folder / name
-            cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        if found := self._repository.download(name, optional):
+            return found
+        if optional:
+            return self.folder / name
+        files = []
+        with suppress(ModelError):
+            files = self._repository.files()
+        if tags := supported_tags(files):
             raise ModelError(
-                f"{self.name} is not a folder, and its {name} could not be downloaded: check the "
-                f"name, the network and, for a gated model, HF_TOKEN ({cause[:200]})"
-            ) from None
+                f"{self.name} has GGUF files and no {name}: add one of the tags "
+                f"{', '.join(tags)}, as in {self.name}:{tags[0]}"
+            )
+        raise self._repository.failure(f"its {name} could not be downloaded")

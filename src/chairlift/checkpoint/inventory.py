@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from chairlift.checkpoint.block_types import BLOCK_TYPES
 from chairlift.checkpoint.tensor import FLOATS, Tensor
 from chairlift.errors import ModelError, brief
 
@@ -21,8 +22,9 @@ _UNUSED = re.compile(
 
 
 class Inventory:
-    def __init__(self, tensors: dict[str, Tensor], folder: Path) -> None:
+    def __init__(self, tensors: dict[str, Tensor], folder: Path, quantised: bool = False) -> None:
         self._tensors = tensors
+        self._matrix_types = tuple(BLOCK_TYPES) if quantised else ()
         self._folder = folder
         self._taken: set[str] = set()
         present = (p for p in _LAYOUTS if any(name.startswith(f"{p}layers.") for name in tensors))
@@ -37,7 +39,7 @@ class Inventory:
             raise ModelError(f"the checkpoint in {self._folder} has no tensor {name}")
         if tensor.shape != shape:
             raise ModelError(f"{name} has the shape {tensor.shape}, but config.json means {shape}")
-        if tensor.dtype not in dtypes:
+        if tensor.dtype not in dtypes + self._matrix_types * (len(shape) == 2):
             wanted = " or ".join(dtypes)
             raise ModelError(f"{name} is stored as {brief(tensor.dtype)}, not as {wanted}")
         self._taken.add(name)

@@ -51,6 +51,24 @@ def alternating(tensor: Tensor, run: int = 1) -> tuple[Tensor, Tensor]:
     return half(0), half(1)
 
 
+def unpaired(tensor: Tensor, run: int) -> Tensor:
+    """In each `run` of rows, first the even ones and then the odd ones."""
+
+    def rows(first: int, count: int) -> NDArray[Any]:
+        runs, within = np.divmod(np.arange(first, first + count), run)
+        odd, pair = np.divmod(within, run // 2)
+        return tensor.raw()[runs * run + 2 * pair + odd]
+
+    return _view(tensor, tensor.shape, rows)
+
+
+def computed(tensor: Tensor, function: Callable[[NDArray[np.float32]], NDArray[Any]]) -> Tensor:
+    """A function of each value of a small tensor."""
+    return View(
+        tensor.path, "F32", tensor.shape, 0, lambda at, n: function(tensor.read())[at : at + n]
+    )
+
+
 def from_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
     """As GGUF has them: a scale, and then bytes with codes i and i + 16, not 2i and 2i + 1."""
 

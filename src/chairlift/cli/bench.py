@@ -9,7 +9,7 @@ from typing import Any
 from chairlift.cli import traffic
 from chairlift.cli.flags import Flags, Parser, add_engine, add_json, engine_given, number
 from chairlift.cli.report import Report
-from chairlift.config import DEFAULT_MODEL, SPECS, EngineOptions
+from chairlift.config import DEFAULT_MODEL, MODEL_FORMS, SPECS, EngineOptions, from_environment
 from chairlift.errors import OptionError
 from chairlift.files.text import TextFile
 
@@ -27,7 +27,7 @@ def add_flags(parser: Parser) -> None:
         name, text = measure.__name__.strip("_").replace("_", "-"), measure.__doc__
         own: Any = parts.add_parser(name, help=text, description=text)
         own.set_defaults(measure=measure)
-        own.add_argument("--model", help=f"a hub id or a folder (default: {DEFAULT_MODEL})")
+        own.add_argument("--model", help=f"{MODEL_FORMS} (default: {DEFAULT_MODEL})")
         if repeat:
             text = "alternating runs to take medians of (default: %(default)s)"
             own.add_argument(
@@ -35,7 +35,7 @@ def add_flags(parser: Parser) -> None:
             )
         traffic.add_seed_and_plot(own)
         add_json(own)
-        add_engine(own, options)
+        add_engine(own, [*options, "revision"])
         return own
 
     def all_but(*varied: str) -> list[str]:
@@ -101,6 +101,8 @@ def _serve(flags: Flags) -> Report:
     ]
     if flags.url and cases[0].options:
         raise OptionError("with --url, engine options belong to the server's own command")
+    if "revision" in dict(flags.compare):
+        raise OptionError("--compare keeps to one model, so it cannot vary revision")
     if flags.record and len(cases) * flags.repeat > 1:
         raise OptionError("--record holds one run: leave out --compare and --repeat")
     target = Remote(flags.url, flags.model, flags.vocabulary) if flags.url else _model(flags)
@@ -240,7 +242,8 @@ def _profile(flags: Flags) -> Report:
 def _model(flags: Flags) -> Any:
     from chairlift.models.model import load_model
 
-    return load_model(flags.model or DEFAULT_MODEL)
+    revision = flags.revision or from_environment("revision")
+    return load_model(flags.model or DEFAULT_MODEL, revision=revision)
 
 
 def _unspeculative(flags: Flags) -> dict[str, Any]:

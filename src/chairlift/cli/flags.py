@@ -7,13 +7,19 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from chairlift.config import DEFAULT_MODEL, SPECS, EngineOptions, Spec, from_environment
+from chairlift.config import (
+    DEFAULT_MODEL,
+    MODEL_FORMS,
+    SPECS,
+    EngineOptions,
+    Spec,
+    from_environment,
+)
 from chairlift.errors import OptionError
 
 T = TypeVar("T")
 Flags = argparse.Namespace
 
-_PLACEHOLDERS: dict[type, str] = {Path: "FILE", str: "MODEL"}
 _ALIASES = {"slots": ["--max-num-seqs"]}
 _SAMPLING = {
     "max_tokens": (int, "most tokens in an answer"),
@@ -78,7 +84,7 @@ def check_paths(flags: Flags) -> None:
         return [Path(path) for path in given if isinstance(path, str | Path)]
 
     taken = paths("input", "file", "text", "trace", "profile", "schema", "chat_template")
-    taken += getattr(flags, "records", [])
+    taken += [*paths("model", "draft_model"), *getattr(flags, "records", [])]
     manifests = [Path(f"{path}.job") for path in paths("output")]
     for path in paths("output", "plot", "record", "save_profile") + manifests:
         if not path.parent.is_dir():
@@ -96,7 +102,7 @@ def _same_file(one: Path, other: Path) -> bool:
 
 def add_model(parser: Parser) -> None:
     parser.add_argument(
-        "--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)"
+        "--model", default=DEFAULT_MODEL, help=f"{MODEL_FORMS} (default: %(default)s)"
     )
 
 
@@ -116,7 +122,8 @@ def add_engine(parser: Parser, only: Collection[str] = tuple(SPECS)) -> None:
                 *names, type=checked(spec), action=Named, metavar="NAME=FOLDER", help=text
             )
         else:
-            shape = "|".join(spec.choices) or _PLACEHOLDERS.get(spec.kind, "N")
+            placeholders: dict[type, str] = {Path: "FILE", str: spec.names.upper()}
+            shape = "|".join(spec.choices) or placeholders.get(spec.kind, "N")
             group.add_argument(*names, type=checked(spec), metavar=shape, help=text)
 
 

@@ -17,7 +17,7 @@ from chairlift.cli.flags import (
     flag,
     number,
 )
-from chairlift.config import DEFAULT_MODEL, SPECS, EngineOptions
+from chairlift.config import DEFAULT_MODEL, MODEL_FORMS, SPECS, EngineOptions
 from chairlift.errors import OptionError
 from chairlift.files.json import parse_json
 from chairlift.files.text import TextFile
@@ -40,7 +40,7 @@ def add_flags(parser: Parser) -> None:
         "model",
         nargs="?",
         default=DEFAULT_MODEL,
-        help="a hub id or a folder (default: %(default)s)",
+        help=f"{MODEL_FORMS} (default: %(default)s)",
     )
     parser.add_argument("--host", default=Settings.host, help="(default: %(default)s)")
     for name, (kind, text) in _NUMBERS.items():

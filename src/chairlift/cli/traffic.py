@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from chairlift.simulate.workload import Workload
 
 WORKLOADS = ("single", "chat", "documents", "shared-prefix", "stall", "stall-7000")
-_FIXED_BY_PROFILE = ("weights", "kv_cache_dtype", "backend", "isa", "threads")
+_FIXED_BY_PROFILE = ("weights", "kv_cache_dtype", "backend", "isa", "threads", "revision")
 SIMULATED = tuple(
     name for name in SPECS if name not in ("speculate", "draft_model", "save_profile")
 )
@@ -159,9 +159,8 @@ def profile(flags: Flags) -> "Profile":
     from chairlift.bench.profiling import measure_profile
     from chairlift.models.model import load_model
 
-    return measure_profile(
-        load_model(flags.model), replace(EngineOptions.resolve(fixed), record=None)
-    )
+    options = replace(EngineOptions.resolve(fixed), record=None)
+    return measure_profile(load_model(flags.model, revision=options.revision), options)
 
 
 def _workload(name: str) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from chairlift import machine
-from chairlift.checkpoint.folder import Source
+from chairlift.checkpoint.gguf_source import locate
 from chairlift.config import EngineOptions
 from chairlift.errors import OptionError
 
@@ -42,8 +42,9 @@ def connect(
     if options.record or options.save_profile:
         raise OptionError("record and save_profile are files of one engine, so not for --ray")
     if address == "local":
-        for name in filter(None, (model, options.draft_model)):
-            Source(name).fetch_rest()  # here, where the user sees the progress
+        locate(model, options.revision).fetch_rest()  # here, where the user sees the progress
+        if options.draft_model:
+            locate(options.draft_model).fetch_rest()
     with ExitStack() as cleanup:
         settings: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -71,7 +72,9 @@ def connect(
 
 
 def _absolute(model: str) -> str:
-    return str(Path(model).resolve()) if Path(model).is_dir() else model
+    if (path := Path(model)).is_file():  # if it is a link, the other splits lie beside the link
+        return str(path.parent.resolve() / path.name)
+    return str(path.resolve()) if path.is_dir() else model
 
 
 def nodes() -> dict[str, int]:

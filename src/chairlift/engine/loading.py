@@ -46,7 +46,7 @@ def open_model(
     name: str | os.PathLike[str], options: EngineOptions, chat_template: str | None = None
 ) -> Model:
     """A model that will not fit in memory is refused before its weights are downloaded."""
-    return load_model(name, chat_template, lambda graph: _spare_memory(graph, options))
+    return load_model(name, chat_template, lambda g: _spare_memory(g, options), options.revision)
 
 
 def load(model: Model, options: EngineOptions, serving: bool) -> Loaded:

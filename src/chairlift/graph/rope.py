@@ -73,6 +73,8 @@ class RopeSpec:
                 )
             case other:
                 raise ModelError(f"the RoPE type {brief(other)} is not supported")
+        if divisors := self.settings.get("frequency_divisors"):  # GGUF's form of some types
+            frequencies = frequencies / np.array(divisors, np.float32).reshape(frequencies.shape)
         amplitude = self.settings.get("attention_factor") or amplitude
         return Rope(tuple(frequencies.astype(np.float32).tolist()), amplitude)
 

@@ -92,7 +92,7 @@ def experts(
     inner: int,
     stacked: tuple[str, str] = ("gate_up_proj", "down_proj"),
     names: tuple[str, str, str] = _PROJECTIONS,
-) -> Op:
+) -> Experts:
     """From two `stacked` tensors for all experts, or else from three `names` for each."""
     each = range(len(routes.router))
     if f"0.{names[0]}.weight" in b:

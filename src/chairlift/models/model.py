@@ -2,21 +2,29 @@
 
 import json
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import chairlift.models.families  # noqa: F401  (they register themselves)
 from chairlift.checkpoint.folder import Source, read_json, read_text
+from chairlift.checkpoint.gguf_source import GgufSource, locate
 from chairlift.checkpoint.inventory import Inventory, Placeholders
 from chairlift.checkpoint.safetensors import list_tensors
 from chairlift.errors import ModelError, RequestError
 from chairlift.graph.graph import Graph
 from chairlift.models.family import build_graph
+from chairlift.models.gguf.config import sampling_of
+from chairlift.models.gguf.graph import graph_of
+from chairlift.models.gguf.tokenizer import Vocabulary, templates
 from chairlift.request import SamplingParams
 from chairlift.text.chat import ChatTemplate
 from chairlift.text.tokenizer import Tokenizer
+
+Check = Callable[[Graph], object]
 
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -35,10 +43,52 @@ class Model:
 def load_model(
     model: str | os.PathLike[str],
     chat_template: str | None = None,
-    check: Callable[[Graph], object] | None = None,
+    check: Check | None = None,
+    revision: str | None = None,
 ) -> Model:
     """`check` sees a graph without weights before any are downloaded, and may raise."""
-    source = Source(model)
+    source = locate(model, revision)
+    if isinstance(source, GgufSource):
+        return _from_gguf(source, chat_template, check)
+    return _from_folder(source, chat_template, check)
+
+
+def _from_gguf(source: GgufSource, chat_template: str | None, check: Check | None) -> Model:
+    if source.remote and (header := source.preview()):
+        with _blaming(source.name):
+            outline = graph_of(header, outline=True)[0]
+            Vocabulary(header.metadata)
+        if check:
+            check(outline)
+    source.fetch_rest()
+    header = source.header()
+    with _blaming(source.name):
+        graph, config = graph_of(header)
+        vocabulary = Vocabulary(header.metadata)
+        sources = {"default": chat_template} if chat_template else templates(header.metadata)
+        template = ChatTemplate(sources, vocabulary.special_tokens())
+        return Model(
+            source.name,
+            json.dumps(config, sort_keys=True),
+            graph,
+            Tokenizer(vocabulary.definition(), template.markup),
+            template,
+            frozenset(i for i in vocabulary.stop_ids() if i < graph.vocabulary),
+            _defaults(sampling_of(header.metadata)),
+        )
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    """What a folder has in its JSON files, a GGUF file has in its metadata."""
+    try:
+        yield
+    except ModelError as error:
+        fault = re.sub(r"\b\w*config\.json", "the metadata", str(error))
+        raise ModelError(f"{name}: {fault.replace('tokenizer.json', 'the vocabulary')}") from None
+
+
+def _from_folder(source: Source, chat_template: str | None, check: Check | None) -> Model:
     folder = source.folder
     config = read_json(folder / "config.json")
     outline = build_graph(config, Placeholders(_stored_as(config)))

@@ -53,7 +53,7 @@ class Interpreter:
                 case ops.Embed(table, scale):
                     results[op] = self._read(table)[tokens] * scale
                 case ops.Lookup(table, columns, scale):
-                    rows = [table[token].part(columns[0], op.width).read() for token in tokens.flat]
+                    rows = [table[token].read()[columns] for token in tokens.flat]
                     results[op] = np.reshape(rows, (*tokens.shape, -1)) * scale
                 case ops.Attention():
                     results[op] = self._attention(op, inputs, offsets, caches, fetched)

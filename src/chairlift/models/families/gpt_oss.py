@@ -8,7 +8,7 @@ from chairlift.checkpoint.tensor import Tensor
 from chairlift.checkpoint.views import MXFP4_BLOCK, alternating, from_mxfp4, transposed
 from chairlift.graph.builder import Builder
 from chairlift.graph.ops import Experts, Logits, Op, Route
-from chairlift.models.blocks import attend, down_precision, pre_norm_decoder, project
+from chairlift.models.blocks import attend, down_precision, experts, pre_norm_decoder, project
 from chairlift.models.config import Config, Count, Factor, Mixture, Positions, Switch, Window
 from chairlift.models.family import family
 
@@ -76,11 +76,29 @@ def clamped_experts(mlp: Builder, x: Op, c: GptOss) -> Op:
         b.tensor("down_proj_bias", count, x.width),
     )
     biases = tuple((*alternating(first[expert]), second[expert]) for expert in range(count))
-    router = mlp.tensor("router.weight", count, x.width)
-    routes = Route(x, router, c.num_experts_per_tok, True, bias=mlp.tensor("router.bias", count))
-    return Experts(x, routes, gate, up, down, "clamped", down_precision(mlp, c), biases)
+    return Experts(x, route(mlp, x, c), gate, up, down, "clamped", down_precision(mlp, c), biases)
+
+
+def separate_experts(mlp: Builder, x: Op, c: GptOss) -> Op:
+    """As GGUF has them: each expert with its own gate, up and down."""
+    b, inner = mlp["experts"], c.intermediate_size
+    biases = tuple(
+        (
+            b.tensor(f"{expert}.gate_proj.bias", inner),
+            b.tensor(f"{expert}.up_proj.bias", inner),
+            b.tensor(f"{expert}.down_proj.bias", x.width),
+        )
+        for expert in range(c.experts)
+    )
+    return replace(experts(b, x, route(mlp, x, c), c, inner), activation="clamped", biases=biases)
+
+
+def route(mlp: Builder, x: Op, c: GptOss) -> Route:
+    router = mlp.tensor("router.weight", c.experts, x.width)
+    return Route(x, router, c.num_experts_per_tok, True, bias=mlp.tensor("router.bias", c.experts))
 
 
 @family("gpt_oss", "GptOssForCausalLM", GptOss)
 def build(b: Builder, c: GptOss) -> Logits:
-    return pre_norm_decoder(b, c, partial(attention_with_sinks, c=c), partial(clamped_experts, c=c))
+    mix = separate_experts if "layers.0.mlp.experts.0.up_proj.weight" in b else clamped_experts
+    return pre_norm_decoder(b, c, partial(attention_with_sinks, c=c), partial(mix, c=c))

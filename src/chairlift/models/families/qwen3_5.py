@@ -26,6 +26,7 @@ class Qwen35(Config):
     linear_value_head_dim: HeadSize = 128
     linear_num_key_heads: Count = 16
     linear_num_value_heads: Count = 32
+    tiled_value_heads: bool = False  # as GGUF orders them
 
     def recurs(self, layer: int) -> bool:
         return (layer + 1) % self.full_attention_interval != 0
@@ -71,6 +72,7 @@ def delta_net(b: Builder, x: Op, c: Qwen35) -> Op:
         c.linear_key_head_dim,
         b.tensor("A_log", heads),
         b.tensor("dt_bias", heads),
+        c.tiled_value_heads,
     )
     recalled_norm = replace(b, gain_offset=0.0).norm("norm", recalled, c.linear_value_head_dim)
     gate = Activate(b.linear("in_proj_z", x, values), "silu")

@@ -1,0 +1,86 @@
+"""A repository on the hub at one revision, and its part of the local cache."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from chairlift.errors import ModelError, OptionError, brief
+
+HUB_ID = r"\w[\w.-]*(?:/\w[\w.-]*)?"
+_TIMEOUT = 30  # seconds
+
+
+def refuse_revision(name: str, revision: str | None) -> None:
+    if revision is not None:
+        raise OptionError(f"revision pins a model on the hub, and {name} is a local path")
+
+
+def _cause(error: Exception) -> str:
+    """The hub's client raises many kinds of error, which depend on its version and the mirror."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+class Repository:
+    def __init__(self, name: str, revision: str | None) -> None:
+        if revision is not None and (
+            not re.fullmatch(r"\w[\w./+@-]*", revision) or ".." in revision
+        ):
+            raise OptionError(
+                f"revision must be a branch, a tag or a commit, not {brief(revision)}"
+            )
+        self.name, self.revision = name, revision
+
+    def snapshot(self) -> Path | None:
+        """The folder of this revision's files in the local cache."""
+        from huggingface_hub import constants
+
+        root = Path(constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
+        revision = self.revision or "main"
+        reference = root / "refs" / revision
+        commit = reference.read_text().strip() if reference.is_file() else revision
+        return folder if commit and (folder := root / "snapshots" / commit).is_dir() else None
+
+    def files(self) -> list[str]:
+        from huggingface_hub import HfApi
+
+        try:
+            return HfApi().list_repo_files(self.name, revision=self.revision)
+        except Exception as error:
+            raise self.failure("its files could not be listed", error) from None
+
+    def download(self, name: str, optional: bool = False) -> Path | None:
+        """None if the hub has no such file, or an `optional` one is out of reach."""
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, name, revision=self.revision))
+        except Exception as error:
+            unreached = isinstance(error, errors.LocalEntryNotFoundError)
+            if isinstance(error, errors.EntryNotFoundError) and (optional or not unreached):
+                return None
+            raise self.failure(f"its {name} could not be downloaded", error) from None
+
+    @contextmanager
+    def stream(self, path: Path) -> Iterator[tuple[IO[bytes], int]]:
+        """A file and its size, for reading its start. The hub's client takes only whole files."""
+        from urllib.request import Request, urlopen
+
+        from huggingface_hub import hf_hub_url
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        request = Request(hf_hub_url(self.name, path.as_posix(), revision=self.revision))
+        for key, value in build_hf_headers().items():
+            request.add_unredirected_header(key, value)  # the token is for the hub alone
+        with urlopen(request, timeout=_TIMEOUT) as response:
+            if response.length is None:
+                raise OSError("the size is not stated")
+            yield response, response.length
+
+    def failure(self, what: str, error: Exception | None = None) -> ModelError:
+        named = "the name, the revision" if self.revision else "the name"
+        return ModelError(
+            f"{self.name} is not a folder, and {what}: check {named}, the network and, for a "
+            f"gated model, HF_TOKEN ({_cause(error) if error else 'the hub has no such file'})"
+        )

@@ -1,0 +1,40 @@
+"""The tags that tell a repository's GGUF files apart, such as Q4_K_M."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from chairlift.checkpoint.gguf import split_set
+
+_TAG = re.compile(r"(?<![a-z\d])(UD-)?([IT]?Q\d\w*|B?FP?(16|32)|(MX|NV)FP4\w*)(?![a-z\d])", re.I)
+_UNSUPPORTED = re.compile(r"IQ[123]|TQ|Q1|Q2_0|Q4_0_\d|NVFP4", re.I)
+_NOT_A_MODEL = re.compile(r"mmproj|(^|[._-])imatrix\.gguf$|^imatrix|^mtp-", re.I)
+
+COMMON = ("BF16", "F16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "IQ4_XS", "Q3_K_M", "Q2_K")
+
+
+def models_among(files: Iterable[str]) -> list[str]:
+    """The first file of each."""
+    firsts = {split_set(name)[0] for name in files if name.endswith(".gguf")}
+    return sorted(name for name in firsts if not _NOT_A_MODEL.search(PurePosixPath(name).name))
+
+
+def tag_of(file: str) -> str:
+    tags = [match[0].upper() for match in _TAG.finditer(file)]
+    return tags[-1] if tags else file
+
+
+def tagged(files: Iterable[str], tag: str) -> list[str]:
+    """The models with exactly this tag, or this file name."""
+    return [f for f in models_among(files) if tag.upper() in (tag_of(f).upper(), f.upper())]
+
+
+def mentioning(files: Iterable[str], tag: str) -> list[str]:
+    """As a whole word, so that F16 is not in BF16, nor Q4_K in Q4_K_M."""
+    word = re.compile(rf"(?<![a-z\d]){re.escape(tag)}(?!\w)", re.I)
+    return [file for file in models_among(files) if word.search(file)]
+
+
+def supported_tags(files: Iterable[str]) -> list[str]:
+    """To judge by their names."""
+    return sorted({tag for f in models_among(files) if not _UNSUPPORTED.search(tag := tag_of(f))})

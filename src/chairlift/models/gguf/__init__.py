@@ -1,0 +1,1 @@
+"""A GGUF file in the terms of a transformers folder, which is what the families read."""
