@@ -218,7 +218,7 @@ def _gemma4(d: Decoder, config: Settings) -> Settings:
         "attention_k_eq_v": any(layer < d.depth - shared for layer in without_v),
         "use_double_wide_mlp": inner[-1] != inner[0],
         "hidden_size_per_layer_input": d.get("embedding_length_per_layer_input", int, 0),
-        "vocab_size_per_layer_input": config["vocab_size"],
+        "vocab_size_per_layer_input": len(d.tensors.get("per_layer_token_embd.weight", ())),
         "final_logit_softcapping": d.get("final_logit_softcapping", float, 0.0) or None,
         "enable_moe_block": d.has("ffn_gate_inp.weight"),
         "num_experts": d.get("expert_count", int, 0) or None,

@@ -58,8 +58,8 @@ _ONE, _THREE = r"\p{N}", r"\p{N}{1,3}"
 _SCHEMES = {
     name: scheme
     for names, scheme in {
-        "gpt-2 refact": _Scheme(_GPT2),
-        "smollm starcoder": _Scheme([{"type": "Digits", "individual_digits": True}, *_GPT2]),
+        "gpt-2": _Scheme(_GPT2),
+        "smollm starcoder refact": _Scheme([{"type": "Digits", "individual_digits": True}, *_GPT2]),
         "llama-bpe llama3 llama-v3 lfm2": _Scheme(_by_letters(_THREE), False, True, True),
         "dbrx smaug-bpe": _Scheme(_by_letters(_THREE)),
         "qwen2 deepseek-r1-qwen": _Scheme(_by_letters(_ONE), composes=True),
@@ -79,13 +79,16 @@ def templates(metadata: Mapping[str, Any]) -> dict[str, str]:
 
 class Vocabulary:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
-        self._architecture = metadata.get("general.architecture")
+        self._architecture = Keys(metadata, "general").get("architecture", str)
         self._keys = keys = Keys(metadata, "tokenizer.ggml")
         self._model, self._scheme = keys.get("model", str), None
         if self._model not in ("gpt2", "llama", "gemma4"):
             raise keys.refusal("model", "gpt2, llama or gemma4")
         if self._model == "gpt2":
-            self._scheme = _SCHEMES.get(keys.get("pre", str))
+            name = keys.get("pre", str)
+            if name == "refact" and self._architecture.startswith("granite"):
+                name = "gpt-2"  # the converter cannot tell that Granite leaves digits together
+            self._scheme = _SCHEMES.get(name)
             if not self._scheme:
                 raise keys.refusal("pre", f"one of {', '.join(sorted(_SCHEMES))}")
         for key in ("remove_extra_whitespaces", "precompiled_charsmap", "normalizer.lowercase"):

@@ -1,0 +1,157 @@
+"""Tags, split sets, revisions and the local cache, against a mock of the hub."""
+
+import shutil
+
+import ggufs
+import numpy as np
+import pytest
+from hubs import mock_hub
+
+from chairlift import LLM, ModelError, OptionError
+from chairlift.checkpoint import tags
+from chairlift.cli import main
+from chairlift.models.model import load_model
+
+REPOSITORY = "owner/tiny-GGUF"
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("published"), ggufs.random_model("phi3")
+    for dtype in ("F16", "BF16", "Q8_0"):
+        ggufs.write(model, folder / f"tiny.{dtype.lower()}.gguf", dtype)
+    (folder / "Q4_0").mkdir()
+    ggufs.write(model, folder / "Q4_0" / "tiny-Q4_0.gguf", "Q4_0", per_split=8)
+    unsupported = {"output.weight": (np.zeros((1, 66), np.uint8), "IQ2_XXS")}
+    for tag in ("IQ2_XXS", "UD-Q2_K_XL"):
+        ggufs.write(model, folder / f"tiny-{tag}.gguf", tensors=unsupported)
+    (folder / "mmproj-F16.gguf").write_text("a vision tower")
+    return folder
+
+
+@pytest.fixture
+def hub(published, tmp_path, monkeypatch):
+    with mock_hub(tmp_path / "cache", monkeypatch) as hub:
+        hub.publish(REPOSITORY, published)
+        yield hub
+
+
+def downloaded(tmp_path):
+    return [path.name for path in tmp_path.glob("cache/*/snapshots/**/*.gguf")]
+
+
+def stored_as(name, **options):
+    return load_model(name, **options).graph.output.table.dtype
+
+
+@pytest.mark.parametrize(("tag", "files"), [("F16", 1), ("bf16", 1), ("Q4_0", 2)])
+def test_a_tag_is_downloaded_once_and_then_needs_no_hub(hub, tmp_path, tag, files):
+    assert stored_as(f"{REPOSITORY}:{tag}") == tag.upper()
+    assert len(downloaded(tmp_path)) == files
+    hub.requests.clear()
+    assert stored_as(f"{REPOSITORY}:{tag}") == tag.upper()
+    assert hub.requests == []
+
+
+def test_a_broken_download_of_a_split_set_is_completed(hub, tmp_path):
+    load_model(f"{REPOSITORY}:Q4_0")
+    next(tmp_path.glob("cache/**/*-00002-of-00002.gguf")).unlink()
+    assert stored_as(f"{REPOSITORY}:Q4_0") == "Q4_0"
+
+
+def test_a_file_name_needs_no_listing(hub):
+    hub.lists = False
+    with pytest.raises(ModelError, match="could not be listed"):
+        load_model(f"{REPOSITORY}:Q8_0")
+    assert stored_as(f"{REPOSITORY}:tiny.q8_0.gguf") == "Q8_0"
+
+
+@pytest.mark.parametrize(
+    ("suffix", "named"),
+    [
+        (":Q5_K_M", "no tag 'Q5_K_M': use one of its tags BF16, F16, Q4_0, Q8_0, UD-Q2_K_XL$"),
+        (
+            ":Q2_K_XL",
+            "as IQ2_XXS, which is not supported: use one of its tags BF16, F16, Q4_0, Q8_0$",
+        ),
+        (":tiny", "could mean"),
+        (":other.gguf", "the hub has no such file"),
+        ("", f"has GGUF files and no config.json.*{REPOSITORY}:BF16"),
+    ],
+)
+def test_refusals_name_what_would_work_and_download_nothing(hub, tmp_path, suffix, named):
+    with pytest.raises(ModelError, match=named):
+        load_model(REPOSITORY + suffix)
+    assert downloaded(tmp_path) == []
+
+
+def test_what_cannot_run_is_not_downloaded(hub, tmp_path, monkeypatch):
+    (folder := tmp_path / "other").mkdir()
+    ggufs.write_raw(folder / "m-F16.gguf", "mamba", {}, {})
+    ggufs.write(ggufs.random_model("llama3"), folder / "m-F32.gguf")
+    hub.publish("owner/other", folder)
+    with pytest.raises(ModelError, match="'mamba' is not supported"):
+        LLM("owner/other:F16")
+    monkeypatch.setattr("chairlift.machine.available_memory", lambda: 1000)
+    with pytest.raises(ModelError, match="needs"):
+        LLM("owner/other:F32")
+    assert downloaded(tmp_path) == []
+
+
+def test_a_revision_pins_a_tag(hub, published, tmp_path):
+    (older := tmp_path / "older").mkdir()
+    shutil.copy(published / "tiny.bf16.gguf", older / "tiny.f16.gguf")
+    commit = hub.publish(REPOSITORY, older, "v1")
+    for _ in ("from the hub", "from the cache"):
+        hub.requests.clear()
+        found = [stored_as(f"{REPOSITORY}:F16", revision=each) for each in (None, "v1", commit)]
+        assert found == ["F16", "BF16", "BF16"]
+    assert hub.requests == []
+
+
+def test_a_revision_pins_a_folder(hub, variant, monkeypatch):
+    hub.publish("owner/tiny", variant("llama3")[0])
+    hub.publish("owner/tiny", variant("qwen2")[0], "v1")
+
+    def family(**options):
+        with LLM("owner/tiny", **options) as llm:
+            return "qwen2" if "qwen2" in llm._engine.model.config_text else "llama"
+
+    assert [family(), family(revision="v1")] == ["llama", "qwen2"]
+    hub.requests.clear()
+    monkeypatch.setenv("CHAIRLIFT_REVISION", "v1")
+    assert (family(), hub.requests) == ("qwen2", [])
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["generate hi --model", "serve", "bench ops --model", "simulate --workload chat --model"],
+)
+def test_commands_pass_the_revision_on(hub, capsys, monkeypatch, command):
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    assert main([*command.split(), f"{REPOSITORY}:F16", "--revision", "v9"]) != 0
+    assert "check the name, the revision" in capsys.readouterr().err
+
+
+def test_a_revision_needs_the_hub(tiny, published):
+    for path in (tiny, published / "tiny.f16.gguf"):
+        with pytest.raises(OptionError, match="revision pins a model on the hub"):
+            LLM(path, revision="main")
+    for revision in ("", "a/../b"):
+        with pytest.raises(OptionError, match="revision must be a branch, a tag or a commit"):
+            LLM(REPOSITORY, revision=revision)
+
+
+@pytest.mark.parametrize(
+    ("file", "tag"),
+    [
+        ("Qwen3-0.6B-Q4_K_M.gguf", "Q4_K_M"),
+        ("model.i1-IQ4_XS.gguf", "IQ4_XS"),
+        ("UD-Q4_K_XL/gemma-UD-Q4_K_XL-00001-of-00002.gguf", "UD-Q4_K_XL"),
+        ("gemma-3-1b-it-q4_0.gguf", "Q4_0"),
+        ("gpt-oss-20b-mxfp4.gguf", "MXFP4"),
+        ("model.gguf", "model.gguf"),
+    ],
+)
+def test_tags_of_file_names(file, tag):
+    assert tags.tag_of(file) == tag
