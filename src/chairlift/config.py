@@ -15,7 +15,7 @@ from chairlift.validation import Rule, number
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BLOCK = 32  # tokens in a block of the KV cache
 MAX_ADAPTERS = 256
-MODEL_FORMS = "a hub id, owner/name:TAG, a folder or a GGUF file"
+MODEL_FORMS = "a hub id or a folder, or for GGUF a file or owner/name:TAG"
 
 _TEXTS = {"model": MODEL_FORMS, "revision": "a branch, a tag or a commit"}
 

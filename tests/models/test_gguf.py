@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from checkpoints import VARIANTS
 from helpers import greedy, make_guesses_cheap, random_prompts
+from servers import HI, H, serving
 from test_models import BACKENDS, assert_matches
 
 from chairlift import LLM, ModelError
@@ -109,6 +110,13 @@ def test_a_file_drafts_for_a_folder(llama, tiny, tmp_path):
         results = [each.generate(PROMPTS[:1], params)[0].token_ids for each in (alone, llm)]
         assert results[0] == results[1]
         assert llm.stats.steps < alone.stats.steps
+
+
+def test_a_file_is_served_under_its_name(llama, tmp_path):
+    path = str(ggufs.write(llama, tmp_path / "m.gguf"))
+    with serving(path) as server:
+        reply = server.post(H, model=path, messages=HI, max_tokens=2)
+    assert (reply["model"], reply["usage"]["prompt_tokens"]) == (path, len("<user>Hi\n<assistant>"))
 
 
 def test_a_batch_job_is_tied_to_its_file(tmp_path, capsys):

@@ -5,11 +5,11 @@ import shutil
 import ggufs
 import numpy as np
 import pytest
+from helpers import chairlift
 from hubs import mock_hub
 
 from chairlift import LLM, ModelError, OptionError
 from chairlift.checkpoint import tags
-from chairlift.cli import main
 from chairlift.models.model import load_model
 
 REPOSITORY = "owner/tiny-GGUF"
@@ -127,10 +127,9 @@ def test_a_revision_pins_a_folder(hub, variant, monkeypatch):
     "command",
     ["generate hi --model", "serve", "bench ops --model", "simulate --workload chat --model"],
 )
-def test_commands_pass_the_revision_on(hub, capsys, monkeypatch, command):
-    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
-    assert main([*command.split(), f"{REPOSITORY}:F16", "--revision", "v9"]) != 0
-    assert "check the name, the revision" in capsys.readouterr().err
+def test_commands_pass_the_revision_on(hub, command):
+    done = chairlift(*command.split(), f"{REPOSITORY}:F16", "--revision", "v9", status=(1, 2))
+    assert "check the name, the revision" in done.stderr
 
 
 def test_a_revision_needs_the_hub(tiny, published):

@@ -149,8 +149,8 @@ def _rope(d: Decoder) -> Settings:
         raise d.refusal("rope.scaling.finetuned", "true, since Granite has no RoPE otherwise")
     if kind not in ("none", "linear", "yarn", "longrope"):
         raise d.refusal("rope.scaling.type", "none, linear, yarn or longrope")
-    if not (math.isfinite(factor) and factor >= 0):
-        raise d.refusal("rope.scaling.factor", "a positive number")
+    if factor and not 1e-6 <= factor <= 1e6:
+        raise d.refusal("rope.scaling.factor", "from 0.000001 to 1,000,000")
     if kind == "longrope" or any(name in d.tensors for name in ROPE_TENSORS[1:]):
         rope |= {
             "rope_type": "longrope",

@@ -44,7 +44,8 @@ class Keys:
         return values
 
     def refusal(self, key: str, expected: str) -> ModelError:
-        return ModelError(f"{self.prefix}{key} must be {expected}, not {brief(self._values[key])}")
+        found = brief(self._values[key]) if key in self else "left out"
+        return ModelError(f"{self.prefix}{key} must be {expected}, not {found}")
 
     def _take(self, key: str, default: Any) -> Any:
         self.unread.pop(key, None)
