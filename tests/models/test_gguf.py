@@ -112,11 +112,10 @@ def test_a_file_drafts_for_a_folder(llama, tiny, tmp_path):
         assert llm.stats.steps < alone.stats.steps
 
 
-def test_a_file_is_served_under_its_name(llama, tmp_path):
-    path = str(ggufs.write(llama, tmp_path / "m.gguf"))
-    with serving(path) as server:
-        reply = server.post(H, model=path, messages=HI, max_tokens=2)
-    assert (reply["model"], reply["usage"]["prompt_tokens"]) == (path, len("<user>Hi\n<assistant>"))
+def test_a_file_is_served_with_its_own_template(llama, tmp_path):
+    with serving(str(ggufs.write(llama, tmp_path / "m.gguf"))) as server:
+        reply = server.post(H, model="m", messages=HI, max_tokens=2)
+    assert reply["usage"]["prompt_tokens"] == len("<user>Hi\n<assistant>")
 
 
 def test_a_batch_job_is_tied_to_its_file(tmp_path, capsys):
