@@ -13,6 +13,7 @@ from chairlift.checkpoint.folder import Source
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 for name in [name for name in os.environ if name.startswith("CHAIRLIFT_")]:
     del os.environ[name]
+os.environ["CHAIRLIFT_CACHE_DIR"] = "off"  # or one test's learned costs would steer the next
 
 # A shell starts background jobs deaf to Ctrl-C, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -18,6 +18,7 @@ MAX_ADAPTERS = 256
 MODEL_FORMS = "a hub id or a folder, or for GGUF a file or owner/name:TAG"
 
 _TEXTS = {"model": MODEL_FORMS, "revision": "a branch, a tag or a commit"}
+OFF = Path("off")  # in place of a folder
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Spec:
         if self.kind is dict:
             return _named_paths(name, value)
         if self.kind is Path and isinstance(value, str | os.PathLike):
+            if not os.fspath(value):
+                raise OptionError(f"{name} must be a path, and is empty")
             return Path(value).expanduser()
         if self.kind is str and isinstance(value, str | os.PathLike):
             if not os.fspath(value):
@@ -137,6 +140,14 @@ class EngineOptions:
     )
     record: Path | None = _option(None, "write the schedule to this file", kind=Path)
     save_profile: Path | None = _option(None, "save the learned costs here at the end", kind=Path)
+    cache_dir: Path | None = _option(
+        None,
+        "where packed weights and costs are kept, or off (default: the user's cache folder)",
+        kind=Path,
+    )
+    prefix_cache_dir: Path | None = _option(
+        None, "where cached prefixes outlive the process (default: nowhere)", kind=Path
+    )
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -147,6 +158,10 @@ class EngineOptions:
             raise OptionError(f"max_gap_ms needs the continuous policy, not {self.policy}")
         if self.draft_model is not None and self.speculate == "off":
             raise OptionError("draft_model makes guesses, which speculate=off forbids")
+        if self.prefix_cache_dir == OFF:
+            object.__setattr__(self, "prefix_cache_dir", None)
+        if self.prefix_cache_dir and not self.prefix_cache:
+            raise OptionError("prefix_cache_dir keeps prefixes, which prefix_cache=off forbids")
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any]) -> "EngineOptions":
@@ -161,6 +176,8 @@ class EngineOptions:
         }
         if given.get("speculate") == "off":  # which overrules a draft from the environment
             values["draft_model"] = given.get("draft_model")
+        if given.get("prefix_cache") is False:  # likewise
+            values["prefix_cache_dir"] = given.get("prefix_cache_dir")
         return cls(**{name: value for name, value in values.items() if value is not None})
 
 

@@ -69,7 +69,13 @@ def available_memory(root: Path = ROOT) -> int:
 
 
 def processor() -> str:
-    for line in _read(ROOT / "proc/cpuinfo").splitlines():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
+    return _cpuinfo("model name") or platform.processor() or platform.machine()
+
+
+def has_feature(name: str) -> bool:
+    return name in _cpuinfo("flags").split()
+
+
+def _cpuinfo(key: str) -> str:
+    lines = (line for line in _read(ROOT / "proc/cpuinfo").splitlines() if line.startswith(key))
+    return next(lines, "").partition(":")[2].strip()

@@ -1,6 +1,6 @@
 """All that the scheduler knows of what layers keep. Lengths are in tokens, and sizes in bytes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Container, Sequence
 
 from chairlift.cache.keys import Keys
 from chairlift.cache.kind import Kind
@@ -11,6 +11,7 @@ from chairlift.cache.recurrent import Recurrent
 from chairlift.config import BLOCK
 
 Entries = dict[tuple[int, int], int]  # blocks, by their group and their index in its table
+Stored = Sequence[Container[bytes]]  # for each group, the keys of the blocks that are on disk
 
 _TOKENS_PER_SNAPSHOT = 512  # of the idle limit
 
@@ -41,15 +42,15 @@ class Cache:
         """What no sequence holds, cached or not."""
         return self._budget.available
 
-    def longest_hit(self, keys: Keys, limit: int) -> int:
+    def longest_hit(self, keys: Keys, limit: int, stored: Stored = ()) -> int:
         """How many leading tokens, up to `limit`, need not be computed.
 
         A window or a snapshot serves one length and no shorter one, so all have to agree.
         """
         while True:
             hit = limit
-            for kind in self._kinds:
-                hit = kind.hit(keys, hit)
+            for group, kind in enumerate(self._kinds):
+                hit = kind.hit(keys, hit, stored[group] if stored else ())
             if hit >= limit or len(self._kinds) == 1:
                 return hit
             limit = hit
@@ -129,16 +130,26 @@ class Cache:
         alone = (i for i in range(whole) if i not in blocks or kind.pool.holders(blocks[i]) == 1)
         return BLOCK * next(alone, whole)
 
-    def restore(
-        self, keys: Keys, length: int, saved: Collection[tuple[int, int]]
-    ) -> Entries | None:
-        """Skips to `length`, if all that it needs is cached or `saved`. Returns what to read."""
-        unfound = [
+    def find(self, group: int, key: bytes) -> int | None:
+        return self._kinds[group].pool.find(key)
+
+    def unfound(self, keys: Keys, length: int) -> list[tuple[int, int]]:
+        """The groups and indices that skipping to `length` needs, and that are not cached."""
+        return [
             (group, index)
             for group, kind in enumerate(self._kinds)
             for index in kind.needs(length)
             if kind.find(keys, index, length) is None
         ]
+
+    def key(self, keys: Keys, group: int, index: int) -> bytes:
+        return self._kinds[group].key(keys, index)
+
+    def restore(
+        self, keys: Keys, length: int, saved: Collection[tuple[int, int]]
+    ) -> Entries | None:
+        """Skips to `length`, if all that it needs is cached or `saved`. Returns what to read."""
+        unfound = self.unfound(keys, length)
         if not all(entry in saved for entry in unfound) or not self._skip_to(keys, length):
             return None
         return {(g, index): self._kinds[g].tables[keys].blocks[index] for g, index in unfound}

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from chairlift.cache.keys import Keys
@@ -37,7 +38,7 @@ class Kind(ABC):
         """The indices that a sequence goes on from, once it has computed so many tokens."""
 
     @abstractmethod
-    def hit(self, keys: Keys, limit: int) -> int:
+    def hit(self, keys: Keys, limit: int, stored: Container[bytes] = ()) -> int:
         """The longest length up to `limit` whose needs are all there; at least its own."""
 
     @abstractmethod
@@ -67,8 +68,15 @@ class Kind(ABC):
         if end <= table.computed and index in table.blocks:
             return table.blocks[index]
         if self._caching and end % BLOCK == 0 and end <= length:
-            return self.pool.find(keys[end // BLOCK - 1])
+            return self.pool.find(self.key(keys, index))
         return None
+
+    def key(self, keys: Keys, index: int) -> bytes:
+        """Of an index that ends where a block does."""
+        return keys[(index + 1) * self.span // BLOCK - 1]
+
+    def has(self, keys: Keys, index: int, length: int, stored: Container[bytes]) -> bool:
+        return self.find(keys, index, length) is not None or self.key(keys, index) in stored
 
     def missing_from(self, keys: Keys, start: int, length: int) -> int:
         """What it lacks if it skips to `start`: blocks that others hold cost nothing."""

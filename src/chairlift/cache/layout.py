@@ -44,6 +44,10 @@ class Layout(NamedTuple):
         """Of one place in the scratch file. A larger block takes several."""
         return min(group.block_bytes for group in self.groups if not group.recurrent)
 
+    def places(self, group: int) -> int:
+        """That one of its blocks takes there. Moves are priced by these."""
+        return -(-self.groups[group].block_bytes // self.swap_bytes)
+
     def capacity(self, blocks: int) -> int:
         """The bytes that all groups share: enough for one sequence of so many blocks."""
         return blocks * self.block_bytes + 2 * self.state_bytes

@@ -1,5 +1,7 @@
 """The cache of attention layers: the KV of every token, or of those within a window."""
 
+from collections.abc import Container
+
 from chairlift.cache.keys import Keys
 from chairlift.cache.kind import Kind
 from chairlift.cache.layout import blocks_for
@@ -23,10 +25,10 @@ class Paged(Kind):
     def needs(self, length: int) -> range:
         return range(self._first(length), blocks_for(length))
 
-    def hit(self, keys: Keys, limit: int) -> int:
+    def hit(self, keys: Keys, limit: int, stored: Container[bytes] = ()) -> int:
         longest, gap = self.table(keys).computed, -1
         for index in range(longest // BLOCK, limit // BLOCK):
-            if self.find(keys, index, limit) is None:
+            if not self.has(keys, index, limit, stored):
                 if (gap := index) >= self._first(limit):
                     break
             elif gap < self._first(end := (index + 1) * BLOCK):

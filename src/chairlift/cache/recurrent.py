@@ -5,6 +5,8 @@ writes those that have a block. The same block at both ends is an update in plac
 block is a snapshot, and is never written again. Each guess gets a block of its own.
 """
 
+from collections.abc import Container
+
 from chairlift.cache.keys import Keys
 from chairlift.cache.kind import Kind, Table
 from chairlift.cache.pool import BlockPool
@@ -24,10 +26,10 @@ class Recurrent(Kind):
     def needs(self, length: int) -> range:
         return range(max(length - 1, 0), length)
 
-    def hit(self, keys: Keys, limit: int) -> int:
+    def hit(self, keys: Keys, limit: int, stored: Container[bytes] = ()) -> int:
         computed = self.table(keys).computed
         lengths = range(limit - limit % BLOCK, computed, -BLOCK)
-        return next((n for n in lengths if self.find(keys, n - 1, n) is not None), computed)
+        return next((n for n in lengths if self.has(keys, n - 1, n, stored)), computed)
 
     def wanted(self, computed: int, length: int, guesses: int) -> int:
         from_snapshot = computed > 0 and computed % BLOCK == 0

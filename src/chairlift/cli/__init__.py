@@ -5,11 +5,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from chairlift.cli import batch, bench, generate, plan, serve, simulate, timeline
+from chairlift.cli import batch, bench, cache, generate, plan, serve, simulate, timeline
 from chairlift.cli.flags import Parser, check_paths
 from chairlift.errors import ChairliftError
 
-COMMANDS = (generate, serve, batch, simulate, plan, timeline, bench)
+COMMANDS = (generate, serve, batch, simulate, plan, timeline, bench, cache)
 
 
 def build_parser() -> Parser:

@@ -124,6 +124,7 @@ def add_engine(parser: Parser, only: Collection[str] = tuple(SPECS)) -> None:
         else:
             placeholders: dict[type, str] = {Path: "FILE", str: spec.names.upper()}
             shape = "|".join(spec.choices) or placeholders.get(spec.kind, "N")
+            shape = "FOLDER" if option.name.endswith("_dir") else shape
             group.add_argument(*names, type=checked(spec), metavar=shape, help=text)
 
 

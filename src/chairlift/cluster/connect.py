@@ -11,7 +11,7 @@ from typing import Any
 
 from chairlift import machine
 from chairlift.checkpoint.gguf_source import locate
-from chairlift.config import EngineOptions
+from chairlift.config import OFF, EngineOptions
 from chairlift.errors import OptionError
 
 
@@ -68,7 +68,9 @@ def connect(
         cleanup.callback(ray.shutdown)
         draft = options.draft_model and _absolute(options.draft_model)
         lora = options.lora and {name: _absolute(path) for name, path in options.lora.items()}
-        yield _absolute(model), replace(options, draft_model=draft, lora=lora)
+        given = {name: getattr(options, name) for name in ("cache_dir", "prefix_cache_dir")}
+        folders = {name: at.absolute() for name, at in given.items() if at not in (None, OFF)}
+        yield _absolute(model), replace(options, draft_model=draft, lora=lora, **folders)
 
 
 def _absolute(model: str) -> str:

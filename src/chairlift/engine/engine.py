@@ -37,8 +37,12 @@ class Engine:
         self.footprint, self.backend, self.meter = loaded.footprint, loaded.backend, loaded.meter
         self.stepper, self.scheduler = loaded.stepper, loaded.stepper.scheduler
         self.intake = Intake(model, loaded.size.max_model_len)
-        self._recorder = options.record and Recorder(options.record, self.stepper, model.name)
-        self._save_profile()  # now too, so that a bad path shows at once
+        try:
+            self._recorder = options.record and Recorder(options.record, self.stepper, model.name)
+            self._save_profile()  # now too, so that a bad path shows at once
+        except BaseException:
+            loaded.flush()
+            raise
 
         self.failure: EngineError | None = None
         self.step_began: float | None = None  # of the step in progress
@@ -143,6 +147,7 @@ class Engine:
         self._jobs.deliver()
         if self._recorder:
             self._recorder.close()
+        self.loaded.flush()
         self._save_profile()
 
     def _save_profile(self) -> None:

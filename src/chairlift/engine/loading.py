@@ -1,21 +1,29 @@
 """From a model and options to a stepper that is ready to run: sized, packed and calibrated."""
 
 import os
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from chairlift import machine
 from chairlift.backends.base import Footprint, ModelBackend
 from chairlift.backends.native.backend import NativeBackend
+from chairlift.backends.prefixes import PrefixBackend
 from chairlift.backends.reference.backend import ReferenceBackend
 from chairlift.checkpoint.block_types import BLOCK_TYPES
+from chairlift.backends.swap import HostBackend
 from chairlift.config import EngineOptions
 from chairlift.engine.calibration import guess_costs, warm_up
 from chairlift.engine.drafter import Drafter
+from chairlift.engine.kept import Kept
 from chairlift.engine.sizing import Size, choose_size, spare_memory
 from chairlift.engine.stats import StepMeter
 from chairlift.engine.stepper import Stepper, clock
-from chairlift.errors import ModelError
+from chairlift.engine.stores import model_store, prefix_store
+from chairlift.errors import ModelError, OptionError
+from chairlift.files.store import Store
 from chairlift.graph.graph import Graph
 from chairlift.graph.work import structure_of
 from chairlift.models.model import Model, load_model
@@ -27,6 +35,7 @@ _BACKENDS: dict[str, type[NativeBackend | ReferenceBackend]] = {
     "native": NativeBackend,
     "reference": ReferenceBackend,
 }
+_LEARNED = 32  # steps after which costs are worth keeping
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,7 @@ class Loaded:
     stepper: Stepper
     meter: StepMeter
     backends: tuple[ModelBackend, ...]  # with any draft's
+    flush: Callable[[], None]  # after the last step: finishes what is being kept on disk
 
 
 def open_model(
@@ -54,39 +64,84 @@ def load(model: Model, options: EngineOptions, serving: bool) -> Loaded:
     footprint, spare = kind.footprint(graph, options), _spare_memory(graph, options)
     if draft := _draft_for(model, options):
         # No answer depends on a draft's precision, and int8 guesses best for its time.
-        own = replace(options, weights="auto")
-        if options.backend == "native" and kind.footprint(draft, own).weights not in BLOCK_TYPES:
+        measure, own = partial(kind.footprint, draft.graph), replace(options, weights="auto")
+        if options.backend == "native" and measure(own).weights not in BLOCK_TYPES:
             own = replace(options, weights="int8")
-        small = kind.footprint(draft, own)
-        spare = spare_memory(partial(kind.footprint, draft), own, spare)
+        if (small := measure(own)).weight_bytes + small.layout.capacity(2) > spare:
+            raise ModelError(f"the draft_model {draft.name} does not fit in memory beside the model")
+        spare -= small.weight_bytes
         spare = (spare - small.layout.capacity(0)) * footprint.layout.block_bytes
         spare //= footprint.layout.block_bytes + small.layout.block_bytes
     size = choose_size(options, graph.context, footprint.layout, spare)
-    try:
-        backends = [backend := kind(graph, footprint, size.blocks, size.max_model_len)]
+    store, prefix_files = model_store(options.cache_dir), _prefix_files(options)
+
+    with ExitStack() as cleanup:
+        start = partial(_start, options, cleanup)
+        kept = Kept(store, model, footprint)
+        identity = kept.identity.prefixes(size.max_model_len) if prefix_files else b""
+        backend, cost = start(kind, kept, size, bool(serving or options.max_gap_ms or draft))
+        backends, prefixes = [backend], None
+        if prefix_files:
+            prefixes = PrefixBackend(backend, prefix_files, identity)
+            cleanup.callback(prefixes.close)
+        stored = prefixes.stored if prefixes else ()
+        scheduler = Scheduler(options, size.cache(options), cost, size.scratch_blocks, stored)
+        if serving and options.max_gap_ms is None and options.policy == "continuous":
+            scheduler.pacer.max_gap = streaming_gap(cost)
+        stepper = Stepper(scheduler, prefixes or backend, clock)
         if draft:
-            context = min(size.max_model_len, draft.context)
-            backends.append(backend.sibling(draft, small, size.blocks, context))
+            context = min(size.max_model_len, draft.graph.context)
+            own_size = size._replace(max_model_len=context, layout=small.layout)
+            sibling, own_cost = start(backend.sibling, Kept(store, draft, small), own_size, True)
+            backends.append(sibling)
+            vocabulary = min(graph.vocabulary, draft.graph.vocabulary)
+            stepper.drafter = Drafter(
+                sibling, own_size.cache(options), own_cost, context, vocabulary
+            )
+        stepper.observers.append(meter := StepMeter(scheduler))
+        guess, flush = guess_costs(graph, footprint), cleanup.pop_all().close
+    return Loaded(
+        model, footprint, spare, size, guess, backend, stepper, meter, tuple(backends), flush
+    )
+
+
+def _start(
+    options: EngineOptions,
+    cleanup: ExitStack,
+    make: Callable[..., Any],
+    kept: Kept,
+    size: Size,
+    calibrate: bool,
+) -> tuple[HostBackend, CostModel]:
+    """A backend and its costs, from what an earlier start has kept."""
+    cleanup.callback(kept.close)
+    graph, footprint = kept.model.graph, kept.footprint
+    make = partial(make, graph, footprint, size.blocks, size.max_model_len)
+    packed = kept.weights() if options.backend == "native" else None
+    try:
+        backend = make() if packed is None else make(packed=packed)
     except MemoryError:
         raise ModelError("the system refused the memory for the model and its KV pool") from None
+    if (cost := kept.costs(structure := structure_of(graph))) is None:
+        cost = CostModel(guess_costs(graph, footprint), structure)
+        if calibrate:
+            warm_up(backend, cost, size, graph.vocabulary)
+            kept.keep_costs(cost)
+    if options.backend == "native" and packed is None:
+        kept.keep_weights(backend.packed)  # only now, or the warm-up would measure the writing
+    cleanup.callback(lambda: kept.keep_costs(cost) if len(cost.errors) >= _LEARNED else None)
+    return backend, cost
 
-    cost = CostModel(guess := guess_costs(graph, footprint), structure_of(graph))
-    scheduler = Scheduler(options, size.cache(options), cost, size.scratch_blocks)
-    if serving or options.max_gap_ms or draft:
-        warm_up(backend, cost, size, graph.vocabulary)
-    if serving and options.max_gap_ms is None and options.policy == "continuous":
-        scheduler.pacer.max_gap = streaming_gap(cost)
-    stepper = Stepper(scheduler, backend, clock)
-    if draft:
-        own_cost = CostModel(guess_costs(draft, small), structure_of(draft))
-        own_size = size._replace(layout=small.layout)
-        warm_up(backends[-1], own_cost, own_size, draft.vocabulary)
-        vocabulary = min(graph.vocabulary, draft.vocabulary)
-        stepper.drafter = Drafter(
-            backends[-1], own_size.cache(options), own_cost, context, vocabulary
-        )
-    stepper.observers.append(meter := StepMeter(scheduler))
-    return Loaded(model, footprint, spare, size, guess, backend, stepper, meter, tuple(backends))
+
+def _prefix_files(options: EngineOptions) -> Store | None:
+    if not options.prefix_cache_dir:
+        return None
+    try:
+        (store := prefix_store(options.prefix_cache_dir)).create()
+    except OSError as error:
+        cause = error.strerror or error
+        raise OptionError(f"prefix_cache_dir: {store.folder} cannot be used: {cause}") from None
+    return store
 
 
 def _spare_memory(graph: Graph, options: EngineOptions) -> int:
@@ -94,7 +149,7 @@ def _spare_memory(graph: Graph, options: EngineOptions) -> int:
     return spare_memory(measure, options, machine.available_memory())
 
 
-def _draft_for(model: Model, options: EngineOptions) -> Graph | None:
+def _draft_for(model: Model, options: EngineOptions) -> Model | None:
     if options.draft_model is None:
         return None
     try:
@@ -105,4 +160,4 @@ def _draft_for(model: Model, options: EngineOptions) -> Graph | None:
         raise ModelError(
             f"the draft model {draft.name} has another vocabulary than {model.name}: {difference}"
         )
-    return draft.graph
+    return draft

@@ -29,9 +29,24 @@ class Move:
     parts: list[tuple[int, int, int, int]]
 
 
+class Keyed(NamedTuple):
+    group: int
+    block: int
+    key: bytes
+
+
+@dataclass(eq=False, frozen=True)
+class Read:
+    """Fills blocks from the stored prefixes. It goes on beside the steps, until one reports it."""
+
+    blocks: list[Keyed]
+
+
 @dataclass(slots=True)
 class Batch:
     """Swaps out, discards, swaps in, and then makes one pass over all the tokens.
+
+    Reads are cancelled before all that. Saves are copied, and new reads begin, after it.
 
     A chunk is one sequence's run of tokens. Its last rows give output: `scored` of them the
     logprob of the token that follows, and then `sampled` of them a new token.
@@ -50,6 +65,9 @@ class Batch:
     swap_out: list[Move] = field(default_factory=list)
     discards: list[tuple[int, int]] = field(default_factory=list)  # groups and unused blocks
     swap_in: list[Move] = field(default_factory=list)
+    cancelled: list[Read] = field(default_factory=list)
+    saves: list[Keyed] = field(default_factory=list)
+    reads: list[Read] = field(default_factory=list)
 
     def add(self, slot: int, start: int, tokens: list[int], scored: int, sampled: int) -> None:
         self.tokens += tokens
@@ -67,6 +85,7 @@ class Outcome:
     move_seconds: float = 0.0
     failed_moves: list[Move] = field(default_factory=list)
     touched: float | None = None  # the share of the experts that was read
+    reads: dict[Read, float | None] = field(default_factory=dict)  # ended: seconds, or it failed
 
 
 def trial_batch(

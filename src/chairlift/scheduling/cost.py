@@ -100,6 +100,11 @@ class CostModel:
     def predict(self, shape: Shape) -> float:
         return self.slowdown * self.costs.predict(shape)
 
+    def recompute(self, start: int, end: int) -> float:
+        """The seconds that these positions add to steps which would run anyway."""
+        work, costs = self.empty.plus(start, end - start, 0), self.costs
+        return (costs.row + costs.routed) * work.rows + costs.pair * work.pairs
+
     @property
     def lone_decode(self) -> Shape:
         return self.empty.plus(0, 1, 1)

@@ -26,8 +26,8 @@ class Preemptor:
         self._cost = cost
         self._parked: dict[Sequence, _Parked] = {}
         self._lost = 1.0  # the share of parked KV that has left the prefix cache by its return
-        self._unit = unit = cache.layout.swap_bytes
-        self._places = [-(-group.block_bytes // unit) for group in cache.layout.groups]  # a block's
+        self._unit = cache.layout.swap_bytes
+        self._places = [cache.layout.places(group) for group in range(len(cache.layout.groups))]
 
     def victims(self, candidates: list[Sequence]) -> list[Sequence]:
         """To be popped: the least urgent, then whoever frees memory most cheaply, the latest."""
@@ -77,8 +77,7 @@ class Preemptor:
         """Expected seconds to recompute its state, and to swap it; infinite where ruled out."""
         start = self._cache.shared(sequence.keys)
         places = sum(self._places[group] for group, _ in self._cache.unshared(sequence.keys))
-        work, costs = self._cost.empty.plus(start, sequence.computed - start, 0), self._cost.costs
-        recompute = self._lost * ((costs.row + costs.routed) * work.rows + costs.pair * work.pairs)
+        recompute = self._lost * self._cost.recompute(start, sequence.computed)
         swap = self._cost.move * places * (1 + self._lost)
         if self._method == "recompute" or places > self._scratch.available:
             return recompute, math.inf

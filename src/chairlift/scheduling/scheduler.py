@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
 
-from chairlift.cache.groups import Cache
+from chairlift.cache.groups import Cache, Stored
 from chairlift.cache.pool import BlockPool, Budget
 from chairlift.config import EngineOptions
 from chairlift.scheduling.admission import Admission
@@ -17,6 +17,7 @@ from chairlift.scheduling.pacing import Pacer
 from chairlift.scheduling.plan import Chunk, Plan, Progress, flatten
 from chairlift.scheduling.policies import POLICIES
 from chairlift.scheduling.preemption import Preemptor
+from chairlift.scheduling.prefixes import StoredPrefixes
 from chairlift.scheduling.sequence import NO_TOKEN, Sequence
 from chairlift.scheduling.speculation import NO_PROPOSAL, Proposal, choose_drafts
 
@@ -38,7 +39,12 @@ class Counters:
 
 class Scheduler:
     def __init__(
-        self, options: EngineOptions, cache: Cache, cost: CostModel, scratch_blocks: int = 0
+        self,
+        options: EngineOptions,
+        cache: Cache,
+        cost: CostModel,
+        scratch_blocks: int = 0,
+        stored: Stored = (),
     ) -> None:
         self.options = options
         self.cost = cost
@@ -47,6 +53,7 @@ class Scheduler:
         self.policy = POLICIES[options.policy]()
         self.pacer = Pacer(cost, options.prefill_budget, options.max_gap_ms)
         self.preemptor = Preemptor(options.preemption, cache, self.scratch, cost)
+        self.prefixes = StoredPrefixes(stored, cache, cost)
         self.counters = Counters()
         self.waiting: list[Sequence] = []  # both in order of rank
         self.running: list[Sequence] = []
@@ -84,7 +91,8 @@ class Scheduler:
         self._admit(plan, now)
         self._assign_slots()
 
-        ready = [sequence for sequence in self.running if sequence not in plan.swap_in]
+        reading = self.prefixes.reading
+        ready = [s for s in self.running if s not in plan.swap_in and s not in reading]
         decoding, prefilling = self.policy.turn(
             [sequence for sequence in ready if sequence.decoding and sequence.slot is not None],
             [sequence for sequence in ready if not sequence.decoding],
@@ -92,10 +100,14 @@ class Scheduler:
         speculate = not prefilling and self.options.speculate == "auto"
         self._plan_decodes(plan, decoding, proposal if speculate else None)
         self._plan_prefills(plan, prefilling, proposal.seconds)
-        return plan, flatten(plan, self.cache, spare_slot=self.options.slots)
+        batch = flatten(plan, self.cache, spare_slot=self.options.slots)
+        self.prefixes.add_to(batch, plan.chunks, paced=bool(decoding and self.pacer.max_gap))
+        return plan, batch
 
     def commit(self, plan: Plan, outcome: Outcome) -> list[Progress]:
         self._commit_moves(plan, outcome)
+        for sequence in self.prefixes.commit(outcome):
+            self._count_cached(sequence, sequence.reached)
         if outcome.touched is not None:
             plan.shape = plan.shape._replace(touched=outcome.touched)
             self.cost.observe_routing(plan.shape.rows, outcome.touched)
@@ -174,6 +186,8 @@ class Scheduler:
         decodes = len(plan.chunks)
         for sequence in prefilling:
             self._take_cached(sequence)
+            if self.prefixes.holds_back(sequence):
+                return
             if not (rows := self.pacer.prefill_rows(plan.shape, decodes, sequence, spent)):
                 return
             start, end = sequence.computed, sequence.computed + rows
@@ -193,7 +207,10 @@ class Scheduler:
         """Tried before every chunk, so requests that arrive together compute a prefix once."""
         before = sequence.computed
         sequence.computed = self.cache.adopt(sequence.keys, sequence.reusable)
-        if not sequence.preemptions:
+        self._count_cached(sequence, max(before, sequence.reached))
+
+    def _count_cached(self, sequence: Sequence, before: int) -> None:
+        if not sequence.preemptions and sequence.computed > before:
             sequence.cached += sequence.computed - before
             self.counters.cached_tokens += sequence.computed - before
 
@@ -249,6 +266,7 @@ class Scheduler:
             plan.swap_in[sequence] = move
 
     def _preempt(self, sequence: Sequence, plan: Plan) -> None:
+        self.prefixes.cancel(sequence)
         plan.preempted[sequence] = sequence.slot
         sequence.preemptions += 1
         sequence.reached = max(sequence.reached, sequence.computed)
@@ -259,6 +277,7 @@ class Scheduler:
         insort(self.waiting, sequence, key=_by_rank)
 
     def _retire(self, sequence: Sequence) -> None:
+        self.prefixes.forget(sequence)
         if sequence.running:
             self.cache.release(sequence.keys)
             self._stop_running(sequence)

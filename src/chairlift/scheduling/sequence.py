@@ -39,7 +39,7 @@ class Sequence:
     unscored: int = 0  # prompt logprobs still owed
     cached: int = 0  # prompt tokens that came from the prefix cache
     preemptions: int = 0
-    reached: int = 0  # the most that it had computed when preempted
+    reached: int = 0  # the most that it had computed when preempted, or when a read began
     rank: tuple[int, int, int] = (0, 0, 0)  # lowest goes first
     running: bool = False
     slot: int | None = None

@@ -72,10 +72,13 @@ class NativeBackend(HostBackend):
         footprint: Footprint,
         blocks: int,
         max_model_len: int,
+        packed: memoryview | None = None,
         device: Any = None,
     ) -> None:
         self._device = device or native.Device(footprint.isa, footprint.threads)
-        arena = native.Arena(footprint.weight_bytes)
+        self._arena = arena = native.Arena(
+            footprint.weight_bytes if packed is None else np.frombuffer(packed, np.uint8)
+        )
         lowering = Lowering(graph, self._device, arena, footprint, blocks, max_model_len)
         self._program, self._recorded = lowering.program, lowering.recorded
         self._adapters: dict[str | None, int] = {a.name: i for i, a in enumerate(graph.adapters)}
@@ -85,9 +88,19 @@ class NativeBackend(HostBackend):
         super().__init__(pools, layout.swap_bytes)
 
     def sibling(
-        self, graph: Graph, footprint: Footprint, blocks: int, max_model_len: int
+        self,
+        graph: Graph,
+        footprint: Footprint,
+        blocks: int,
+        max_model_len: int,
+        packed: memoryview | None = None,
     ) -> "NativeBackend":
-        return NativeBackend(graph, footprint, blocks, max_model_len, self._device)
+        return NativeBackend(graph, footprint, blocks, max_model_len, packed, self._device)
+
+    @property
+    def packed(self) -> memoryview:
+        """The matrices, from which another backend with this footprint can start."""
+        return self._arena.contents.data
 
     def open(self, opening: Opening) -> None:
         slot, params, seed, tokens, prompt_length = opening
@@ -126,7 +139,7 @@ class NativeBackend(HostBackend):
 
     def close(self) -> None:
         super().close()
-        self._program = self._device = None
+        self._program = self._device = self._arena = None
 
 
 def _native(b: Batch) -> Any:

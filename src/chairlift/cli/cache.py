@@ -1,0 +1,59 @@
+"""List or clear the packed weights, costs and prefixes on disk."""
+
+import json
+import time
+from typing import TYPE_CHECKING, Any
+
+from chairlift.cli.flags import Flags, Parser, add_engine, add_json, engine_given
+from chairlift.cli.output import printable, table
+from chairlift.config import EngineOptions
+from chairlift.errors import OptionError
+
+if TYPE_CHECKING:
+    from chairlift.files.store import Entry
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_argument("action", nargs="?", choices=("list", "clear"), default="list")
+    add_json(parser)
+    add_engine(parser, ("cache_dir", "prefix_cache_dir"))
+
+
+def run(flags: Flags) -> int:
+    from chairlift.engine.stores import model_store, prefix_store
+
+    options = EngineOptions.resolve(engine_given(flags))
+    prefixes = prefix_store(options.prefix_cache_dir) if options.prefix_cache_dir else None
+    if not (stores := [store for store in (model_store(options.cache_dir), prefixes) if store]):
+        raise OptionError("cache_dir is off, and there is no prefix_cache_dir")
+    folders = []
+    for store in stores:
+        entries = store.entries()
+        size = sum(entry.bytes for entry in entries)
+        folders.append({"folder": str(store.folder), "bytes": size, "entries": _rows(entries)})
+        for entry in entries if flags.action == "clear" else ():
+            entry.path.unlink(missing_ok=True)
+    if flags.json:
+        print(json.dumps(folders))
+    else:
+        print(printable("\n".join(_text(flags.action, **folder) for folder in folders)))
+    return 0
+
+
+def _rows(entries: "list[Entry]") -> list[dict[str, Any]]:
+    """The latest first, with all the blocks of prefixes as one."""
+    rows: dict[object, dict[str, Any]] = {}
+    for entry in (entry for entry in reversed(entries) if entry.kind != "lock"):
+        if (key := entry.kind if entry.kind == "prefix" else entry.path) not in rows:
+            used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used))
+            rows[key] = {"kind": entry.kind, "model": entry.about, "bytes": 0, "last_used": used}
+        rows[key]["bytes"] += entry.bytes
+    return [*rows.values()]
+
+
+def _text(action: str, folder: Any, bytes: Any, entries: Any) -> str:
+    heading = f"{folder}: {bytes / 2**20:,.0f} MiB{' removed' * (action == 'clear')}"
+    if action == "clear" or not entries:
+        return heading
+    columns = {"kind": "kind", "model": "model", "size": "MiB", "last_used": "last used"}
+    return f"{heading}\n{table([row | {'size': row['bytes'] / 2**20} for row in entries], columns)}"

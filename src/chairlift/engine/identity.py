@@ -1,0 +1,86 @@
+"""Keys for what is kept on disk. Each covers all that its entry's bytes depend on."""
+
+import hashlib
+from dataclasses import is_dataclass
+from functools import cache
+from pathlib import Path
+
+from xxhash import xxh3_128_digest
+
+import chairlift._native as native
+from chairlift import machine
+from chairlift.backends.base import ARITHMETIC, Footprint
+from chairlift.backends.native.packing import LAYOUT
+from chairlift.files.formats import VERSIONS
+from chairlift.graph.ops import Attention, Op
+from chairlift.models.model import Model
+
+
+class Identity:
+    """Of a model as one backend runs it here.
+
+    Its files are not read. They are known by their inode, size and times, and no program can
+    write to a file without moving its change time.
+    """
+
+    def __init__(self, model: Model, footprint: Footprint) -> None:
+        self._graph, self._footprint = model.graph, footprint
+        self._numbers = {op: number for number, op in enumerate(model.graph.ops)}
+        self._files: dict[Path, tuple[int, ...]] = {}
+        ops = [self._fields(op) for op in model.graph.ops]
+        self._key = _digest(model.config_text, ops, footprint.weights, footprint.isa, _kernels())
+
+    @property
+    def current(self) -> bool:
+        """Whether the files are still as they were."""
+        try:
+            return all(_version(path) == version for path, version in self._files.items())
+        except OSError:
+            return False
+
+    @property
+    def weights(self) -> bytes:
+        return _digest(self._key, VERSIONS["weights"], LAYOUT)
+
+    @property
+    def costs(self) -> bytes:
+        setting = self._footprint.kv, self._footprint.threads, machine.processor()
+        return _digest(self.weights, VERSIONS["costs"], setting)
+
+    def prefixes(self, max_model_len: int) -> bytes:
+        """LongRoPE's angles depend on the longest context."""
+        ropes = {repr(op.rope): op.rope for op in self._graph.each(Attention) if op.rope}
+        angles = [rope.build(max_model_len) for rope in ropes.values()]
+        state = self._footprint.kv, self._footprint.layout, angles
+        return _digest(self.weights, VERSIONS["prefix"], ARITHMETIC, state)
+
+    def _fields(self, item: object) -> list[object]:
+        names = item.__dataclass_fields__  # type: ignore[attr-defined]
+        return [type(item).__name__, *(self._described(getattr(item, name)) for name in names)]
+
+    def _described(self, value: object) -> object:
+        """In terms that are the same in every process."""
+        if isinstance(value, Path):
+            return self._files.get(value) or self._files.setdefault(value, _version(value))
+        if isinstance(value, Op):
+            return self._numbers.get(value)
+        if isinstance(value, tuple | list):
+            return [*map(self._described, value)]
+        if is_dataclass(value):
+            return self._fields(value)
+        return getattr(value, "__qualname__", value)  # a view's function, without its address
+
+
+def _version(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@cache
+def _kernels() -> tuple[bytes, bool]:
+    """This build of them, and which of the two that are called avx512."""
+    return xxh3_128_digest(Path(native.__file__).read_bytes()), machine.has_feature("avx512_bf16")
+
+
+def _digest(*parts: object) -> bytes:
+    return hashlib.sha256(repr(parts).encode()).digest()

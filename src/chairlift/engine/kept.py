@@ -1,0 +1,93 @@
+"""What one start leaves for the next: a model's packed weights, and its learned costs."""
+
+import json
+import threading
+from contextlib import ExitStack, suppress
+from functools import cached_property
+
+from chairlift.backends.base import Footprint
+from chairlift.engine.identity import Identity
+from chairlift.files.store import Damaged, Store, entry_name
+from chairlift.models.model import Model
+from chairlift.scheduling.cost import CostModel, Costs
+from chairlift.scheduling.shape import Structure
+
+_SLOWEST_PACKING = 50e6  # bytes a second; a start that holds its lock for longer is taken to hang
+_KNOWN_STD = 0.3  # of the logarithm of a stored cost
+
+
+class Kept:
+    """With no store, it finds nothing and keeps nothing."""
+
+    def __init__(self, store: Store | None, model: Model, footprint: Footprint) -> None:
+        self._store, self.model, self.footprint = store, model, footprint
+        self._about = f"{model.name}, {footprint.weights}, {footprint.isa}"
+        self._lock = ExitStack()
+        self._writer: threading.Thread | None = None
+
+    @cached_property
+    def identity(self) -> Identity:
+        return Identity(self.model, self.footprint)
+
+    def weights(self) -> memoryview | None:
+        """Waits for a start that is packing them. If there are none, others wait for this one."""
+        if not self._store:
+            return None
+        name = entry_name("weights", self.identity.weights)
+        if (packed := self._mapped(name)) is None:
+            self._take_lock(self._store, name)
+            if (packed := self._mapped(name)) is not None:
+                self._lock.close()
+        return packed
+
+    def keep_weights(self, packed: memoryview) -> None:
+        """Straight from the backend's memory, beside its first steps."""
+
+        def write(store: Store) -> None:
+            with self._lock:
+                if self.identity.current:
+                    store.write(entry_name("weights", self.identity.weights), packed, self._about)
+
+        if self._store:
+            self._writer = threading.Thread(target=write, args=[self._store], daemon=False)
+            self._writer.start()
+
+    def costs(self, structure: Structure) -> CostModel | None:
+        if not self._store:
+            return None
+        if (stored := self._mapped(entry_name("costs", self.identity.costs))) is None:
+            return None
+        learned = json.loads(bytes(stored))
+        structure = structure._replace(spread=learned["spread"])
+        return CostModel(Costs(**learned["costs"]), structure, _KNOWN_STD)
+
+    def keep_costs(self, cost: CostModel) -> None:
+        if self._store:
+            learned = {"costs": cost.costs._asdict(), "spread": cost.empty.structure.spread}
+            name, text = entry_name("costs", self.identity.costs), json.dumps(learned)
+            self._store.write(name, memoryview(text.encode()), self._about)
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.join()
+        self._lock.close()
+
+    def _mapped(self, name: str) -> memoryview | None:
+        assert self._store
+        try:
+            return self._store.map(name)
+        except (FileNotFoundError, Damaged):
+            return None
+        except OSError as error:
+            self._store.warn(error)
+            return None
+
+    def _take_lock(self, store: Store, name: str) -> None:
+        """It only saves work, so a start goes on without it."""
+        from filelock import FileLock
+
+        patience = 10 + self.footprint.weight_bytes / _SLOWEST_PACKING
+        with suppress(OSError, NotImplementedError):
+            store.create()
+            lock = FileLock(store.folder / f"{name}.lock", patience, thread_local=False)
+            self._lock.enter_context(lock)

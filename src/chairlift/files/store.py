@@ -1,0 +1,164 @@
+"""A folder of limited size, whose entries are whole and checked or else absent.
+
+An entry is a line of JSON, padded to a page, and then its bytes. It is written under another name
+and renamed. Nothing waits for the disk, since the checksum shows what a power cut has torn.
+"""
+
+import json
+import logging
+import mmap
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from stat import S_ISREG
+from typing import Any, BinaryIO, NamedTuple
+
+from xxhash import xxh3_128_hexdigest
+
+from chairlift.files.formats import stamp
+
+log = logging.getLogger("chairlift")
+
+HEADER = 4096
+
+_OURS = re.compile(r"[0-9a-f]{32}\.chairlift-(weights|costs|prefix)(\.lock|\.[0-9a-f]{16}\.part)?")
+_ABANDONED = 600  # seconds without a write, after which a part's process is taken to be dead
+
+
+class Damaged(OSError):
+    """An entry is not what was written under its name."""
+
+
+class Entry(NamedTuple):
+    used: float
+    path: Path
+    kind: str  # "part" while it is being written, and "lock" for a lock on it
+    bytes: int
+
+    @property
+    def about(self) -> str:
+        with suppress(OSError, ValueError, LookupError, TypeError), self.path.open("rb") as file:
+            return str(json.loads(file.read(HEADER))["about"])
+        return ""
+
+
+def entry_name(kind: str, key: bytes) -> str:
+    return f"{key[:16].hex()}.chairlift-{kind}"
+
+
+class Store:
+    """Any number of processes may share it. It touches no file that it did not name."""
+
+    def __init__(self, folder: Path, limit: int, private: bool = False) -> None:
+        self.folder = folder
+        self._limit = limit
+        self._private = private
+        self._room = 0  # bytes that may be written before the folder is measured again
+        self._warned = False
+
+    def create(self) -> None:
+        self.folder.mkdir(0o700 if self._private else 0o777, parents=True, exist_ok=True)
+        status = self.folder.lstat()
+        if self._private and (status.st_uid != os.geteuid() or status.st_mode & 0o077):
+            raise PermissionError("it must be this user's own, and closed to all others (mode 700)")
+
+    def entries(self) -> list[Entry]:
+        """The least recently used first."""
+        found = []
+        for path in self.folder.iterdir() if self.folder.exists() else ():
+            with suppress(FileNotFoundError):
+                if _OURS.fullmatch(path.name) and S_ISREG((status := path.lstat()).st_mode):
+                    found.append(Entry(status.st_mtime, path, _kind(path.name), status.st_size))
+        return sorted(found)
+
+    def map(self, name: str) -> memoryview:
+        """Its pages are shared with every process that maps it, and outlast its removal."""
+        with self._opened(name) as (file, header):
+            pages = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+            with suppress(AttributeError, OSError):
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            _check(name, header, contents := memoryview(pages)[HEADER:])
+        return contents
+
+    def read(self, name: str, into: memoryview) -> None:
+        with self._opened(name) as (file, header):
+            _check(name, header, into[: file.readinto(into)])  # type: ignore[attr-defined]
+            if header["bytes"] != len(into):
+                raise Damaged(f"{name} has another size")
+
+    def write(self, name: str, contents: memoryview, about: str = "") -> bool:
+        """The first failure is a warning, and the others are silent."""
+        header = json.dumps(_header(name, contents) | {"about": about[:256]})
+        part = self.folder / f"{name}.{os.urandom(8).hex()}.part"
+        try:
+            self.create()
+            self._reserve(HEADER + len(contents))
+            part.touch(0o600 if self._private else 0o666, exist_ok=False)
+            with part.open("r+b") as file:
+                file.write(header.ljust(HEADER - 1).encode() + b"\n")
+                file.write(contents)
+            part.replace(self.folder / name)
+        except OSError as error:
+            with suppress(OSError):
+                part.unlink()
+            self.warn(error)
+            return False
+        return True
+
+    def warn(self, error: OSError) -> None:
+        if not self._warned:
+            log.warning("%s cannot be used as a cache: %s", self.folder, error.strerror or error)
+        self._warned = True
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[tuple[BinaryIO, Any]]:
+        """A damaged entry is removed, with a warning."""
+        with (path := self.folder / name).open("rb") as file:
+            try:
+                try:
+                    header = json.loads(file.read(HEADER))
+                except (ValueError, RecursionError):
+                    raise Damaged(f"{name} has no header") from None
+                yield file, header
+            except Damaged:
+                log.warning("%s is damaged, and will be made again", path)
+                with suppress(OSError):
+                    path.unlink()
+                raise
+        with suppress(OSError):
+            os.utime(path)
+
+    def _reserve(self, size: int) -> None:
+        """Removes what was used longest ago. It never takes over half of what the disk has left."""
+        if size > self._room:
+            entries = self.entries()
+            taken = sum(entry.bytes for entry in entries)
+            limit = min(self._limit, (taken + shutil.disk_usage(self.folder).free) // 2)
+            if size > limit:
+                raise OSError(f"it has room for {limit >> 20:,} MiB, and not for {size >> 20:,}")
+            wanted = max(size, limit // 32)
+            for used, path, kind, freed in entries:
+                unfinished = kind in ("part", "lock")
+                if used < time.time() - _ABANDONED if unfinished else taken + wanted > limit:
+                    path.unlink(missing_ok=True)
+                    taken -= freed
+            self._room = wanted
+        self._room -= size
+
+
+def _kind(name: str) -> str:
+    return name.rpartition(".")[2].removeprefix("chairlift-")
+
+
+def _header(name: str, contents: memoryview) -> dict[str, Any]:
+    checksum = xxh3_128_hexdigest(contents)
+    return stamp(_kind(name)) | {"name": name, "bytes": len(contents), "xxh3": checksum}
+
+
+def _check(name: str, header: Any, contents: memoryview) -> None:
+    if not isinstance(header, dict) or header | _header(name, contents) != header:
+        raise Damaged(f"{name} does not match its header")

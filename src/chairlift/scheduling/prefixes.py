@@ -1,0 +1,100 @@
+"""Which blocks are saved for later processes, and when a prompt's are read instead of computed."""
+
+from collections import deque
+
+from chairlift.cache.groups import Cache, Stored
+from chairlift.config import BLOCK
+from chairlift.scheduling.batch import Batch, Keyed, Outcome, Read
+from chairlift.scheduling.cost import CostModel
+from chairlift.scheduling.plan import Chunk
+from chairlift.scheduling.sequence import Sequence
+
+_CATCH_UP = 2  # blocks of each group that a paced step saves beyond those that it computes
+
+
+class StoredPrefixes:
+    """A read fills the sequence's own blocks, and nobody can find those until it has ended well."""
+
+    def __init__(self, stored: Stored, cache: Cache, cost: CostModel) -> None:
+        self.reading: dict[Sequence, Read] = {}
+        self._stored = stored
+        self._cache = cache
+        self._cost = cost
+        self._begun: list[Read] = []  # both since the last batch
+        self._cancelled: list[Read] = []
+        self._offered: dict[Sequence, int] = {}  # the leading blocks that were queued for saving
+        self._unsaved: deque[tuple[int, bytes]] = deque()
+
+    def holds_back(self, sequence: Sequence) -> bool:
+        """Whether a prefill has to wait: for its own read, or one ahead that it may gain from."""
+        if not self._stored:
+            return False
+        return any(other.rank < sequence.rank for other in self.reading) or self._read(sequence)
+
+    def add_to(self, batch: Batch, chunks: list[Chunk], paced: bool) -> None:
+        """Comes last in a plan: whatever the cache can find then is whole by the step's end."""
+        if not self._stored:
+            return
+        batch.reads, batch.cancelled = self._begun, self._cancelled
+        self._begun, self._cancelled = [], []
+        for chunk in chunks:
+            self._offer(chunk.sequence, chunk.start + len(chunk.tokens))
+        most = len(self._stored) * (len(batch.tokens) // BLOCK + _CATCH_UP)
+        saves: dict[tuple[int, bytes], Keyed] = {}
+        while self._unsaved and not (paced and len(saves) == most):
+            group, key = self._unsaved.popleft()
+            block = self._cache.find(group, key)
+            if block is not None and key not in self._stored[group]:
+                saves[group, key] = Keyed(group, block, key)
+        batch.saves = [*saves.values()]
+
+    def commit(self, outcome: Outcome) -> list[Sequence]:
+        """Gives those whose blocks have arrived."""
+        arrived = []
+        for sequence in [s for s, read in self.reading.items() if read in outcome.reads]:
+            read = self.reading.pop(sequence)
+            if (seconds := outcome.reads[read]) is None:
+                self._start_over(sequence)
+            else:
+                places = sum(self._cache.layout.places(each.group) for each in read.blocks)
+                self._cost.observe_moves(places, seconds)
+                self._cache.commit(sequence.keys, sequence.computed)
+                arrived.append(sequence)
+        return arrived
+
+    def cancel(self, sequence: Sequence) -> None:
+        if read := self.reading.pop(sequence, None):
+            self._cancelled.append(read)
+            self._start_over(sequence)
+
+    def forget(self, sequence: Sequence) -> None:
+        self.cancel(sequence)
+        self._offered.pop(sequence, None)
+
+    def _read(self, sequence: Sequence) -> bool:
+        cache, keys, start = self._cache, sequence.keys, sequence.computed
+        if (length := cache.longest_hit(keys, sequence.reusable, self._stored)) <= start:
+            return False
+        unfound = set(cache.unfound(keys, length))
+        places = sum(cache.layout.places(group) for group, _ in unfound)
+        if not unfound or self._cost.move * places >= self._cost.recompute(start, length):
+            return False
+        if (entries := cache.restore(keys, length, unfound)) is None:
+            return False
+        read = Read([Keyed(g, block, cache.key(keys, g, i)) for (g, i), block in entries.items()])
+        self.reading[sequence] = read
+        self._begun.append(read)
+        sequence.computed, sequence.reached = length, max(sequence.reached, start)
+        return True
+
+    def _offer(self, sequence: Sequence, end: int) -> None:
+        """An answer is saved only once a later prompt has repeated it."""
+        blocks = range(self._offered.get(sequence, 0), min(end, sequence.prompt_length) // BLOCK)
+        if blocks:
+            self._offered[sequence] = blocks.stop
+            groups = range(len(self._stored))
+            self._unsaved += ((group, sequence.keys[index]) for index in blocks for group in groups)
+
+    def _start_over(self, sequence: Sequence) -> None:
+        self._cache.release(sequence.keys)
+        sequence.computed = 0
