@@ -4,6 +4,7 @@ import json
 import os
 import stat
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from chairlift.cli.flags import (
     sampling_given,
 )
 from chairlift.cli.output import printable
+from chairlift.cli.startup import without_collections
 from chairlift.config import from_environment
 from chairlift.errors import OptionError
 from chairlift.files.prompts import read_prompts
@@ -41,9 +43,9 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: Flags) -> int:
-    from chairlift.cli.live import live_slots
-    from chairlift.engine.llm import LLM, as_conversation
-    from chairlift.engine.stepper import clock
+    with without_collections():
+        from chairlift.engine.llm import LLM, as_conversation
+        from chairlift.engine.stepper import clock
 
     params, options = (
         SamplingParams(**sampling_given(flags), lora=only_adapter(flags)),
@@ -58,7 +60,7 @@ def run(flags: Flags) -> int:
         options["slots"] = flags.slots or from_environment("slots") or demo.SLOTS
 
     results: list[Result] = []
-    with LLM(flags.model, **options) as llm, live_slots(llm._engine, len(prompts)) as pause:
+    with LLM(flags.model, **options) as llm, _watched(llm._engine, len(prompts)) as pause:
         began = clock()
         sent = prompts if flags.raw else list(map(as_conversation, prompts))
         try:
@@ -74,6 +76,14 @@ def run(flags: Flags) -> int:
                     print(json.dumps({"results": rows, "summary": summary}))
     print(_SUMMARY.format(**summary), file=sys.stderr)
     return 1 if summary["failed"] else 0
+
+
+def _watched(engine: Any, total: int) -> AbstractContextManager[Any]:
+    if not sys.stderr.isatty():
+        return nullcontext(nullcontext)
+    from chairlift.cli.live import live_slots
+
+    return live_slots(engine, total)
 
 
 def _prompts(flags: Flags) -> list[Any]:

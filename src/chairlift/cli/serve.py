@@ -17,6 +17,7 @@ from chairlift.cli.flags import (
     flag,
     number,
 )
+from chairlift.cli.startup import without_collections
 from chairlift.config import DEFAULT_MODEL, MODEL_FORMS, SPECS, EngineOptions
 from chairlift.errors import OptionError
 from chairlift.files.json import parse_json
@@ -118,7 +119,8 @@ def run(flags: Flags) -> int:
     elif flags.replicas:
         raise OptionError("--replicas goes with --ray")
     else:
-        from chairlift.server.run import serve
+        with without_collections():
+            from chairlift.server.run import serve
 
         serve(flags.model, options, settings)
     return 0

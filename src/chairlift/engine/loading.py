@@ -12,8 +12,8 @@ from chairlift.backends.base import Footprint, ModelBackend
 from chairlift.backends.native.backend import NativeBackend
 from chairlift.backends.prefixes import PrefixBackend
 from chairlift.backends.reference.backend import ReferenceBackend
-from chairlift.checkpoint.block_types import BLOCK_TYPES
 from chairlift.backends.swap import HostBackend
+from chairlift.checkpoint.block_types import BLOCK_TYPES
 from chairlift.config import EngineOptions
 from chairlift.engine.calibration import guess_costs, warm_up
 from chairlift.engine.drafter import Drafter

@@ -39,8 +39,7 @@ class Service:
         self.held = 0  # sequences, running or waiting
         self.deadline: float | None = None  # set once it is shutting down
         self._reported = clock(), self.engine.stats
-        with suppress(RequestError):  # a request with a constraint will be told why
-            self.engine.intake.compiler.prepare()
+        self._prepared = False
 
     def fault(self) -> ApiError | None:
         if self.engine.failure:
@@ -87,6 +86,10 @@ class Service:
                 reply.interrupt(error)
         if clock() - self._reported[0] >= _REPORT_EVERY:
             self._report()
+        if not (self._prepared or self.replies):
+            self._prepared = True
+            with suppress(RequestError):  # a request with a constraint will be told why
+                self.engine.intake.compiler.prepare()
 
     def _report(self) -> None:
         (then, before), (now, stats) = self._reported, (clock(), self.engine.stats)

@@ -77,7 +77,7 @@ class Compiler:
         self.compile = lru_cache(maxsize=32)(self._compile)
 
     def prepare(self) -> None:
-        """Indexes the vocabulary. That does hold the GIL, so a server does it before it listens."""
+        """Indexes the vocabulary. That does hold the GIL, so a server does it when first idle."""
         from llguidance import LLTokenizer
 
         definition, size, eos_ids = self._arguments
