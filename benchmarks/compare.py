@@ -1,7 +1,8 @@
 """Runs chairlift, llama.cpp and OpenVINO GenAI in alternation, and stores the figures and a chart.
 
 docs/performance.md says how to set the peers up. Every run is a fresh process. A peer's setting
-that the first round finds far behind the best peer is not run again.
+that the first round finds far behind the best peer is not run again. `start_s` is a second start:
+chairlift has packed its weights before, as the peers have had theirs converted.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -97,11 +99,22 @@ def server_command(side: Side, workload: Workload, flags: argparse.Namespace) ->
 
 
 def over_http(side: Side, workload: Workload, flags: argparse.Namespace) -> Row:
+    if side.engine != "chairlift":
+        return one_server(side, workload, flags)
+    with tempfile.TemporaryDirectory(dir=flags.models) as folder:
+        first = one_server(side, workload, flags, "--cache-dir", folder, only_start=True)
+        second = one_server(side, workload, flags, "--cache-dir", folder)
+    return second | {"first_start_s": first["start_s"]}
+
+
+def one_server(
+    side: Side, workload: Workload, flags: argparse.Namespace, *more: str, only_start: bool = False
+) -> Row:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     began = time.perf_counter()
     with process(
-        [*server_command(side, workload, flags), "--port", port], stdout=subprocess.DEVNULL
+        [*server_command(side, workload, flags), *more, "--port", port], stdout=subprocess.DEVNULL
     ) as child:
         while True:
             if child.poll() is not None or time.perf_counter() - began > 300:
@@ -111,8 +124,13 @@ def over_http(side: Side, workload: Workload, flags: argparse.Namespace) -> Row:
                 if not play(synthetic(1, (8, 8), (1, 1)), server).errors:
                     break
             except OptionError:
-                time.sleep(0.05)
+                time.sleep(0.01)
         start = time.perf_counter() - began
+        if only_start:
+            child.terminate()  # which lets it finish writing
+            child.wait()
+            os.sync()  # or the disk would be busy with that during the run
+            return {"start_s": start}
         play(WARM_UP, server)
         traffic = play(workload, server)
         if traffic.errors:
