@@ -43,8 +43,10 @@ LAYOUTS = {
 class Ledger:
     """A backend that keeps a hash of the whole prefix for each token, so any wrong block shows."""
 
-    def __init__(self, groups=(FULL,), failing=lambda: False):
+    def __init__(self, groups=(FULL,), failing=lambda: False, stored=(), pace=1000):
+        """`stored` has a dict of saved blocks for each group, and a step reads `pace` of them."""
         self.now, self.failing, self.blocks, self.disk = 0.0, failing, {}, {}
+        self.stored, self.pace, self.reading = stored, pace, {}
         self.groups, self.tokens, self.tables = groups, {}, {}  # the last two by slot
 
     @property
@@ -52,6 +54,8 @@ class Ledger:
         return sum(self.groups[group].block_bytes for group, _ in self.blocks)
 
     def execute(self, batch):
+        for read in batch.cancelled:
+            del self.reading[read]
         failed = [move for move in batch.swap_out + batch.swap_in if self.failing()]
 
         def parts(moves):
@@ -75,7 +79,25 @@ class Ledger:
             picks += self.run(slot, start, start + length, scored, sampled)
         assert len(picks) == batch.shape.outputs and len(batch.tokens) == batch.shape.rows
         self.now += COSTS.predict(batch.shape)
-        return Outcome(picks, 0.0, 0.0, failed)
+        for group, block, key in batch.saves:
+            content = self.blocks[group, block]
+            assert len(content) == (1 if self.groups[group].recurrent else BLOCK)
+            assert self.stored[group].setdefault(key, dict(content)) == content
+        self.reading |= {read: list(read.blocks) for read in batch.reads}
+        return Outcome(picks, 0.0, 0.0, failed, reads=dict(self.read_on()))
+
+    def read_on(self):
+        for read, left in list(self.reading.items()):
+            whole = True
+            for group, block, key in left[: self.pace]:
+                if self.failing():
+                    self.stored[group].pop(key, None)
+                whole &= key in self.stored[group]
+                self.blocks[group, block] = dict(self.stored[group].get(key, {0: "torn"}))
+            del left[: self.pace]
+            if not left or not whole:
+                del self.reading[read]
+                yield read, 0.0 if whole else None
 
     def run(self, slot, start, end, scored, sampled):
         tokens, table = self.tokens[slot], self.tables[slot]
@@ -106,7 +128,8 @@ class Rig:
         options = EngineOptions(**{"speculate": "off"} | options)
         self.backend = backend or Ledger()
         cache = Size(blocks, blocks * BLOCK, layout=Layout(self.backend.groups)).cache(options)
-        self.scheduler = Scheduler(options, cache, cost or KnownCosts(COSTS, Structure()), scratch)
+        cost = cost or KnownCosts(COSTS, Structure())
+        self.scheduler = Scheduler(options, cache, cost, scratch, self.backend.stored)
         self.stepper = Stepper(self.scheduler, self.backend, lambda: self.backend.now)
         self.steps, self.fresh = [], 10
         self.stepper.observers.append(self.steps.append)
@@ -132,6 +155,13 @@ class Rig:
         return [[len(chunk.tokens) for chunk in step.plan.chunks] for step in self.steps]
 
 
+def saved_by_an_earlier_run(groups, prompt):
+    rig = Rig(backend=Ledger(groups, stored=[{} for _ in groups]))
+    rig.add(prompt, 1)
+    rig.run()
+    return rig.backend.stored
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @settings(max_examples=100)
 @given(
@@ -153,17 +183,19 @@ class Rig:
 def test_every_request_ends_once_and_no_block_leaks(layout, seed, blocks, scratch, options):
     rng = random.Random(seed)
     gap = rng.choice([0, 5, 40]) if options["policy"] == "continuous" else 0
+    stem, stored = [rng.randrange(3) for _ in range(blocks * BLOCK)], ()
+    if options["prefix_cache"] and rng.random() < 0.7:
+        stored = saved_by_an_earlier_run(LAYOUTS[layout], stem[: rng.randint(1, len(stem))])
     rig = Rig(
         blocks,
         scratch,
-        Ledger(LAYOUTS[layout], lambda: rng.random() < 0.1),
+        Ledger(LAYOUTS[layout], lambda: rng.random() < 0.1, stored, rng.choice([1, 1, 3, 100])),
         max_gap_ms=gap,
         **options,
     )
     usage = []
     rig.stepper.observers.append(lambda step: usage.append((step.kv_usage, rig.backend.resident)))
     scheduler, sequences, ends = rig.scheduler, [], Counter()
-    stem = [rng.randrange(3) for _ in range(blocks * BLOCK)]
     for _ in range(14):
         length = rng.randint(1, rng.choice([blocks * BLOCK, 20]))
         prompt = [*stem[: length - 1], rng.randrange(3)] if rng.random() < 0.6 else length
@@ -192,6 +224,7 @@ def test_every_request_ends_once_and_no_block_leaks(layout, seed, blocks, scratc
         assert [pick[0] for p in own for pick in p.sampled] == output
         assert output == [successor(prompt + output[:i]) for i in range(len(output))]
         assert sequence.finish_reason == ("abort" if ends[sequence] else "length")
+        assert sequence.cached < sequence.prompt_length
         if not ends[sequence]:
             assert len(sequence.tokens) == sequence.limit
             wanted = prompt[1:] if sequence.params.prompt_logprobs is not None else []
@@ -201,7 +234,7 @@ def test_every_request_ends_once_and_no_block_leaks(layout, seed, blocks, scratc
         assert len(set(slots)) == len(slots) and all(slot < options["slots"] for slot in slots)
         prefill = sum(len(chunk.tokens) for chunk in step.plan.chunks if not chunk.decode)
         assert prefill <= options["prefill_budget"]
-    assert scheduler.kv_usage == scheduler.scratch.used == 0
+    assert scheduler.kv_usage == scheduler.scratch.used == len(scheduler.prefixes.reading) == 0
     assert all(held <= 1 and resident <= scheduler.cache.capacity for held, resident in usage)
     assert not any(kind.tables for kind in scheduler.cache._kinds)
     pool = scheduler.cache._kinds[0].pool
@@ -238,6 +271,82 @@ def test_a_common_prefix_is_computed_once(layout, budget, own):
         rig.add([1] * 992 + [i] * own, 2)
     rig.run()
     assert sum(map(sum, rig.rows())) == 992 + 16 * (own + 1)
+
+
+def restarted(layout, prompt, pace=1000, **options):
+    stored = saved_by_an_earlier_run(LAYOUTS[layout], prompt)
+    return Rig(backend=Ledger(LAYOUTS[layout], stored=stored, pace=pace), **options)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_stored_prefix_is_read_once_for_all_who_wait(layout):
+    rig = restarted(layout, [1] * 1010, pace=4)
+    sequences = [rig.add([1] * 992 + [2 + i] * 20, 1) for i in range(4)]
+    rig.run(1)
+    assert len(rig.backend.reading) <= 1
+    rig.run()
+    assert [s.cached for s in sequences] == [992] * 4 and sum(map(sum, rig.rows())) == 80
+    assert rig.scheduler.counters.cached_tokens == 4 * 992
+
+
+def test_a_prefix_is_computed_where_that_is_quicker_than_reading_it():
+    rig = restarted("full", [1] * 1000)
+    rig.scheduler.cost.move = 1.0
+    sequence = rig.add([1] * 1000, 1)
+    rig.run()
+    assert sequence.cached == 0
+
+
+def test_streams_and_short_prompts_go_on_during_a_read():
+    rig = restarted("all", [1] * 4000, pace=1, max_gap_ms=30)
+    stream = rig.add(5, 300)
+    rig.run(3)
+    long = rig.add([1] * 4000, 1)
+    rig.run(5)
+    short = rig.add(5, 1)
+    rig.run(5)
+    assert short.finish_reason and long in rig.scheduler.prefixes.reading
+    rig.run()
+    assert long.cached > 3900 and max(b - a for a, b in pairwise(rig.times(stream))) <= 0.03
+
+
+def test_after_a_failed_read_only_a_chunk_from_the_bad_block_on_is_computed():
+    rig = restarted("full", [1] * 1000, pace=1)
+    sequence = rig.add([1] * 1000, 1)
+    rig.run(1)
+    del rig.backend.stored[0][sequence.keys[20]]
+    rig.run()
+    assert sequence.cached == 992 - 256 and len(rig.backend.stored[0]) == 1000 // BLOCK
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("how", ["abort", "displace"])
+def test_a_read_is_cancelled_before_its_blocks_are_used_again(layout, how):
+    rig = restarted(layout, [1] * 1010, pace=1, blocks=40, slots=1, preemption="swap")
+    reader = rig.add([1] * 1010, 3, priority=1)
+    rig.run(1)
+    assert rig.backend.reading
+    if how == "abort":
+        rig.scheduler.abort(reader)
+    other = rig.add(1000, 50)
+    rig.run(1)
+    assert not rig.backend.reading
+    rig.run()
+    assert other.finish_reason == "length" and rig.scheduler.counters.swapped_blocks == 0
+
+
+def test_blocks_that_the_disk_has_lost_are_saved_a_few_to_a_step_beside_a_stream():
+    rig = Rig(backend=Ledger(stored=[saved := {}]), max_gap_ms=100)
+    rig.add([1] * 1000, 1)
+    rig.run()
+    saved.clear()
+    rig.add(5, 100)
+    rig.run(2)
+    rig.add([1] * 1000, 1)
+    rig.run(2)
+    assert 0 < len(saved) <= 6
+    rig.run()
+    assert len(saved) == 1000 // BLOCK
 
 
 HEAVY = (FULL, Group(50_000, recurrent=True))  # as in Qwen3.5

@@ -14,7 +14,7 @@ from chairlift.scheduling.batch import Batch, Keyed, Outcome, Read
 
 _QUEUED_BYTES = 2**28  # of copies that wait for the disk; a block past these is not saved
 _IDLE_WAIT = 0.02  # seconds for which a step with nothing to compute waits for a read
-_RESCAN = 2.0  # seconds between looks at what other processes have saved
+_RESCAN = 2.0  # seconds between looks at what has been removed, and what others have saved
 
 
 class StoredKeys:
@@ -122,20 +122,20 @@ class PrefixBackend:
         return True
 
     def _write_all(self) -> None:
-        changed = 0
+        looked, changed = time.monotonic(), 0
         while True:
-            try:
+            with suppress(Empty):
                 if (name := self._writes.get(timeout=_RESCAN)) is None:
                     return
-            except Empty:
+                if self._store.write(name, memoryview(self._copies[name])):
+                    self._unreadable.discard(name)
+                    self.readable.add(name)
+                del self._copies[name]
+            if time.monotonic() >= looked + _RESCAN:
+                looked = time.monotonic()
                 with suppress(OSError):
                     if changed != (changed := self._store.folder.stat().st_mtime_ns):
                         self._rescan()
-                continue
-            if self._store.write(name, memoryview(self._copies[name])):
-                self._unreadable.discard(name)
-                self.readable.add(name)
-            del self._copies[name]
 
     def _rescan(self) -> None:
         try:

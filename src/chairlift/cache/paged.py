@@ -31,7 +31,7 @@ class Paged(Kind):
             if not self.has(keys, index, limit, stored):
                 if (gap := index) >= self._first(limit):
                     break
-            elif gap < self._first(end := (index + 1) * BLOCK):
+            if gap < self._first(end := (index + 1) * BLOCK):
                 longest = end
         return longest
 
