@@ -98,9 +98,11 @@ NB_MODULE(_native, m) {
   m.def("head_block_bytes", head_block_bytes, "head_dim"_a, "format"_a);
   m.def("conv_state_bytes", conv_state_bytes, "channels"_a, "taps"_a);
   m.def("delta_state_bytes", delta_state_bytes, "heads"_a, "key_dim"_a, "value_dim"_a);
-  m.def("discard", [](nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu> block) {
-    discard(block.data(), block.size());
-  });
+  m.def("discard",
+        [](nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu> pool, size_t block) {
+          require(block < pool.shape(0), "no such block");
+          discard(reinterpret_cast<char*>(pool.data()), pool.shape(0), pool.shape(1), block);
+        });
 
   nb::enum_<Format>(m, "Format")
       .value("float32", Format::kFloat32)

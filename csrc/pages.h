@@ -11,11 +11,19 @@
 
 namespace chairlift {
 
-// Gives back the whole pages within these bytes, which then hold zeros or what they held.
-inline void discard(void* data, size_t bytes) {
+// For the whole pages within these bytes.
+inline void advise(const void* data, size_t bytes, int advice) {
   const uintptr_t page = sysconf(_SC_PAGESIZE), address = reinterpret_cast<uintptr_t>(data);
   const uintptr_t first = (address + page - 1) & -page, end = (address + bytes) & -page;
-  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, advice);
+}
+
+// Gives back a block's memory. Its pool does without new huge pages, which would fill the hole.
+inline void discard(char* pool, size_t blocks, size_t block_bytes, size_t block) {
+#ifdef MADV_NOHUGEPAGE
+  advise(pool, blocks * block_bytes, MADV_NOHUGEPAGE);
+#endif
+  advise(pool + block * block_bytes, block_bytes, MADV_DONTNEED);
 }
 
 // Starts reading the part of a mapped file that holds these bytes.

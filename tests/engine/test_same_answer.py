@@ -138,6 +138,24 @@ def test_integer_weights_give_the_same_bits_on_every_isa(variant, name, weights)
     assert all(other == answers[-1] for other in answers)
 
 
+@pytest.mark.parametrize("name", ["qwen2", "lfm2", "gemma4", "qwen3_5"])
+def test_the_reference_backend_under_the_same_load(variant, name):
+    """Twins that are resumed start from blocks which the same step finishes."""
+    prompts = random_prompts([20]) * 4 + random_prompts([70], seed=1)
+    params = greedy(115, logprobs=0, ignore_eos=True)
+    with LLM(variant(name)[0], weights="float32", **ALONE) as llm:
+        expected = llm.generate(prompts, params)
+    for preemption, speculate in [("recompute", "off"), ("swap", "auto")]:
+        with LLM(
+            variant(name)[0], backend="reference", preemption=preemption, speculate=speculate
+        ) as llm:
+            make_guesses_cheap(llm)
+            preempt_now_and_then(llm, random.Random(0))
+            for ours, solo in zip(llm.generate(prompts, params), expected, strict=True):
+                assert ours.token_ids == solo.token_ids
+                assert ours.logprobs == pytest.approx(solo.logprobs, abs=0.002)
+
+
 def test_greedy_alone_and_among_fifteen(smol):
     params = greedy(200, logprobs=1)
     (alone,) = smol.generate("Once upon a time", params)

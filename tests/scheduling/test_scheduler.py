@@ -367,6 +367,24 @@ def test_a_turn_computes_little_of_the_earlier_ones(keeps_answers):
     assert sum(group for group, _ in rig.backend.blocks) <= 3 * 5
 
 
+@pytest.mark.parametrize("groups", [(Group(400), Group(2200, 512)), HEAVY], ids=["window", "state"])
+def test_a_common_prefix_outlasts_the_documents_after_it(groups):
+    rig = Rig(blocks=500, backend=Ledger(groups), slots=4)
+    sequences = [rig.add([1] * 1000 + [2 + i] * 2000, 2) for i in range(20)]
+    rig.run()
+    assert [sequence.cached for sequence in sequences[1:]] == [992] * 19
+
+
+def test_short_requests_do_not_displace_a_long_conversation():
+    rig = Rig(blocks=9999, backend=Ledger(HEAVY))
+    for prompt in [[1] * 3000, *[60] * 100]:
+        rig.add(prompt, 1)
+        rig.run()
+    following = rig.add([1] * 3100, 1)
+    rig.run()
+    assert following.cached == 2976
+
+
 def test_a_prefix_that_two_prompts_shared_is_there_for_the_third():
     rig, sequences = Rig(backend=Ledger(HEAVY)), []
     for i in range(3):

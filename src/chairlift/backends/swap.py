@@ -34,7 +34,7 @@ class HostBackend(ModelBackend):
         return self._copy(os.preadv, move)
 
     def discard(self, group: int, block: int) -> None:
-        native.discard(self.pools[group][block])
+        native.discard(self.pools[group], block)
 
     def close(self) -> None:
         if self._file:

@@ -25,6 +25,7 @@ class Cache:
         self.layout = layout
         self._budget = budget = Budget(layout.capacity(blocks))
         self.capacity = budget.capacity
+        self.snapshot_bytes = layout.state_bytes * caching
 
         def kind(group: Group) -> Kind:
             if not group.recurrent:
@@ -115,13 +116,11 @@ class Cache:
 
     def unshared(self, keys: Keys) -> Entries:
         """What it has computed and still needs, and nobody else holds."""
-        return {
-            (group, index): block
-            for group, kind in enumerate(self._kinds)
-            for needs in [kind.needs(self._computed(keys))]
-            for index, block in kind.alone(keys).items()
-            if index in needs
-        }
+        entries: Entries = {}
+        for group, kind in enumerate(self._kinds):
+            needs = kind.needs(self._computed(keys))
+            entries |= {(group, i): block for i, block in kind.alone(keys).items() if i in needs}
+        return entries
 
     def shared(self, keys: Keys) -> int:
         """How many of its leading tokens have KV that someone else holds too."""

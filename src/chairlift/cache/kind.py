@@ -93,6 +93,8 @@ class Kind(ABC):
             own, block = table.blocks.get(index), self.find(keys, index, length)
             if block is not None and block != own:
                 self.pool.share(block)
+                if needs.start:  # this will soon be let go, and all KV before it is no use alone
+                    self.pool.count_hit(block)
                 table.put(index, block)
                 dropped += [] if own is None else [own]
         self.pool.release(dropped)

@@ -1,8 +1,11 @@
 """Who holds each block, and which blocks can be found again by what they hold."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from itertools import count
+
+# What an idle block is worth. It is kept for as long as if so many more had been released first.
+ORDINARY, COSTLY, COMMON = 0, 2**13, 2**15
 
 
 class Budget:
@@ -22,14 +25,19 @@ class Budget:
             if (block := pool.discard()) is not None:
                 self.discards.append((index, block))
                 return
-        min((pool for pool in self.pools if pool.idle), key=BlockPool.idle_since).evict()
+        idle = ((oldest, pool) for pool in self.pools if (oldest := pool.oldest()))
+        (_, block), pool = min(idle, key=lambda pair: pair[0])
+        pool.evict(block)
 
 
 class BlockPool:
     def __init__(self, budget: Budget, block_bytes: int = 1, idle_limit: int = 0) -> None:
         budget.pools.append(self)
         self.block_bytes = block_bytes
-        self.idle: OrderedDict[int, int] = OrderedDict()  # cached and unheld, since which time
+        # Cached and unheld blocks, by their worth, and then oldest first with their times.
+        self._idle: dict[int, OrderedDict[int, int]] = defaultdict(OrderedDict)
+        self._worth: dict[int, int] = {}
+        self._hit: set[int] = set()
         self._budget = budget
         self._idle_limit = idle_limit
         self._holders: dict[int, int] = {}
@@ -64,7 +72,7 @@ class BlockPool:
 
     def share(self, block: int) -> None:
         if not (holders := self.holders(block)):
-            self.idle.pop(block, None)
+            self._idle[self._worth.get(block, ORDINARY)].pop(block, None)
             self._budget.available -= self.block_bytes
         self._holders[block] = holders + 1
 
@@ -76,11 +84,12 @@ class BlockPool:
             del self._holders[block]
             self._budget.available += self.block_bytes
             if block in self._digest_of:
-                self.idle[block] = next(self._budget.clock)
+                worth = self._worth.get(block, ORDINARY)
+                self._idle[worth][block] = next(self._budget.clock) + worth
             else:
                 self._freed.append(block)
-        while len(self.idle) > self._idle_limit:
-            self.evict()
+        while sum(map(len, self._idle.values())) > self._idle_limit and (oldest := self.oldest()):
+            self.evict(oldest[1])
 
     def publish(self, block: int, digest: bytes) -> None:
         if digest not in self._block_of:
@@ -93,14 +102,28 @@ class BlockPool:
     def find(self, digest: bytes) -> int | None:
         return self._block_of.get(digest)
 
-    def idle_since(self) -> int:
-        return next(iter(self.idle.values()))
+    def value(self, block: int, worth: int) -> None:
+        """For a published block that is held now."""
+        self._worth[block] = worth
 
-    def evict(self, block: int | None = None) -> None:
-        """An idle block: by default the oldest."""
-        block = next(iter(self.idle)) if block is None else block
-        del self.idle[block], self._block_of[self._digest_of.pop(block)]
-        self._freed.append(block)
+    def count_hit(self, block: int) -> None:
+        """One hit is a conversation's next turn. Two are a prefix that many have."""
+        if block in self._hit:
+            self.value(block, COMMON)
+        self._hit.add(block)
+
+    def oldest(self) -> tuple[int, int] | None:
+        """The time and the number of the idle block that is next to go."""
+        firsts = (next(iter(idle.items())) for idle in self._idle.values() if idle)
+        return min(((time, block) for block, time in firsts), default=None)
+
+    def evict(self, block: int) -> None:
+        """Unless somebody holds it."""
+        if self._idle[self._worth.get(block, ORDINARY)].pop(block, None) is not None:
+            del self._block_of[self._digest_of.pop(block)]
+            self._worth.pop(block, None)
+            self._hit.discard(block)
+            self._freed.append(block)
 
     def discard(self) -> int | None:
         if not self._freed:

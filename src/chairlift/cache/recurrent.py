@@ -9,11 +9,12 @@ from collections.abc import Container
 
 from chairlift.cache.keys import Keys
 from chairlift.cache.kind import Kind, Table
-from chairlift.cache.pool import BlockPool
+from chairlift.cache.pool import COMMON, COSTLY, BlockPool
 from chairlift.cache.snapshots import Snapshots
 from chairlift.config import BLOCK
 
 _NONE = -1
+_LONG = 1024  # tokens: a snapshot that saves so many should not make way for trivial ones
 
 
 class Recurrent(Kind):
@@ -58,11 +59,7 @@ class Recurrent(Kind):
         if known > start:
             in_place = start and not pool.is_published(table.blocks[start - 1])
             table.put(known - 1, table.blocks.pop(start - 1) if in_place else table.blank.pop())
-            for length in range(start - start % BLOCK + BLOCK, known + 1, BLOCK):
-                if self._is_due(keys, length) and (length == known or pool.available):
-                    if length < known:
-                        table.put(length - 1, pool.allocate())
-                    self._publish(keys, table, length)
+            self._take_snapshots(keys, table, start, known)
         for index in range(max(start, known), end):
             table.put(index, table.blank.pop())
 
@@ -82,6 +79,15 @@ class Recurrent(Kind):
         super().release(keys)
         self._snapshots.forget(keys)
 
+    def _take_snapshots(self, keys: Keys, table: Table, start: int, end: int) -> None:
+        """One at the end is the state itself. One before it is taken only if there is room."""
+        for length in range(start - start % BLOCK + BLOCK, end + 1, BLOCK):
+            spare = 0 if self._snapshots.is_fork(keys, length) else 1  # for one at a fork
+            if self._is_due(keys, length) and (length == end or self.pool.available > spare):
+                if length < end:
+                    table.put(length - 1, self.pool.allocate())
+                self._publish(keys, table, length)
+
     def _is_due(self, keys: Keys, length: int) -> bool:
         return (
             self._caching
@@ -91,6 +97,8 @@ class Recurrent(Kind):
 
     def _publish(self, keys: Keys, table: Table, length: int) -> None:
         self.pool.publish(table.blocks[length - 1], keys[length // BLOCK - 1])
+        if (common := self._snapshots.is_fork(keys, length)) or length >= _LONG:
+            self.pool.value(table.blocks[length - 1], COMMON if common else COSTLY)
         outdated = self._snapshots.outdated_by(keys, length)
-        if outdated and (block := self.pool.find(outdated)) in self.pool.idle:
+        if outdated and (block := self.pool.find(outdated)) is not None:
             self.pool.evict(block)

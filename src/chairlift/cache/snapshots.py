@@ -1,6 +1,7 @@
 """Where a recurrent state is worth keeping. It can weigh as much as thousands of tokens' KV."""
 
 from collections import OrderedDict
+from itertools import zip_longest
 
 from chairlift.cache.keys import Keys
 from chairlift.config import BLOCK
@@ -8,7 +9,6 @@ from chairlift.config import BLOCK
 _HEADER = 16  # tokens at a prompt's end that the next turn may lack, such as an empty <think> block
 _ANSWER_SPACING = 4 * BLOCK
 _REMEMBERED = 2**15  # blocks of recent prompts
-_FORK = b"fork"
 
 
 class Snapshots:
@@ -17,19 +17,20 @@ class Snapshots:
     def __init__(self, spacing: int) -> None:
         self._spacing = spacing
         self._prompt_lengths: dict[Keys, int] = {}
-        self._following: OrderedDict[bytes, bytes] = OrderedDict()  # the next key after each
+        self._following: OrderedDict[bytes, bytes | None] = OrderedDict()  # after each key
+        self._forks: set[bytes] = set()  # those of them after which two prompts did not go on alike
 
     def follow(self, keys: Keys) -> None:
         if keys in self._prompt_lengths:
             return
         self._prompt_lengths[keys] = len(keys.tokens)
         chain = [keys[index] for index in range((len(keys.tokens) - 1) // BLOCK)]
-        for key, following in zip(chain, [*chain[1:], b""], strict=False):
-            before = self._following.pop(key, None)
-            parts = before is not None and (before != following or not following)
-            self._following[key] = _FORK if parts else following
+        for key, following in zip_longest(chain, chain[1:]):
+            if key in self._following and (self._following.pop(key) != following or not following):
+                self._forks.add(key)
+            self._following[key] = following
         while len(self._following) > _REMEMBERED:
-            self._following.popitem(last=False)
+            self._forks.discard(self._following.popitem(last=False)[0])
 
     def forget(self, keys: Keys) -> None:
         self._prompt_lengths.pop(keys, None)
@@ -39,6 +40,9 @@ class Snapshots:
         return self._lasts(keys, length) or (
             length > self._prompt_lengths[keys] and length % _ANSWER_SPACING == 0
         )
+
+    def is_fork(self, keys: Keys, length: int) -> bool:
+        return bool(self._forks) and keys[length // BLOCK - 1] in self._forks
 
     def outdated_by(self, keys: Keys, length: int) -> bytes | None:
         """Nobody knows where an answer will end, so each of its snapshots replaces the last."""
@@ -51,5 +55,5 @@ class Snapshots:
         return (
             0 <= self._prompt_lengths[keys] - _HEADER - length < BLOCK
             or length % self._spacing == 0
-            or self._following.get(keys[length // BLOCK - 1]) == _FORK
+            or self.is_fork(keys, length)
         )

@@ -18,7 +18,14 @@ if TYPE_CHECKING:
 
 WORKLOADS = ("single", "chat", "documents", "shared-prefix", "stall", "stall-7000")
 _FIXED_BY_PROFILE = ("weights", "kv_cache_dtype", "backend", "isa", "threads", "revision")
-_NEED_A_MODEL = ("speculate", "draft_model", "lora", "save_profile", "cache_dir", "prefix_cache_dir")
+_NEED_A_MODEL = (
+    "speculate",
+    "draft_model",
+    "lora",
+    "save_profile",
+    "cache_dir",
+    "prefix_cache_dir",
+)
 SIMULATED = tuple(name for name in SPECS if name not in _NEED_A_MODEL)
 
 FIGURES = {

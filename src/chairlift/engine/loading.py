@@ -68,7 +68,9 @@ def load(model: Model, options: EngineOptions, serving: bool) -> Loaded:
         if options.backend == "native" and measure(own).weights not in BLOCK_TYPES:
             own = replace(options, weights="int8")
         if (small := measure(own)).weight_bytes + small.layout.capacity(2) > spare:
-            raise ModelError(f"the draft_model {draft.name} does not fit in memory beside the model")
+            raise ModelError(
+                f"the draft_model {draft.name} does not fit in memory beside the model"
+            )
         spare -= small.weight_bytes
         spare = (spare - small.layout.capacity(0)) * footprint.layout.block_bytes
         spare //= footprint.layout.block_bytes + small.layout.block_bytes

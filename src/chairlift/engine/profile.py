@@ -37,6 +37,10 @@ class Profile:
     structure: Structure = Structure()  # noqa: RUF009  (immutable)
     spread: NonNegativeFloat = 0.15  # nine runs in ten are at most this much slower, or faster
 
+    def __post_init__(self) -> None:
+        if self.layout.groups[0].recurrent:
+            raise ValueError("its first group has to be of attention layers")
+
     @property
     def layout(self) -> Layout:
         return Layout(self.groups or (Group(self.block_bytes),))

@@ -18,7 +18,8 @@ class Admission:
 
     def fits(self, sequence: Sequence) -> bool:
         """Its whole prompt has to fit, and all of them have to decode within the gap target."""
-        if self._total + self._need(sequence, sequence.reusable) > self._cache.available:
+        spare = self._cache.snapshot_bytes if self._reserved else 0  # or a full pool gets no hits
+        if self._total + spare + self._need(sequence, sequence.reusable) > self._cache.available:
             return False
         return self._pacer.can_carry(self._decodes.plus_decodes([len(sequence.tokens)]))
 

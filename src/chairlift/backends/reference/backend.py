@@ -184,7 +184,13 @@ class ReferenceBackend(HostBackend):
 
 
 def _is_decode(chunk: _Chunk) -> bool:
-    return len(chunk.tokens) == 1 and chunk.start >= chunk.slot.opening.prompt_length
+    """One that ends a block goes alone, since a later chunk may start from that block."""
+    ends_block = (chunk.start + 1) % BLOCK == 0
+    return (
+        len(chunk.tokens) == 1
+        and chunk.start >= chunk.slot.opening.prompt_length
+        and not ends_block
+    )
 
 
 def _state_bytes(op: Op) -> int:
