@@ -319,6 +319,19 @@ def test_after_a_failed_read_only_a_chunk_from_the_bad_block_on_is_computed():
     assert sequence.cached == 992 - 256 and len(rig.backend.stored[0]) == 1000 // BLOCK
 
 
+def test_after_a_failed_read_no_state_is_written_to_blocks_that_were_given_up():
+    rig = restarted("light state", [1] * 1000, pace=1, prefix_cache_tokens=0)
+    sequence = rig.add([1] * 1000, 1)
+    del rig.backend.stored[0][sequence.keys[0]]
+    rig.run(2)
+    assert rig.rows() == [[256], []] and rig.backend.reading
+    rig.backend.stored[0].clear()
+    rig.scheduler.pacer.budget = 1
+    rig.run(2)
+    assert sequence.computed == 1
+    assert [index for group, index in rig.backend.tables[sequence.slot] if group] == [0]
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("how", ["abort", "displace"])
 def test_a_read_is_cancelled_before_its_blocks_are_used_again(layout, how):

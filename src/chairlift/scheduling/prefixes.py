@@ -96,5 +96,6 @@ class StoredPrefixes:
             self._unsaved += ((group, sequence.keys[index]) for index in blocks for group in groups)
 
     def _start_over(self, sequence: Sequence) -> None:
+        """Its slot is opened again, or a step would write states to the blocks that it had."""
         self._cache.release(sequence.keys)
-        sequence.computed = 0
+        sequence.computed, sequence.opened_in = 0, None
