@@ -4,7 +4,6 @@ import json
 import os
 import re
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -98,21 +97,17 @@ class Source:
 
     def _cached(self) -> Path | None:
         """The cached snapshot if it is complete. It is then used without touching the network."""
-        from huggingface_hub import try_to_load_from_cache
-
-        look_up = partial(try_to_load_from_cache, self.name, revision=self._repository.revision)
-        config = look_up("config.json")
-        if not isinstance(config, str):
+        if not (folder := self._repository.snapshot()):
             return None
-        folder = Path(config).parent
-        needed = ["tokenizer.json", "tokenizer_config.json", *weight_files(folder)]
+        needed = ["config.json", "tokenizer.json", "tokenizer_config.json", *weight_files(folder)]
         if not all((folder / name).exists() for name in needed):
             return None
         # An optional file counts as absent only if the hub has said so, not if a download broke.
         optional = ["generation_config.json"]
         if "chat_template" not in read_json(folder / "tokenizer_config.json"):
             optional.append("chat_template.jinja")
-        settled = all(look_up(name) is not None for name in optional)
+        absent = folder.parent.with_name(".no_exist") / folder.name
+        settled = all((folder / name).exists() or (absent / name).exists() for name in optional)
         return folder if settled else None
 
     def _download(self, name: str, optional: bool = False) -> Path:
