@@ -10,15 +10,20 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from checkpoints import SMOL
 from helpers import SAMPLES, answer, eventually, greedy, make_guesses_cheap, random_prompts
 
 from chairlift import LLM, OptionError
+from chairlift.checkpoint.tensor import Tensor
+from chairlift.checkpoint.views import from_mxfp4
 from chairlift.cli import main
 from chairlift.config import EngineOptions
 from chairlift.engine import identity, loading, stores
 from chairlift.files.store import HEADER, Store, entry_name
+from chairlift.graph.ops import Embed
 
 PROMPT = random_prompts([300])[0]
 PARAMS = greedy(8, logprobs=2, ignore_eos=True)
@@ -117,6 +122,34 @@ def test_prefixes_depend_on_more_than_the_weights(tiny, tmp_path, monkeypatch, c
     changes = {"kv": {"kv_cache_dtype": "int8"}, "rope": {"max_model_len": 401}, "arithmetic": {}}
     expected = True, 0 if change in changes else 288
     assert run(model, **options | changes.get(change, harmless))[1:] == expected
+
+
+def test_a_key_covers_every_file_that_a_view_reads(tmp_path):
+    def key():
+        blocks = Tensor(tmp_path / "blocks", "U8", (4, 1, 16), 0)
+        table = from_mxfp4(blocks, Tensor(tmp_path / "scales", "U8", (4, 1), 0))
+        model = SimpleNamespace(config_text="", graph=SimpleNamespace(ops=[Embed(table)]))
+        return identity.Identity(model, SimpleNamespace(weights="int8", isa="avx2")).weights
+
+    for name in ("blocks", "scales"):
+        (tmp_path / name).touch()
+    before = key()
+    assert key() == before
+    (tmp_path / "scales").write_bytes(bytes(4))
+    assert key() != before
+
+
+def test_a_second_start_imports_nothing_that_it_does_not_need(smol_folder, tmp_path):
+    script = f"""
+import sys
+from chairlift.cli import main
+main(["generate", "hi", "--max-tokens=1", "--model={SMOL}", "--cache-dir={tmp_path}"])
+print(*sys.modules)
+"""
+    for _ in range(2):
+        output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    unneeded = {"huggingface_hub.file_download", "filelock", "rich", "llguidance", "fastapi"}
+    assert "numpy" in output.split() and not unneeded.intersection(output.split())
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import is_dataclass
 from functools import cache
 from pathlib import Path
+from types import FunctionType
 
 from xxhash import xxh3_128_digest
 
@@ -68,7 +69,10 @@ class Identity:
             return [*map(self._described, value)]
         if is_dataclass(value):
             return self._fields(value)
-        return getattr(value, "__qualname__", value)  # a view's function, without its address
+        if isinstance(value, FunctionType):  # a view's, which may read tensors in other files
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            return value.__qualname__, self._described(cells)
+        return value
 
 
 def _version(path: Path) -> tuple[int, ...]:
