@@ -1,8 +1,9 @@
 """What a caller asks for, and what comes back."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from chairlift.errors import RequestError
 from chairlift.validation import Rule, number
@@ -14,6 +15,14 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_IDS = 4096  # in stop_token_ids, and in logit_bias
+MAX_BAD_WORDS = 1024
+MAX_WORD_LENGTH = 128
+MAX_OPTIONS = 65536  # in choice
+MAX_SALT = 1024
+MAX_OWN_GRAMMAR = 65536  # characters
+
+CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 
 
 def _schema_of(model: Any) -> Any:
@@ -41,7 +50,26 @@ _STOPS = Rule(
     max_length=MAX_STOPS,
 )
 _Biases = dict[_Token, Annotated[float, number(float, -100, 100)]]
-_BIASES = Rule(_Biases, "a mapping from token ids to numbers from -100 to 100", lambda b: b or {})
+_BIASES = Rule(
+    _Biases,
+    f"a mapping from at most {MAX_IDS:,} token ids to numbers from -100 to 100",
+    lambda biases: biases or {},
+    max_length=MAX_IDS,
+)
+_IDS = Rule(tuple[_Token, ...], f"a list of at most {MAX_IDS:,} ids", max_length=MAX_IDS)
+_OPTIONS = Rule(
+    tuple[_Text, ...], f"a list of 1 to {MAX_OPTIONS:,} texts", min_length=1, max_length=MAX_OPTIONS
+)
+_WORDS = Rule(
+    tuple[Annotated[str, Rule(_Text, max_length=MAX_WORD_LENGTH, pattern=r"\S")], ...],
+    f"a list of at most {MAX_BAD_WORDS:,} words of 1 to {MAX_WORD_LENGTH} characters",
+    max_length=MAX_BAD_WORDS,
+)
+_SALT = Rule(_Text, f"a text of 1 to {MAX_SALT:,} characters", max_length=MAX_SALT)
+_GRAMMAR = Rule(
+    _Text, f"Lark or GBNF of at most {MAX_OWN_GRAMMAR:,} characters", max_length=MAX_OWN_GRAMMAR
+)
+_SWITCH = Rule(bool, "true or false", strict=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,14 +78,14 @@ class SamplingParams:
 
     max_tokens: int | None = _field(_COUNT)
     temperature: float | None = _field(number(float, 0, 100))
-    top_p: float | None = _field(Rule(float, "a number above 0, up to 1", strict=True, gt=0, le=1))
+    top_p: float | None = _field(number(float, 0, 1))
     top_k: int | None = _field(number(int, -1, 2**31 - 1))
     min_p: float | None = _field(number(float, 0, 1))
     seed: int | None = _field(number(int, -(2**63), 2**64 - 1))
     n: int = _field(number(int, 1, MAX_CHOICES), default=1)
     stop: str | Sequence[str] = _field(_STOPS, default=())
-    stop_token_ids: Sequence[int] = _field(Rule(tuple[_Token, ...], "a list of ids"), default=())
-    ignore_eos: bool = _field(Rule(bool, "true or false", strict=True), default=False)
+    stop_token_ids: Sequence[int] = _field(_IDS, default=())
+    ignore_eos: bool = _field(_SWITCH, default=False)
     logit_bias: Mapping[int, float] = field(default_factory=dict, metadata={"rule": _BIASES})
     presence_penalty: float = _field(number(float, -2, 2), default=0.0)
     frequency_penalty: float = _field(number(float, -2, 2), default=0.0)
@@ -67,9 +95,17 @@ class SamplingParams:
     priority: int = _field(number(int, -(2**63), 2**63 - 1), default=0)
     json_schema: Any = _field(Rule(dict, "a JSON Schema object or a pydantic model", _schema_of))
     regex: str | None = _field(Rule(_Text, "a regular expression"))
-    choice: Sequence[str] | None = _field(Rule(tuple[_Text, ...], "a list of texts", min_length=1))
+    choice: Sequence[str] | None = _field(_OPTIONS)
     thinking_token_budget: int | None = _field(_COUNT)
     lora: str | None = _field(Rule(_Text, "an adapter's name"))
+    cache_salt: str | None = _field(_SALT)
+    min_tokens: int = _field(_COUNT, default=0)
+    bad_words: Sequence[str] = _field(_WORDS, default=())
+    include_stop_str_in_output: bool = _field(_SWITCH, default=False)
+    skip_special_tokens: bool = _field(_SWITCH, default=True)
+    truncate_prompt_tokens: int | None = _field(number(int, -1, 2**31 - 1))
+    truncation_side: str | None = _field(Rule(Literal["left", "right"], "left or right"))
+    grammar: str | None = _field(_GRAMMAR)
 
     def __post_init__(self) -> None:
         values = vars(self)  # written directly, since the class is frozen
@@ -81,9 +117,29 @@ class SamplingParams:
                     values[own.name] = own.metadata["rule"].check(own.name, values[own.name])
                 except ValueError as error:
                     raise RequestError(str(error), param=own.name) from None
-        given = [name for name in ("json_schema", "regex", "choice") if values[name] is not None]
+        given = [name for name in CONSTRAINTS if values[name] is not None]
         if given and len(given := given + ["ignore_eos"] * self.ignore_eos) > 1:
             raise RequestError(f"{' and '.join(given)} cannot be used together", param=given[0])
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(
+                f"min_tokens must be at most max_tokens, {self.max_tokens}, not {self.min_tokens}",
+                param="min_tokens",
+            )
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError(
+                "truncate_prompt_tokens must be 1 or more, or -1 for what fits, not 0",
+                param="truncate_prompt_tokens",
+            )
+        if self.truncation_side and self.truncate_prompt_tokens is None:
+            raise RequestError(
+                "truncation_side needs truncate_prompt_tokens", param="truncation_side"
+            )
+
+
+def altered(params: SamplingParams, **trusted: Any) -> SamplingParams:
+    """Like `dataclasses.replace`, without checking every field again."""
+    vars(params := copy(params)).update(trusted)
+    return params
 
 
 @dataclass(kw_only=True)
@@ -97,6 +153,7 @@ class Choice:
     finish_reason: str | None = None
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
+    stop_reason: str | int | None = None  # which of `stop` or `stop_token_ids` ended it
 
 
 @dataclass(kw_only=True)
@@ -144,6 +201,10 @@ class Result:
     @property
     def finish_reason(self) -> str | None:
         return self.choices[0].finish_reason
+
+    @property
+    def stop_reason(self) -> str | int | None:
+        return self.choices[0].stop_reason
 
     @property
     def logprobs(self) -> list[float] | None:

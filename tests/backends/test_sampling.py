@@ -79,7 +79,7 @@ def test_unset_values_come_from_the_model(tiny, tmp_path):
     [
         {"temperature": -1},
         {"temperature": float("nan")},
-        {"top_p": 0},
+        {"top_p": -0.1},
         {"top_p": 1.5},
         {"top_k": -2},
         {"min_p": 2},

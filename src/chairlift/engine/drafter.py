@@ -8,10 +8,11 @@ import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from chairlift.backends.base import Backend
 from chairlift.cache.groups import Cache
+from chairlift.request import altered
 from chairlift.scheduling.agreement import Agreement
 from chairlift.scheduling.batch import Pick
 from chairlift.scheduling.cost import CostModel
@@ -125,8 +126,9 @@ class Drafter:
 
     def _shadow(self, sequence: Sequence) -> _Shadow:
         if (shadow := self._shadows.get(sequence)) is None:
-            params = replace(sequence.params, logprobs=0, prompt_logprobs=None, lora=None)
-            own = Sequence(sequence.tokens, sequence.limit, params, seed=sequence.seed)
+            params = altered(sequence.params, logprobs=0, prompt_logprobs=None, lora=None)
+            own = Sequence(sequence.tokens, sequence.limit, params, namespace=sequence.namespace)
+            own.seed = sequence.seed
             own.slot, own.prompt_length = sequence.slot, sequence.prompt_length
             agreement = self._agreements[not params.temperature]
             shadow = self._shadows[sequence] = _Shadow(own, agreement)

@@ -1,25 +1,41 @@
 """From a caller's prompt to a job. Every check is made here, on the caller's own thread."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from itertools import repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from chairlift.engine.job import Job
 from chairlift.errors import RequestError, brief
 from chairlift.models.model import Model
-from chairlift.request import Prompt, SamplingParams
+from chairlift.request import Prompt, SamplingParams, altered
+from chairlift.scheduling.sequence import Guide
+from chairlift.text.bans import BadWords, Bans
+from chairlift.text.chat import switch
 from chairlift.text.grammar import Compiler, answer_rule
 from chairlift.text.guide import GrammarGuide
-from chairlift.text.reasoning import ReasoningSplitter, Thinking, thinking_after
+from chairlift.text.lark import nested_rule
+from chairlift.text.reasoning import ReasoningSplitter, Thinking, thinking_after, thinking_within
 from chairlift.text.tools.dialect import Dialect
 from chairlift.text.tools.dialects import FALLBACK
 from chairlift.text.tools.grammar import reply_grammar
 
 MAX_CHARACTERS_PER_TOKEN = 32  # real text has about four
 _TOO_LONG = "context_length_exceeded"
+
+Variables = Mapping[str, Any]
+
+
+class _Read(NamedTuple):
+    """A prompt, and the form of what follows it."""
+
+    tokens: list[int]
+    dialect: Dialect = FALLBACK
+    thinking: Thinking = Thinking.NO
+    continued: bool = False  # the answer has begun in the prompt
 
 
 class Intake:
@@ -29,81 +45,152 @@ class Intake:
         self.adapters = {adapter.name: adapter.digest for adapter in model.graph.adapters}
         self._eos_ids = _eos_ids(model)
         self.compiler = Compiler(model.tokenizer, model.graph.vocabulary, self._eos_ids)
+        self._bad_words = lru_cache(32)(partial(BadWords.spell, tokenizer=model.tokenizer))
 
     def job(
         self,
         prompt: Prompt,
         params: SamplingParams | None,
-        variables: Mapping[str, Any] | None = None,
+        variables: Variables | None = None,
         grammar: str | None = None,
     ) -> Job:
-        """A `grammar` in Lark stands in for the constraint in `params`."""
+        """A `grammar` in Lark stands in for the constraint in `params`.
+
+        Besides the template's own, `variables` may have `continue_final_message` and
+        `add_special_tokens`.
+        """
         params, variables = self._complete(params), variables or {}
-        tokens, dialect, thinking = self._read(prompt, variables)
-        if not tokens:
+        read = self._truncated(self._read(prompt, variables), params)
+        length = len(read.tokens)
+        if not length:
             raise RequestError("the prompt is empty", param="prompt")
-        if len(tokens) + (params.max_tokens != 0) > self.max_model_len:
-            raise self._too_long(f"{len(tokens)} tokens")
+        if length + max(params.min_tokens, params.max_tokens != 0) > self.max_model_len:
+            owed = f" and min_tokens is {params.min_tokens}" * bool(params.min_tokens)
+            raise self._too_long(f"{length} tokens{owed}")
         wanted = self.max_model_len if params.max_tokens is None else params.max_tokens
-        limit = min(len(tokens) + wanted, self.max_model_len)
-        model = self.model
-        stop_ids = frozenset(params.stop_token_ids).union(
-            () if params.ignore_eos else self._eos_ids
-        )
-
-        if grammar is None and (rule := answer_rule(params)):
-            grammar = reply_grammar(dialect, model.tokenizer.added, rule)
-        budget, guides = params.thinking_token_budget, []
-        if dialect.thinks_unasked and variables.get("enable_thinking") is False:
-            budget = 0
-        if grammar or (budget is not None and thinking is not Thinking.NO):
-            matcher = self.compiler.compile(grammar) if grammar else None
-            vocabulary = (model.tokenizer, model.graph.vocabulary, self._eos_ids)
-            guides = [
-                GrammarGuide(*vocabulary, matcher, thinking, budget, len(tokens), dialect.markers)
-                for _ in range(params.n)
-            ]
-        splitter = partial(ReasoningSplitter, thinking, dialect.markers, constrained=bool(grammar))
+        ends = self._eos_ids.union(params.stop_token_ids)
+        grammar = self._grammar(read, params, grammar)
         return Job(
-            tokens,
+            read.tokens,
             params,
-            limit,
-            stop_ids,
-            splitter,
-            guides,
-            self.adapters.get(params.lora or "", b""),
+            min(length + wanted, self.max_model_len),
+            frozenset(params.stop_token_ids) if params.ignore_eos else ends,
+            partial(ReasoningSplitter, read.thinking, read.dialect.markers, bool(grammar)),
+            self._guides(read, params, variables, grammar, ends),
+            self._namespace(params),
         )
 
-    def _read(
-        self, prompt: Any, variables: Mapping[str, Any]
-    ) -> tuple[list[int], Dialect, Thinking]:
-        if isinstance(prompt, str):
-            return self.encode(prompt, add_special_tokens=bool(prompt)), FALLBACK, Thinking.NO
+    def tokenize(self, prompt: Prompt, variables: Variables | None = None) -> list[int]:
+        """The tokens that `job` would run, even where the context could not hold them."""
+        return self._read(prompt, variables or {}).tokens
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        if not isinstance(ids, Iterable) or isinstance(ids, str | bytes | Mapping):
+            raise RequestError(f"tokens must be a list of ids, not {brief(ids)}", param="tokens")
+        return self.model.tokenizer.decode(self.checked_ids(ids, "tokens"))
+
+    def _read(self, prompt: Any, variables: Variables) -> _Read:
         if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | Mapping):
             raise RequestError(
                 f"a prompt is text, token ids or a list of messages, not {brief(prompt)}",
                 param="prompt",
             )
-        items, template = list(prompt), self.model.template
+        items = [] if isinstance(prompt, str) else list(prompt)
         if items and isinstance(items[0], Mapping):
-            text, dialect = template.render(items, variables), template.dialect(variables)
-            closing = dialect.markers.closing
-            able = closing in template.source(variables) or (
-                dialect.thinks_unasked and closing in self.model.tokenizer.added
+            return self._read_conversation(items, variables)
+        if switch(variables, "continue_final_message"):
+            raise RequestError(
+                "continue_final_message needs a list of messages", param="continue_final_message"
             )
-            return self.encode(text, False), dialect, thinking_after(text, dialect.markers, able)
-        if len(items) > self.max_model_len:
+        if isinstance(prompt, str):
+            return _Read(self.encode(prompt, switch(variables, "add_special_tokens", bool(prompt))))
+        if len(items) > self._most_characters:
             raise self._too_long(f"{len(items)} tokens")
-        return self.checked_ids(items, "prompt"), FALLBACK, Thinking.NO
+        return _Read(self.checked_ids(items, "prompt"))
+
+    def _read_conversation(self, messages: list[Any], variables: Variables) -> _Read:
+        template = self.model.template
+        text, dialect = template.render(messages, variables), template.dialect(variables)
+        tokens = self.encode(text, switch(variables, "add_special_tokens"))
+        markers = dialect.markers
+        if switch(variables, "continue_final_message"):
+            return _Read(tokens, dialect, thinking_within(messages[-1], markers), continued=True)
+        able = markers.closing in template.source(variables) or (
+            dialect.thinks_unasked and markers.closing in self.model.tokenizer.added
+        )
+        return _Read(tokens, dialect, thinking_after(text, markers, able))
+
+    def _truncated(self, read: _Read, params: SamplingParams) -> _Read:
+        keep = params.truncate_prompt_tokens
+        if keep == -1:
+            answer = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
+            if (keep := self.max_model_len - answer) < 1:
+                raise RequestError(
+                    f"truncate_prompt_tokens of -1 would keep nothing: {answer} tokens of output "
+                    f"fill the context of {self.max_model_len}",
+                    param="truncate_prompt_tokens",
+                )
+        if keep is None or keep >= len(read.tokens):
+            return read
+        if params.truncation_side == "right":
+            return _Read(read.tokens[:keep])  # what the template wrote last is gone
+        return read._replace(tokens=read.tokens[-keep:])
+
+    def _grammar(self, read: _Read, params: SamplingParams, given: str | None) -> str | None:
+        own = params.grammar and nested_rule(params.grammar)
+        if given and own and own not in given:
+            raise RequestError("grammar cannot be used together with these tools", param="grammar")
+        if given is None and (rule := own or answer_rule(params)):
+            dialect = FALLBACK if read.continued else read.dialect  # whose header is written
+            return reply_grammar(dialect, self.model.tokenizer.added, rule)
+        return given
+
+    def _guides(
+        self,
+        read: _Read,
+        params: SamplingParams,
+        variables: Variables,
+        grammar: str | None,
+        ends: frozenset[int],
+    ) -> list[Guide]:
+        """One for each choice, or none."""
+        tokens, dialect, thinking, _ = read
+        vocabulary, budget = self.model.graph.vocabulary, params.thinking_token_budget
+        if dialect.thinks_unasked and variables.get("enable_thinking") is False:
+            budget = 0
+        guides: list[Guide] = []
+        if grammar or (budget is not None and thinking is not Thinking.NO):
+            matcher = self.compiler.compile(grammar) if grammar else None
+            model = (self.model.tokenizer, vocabulary, self._eos_ids)
+            guides = [
+                GrammarGuide(*model, matcher, thinking, budget, len(tokens), dialect.markers)
+                for _ in range(params.n)
+            ]
+        if params.min_tokens or params.bad_words:
+            bans = (vocabulary, len(tokens), self._bad_words(params.bad_words), ends)
+            inner: Iterable[Guide | None] = guides or repeat(None, params.n)
+            return [Bans(each, *bans, params.min_tokens) for each in inner]
+        return guides
+
+    def _namespace(self, params: SamplingParams) -> bytes:
+        """The adapter comes first, so that sorting brings the rows that share one together."""
+        salt = params.cache_salt and b"salt" + hashlib.sha256(params.cache_salt.encode()).digest()
+        return self.adapters.get(params.lora or "", b"") + (salt or b"")
+
+    @property
+    def _most_characters(self) -> int:
+        return max(MAX_CHARACTERS_PER_TOKEN * self.max_model_len, 2**18)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > max(MAX_CHARACTERS_PER_TOKEN * self.max_model_len, 2**18):
+        if len(text) > self._most_characters:
             raise self._too_long(f"{len(text)} characters")
         tokens = self.model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
         return self.checked_ids(tokens, "prompt")
 
     def checked_ids(self, tokens: Iterable[Any], param: str) -> list[int]:
         size, ids = self.model.graph.vocabulary, list(tokens)
+        if set(map(type, ids)) <= {int} and 0 <= min(ids, default=0) <= max(ids, default=0) < size:
+            return ids
         for token in ids:
             whole = type(token) is int or isinstance(token, np.integer)
             if not whole or not 0 <= token < size:
@@ -129,9 +216,10 @@ class Intake:
         defaults = self.model.sampling_defaults.items()
         unset = {name: value for name, value in defaults if getattr(params, name) is None}
         temperature = unset.get("temperature") or params.temperature or 0.0
-        if 0 < temperature < 1e-5:  # no different from greedy, and its inverse may overflow
+        # The first is no different from greedy, and its inverse may overflow.
+        if 0 < temperature < 1e-5 or unset.get("top_p", params.top_p) == 0:
             unset["temperature"] = 0.0
-        return replace(params, **unset)
+        return altered(params, **unset)
 
     def _too_long(self, size: str) -> RequestError:
         limit = self.max_model_len

@@ -12,6 +12,7 @@ from chairlift.request import Delta, Result, SamplingParams, Timings
 from chairlift.scheduling.batch import Pick
 from chairlift.scheduling.plan import Progress
 from chairlift.scheduling.sequence import Guide, Sequence
+from chairlift.scheduling.shares import ANYONE
 from chairlift.text.reasoning import ReasoningSplitter
 from chairlift.text.tokenizer import Tokenizer
 
@@ -45,6 +46,7 @@ class Job:
         self.id = next(_ids)
         self.index = 0
         self.streaming = False
+        self.client = ANYONE
         self.prompt = prompt
         self.params = params
         self.failure: ChairliftError | None = None
@@ -70,6 +72,7 @@ class Job:
                 request_id=self.id,
                 arrived_at=self.arrived_at,
                 namespace=self._namespace,
+                client=self.client,
                 guide=next(self._guides, None),
             )
             if choice:

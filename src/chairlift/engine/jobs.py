@@ -35,7 +35,7 @@ class OpenJobs:
             return  # another of its choices has failed in this step
         job, mailbox = self._jobs[sequence.request_id]
         if sequence.finish_reason == "error":
-            cause = "the constraint allows none" if sequence.guide else "its logits are not finite"
+            cause = (sequence.guide and sequence.guide.failure) or "its logits are not finite"
             self.abort(job, RequestError(f"the model gave no usable token: {cause}"))
             return
         delta = job.absorb(progress, now)

@@ -14,20 +14,24 @@ class Writer:
     ) -> None:
         self.whole = Choice()
         self.longest_gap = 0.0
-        if sequence.params.logprobs is not None:
+        self._params = params = sequence.params
+        if params.logprobs is not None:
             self.whole.logprobs, self.whole.top_logprobs = [], []
         self._choice = choice
         self._sequence = sequence
-        self._detokenizer = Detokenizer(tokenizer, sequence.tokens)
+        self._detokenizer = Detokenizer(tokenizer, sequence.tokens, params.skip_special_tokens)
         self._splitter = splitter
-        self._stops = Scanner(sequence.params.stop)
+        self._stops = Scanner(params.stop)
+        self._unspoken = frozenset() if params.include_stop_str_in_output else sequence.stop_ids
+        self._owed = params.min_tokens  # once it is negative, stop strings count
         self._written_at: float | None = None
 
     def write(self, picks: list[Pick], now: float) -> Delta:
         delta = Delta(choice=self._choice)
         for token, _, _ in picks:
             delta.token_ids.append(token)
-            if token not in self._sequence.stop_ids:
+            self._owed -= 1
+            if token not in self._unspoken:
                 self._push(delta, self._detokenizer.push(token))
             if self._stops.found:
                 break
@@ -35,7 +39,8 @@ class Writer:
             self._add(delta, *self._splitter.push(self._detokenizer.flush()))
             self._add(delta, *self._splitter.flush())
             delta.text += self._stops.flush()
-        delta.finish_reason = "stop" if self._stops.found else self._sequence.finish_reason
+        if self._stops.found or self._sequence.finish_reason:
+            self._end(delta)
         if self.whole.logprobs is not None:
             kept = picks[: len(delta.token_ids)]
             delta.logprobs = [logprob for _, logprob, _ in kept]
@@ -52,10 +57,19 @@ class Writer:
         )
         return self.whole
 
+    def _end(self, delta: Delta) -> None:
+        delta.finish_reason = self._sequence.finish_reason
+        if found := self._stops.found:
+            delta.finish_reason, delta.stop_reason = "stop", found
+            delta.text += found * self._params.include_stop_str_in_output
+        elif delta.finish_reason == "stop" and delta.token_ids[-1] in self._params.stop_token_ids:
+            delta.stop_reason = delta.token_ids[-1]
+        self.whole.finish_reason, self.whole.stop_reason = delta.finish_reason, delta.stop_reason
+
     def _push(self, delta: Delta, text: str) -> None:
         splitter = self._splitter
         if splitter.done:
-            delta.text += self._stops.push(text)
+            delta.text += self._stops.push(text, self._owed < 0)
             return
         was_thinking = splitter.thinking is Thinking.YES
         self._add(delta, *splitter.push(text))
@@ -64,7 +78,7 @@ class Writer:
     def _add(self, delta: Delta, reasoning: str, answer: str) -> None:
         delta.reasoning += reasoning
         if not self._stops.found:
-            delta.text += self._stops.push(answer)
+            delta.text += self._stops.push(answer, self._owed < 0)
 
     def _keep(self, delta: Delta) -> None:
         whole = self.whole
@@ -72,7 +86,6 @@ class Writer:
         whole.reasoning += delta.reasoning
         whole.reasoning_tokens += delta.reasoning_tokens
         whole.token_ids += delta.token_ids
-        whole.finish_reason = delta.finish_reason
         if whole.logprobs is not None and whole.top_logprobs is not None:
             whole.logprobs += delta.logprobs or ()
             whole.top_logprobs += delta.top_logprobs or ()

@@ -6,12 +6,17 @@ from typing import Protocol
 from chairlift.cache.keys import Keys
 from chairlift.request import SamplingParams
 from chairlift.scheduling.lookup import Lookup
+from chairlift.scheduling.shares import ANYONE, Client
 
 NO_TOKEN = -1  # what a backend picks when the logits allow nothing
 
 
 class Guide(Protocol):
     """A constraint on what a sequence may say next, such as a grammar."""
+
+    @property
+    def failure(self) -> str:
+        """Why it allows nothing more, if it knows."""
 
     def forced(self, tokens: list[int]) -> list[int]:
         """The tokens that are all but certain to follow `tokens`."""
@@ -33,6 +38,7 @@ class Sequence:
     guide: Guide | None = None
     arrived_at: float = 0.0
     namespace: bytes = b""  # of its cached state
+    client: Client = ANYONE
 
     prompt_length: int = field(init=False)
     computed: int = 0  # tokens whose KV is in the pool

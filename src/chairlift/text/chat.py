@@ -1,6 +1,7 @@
 """Chat templates, rendered as transformers renders them."""
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
@@ -17,6 +18,7 @@ from chairlift.text.tools.dialects import FALLBACK, dialect_of
 from chairlift.text.tools.prompt import supplement
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_END = secrets.token_hex(12)
 _MEDIA = (
     *("image", "images", "image_url", "image_embeds", "image_pil", "input_image"),
     *("audio", "audio_url", "input_audio", "video", "videos", "video_url", "file", "input_file"),
@@ -80,12 +82,41 @@ class ChatTemplate:
         messages, tools = supplement(messages, source, variables.get("tools"))
         context: dict[str, Any] = {"add_generation_prompt": True, "documents": None}
         context |= {**self.special_tokens, **variables, "messages": messages, "tools": tools}
+        if switch(variables, "continue_final_message"):
+            return self._left_open(source, context, variables)
+        return self._run(source, context)
+
+    def _left_open(self, source: str, context: dict[str, Any], variables: Mapping[str, Any]) -> str:
+        """Cut where the last message's text ends, which a mark shows."""
+        if variables.get("add_generation_prompt"):
+            raise RequestError(
+                "continue_final_message and add_generation_prompt cannot be used together",
+                param="continue_final_message",
+            )
+        *earlier, last = context["messages"]
+        marked = [*earlier, last | {"content": f"{last['content']}{_END} "}]
+        text = self._run(source, context | {"messages": marked, "add_generation_prompt": False})
+        before, found, after = text.rpartition(_END)
+        if not found or "tool_calls" in last:
+            raise RequestError(
+                "continue_final_message needs a last message whose text the template writes last",
+                param="continue_final_message",
+            )
+        return before if after.startswith(" ") else before.rstrip()  # as the template trims
+
+    def _run(self, source: str, context: dict[str, Any]) -> str:
         try:
             return self._templates[source].render(context)
         except Exception as error:  # a template is a program, and can raise anything
             raise RequestError(
                 f"the chat template refused the messages: {brief(str(error))}", param="messages"
             ) from None
+
+
+def switch(variables: Mapping[str, Any], name: str, default: bool = False) -> bool:
+    if not isinstance(value := variables.get(name), bool | None):
+        raise RequestError(f"{name} must be true or false, not {brief(value)}", param=name)
+    return default if value is None else value
 
 
 def normalise(conversation: Conversation, keep_developer: bool = False) -> list[dict[str, Any]]:

@@ -30,6 +30,7 @@ class GrammarGuide:
         prompt_length: int,
         markers: Markers = THINK,
     ) -> None:
+        self.failure = ""
         self._tokenizer = tokenizer
         self._mask_bytes = -(-vocabulary // 8)
         self._eos_ids = eos_ids
@@ -123,6 +124,8 @@ class GrammarGuide:
             return self._with(b"\xff" * self._mask_bytes, self._eos_ids, allowed=False)
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
+            problem = self._matcher.get_error().partition("<state>")[0]
+            self.failure = f"the constraint cannot be followed: {' '.join(problem.split())[:200]}"
             return bytes(self._mask_bytes)
         return self._with(mask, self._open[:1], True) if state.thinking is Thinking.MAYBE else mask
 
