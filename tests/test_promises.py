@@ -5,6 +5,7 @@ import csv
 import inspect
 import json
 import shutil
+from contextlib import closing
 from dataclasses import fields
 
 import pytest
@@ -14,7 +15,8 @@ from helpers import SAMPLES
 import chairlift
 from chairlift import OptionError
 from chairlift.batch.journal import Journal
-from chairlift.batch.layouts import choose_layout
+from chairlift.batch.layouts import BatchLines, CsvColumns
+from chairlift.batch.manifest import Manifest
 from chairlift.cli import build_parser, main
 from chairlift.config import SPECS
 from chairlift.engine.profile import Profile
@@ -65,12 +67,19 @@ def test_stored_profiles_and_records_open():
     assert len(Timeline(SAMPLES / "record-1.jsonl", 0, 1e9).steps) == 3
 
 
-@pytest.mark.parametrize(("name", "columns"), [("job-1.jsonl", []), ("job-1.csv", ["text"])])
-def test_stored_jobs_resume(tmp_path, name, columns):
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("job-1.jsonl", BatchLines()),
+        ("job-1.csv", CsvColumns(["text"], ["answer", "finish_reason"])),
+    ],
+)
+def test_stored_jobs_resume(tmp_path, name, layout):
     for file in (name, f"{name}.job"):
         shutil.copy(SAMPLES / file, tmp_path)
-    journal = Journal(tmp_path / name, choose_layout(tmp_path / name, columns, ",", False))
-    journal.open({"seed": 0})
+    with closing(Manifest(tmp_path / name, tmp_path / name)) as manifest:
+        manifest.check({"seed": 0, "escaping": True, "set of labels": None})
+    journal = Journal(tmp_path / name, layout)
     journal.close()
     assert (journal.written, journal.failed) == (2, 1)
     assert (tmp_path / name).read_bytes() == (SAMPLES / name).read_bytes()

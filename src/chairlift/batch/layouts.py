@@ -6,23 +6,28 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from typing import NamedTuple
 
-from chairlift.batch.inputs import as_text
+from chairlift.batch.fields import PREFIX
 from chairlift.batch.tasks import Answer, Task
-from chairlift.errors import OptionError
 from chairlift.files.json import to_json
 from chairlift.files.table import plain
+from chairlift.files.text import MAX_LINE
+from chairlift.files.values import as_json, as_text, read_numeral
 from chairlift.protocol.schemas import Object
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
 
 
-def failure(task: Task, answer: Answer | None) -> str | None:
-    if answer and answer.status == 200:
-        return None
-    return f"line {task.line}: {answer.body['error']['message'] if answer else task.problem}"
+class Written(NamedTuple):
+    line: int  # in the input
+    failed: bool
+    cells: Object  # those that the job added
+
+
+def failure(task: Task, answer: Answer) -> str | None:
+    return answer.error and f"line {task.line}: {answer.error}"
 
 
 class Layout(ABC):
@@ -30,118 +35,116 @@ class Layout(ABC):
     quoted = False  # whether a row can go on past a newline
 
     @abstractmethod
-    def write(self, task: Task, answer: Answer | None) -> bytes: ...
+    def write(self, task: Task, answer: Answer) -> bytes: ...
 
     @abstractmethod
-    def read(self, row: bytes) -> tuple[int, bool]:
-        """The row's line in the input, and whether it failed."""
+    def read(self, row: bytes) -> Written: ...
 
 
 class BatchLines(Layout):
-    def write(self, task: Task, answer: Answer | None) -> bytes:
+    def write(self, task: Task, answer: Answer) -> bytes:
         response, error, message = None, None, failure(task, answer)
-        if answer:
-            body = (
-                {"error": answer.body["error"] | {"message": message}} if message else answer.body
-            )
-            response = {
-                "status_code": answer.status,
-                "request_id": f"req_{task.line}",
-                "body": body,
-            }
-        else:
-            error = {"code": "invalid_row", "message": message, "line": task.line}
+        if status := answer.cells.get("status_code"):
+            body = answer.cells["body"]
+            body = body if status == 200 else {"error": body["error"] | {"message": message}}
+            response = {"status_code": status, "request_id": f"req_{task.line}", "body": body}
+        if message and status in (None, 200):
+            code = "incomplete_answer" if status else "invalid_row"
+            error = {"code": code, "message": message, "line": task.line}
         row = {"id": f"batch_req_{task.line}", "custom_id": task.values.get("custom_id")}
         return (to_json(row | {"response": response, "error": error}) + "\n").encode()
 
-    def read(self, row: bytes) -> tuple[int, bool]:
+    def read(self, row: bytes) -> Written:
         found = json.loads(row)
         failed = found["error"] is not None or found["response"]["status_code"] != 200
-        return int(found["id"].removeprefix("batch_req_")), failed
+        return Written(int(found["id"].removeprefix("batch_req_")), failed, {})
 
 
 class Columns(Layout, ABC):
-    """The input's columns, and ours after them under names that it does not use."""
+    """The input's columns, and those `added` after them under names that it does not use."""
 
-    def __init__(self, columns: Sequence[str]) -> None:
-        self._columns = columns
-        taken = set(map(plain, columns))
+    def __init__(self, columns: Sequence[str], added: Sequence[str]) -> None:
+        self._columns, self._added = columns, [*added, "error", "line"]
         self._names = {}
-        for ours in ("answer", "finish_reason", "error", "line", "reasoning"):
-            name = ours
-            while plain(name) in taken:
+        theirs, ours = set(map(plain, columns)), set()
+        for key in sorted([*self._added, "reasoning"], key=lambda key: key.startswith(PREFIX)):
+            name = key.removeprefix(PREFIX)
+            while plain(name) in theirs or name.casefold() in ours:
                 name = f"model_{name}"
-            self._names[ours] = name
+            self._names[key] = name
+            ours.add(name.casefold())
+        self.names = [*columns, *(self._names[key] for key in self._added)]
 
-    def _ours(self, task: Task, answer: Answer | None) -> Object:
-        error = failure(task, answer)
-        choice = answer.body["choices"][0] if answer and not error else {"message": {}}
-        return {
-            "answer": choice["message"].get("content"),
-            "finish_reason": choice.get("finish_reason"),
-            "error": error,
-            "line": task.line,
-        }
+    def named(self, cells: Object) -> Object:
+        return {self._names[key]: value for key, value in cells.items()}
+
+    def _cells(self, task: Task, answer: Answer) -> Object:
+        cells = answer.cells | {"error": failure(task, answer), "line": task.line}
+        return {key: cells.get(key) for key in self._added}
 
 
 class JsonColumns(Columns):
-    def write(self, task: Task, answer: Answer | None) -> bytes:
-        ours = self._ours(task, answer)
-        if (
-            answer
-            and not ours["error"]
-            and "reasoning" in (message := answer.body["choices"][0]["message"])
-        ):
-            ours["reasoning"] = message["reasoning"]
-        row = task.values | {self._names[key]: value for key, value in ours.items()}
-        return (json.dumps(row) + "\n").encode()
+    def write(self, task: Task, answer: Answer) -> bytes:
+        cells = self._cells(task, answer)
+        cells |= {"reasoning": answer.cells["reasoning"]} if "reasoning" in answer.cells else {}
+        return (as_json(self._kept(task) | self.named(cells)) + "\n").encode()
 
-    def read(self, row: bytes) -> tuple[int, bool]:
-        found = json.loads(row)
-        return int(found[self._names["line"]]), found[self._names["error"]] is not None
+    def read(self, row: bytes) -> Written:
+        found = json.loads(row, parse_float=read_numeral)
+        cells = {key: found[self._names[key]] for key in self._added}
+        return Written(int(cells["line"]), cells["error"] is not None, cells)
+
+    def _kept(self, task: Task) -> Object:
+        return task.values
+
+
+class AddedColumns(JsonColumns):
+    """For a format that cannot be appended to. It is made at the end, from these and the input."""
+
+    def _kept(self, task: Task) -> Object:
+        return {}
 
 
 class CsvColumns(Columns):
     quoted = True
 
-    def __init__(self, columns: Sequence[str], separator: str, marked: bool) -> None:
-        super().__init__(columns)
-        self._separator = separator
-        names = [*columns, *list(self._names.values())[:4]]
-        self.header = "\ufeff".encode() * marked + self._encode(names)
+    def __init__(
+        self,
+        columns: Sequence[str],
+        added: Sequence[str],
+        separator: str = ",",
+        marked: bool = False,
+        escape: bool = True,
+    ) -> None:
+        super().__init__(columns, added)
+        csv.field_size_limit(max(csv.field_size_limit(), 8 * MAX_LINE))
+        self._separator, self._escape = separator, escape
+        self.header = "\ufeff".encode() * marked + self._encode(self.names)
 
-    def write(self, task: Task, answer: Answer | None) -> bytes:
+    def write(self, task: Task, answer: Answer) -> bytes:
         return self._encode(
-            [*map(task.values.get, self._columns), *self._ours(task, answer).values()]
+            [*map(task.values.get, self._columns), *self._cells(task, answer).values()]
         )
 
-    def read(self, row: bytes) -> tuple[int, bool]:
-        cells = next(csv.reader(io.StringIO(row.decode(), newline=""), delimiter=self._separator))
-        return int(cells[-1]), bool(cells[-2])
+    def read(self, row: bytes) -> Written:
+        texts = next(csv.reader(io.StringIO(row.decode(), newline=""), delimiter=self._separator))
+        texts = [_unescaped(text) if self._escape else text for text in texts[len(self._columns) :]]
+        cells = dict(zip(self._added, texts, strict=True))
+        return Written(int(cells["line"]), bool(cells["error"]), cells)
 
     def _encode(self, values: Iterable[object]) -> bytes:
         """Every cell is quoted, so no choice of separator can split a formula out of one."""
         text = io.StringIO()
         writer = csv.writer(text, delimiter=self._separator, quoting=csv.QUOTE_ALL)
-        writer.writerow(_escape_formula(as_text(value)) for value in values)
+        writer.writerow(map(_escape_formula if self._escape else as_text, values))
         return text.getvalue().encode(errors="backslashreplace")
 
 
-def _escape_formula(text: str) -> str:
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+def _escape_formula(value: object) -> str:
+    text = as_text(value)
+    is_number = isinstance(value, float) or _NUMBER.fullmatch(text)
+    return f"'{text}" if _FORMULA.match(text) and not is_number else text
 
 
-def choose_layout(
-    output: Path, columns: Sequence[str], separator: str | None, marked: bool
-) -> Layout:
-    """By the output's name. A CSV keeps the input's separator and its byte-order mark."""
-    suffix = output.suffix.lower()
-    if suffix in (".xlsx", ".xls", ".ods", ".parquet", ".gz", ".zip"):
-        raise OptionError(f"{suffix} files cannot be written: use .jsonl, .csv or .tsv")
-    if suffix not in (".csv", ".tsv"):
-        return JsonColumns(columns) if columns else BatchLines()
-    if not columns:
-        raise OptionError(f"OpenAI's batch results are JSON lines, so name {output} .jsonl")
-    return CsvColumns(
-        columns, "\t" if suffix == ".tsv" else ";" if separator == ";" else ",", marked
-    )
+def _unescaped(text: str) -> str:
+    return text[1:] if text == _escape_formula(text[1:]) else text

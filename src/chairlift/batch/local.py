@@ -2,76 +2,69 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from typing import Any
 
-from chairlift.backends.base import ARITHMETIC
-from chairlift.batch.tasks import Answer, Task
+from chairlift import machine
+from chairlift.backends.base import ARITHMETIC, Footprint
+from chairlift.batch.tasks import Answer, Task, Work
 from chairlift.config import EngineOptions
 from chairlift.engine.engine import Engine
-from chairlift.engine.job import Job
-from chairlift.engine.llm import Session
 from chairlift.engine.loading import open_model
-from chairlift.errors import ChairliftError, EngineError
+from chairlift.engine.rounds import await_one, run_each, run_one
+from chairlift.errors import ChairliftError, OptionError, RequestError
 from chairlift.models.fingerprint import fingerprint
 from chairlift.protocol.api import Api
 from chairlift.protocol.errors import ApiError
-from chairlift.protocol.exchange import Exchange
 
 
 class LocalRunner:
     def __init__(self, model: str, options: EngineOptions, names: Sequence[str]) -> None:
-        self.engine = Engine(open_model(model, options), options)
-        self.api = Api(self.engine.intake, names)
+        self._engine = engine = Engine(open_model(model, options), options)
+        self._api = Api(engine.intake, names)
         self.identity = {
-            "model": fingerprint(self.engine.model),
-            "precision": self.engine.footprint.weights,
+            "model": fingerprint(engine.model),
+            "precision": engine.footprint.weights,
             "backend": options.backend,
-            "max_model_len": self.engine.intake.max_model_len,
+            "max_model_len": engine.intake.max_model_len,
             "kv_cache_dtype": options.kv_cache_dtype,
-            "adapters": {name: d.hex() for name, d in self.engine.intake.adapters.items()} or None,
+            "adapters": {name: d.hex() for name, d in engine.intake.adapters.items()} or None,
             "arithmetic": ARITHMETIC,
+            "instruction set": _instruction_set(engine.footprint),
         }
 
-    def answer(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Answer | None]]:
-        pending: dict[Job, tuple[Task, Exchange]] = {}
+    def begin(self, work: Work, sample: Any) -> str | None:
+        self._window = work.rows_per_slot * self._engine.options.slots
+        try:
+            self._answerer = run_one(self._engine, work.start(self._engine.intake, self._api))
+        except (RequestError, ApiError) as error:
+            raise OptionError(str(error)) from None
+        return sample and self._prompt_of(sample)
 
-        def finished(keep: int) -> Iterator[tuple[Task, Answer]]:
-            for update in session.updates(keep):
-                if update.job not in pending:
-                    continue  # another of its row's prompts has failed
-                task, exchange = pending[update.job]
-                try:
-                    exchange.absorb([update])
-                    answer = Answer(200, exchange.reply()) if exchange.done else None
-                except ChairliftError as error:
-                    answer = refusal(error)
-                    self.engine.abort(exchange.jobs)
-                if answer:
-                    for job in exchange.jobs:
-                        del pending[job]
-                    yield task, answer
+    def answer(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Answer]]:
+        works = ((task, self._answerer(task.request)) for task in tasks)
+        for task, outcome in run_each(self._engine, works, self._window):
+            yield task, Answer.refusal(outcome) if isinstance(outcome, ChairliftError) else outcome
 
-        with closing(Session(self.engine)) as session:
-            for task in tasks:
-                try:
-                    exchange = None if task.problem else self.api.open(task.url, task.body)
-                except ChairliftError as error:
-                    yield task, refusal(error)
-                    continue
-                if exchange:
-                    pending.update(dict.fromkeys(exchange.jobs, (task, exchange)))
-                    session.submit(exchange.jobs)
-                else:
-                    yield task, None
-                yield from finished(keep=2 * self.engine.options.slots)
-            yield from finished(keep=0)
+    async def answer_one(self, request: Any) -> Answer:
+        try:
+            return await await_one(self._engine, self._answerer(request))
+        except ChairliftError as error:
+            return Answer.refusal(error)
 
     def close(self) -> None:
-        self.engine.close()
+        self._engine.close()
+
+    def _prompt_of(self, request: Any) -> str | None:
+        try:
+            with closing(self._answerer(request)) as rounds:
+                return self._engine.model.tokenizer.decode(next(rounds)[0].prompt)
+        except ChairliftError:  # which the row will report
+            return None
 
 
-def refusal(error: ChairliftError) -> Answer:
-    """A failed engine is no fault of the row, which has to be tried again when the job resumes."""
-    if isinstance(error, EngineError):
-        raise error
-    error = ApiError.of(error)
-    return Answer(error.status, error.body)
+def _instruction_set(footprint: Footprint) -> str | None:
+    """None where all give the same bits."""
+    if footprint.weights not in ("bf16", "float32"):
+        return None
+    has_own_products = footprint.isa == "avx512" and machine.has_feature("avx512_bf16")
+    return footprint.isa + "-bf16" * (has_own_products and footprint.weights == "bf16")

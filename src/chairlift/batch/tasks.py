@@ -1,9 +1,14 @@
-"""A row on its way in, and on its way out."""
+"""A row on its way in, what is done to it, and its answer."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from chairlift.engine.intake import Intake
+from chairlift.engine.rounds import Rounds
+from chairlift.errors import ChairliftError, EngineError
+from chairlift.protocol.api import Api
+from chairlift.protocol.errors import ApiError
 from chairlift.protocol.schemas import Object
 
 
@@ -11,22 +16,53 @@ from chairlift.protocol.schemas import Object
 class Task:
     line: int
     values: Object = field(default_factory=dict)  # what comes back beside the answer
-    url: Any = None
-    body: Any = None
+    request: Any = None
     problem: str | None = None  # why it cannot even be sent
 
 
 class Answer(NamedTuple):
-    status: int
-    body: Object  # OpenAI's reply, or its error
+    cells: Object
+    error: str | None = None
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+
+    @classmethod
+    def refusal(cls, error: ChairliftError) -> "Answer":
+        """A failed engine is no fault of the row, which is tried again when the job resumes."""
+        if isinstance(error, EngineError):
+            raise error
+        error = ApiError.of(error)
+        return cls({"status_code": error.status, "body": error.body}, str(error))
+
+
+Answerer = Callable[[Any], Rounds[Answer]]  # of one request
+
+
+class Work(Protocol):
+    """What is done to every row. It and its requests are pickled to reach a cluster."""
+
+    rows_per_slot: int  # in flight
+
+    @property
+    def columns(self) -> Sequence[str]:
+        """The cells that it adds to a table's row."""
+
+    def request(self, text: str, ordinal: int) -> Any:
+        """For the prompt of a table's row."""
+
+    def start(self, intake: Intake, api: Api) -> Rounds[Answerer]:
+        """Runs once on each engine. An error here stops the job, instead of failing every row."""
 
 
 class Runner(Protocol):
     """Where rows are answered: in this process, or on a cluster."""
 
-    identity: Object  # all that decides the answers, apart from the rows
+    identity: Object  # all that decides the answers, apart from the rows and the work
 
-    def answer(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Answer | None]]:
-        """In any order, reading only a little ahead. A task with a problem gets no answer."""
+    def begin(self, work: Work, sample: Any) -> str | None:
+        """Comes first. Returns the prompt that the model would see for the `sample` request."""
+
+    def answer(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Answer]]:
+        """In any order, reading only a little ahead."""
 
     def close(self) -> None: ...

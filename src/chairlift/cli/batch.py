@@ -1,11 +1,11 @@
-"""Answer every row of a file. Run the same command again to resume."""
+"""Answer, label or extract from every row of a file. Run the same command again to resume."""
 
 import json
 import sys
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from chairlift.cli.flags import (
     Flags,
@@ -15,29 +15,40 @@ from chairlift.cli.flags import (
     add_model,
     add_ray,
     add_sampling,
+    check_paths,
     engine_given,
+    flag,
+    number,
     only_adapter,
     sampling_given,
 )
 from chairlift.cli.output import printable
 from chairlift.config import EngineOptions
-from chairlift.errors import OptionError
+from chairlift.errors import OptionError, brief
 from chairlift.files.json import parse_json
 from chairlift.files.text import TextFile
 from chairlift.request import SamplingParams
 
+if TYPE_CHECKING:
+    from chairlift.batch.recipe import Recipe
+
 SOME_ROWS_FAILED = 3
+
+# A flag, and those of which it needs one.
+_NEEDS = dict.fromkeys(("system", "labels", "examples", "fields", "sheet"), ("prompt",)) | {
+    "describe": ("labels", "examples"),
+    "truth": ("labels", "examples"),
+    "plot": ("truth",),
+}
 
 
 def add_flags(parser: Parser) -> None:
     add = parser.add_argument
-    add("input", metavar="INPUT", help="OpenAI's Batch JSONL; with --prompt any CSV, TSV or JSONL")
-    add(
-        "-o", "--output", type=Path, required=True, help="a .jsonl; with --prompt also .csv or .tsv"
-    )
+    tables = "CSV, TSV, JSONL, Excel or Parquet"
+    add("input", metavar="INPUT", help=f"OpenAI's Batch JSONL; with --prompt any {tables}")
+    add("-o", "--output", type=Path, required=True, help=f"a .jsonl; with --prompt any {tables}")
     add("--prompt", help="with columns in braces, as in 'Classify: {text}'")
     add("--system", metavar="TEXT", help="a system prompt to go with --prompt")
-    add("--schema", metavar="FILE", help="a JSON Schema that every answer follows")
     add_model(parser)
     add(
         "--served-model-name",
@@ -48,35 +59,53 @@ def add_flags(parser: Parser) -> None:
     )
     add_ray(parser)
     add_json(parser)
+
+    add = parser.add_argument_group("labels").add_argument
+    add("--labels", metavar="A,B,C|FILE", help="pick one of these for each row, with a confidence")
+    add(
+        "--describe",
+        nargs=2,
+        action="append",
+        metavar=("LABEL", "TEXT"),
+        help="what a label means; repeatable",
+    )
+    add("--examples", metavar="FILE", help="rows like the input's, with a label column")
+    add("--truth", metavar="COLUMN", help="report the accuracy against these true labels")
+    add("--plot", type=Path, metavar="FILE", help="draw that report as a .png or an .svg")
+
+    add = parser.add_argument_group("fields, each of which gets a column").add_argument
+    add("--fields", metavar="LIST", help="as in 'name, age:int, mood:happy|sad'; a ? allows null")
+    add("--schema", metavar="FILE", help="a JSON Schema that every answer follows")
+
+    add = parser.add_argument_group("files and runs").add_argument
+    add("--limit", type=number(int, 1), metavar="N", help="only the first rows, for a trial")
+    add("--retry-failed", action="store_true", help="do the rows that failed again")
+    add("--overwrite", action="store_true", help="discard the output, and start again")
+    add("--sheet", metavar="NAME", help="of a workbook (default: the first with the columns)")
+    add("--encoding", metavar="NAME", help="of the input (default: Unicode or Windows-1252)")
+    add(
+        "--no-escape",
+        dest="escape",
+        action="store_false",
+        help="put no ' before a CSV cell that a spreadsheet would run as a formula",
+    )
     add_sampling(parser)
     add_engine(parser)
 
 
 def run(flags: Flags) -> int:
-    from chairlift.batch.inputs import Recipe
-    from chairlift.batch.job import run_job
+    from chairlift.batch.job import Handling, run_job
     from chairlift.batch.tasks import Runner
     from chairlift.cli.progress import job_progress
+    from chairlift.cli.tally import draw, summary
+    from chairlift.simulate.plots import check_plot
 
-    if flags.system and flags.prompt is None:
-        raise OptionError("--system goes with --prompt")
-    options, defaults = EngineOptions.resolve(engine_given(flags)), sampling_given(flags)
-    SamplingParams(**defaults)
-    if flags.schema:
-        defaults["response_format"] = {
-            "type": "json_schema",
-            "json_schema": {"schema": _schema(flags.schema)},
-        }
-    names, seed = [*flags.served_model_name, flags.model], defaults.pop("seed", 0)
-    if flags.prompt is not None and (adapter := only_adapter(flags)):
-        defaults["model"] = adapter
-    recipe = Recipe(
-        prompt=flags.prompt,
-        system=flags.system,
-        defaults=defaults,
-        seed=seed,
-        names=[*names, *(options.lora or ())],
-    )
+    _check_flags(flags)
+    check_plot(flags.plot)
+    options = EngineOptions.resolve(engine_given(flags))
+    names = [*flags.served_model_name, flags.model]
+    recipe = _recipe(flags, [*names, *(options.lora or ())])
+    how = Handling(**{own.name: getattr(flags, own.name) for own in fields(Handling)})
 
     def start(begun_with: int | None) -> Runner:
         nonlocal options
@@ -94,17 +123,76 @@ def run(flags: Flags) -> int:
         return RayRunner(model, options, names)
 
     with ExitStack() as cleanup, job_progress() as watch:
-        tally = run_job(flags.input, flags.output, recipe, start, watch)
+        tally = run_job(flags.input, flags.output, recipe, start, watch, how)
     for line in tally.first_failures:
         print(printable(line), file=sys.stderr)
-    if flags.json:
-        print(json.dumps(asdict(tally)))
-    else:
-        answered = tally.done - tally.failed
-        counts = f"{answered:,} row{'s' * (answered != 1)} answered and {tally.failed:,} failed"
-        earlier = f", {tally.resumed:,} of them before this run" if tally.resumed else ""
-        print(f"{counts}{earlier}: {flags.output} ({tally.seconds:.1f} s)")
+    print(json.dumps(asdict(tally)) if flags.json else printable(summary(tally, flags.output)))
+    if flags.plot and tally.accuracy:
+        draw(tally.accuracy, flags.plot)
     return SOME_ROWS_FAILED if tally.failed else 0
+
+
+def _check_flags(flags: Flags) -> None:
+    given = {name for name, value in vars(flags).items() if value is not None}
+    for name, needed in _NEEDS.items():
+        if name in given and given.isdisjoint(needed):
+            raise OptionError(f"{flag(name)} goes with {flag(needed[0])}")
+    if given >= {"schema", "fields"}:
+        raise OptionError("--schema and --fields cannot be used together")
+    if flags.overwrite and flags.retry_failed:
+        raise OptionError("--overwrite leaves no rows for --retry-failed: give one of them")
+    unused = [name for name in ("schema", "fields", *sampling_given(flags)) if name in given]
+    if unused and given & {"labels", "examples"}:
+        raise OptionError(f"labels are scored, not generated, so leave out {flag(unused[0])}")
+    for path in filter(None, (flags.labels, flags.examples)):
+        if len(path) < 256:  # a longer one is a list
+            check_paths(Flags(input=path, output=flags.output, plot=flags.plot))
+
+
+def _recipe(flags: Flags, names: list[str]) -> "Recipe":
+    from chairlift.batch.fields import schema_of
+    from chairlift.batch.recipe import Recipe
+
+    defaults, system = sampling_given(flags), flags.system
+    SamplingParams(**defaults)
+    if flags.schema or flags.fields is not None:
+        schema = _schema(flags.schema) if flags.schema else schema_of(flags.fields)
+        defaults["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+    if flags.fields:
+        asked = f"Extract these fields from the message, as JSON: {flags.fields}"
+        system = f"{system}\n\n{asked}" if system else asked
+        defaults.setdefault("temperature", 0.0)
+    if flags.prompt is not None and (adapter := only_adapter(flags)):
+        defaults["model"] = adapter
+    labels, examples = _labels(flags)
+    return Recipe(
+        prompt=flags.prompt,
+        system=system,
+        seed=defaults.pop("seed", 0),
+        defaults=defaults,
+        names=names,
+        labels=labels,
+        examples=examples,
+    )
+
+
+def _labels(flags: Flags) -> tuple[dict[str, str], list[tuple[str, str]]]:
+    from chairlift.batch.labelling import Spellings, read_examples, read_labels
+    from chairlift.batch.template import Template
+    from chairlift.engine.classify import checked_labels
+
+    if flags.labels is None and flags.examples is None:
+        return {}, []
+    labels = {} if flags.labels is None else checked_labels(read_labels(flags.labels))
+    examples = []
+    if flags.examples is not None:
+        examples = read_examples(flags.examples, Template(flags.prompt), labels)
+        labels = labels or checked_labels(dict.fromkeys(label for _, label in examples))
+    for name, text in flags.describe or ():
+        if not (label := Spellings(labels).label(name)):
+            raise OptionError(f"--describe has {brief(name)}, which is not one of the labels")
+        labels[label] = text
+    return labels, examples
 
 
 def _schema(path: str) -> dict[str, Any]:

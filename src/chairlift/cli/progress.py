@@ -4,16 +4,19 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
+from textwrap import indent
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from chairlift.batch.job import Tally
+from chairlift.cli.output import printable
 
 log = logging.getLogger("chairlift")
 
 _LOG_SECONDS = 30
+_ESTIMATE_ROWS, _ESTIMATE_SECONDS = 8, 3  # before which the pace is mostly chance
+_SHOWN_CHARACTERS = 600  # at each end of a long prompt
 
 
 @contextmanager
@@ -21,10 +24,20 @@ def job_progress() -> Iterator[Callable[[Tally], None]]:
     console = Console(stderr=True)
     columns = BarColumn(20), TextColumn("{task.description}")
     bar = Progress(*columns, console=console, transient=True, refresh_per_second=4)
-    task, logged = bar.add_task(""), time.monotonic()
+    task, logged, estimated = bar.add_task(""), time.monotonic(), False
 
     def watch(tally: Tally) -> None:
-        nonlocal logged
+        nonlocal logged, estimated
+        fresh = tally.done - tally.resumed
+        if not fresh and tally.first_prompt and tally.done < tally.rows:
+            log.info("the first prompt, as the model sees it:\n%s", _excerpt(tally.first_prompt))
+        if not estimated and fresh >= _ESTIMATE_ROWS and tally.seconds > _ESTIMATE_SECONDS:
+            estimated, rest = True, tally.rows - tally.done
+            if console.is_terminal:
+                bar.stop()  # or it would be drawn over the line
+            log.info(
+                "%s more rows will take about %s", f"{rest:,}", duration(tally.seconds_for(rest))
+            )
         if console.is_terminal:
             bar.update(task, total=tally.rows, completed=tally.done, description=_describe(tally))
             bar.start()
@@ -39,10 +52,23 @@ def job_progress() -> Iterator[Callable[[Tally], None]]:
             bar.stop()
 
 
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
+
+
+def _excerpt(prompt: str) -> str:
+    if (hidden := len(prompt) - 2 * _SHOWN_CHARACTERS) > 0:
+        start, end = prompt[:_SHOWN_CHARACTERS], prompt[-_SHOWN_CHARACTERS:]
+        prompt = f"{start}\n[{hidden:,} more characters, which --json gives]\n{end}"
+    return indent(printable(prompt), "  | ", lambda line: True).rstrip()
+
+
 def _describe(tally: Tally) -> str:
     text = f"{tally.done:,}/{tally.rows:,} rows, {tally.failed:,} failed"
     if not tally.seconds:
         return text
     speed = (tally.prompt_tokens + tally.output_tokens) / tally.seconds
-    left = (tally.rows - tally.done) * tally.seconds / (tally.done - tally.resumed)
-    return f"{text}, {speed:,.0f} tokens/s, {timedelta(seconds=round(left))} left"
+    left = duration(tally.seconds_for(tally.rows - tally.done))
+    return f"{text}, {speed:,.0f} tokens/s, {left} left"

@@ -1,12 +1,10 @@
 """Answers rows on one engine a node. Each has a window of rows in flight, so none ever drains."""
 
-import asyncio
 import logging
 import time
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -16,11 +14,10 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from chairlift.batch.local import LocalRunner, refusal
-from chairlift.batch.tasks import Answer, Task
+from chairlift.batch.local import LocalRunner
+from chairlift.batch.tasks import Answer, Task, Work
 from chairlift.cluster.connect import nodes, on_this_node
 from chairlift.config import EngineOptions
-from chairlift.engine.async_llm import AsyncSession
 from chairlift.errors import ChairliftError, EngineError, ModelError
 from chairlift.protocol.schemas import Object
 
@@ -35,20 +32,19 @@ class Worker:
     """The actor. It loads in `start`, so that a failure there arrives as itself."""
 
     async def start(
-        self, model: str, options: EngineOptions, names: Sequence[str], cpus: int
-    ) -> Object:
+        self,
+        model: str,
+        options: EngineOptions,
+        names: Sequence[str],
+        work: Work,
+        sample: Any,
+        cpus: int,
+    ) -> tuple[Object, str | None]:
         self._runner = LocalRunner(model, on_this_node(options, cpus), names)
-        return self._runner.identity
+        return self._runner.identity, self._runner.begin(work, sample)
 
-    async def answer(self, url: Any, body: Any) -> Answer:
-        try:
-            exchange = await asyncio.to_thread(self._runner.api.open, url, body)
-            with closing(AsyncSession(self._runner.engine, exchange.jobs)) as session:
-                while not exchange.done:
-                    exchange.absorb(await session.updates())
-        except ChairliftError as error:
-            return refusal(error)
-        return Answer(200, exchange.reply())
+    async def answer(self, request: Any) -> Answer:
+        return await self._runner.answer_one(request)
 
 
 @dataclass(eq=False)
@@ -66,8 +62,9 @@ class RayRunner:
 
     def __init__(self, model: str, options: EngineOptions, names: Sequence[str]) -> None:
         self.identity: Object = {}
-        self._arguments = model, options, names
-        self._window = 2 * options.slots
+        self._arguments: tuple[Any, ...] = model, options, names
+        self._slots = options.slots
+        self._first_prompt: str | None = None
         self._engines: dict[str, _Engine] = {}
         self._starts: Counter[str] = Counter()
         self._completed: SimpleQueue[tuple[_Engine, Task | None, Future[Any]]] = SimpleQueue()
@@ -75,22 +72,24 @@ class RayRunner:
         self._outstanding = 0
         self._polled_at = -_NODE_POLL_SECONDS
         self._cause = "the cluster has no node with a CPU"
+
+    def begin(self, work: Work, sample: Any) -> str | None:
+        self._arguments += work, sample
+        self._window = work.rows_per_slot * self._slots
         warn_at = time.monotonic() + _WARN_SECONDS
         while not self.identity:
             self._wait()
             if time.monotonic() > warn_at:
                 warn_at += _WARN_SECONDS
                 log.warning("no engine is ready yet: each needs the model and all of a node's CPUs")
+        return self._first_prompt
 
-    def answer(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Answer | None]]:
+    def answer(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Answer]]:
         fresh = iter(tasks)
         task = next(fresh, None)
         while task or self._retries or self._outstanding:
             engine = max(self._engines.values(), key=lambda engine: engine.room, default=None)
-            if task and task.problem:
-                yield task, None
-                task = next(fresh, None)
-            elif engine and engine.room and self._retries:
+            if engine and engine.room and self._retries:
                 self._send(engine, self._retries.popleft())
             elif engine and engine.room and task:
                 self._send(engine, task)
@@ -105,7 +104,7 @@ class RayRunner:
     def _send(self, engine: _Engine, task: Task) -> None:
         engine.room -= 1
         self._outstanding += 1
-        self._track(engine, task, engine.actor.answer.remote(task.url, task.body))
+        self._track(engine, task, engine.actor.answer.remote(task.request))
 
     def _track(self, engine: _Engine, task: Task | None, reference: Any) -> None:
         def report(reference: Any, future: Future[Any]) -> None:  # holds the reference until then
@@ -133,13 +132,25 @@ class RayRunner:
         if task:
             engine.room += 1
             return task, result
-        if self.identity and result != self.identity:
-            other = " and ".join(key for key in result if result[key] != self.identity[key])
-            remedy = ": pass --max-model-len" if other == "max_model_len" else ""
-            raise ModelError(f"node {engine.node[:8]} has another {other} than the rest{remedy}")
-        self.identity, engine.room = result, self._window
+        identity, self._first_prompt = result
+        self._compare(engine, identity)
+        self.identity, engine.room = self.identity or identity, self._window
         log.info("an engine is ready on node %s", engine.node[:8])
         return None
+
+    def _compare(self, engine: _Engine, identity: Object) -> None:
+        other = [key for key, value in self.identity.items() if identity[key] != value]
+        if other == ["instruction set"]:
+            log.warning(
+                "node %s has another instruction set than the rest, so a row's answer depends on "
+                "its node: with --weights int8 it would not",
+                engine.node[:8],
+            )
+        elif other:
+            remedy = ": pass --max-model-len" if other == ["max_model_len"] else ""
+            raise ModelError(
+                f"node {engine.node[:8]} has another {' and '.join(other)} than the rest{remedy}"
+            )
 
     def _start_engines(self) -> None:
         self._polled_at = time.monotonic()

@@ -1,15 +1,19 @@
 """JSON from users: strict about numbers, and limited in depth."""
 
 import json
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 MAX_DEPTH = 64
 
 
-def parse_json(text: str | bytes) -> Any:
-    """Raises ValueError with a message that a user can act on."""
+def parse_json(text: str | bytes, numbers: Callable[[str], Any] | None = None) -> Any:
+    """Raises ValueError with a message that a user can act on.
+
+    `numbers` reads all but the whole ones, and NaN and Infinity too.
+    """
     try:
-        value = json.loads(text, parse_constant=_refuse_constant)
+        value = json.loads(text, parse_float=numbers, parse_constant=numbers or _refuse_constant)
     except RecursionError:
         raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep") from None
     except json.JSONDecodeError as error:

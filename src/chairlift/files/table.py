@@ -1,28 +1,33 @@
 """Rows with named columns, from CSV, TSV or JSON lines. A bad row does not stop the reading."""
 
-import csv
 import logging
 import re
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
 from chairlift.errors import OptionError, brief
+from chairlift.files.delimited import Record, records
 from chairlift.files.json import parse_json
-from chairlift.files.text import MAX_LINE, TextFile, flaw
+from chairlift.files.text import TextFile, flaw
+from chairlift.files.values import as_text, read_numeral
 
 log = logging.getLogger("chairlift")
+
+IsHeader = Callable[[set[str]], bool]  # given a row's plain names
 
 _WHOLE_LINE = "\x1f"  # the separator of a table with one column, whose commas are only text
 _SEPARATORS = (_WHOLE_LINE, ",", "\t", ";", "|")
 _TITLE_LINES = 20
+_MOST_WARNINGS = 10
 
 
 class Row(NamedTuple):
     line: int
     values: dict[str, Any]
     problem: str | None = None
+    formats: Mapping[str, str] = {}  # of a workbook's numbers and dates, by column
 
 
 def plain(name: str) -> str:
@@ -30,49 +35,85 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
+class Header(NamedTuple):
+    line: int
+    cells: list[str]
+    above: list[Record]
+
+    @classmethod
+    def find(cls, rows: Iterable[Record], is_header: IsHeader) -> "Header | None":
+        """The first row that satisfies `is_header`, so a title is skipped."""
+        top, found = list(islice(rows, _TITLE_LINES)), None
+        for index, record in enumerate(top):
+            cells = [as_text(cell).strip() for cell in record.cells]
+            if is_header(set(map(plain, cells))):
+                if _filled(cells) > 1:
+                    return cls(record.line, cells, top[:index])
+                found = found or cls(record.line, cells, top[:index])  # it may be a title
+        return found
+
+    @property
+    def is_data(self) -> bool:
+        """Full rows right up to it mean that it is only a row with the name in a cell."""
+        full = [row.line for row in self.above if _filled(row.cells) >= _filled(self.cells) > 1]
+        return len(full) == len(self.above) and full[-1:] == [self.line - 1]
+
+    def columns(self, file: str) -> list[str]:
+        if self.above:
+            log.warning("%s: the header is taken to be line %d", file, self.line)
+        width = max(i for i, name in enumerate(self.cells, 1) if name)
+        return distinct(
+            [name or f"column {i}" for i, name in enumerate(self.cells[:width], 1)], file
+        )
+
+
+def distinct(columns: list[str], file: str) -> list[str]:
+    for name, count in Counter(map(str.casefold, columns)).items():
+        if count > 1:
+            raise OptionError(f"{file} has two columns named {brief(name)}: rename one")
+    return columns
+
+
+def as_row(record: Record, columns: Sequence[str], blank: Any) -> Row:
+    problem, width = record.problem, len(columns)
+    if _filled(record.cells[width:]):
+        problem = f"it has {len(record.cells)} cells, and the header has {width}"
+        if record.spanned:
+            problem += f": a quote carries it on to line {record.line + len(record.spanned) - 1}"
+    cells = [*record.cells, *[blank] * width]
+    return Row(record.line, dict(zip(columns, cells, strict=False)), problem)
+
+
+def _filled(cells: Sequence[Any]) -> int:
+    return sum(bool(as_text(cell).strip()) for cell in cells)
 
 
 class Table:
-    """The header is the first row whose plain names satisfy `is_header`, so a title is skipped."""
+    """With `verbatim`, a JSON number that a float would change keeps its spelling."""
 
-    def __init__(self, file: TextFile, is_header: Callable[[set[str]], bool], wanted: str) -> None:
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    def __init__(
+        self, file: TextFile, is_header: IsHeader, wanted: str, verbatim: bool = False
+    ) -> None:
         self._file = file
+        self._numbers = read_numeral if verbatim else None
+        self._warned: set[int] = set()
         self.columns: list[str] = []
         self.separator: str | None = None  # stays None for JSON lines
-        top = list(islice((line for line in file.lines() if line.strip()), _TITLE_LINES))
-        if not top:
+        if not (first := next((line.strip() for line in file.lines() if line.strip()), "")):
             raise OptionError(f"{file.name} is empty")
-        if top[0].strip() in ("[", "{") or re.match(r'\s*\[\s*{"', top[0]):
+        if first in ("[", "{") or re.match(r'\[\s*{"', first):
             raise OptionError(f"{file.name} is one JSON document: write one object a line instead")
-        if file.name.lower().endswith((".jsonl", ".ndjson")) or re.match(r'\s*{\s*"', top[0]):
+        if file.name.lower().endswith((".jsonl", ".ndjson")) or re.match(r'{\s*"', first):
             return
-        self._header_line, above = 0, []
-        for separator in _SEPARATORS:
-            records = list(islice(self._records(separator), _TITLE_LINES))
-            for index, (line, cells, _) in enumerate(records):
-                if is_header(set(map(plain, cells))):
-                    if _filled(cells) > _filled(self.columns):
-                        self.columns, above = [cell.strip() for cell in cells], records[:index]
-                        self.separator, self._header_line = separator, line
-                    if _filled(cells) > 1:  # a lone word may be a title that repeats a column
-                        break
-        # Full rows right up to it mean that this is only a row of data with the name in a cell.
-        full = [line for line, cells, _ in above if _filled(cells) >= _filled(self.columns) > 1]
-        if above and len(full) == len(above) and full[-1] == self._header_line - 1:
-            self.columns = []
-        elif above:
-            log.warning("%s: the header is taken to be line %d", file.name, self._header_line)
-        if not self.columns:
-            raise OptionError(f"{file.name} needs {wanted}, but it starts {brief(top[0].strip())}")
-        while not self.columns[-1]:
-            self.columns.pop()
-        self.columns = [name or f"column {i + 1}" for i, name in enumerate(self.columns)]
-        name, count = Counter(map(str.casefold, self.columns)).most_common(1)[0]
-        if count > 1:
-            raise OptionError(f"{file.name} has two columns named {brief(name)}: rename one")
+        found = {
+            separator: header
+            for separator in _SEPARATORS
+            if (header := Header.find(records(file.lines(), separator), is_header))
+        }
+        self.separator = max(found, key=lambda each: _filled(found[each].cells), default="")
+        if not found or (header := found[self.separator]).is_data:
+            raise OptionError(f"{file.name} needs {wanted}, but it starts {brief(first)}")
+        self._header_line, self.columns = header.line, header.columns(file.name)
 
     def __iter__(self) -> Iterator[Row]:
         return self._delimited(self.separator) if self.separator else self._objects()
@@ -83,7 +124,7 @@ class Table:
                 yield Row(number, {}, problem)
             elif line.strip(" \t\n\x1a"):
                 try:
-                    value = parse_json(line)
+                    value = parse_json(line, self._numbers)
                 except ValueError as error:
                     yield Row(number, {}, f"it is not valid JSON: {error}")
                     continue
@@ -94,44 +135,22 @@ class Table:
 
     def _delimited(self, separator: str) -> Iterator[Row]:
         width = len(self.columns)
-        for line, cells, problem in self._records(separator):
-            if line <= self._header_line or (width > 1 and cells == self.columns):
+        for record in records(self._file.lines(), separator):
+            if record.line <= self._header_line or (width > 1 and record.cells == self.columns):
                 continue
-            if any(cell.strip() for cell in cells[width:]):
-                problem = f"it has {len(cells)} cells, and the header has {width}"
-            values = dict(zip(self.columns, [*cells, *[""] * width], strict=False))
-            yield Row(line, values, problem)
+            counts = {line.count(separator) + 1 for line in record.spanned if line.strip()}
+            if width > 1 and counts == {width}:
+                self._warn_of_merged_rows(record)
+            yield as_row(record, self.columns, "")
 
-    def _records(self, separator: str) -> Iterator[tuple[int, list[str], str | None]]:
-        """After a stray quote it resumes at the next line, not wherever the next quote is."""
-        source = enumerate(self._file.lines(), 1)
-        again: deque[tuple[int, str]] = deque()
-        taken: list[tuple[int, str]] = []
-
-        def feed() -> Iterator[str]:
-            while numbered := again.popleft() if again else next(source, None):
-                taken.append(numbered)
-                yield numbered[1]
-
-        while True:
-            taken.clear()
-            try:
-                cells = next(
-                    csv.reader(feed(), delimiter=separator, strict=True, skipinitialspace=True),
-                    None,
-                )
-            except csv.Error:
-                again.extendleft(reversed(taken[1:]))
-                del taken[1:]
-                cells = taken[0][1].rstrip("\n").split(separator)  # as in: "Best" phone ever
-                if any(cell.count('"') % 2 for cell in cells):
-                    yield taken[0][0], [], "a quote is not closed"
-                    continue
-            if cells is None:
-                return
-            if any(cell.strip(" \t\x1a") for cell in cells):
-                yield (
-                    taken[0][0],
-                    cells,
-                    next(filter(None, (flaw(text) for _, text in taken)), None),
-                )
+    def _warn_of_merged_rows(self, record: Record) -> None:
+        """Two stray quotes are valid CSV, so only the user can tell."""
+        if record.line not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(record.line)
+            log.warning(
+                "%s: a quote on line %d joins the lines up to %d into one row, though each looks "
+                "like a row of its own. If they are, remove that quote",
+                self._file.name,
+                record.line,
+                record.line + len(record.spanned) - 1,
+            )

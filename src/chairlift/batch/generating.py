@@ -1,0 +1,96 @@
+"""Work that generates text, through the same code as the server."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from chairlift.batch.fields import Fields
+from chairlift.batch.recipe import Recipe
+from chairlift.batch.tasks import Answer, Answerer
+from chairlift.engine.intake import Intake
+from chairlift.engine.job import Update
+from chairlift.engine.rounds import Rounds
+from chairlift.protocol.api import CHAT, Api
+from chairlift.protocol.schemas import Object
+
+
+class Requests:
+    """A row is a URL and a body, as in OpenAI's Batch JSONL."""
+
+    rows_per_slot = 2
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+
+    @property
+    def columns(self) -> Sequence[str]:
+        return ()
+
+    def request(self, text: str, ordinal: int) -> tuple[str, Object]:
+        system = [{"role": "system", "content": self._recipe.system}] if self._recipe.system else []
+        body = {"messages": [*system, {"role": "user", "content": text}]}
+        return CHAT, self._recipe.complete(body, ordinal)
+
+    def start(self, intake: Intake, api: Api) -> Rounds[Answerer]:
+        yield from ()
+        return partial(self._answer, api)
+
+    def _answer(self, api: Api, request: tuple[Any, Any]) -> Rounds[Answer]:
+        exchange = api.open(*request)
+        results = yield exchange.jobs
+        exchange.absorb(
+            [Update(job, None, r) for job, r in zip(exchange.jobs, results, strict=True)]
+        )
+        reply = exchange.reply()
+        flaws = map(_cut_off, reply["choices"] if _wants_json(request[1]) else ())
+        error, usage = next(filter(None, flaws), None), reply["usage"]
+        cells = self._cells(reply, whole=not error)
+        return Answer(cells, error, usage["prompt_tokens"], usage.get("completion_tokens", 0))
+
+    def _cells(self, reply: Object, whole: bool) -> Object:
+        return {"status_code": 200, "body": reply}
+
+
+class Generation(Requests):
+    """A row is a prompt. Each of `fields` gets a column beside the answer."""
+
+    def __init__(self, recipe: Recipe, fields: Fields) -> None:
+        super().__init__(recipe)
+        self._fields = fields
+
+    @property
+    def columns(self) -> Sequence[str]:
+        return "answer", *self._fields.columns, "finish_reason"
+
+    def start(self, intake: Intake, api: Api) -> Rounds[Answerer]:
+        url, body = self.request("Hi", 0)
+        api.open(url, body | {"max_tokens": 0})  # only to refuse a bad setting
+        return super().start(intake, api)
+
+    def _cells(self, reply: Object, whole: bool) -> Object:
+        choice = reply["choices"][0]
+        message = choice["message"]
+        cells = {"answer": message.get("content"), "finish_reason": choice["finish_reason"]}
+        cells |= {"reasoning": message["reasoning"]} if "reasoning" in message else {}
+        return cells | self._fields.cells(cells["answer"]) if whole else cells
+
+
+def _wants_json(body: Object) -> bool:
+    form, structured = body.get("response_format") or {}, body.get("structured_outputs") or {}
+    return (
+        form.get("type") in ("json_schema", "json_object")
+        or body.get("guided_json") is not None
+        or bool(structured.get("json") or structured.get("json_object"))
+    )
+
+
+def _cut_off(choice: Object) -> str | None:
+    if choice["finish_reason"] == "length":
+        return "its JSON is cut off: raise --max-tokens or --max-model-len, with --retry-failed"
+    if choice["finish_reason"] == "stop" and "message" in choice:
+        try:
+            json.loads(choice["message"]["content"], parse_int=str)
+        except (ValueError, RecursionError):
+            return "its JSON is cut off by a stop string"
+    return None

@@ -1,0 +1,157 @@
+"""Parquet files, read and written a batch of rows at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import date, datetime, time, timedelta
+from itertools import islice
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from chairlift.errors import OptionError, brief
+from chairlift.files.source import Source
+from chairlift.files.table import IsHeader, Row, distinct, plain
+from chairlift.files.values import as_text
+
+MAX_GROUP_BYTES = 2**31  # unpacked
+
+_READ_ROWS = 256
+_GROUP_ROWS = 4096
+_TYPES = {
+    bool: pa.bool_(),
+    int: pa.int64(),
+    float: pa.float64(),
+    str: pa.string(),
+    date: pa.date32(),
+    datetime: pa.timestamp("us"),
+    time: pa.time64("us"),
+    timedelta: pa.duration("us"),
+}
+
+
+class Parquet:
+    """A row's line is its number, from 1."""
+
+    def __init__(self, source: Source, is_header: IsHeader, wanted: str) -> None:
+        self._name = source.name
+        with self._reading():
+            self._file = pq.ParquetFile(source.raw, buffer_size=2**20, pre_buffer=False)
+            self.schema, about = self._file.schema_arrow, self._file.metadata
+            sizes = [about.row_group(i).total_byte_size for i in range(about.num_row_groups)]
+        if max(sizes, default=0) > MAX_GROUP_BYTES:
+            raise OptionError(
+                f"{source.name} has a row group of {max(sizes):,} bytes, and the limit is "
+                f"{MAX_GROUP_BYTES:,}: write it with smaller ones"
+            )
+        self.columns = distinct(self.schema.names, source.name)
+        if not is_header(set(map(plain, self.columns))):
+            names = brief(", ".join(self.columns))
+            raise OptionError(f"{source.name} needs {wanted}, but has {names}")
+
+    def __iter__(self) -> Iterator[Row]:
+        line = 0
+        for batch in self.batches():
+            with self._reading():
+                columns = [*map(_values, batch.columns)]
+            for cells in zip(*columns, strict=True):
+                yield Row(line := line + 1, dict(zip(self.columns, cells, strict=True)))
+
+    def batches(self) -> Iterator[Any]:
+        with self._reading():
+            yield from self._file.iter_batches(_READ_ROWS, use_threads=False)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+            raise OptionError(f"{self._name} is damaged: {brief(str(error))}") from None
+
+
+def _values(column: Any) -> list[Any]:
+    try:
+        return column.to_pylist()
+    except (ValueError, OverflowError):  # Python has no nanoseconds, and no year past 9999
+        return [*map(_value, column)]
+
+
+def _value(scalar: Any) -> Any:
+    try:
+        return scalar.as_py()
+    except UnicodeDecodeError:
+        return scalar.as_buffer().to_pybytes()
+    except (ValueError, OverflowError):
+        return scalar.cast(pa.string()).as_py()
+
+
+def write_parquet(
+    file: IO[bytes], columns: Sequence[str], rows: Callable[[], Iterator[Row]], source: object
+) -> None:
+    """A column's type is that of its values, or text if they differ.
+
+    If the rows come from a Parquet `source`, its columns are copied as they are.
+    """
+    copied = source.schema if isinstance(source, Parquet) else pa.schema([])
+    found: dict[str, set[Any]] = {name: set() for name in columns[len(copied) :]}
+    for row in rows():
+        for name, kinds in found.items():
+            kinds.update(_kinds(row.values.get(name)))
+    own = [pa.field(name, _type(kinds) or pa.string()) for name, kinds in found.items()]
+    schema = pa.schema([*copied, *own], copied.metadata)
+    batches = (
+        pa.record_batch([*kept, *(_array(some, field) for field in own)], schema=schema)
+        for some, kept in _in_batches(rows(), source)
+    )
+    with pq.ParquetWriter(file, schema) as writer:
+        while group := list(islice(batches, _GROUP_ROWS // _READ_ROWS)):
+            writer.write_table(pa.Table.from_batches(group))
+
+
+def _in_batches(rows: Iterator[Row], source: object) -> Iterator[tuple[list[Row], list[Any]]]:
+    if not isinstance(source, Parquet):
+        yield from ((some, []) for some in iter(lambda: list(islice(rows, _READ_ROWS)), []))
+        return
+    row, first = next(rows, None), 1
+    for batch in source.batches():
+        some = []
+        while row and row.line < first + len(batch):
+            some.append(row)
+            row = next(rows, None)
+        if some:
+            whole = len(some) == len(batch)
+            yield some, (batch if whole else batch.take([r.line - first for r in some])).columns
+        if not row:
+            return
+        first += len(batch)
+
+
+def _kinds(value: Any) -> set[Any]:
+    if isinstance(value, list):
+        return {list, *((list, kind) for item in value for kind in _kinds(item))}
+    if type(value) is int and abs(value) > 2**53:  # which a float beside it could not hold
+        return {object}
+    return set() if value is None else {type(value)}
+
+
+def _type(kinds: set[Any]) -> Any:
+    """None unless one type holds them all."""
+    if list in kinds and all(isinstance(kind, tuple) for kind in kinds - {list}):
+        inner = _type({kind for _, kind in kinds - {list}} or {str})
+        return None if inner is None else pa.list_(inner)
+    kinds = {float} if kinds == {int, float} else kinds
+    return _TYPES.get(next(iter(kinds))) if len(kinds) == 1 else None
+
+
+def _array(rows: list[Row], field: Any) -> Any:
+    values = [row.values.get(field.name) for row in rows]
+    if field.type == pa.string():
+        values = [None if value is None else as_text(value) for value in values]
+    return pa.array(_encodable(values), field.type)
+
+
+def _encodable(value: Any) -> Any:
+    """JSON can spell half of a character, which UTF-8 cannot."""
+    if isinstance(value, list):
+        return [*map(_encodable, value)]
+    return value.encode(errors="backslashreplace") if isinstance(value, str) else value
