@@ -13,7 +13,7 @@ import httpx
 import openai
 from helpers import eventually
 
-C, H = "/v1/completions", "/v1/chat/completions"
+C, H, R, M = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"
 HI = [{"role": "user", "content": "Hi"}]
 
 # Run before the command, to make steps slow enough to interrupt on any machine.
@@ -27,11 +27,11 @@ NativeBackend.run = lambda self, batch: time.sleep(0.01) or run(self, batch)
 
 class Server:
     def __init__(self, process, log, key):
-        self.process, self._log = process, log
+        self.process, self._log, self.key = process, log, key
 
         def started():
             assert process.poll() is None, self.log
-            return re.search(r"listening on http://\S+:(\d+)", self.log)
+            return re.search(r"listening on http://[\w.]+:(\d+)", self.log)
 
         self.port = int(eventually(started, 120)[1])
         self.url = f"http://127.0.0.1:{self.port}"
@@ -56,6 +56,16 @@ class Server:
         assert frames[-2:] == ["data: [DONE]", ""]
         return [json.loads(f.removeprefix("data: ")) for f in frames[:-2] if not f.startswith(":")]
 
+    def named_events(self, path, **body):
+        response = self.http.post(path, json=body | {"stream": True})
+        assert response.status_code == 200, response.text
+        frames = [
+            re.fullmatch("event: (.*)\ndata: (.*)", f) for f in response.text.split("\n\n")[:-1]
+        ]
+        events = [json.loads(frame[2]) for frame in frames]
+        assert [event["type"] for event in events] == [frame[1] for frame in frames]
+        return events
+
     def metric(self, name):
         return float(
             re.search(rf"^vllm:{name}{{.*}} (\S+)$", self.http.get("/metrics").text, re.M)[1]
@@ -67,7 +77,7 @@ class Server:
 
     def request_bytes(self, path, **body):
         content = json.dumps(body).encode()
-        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}\r\n"
         return f"{head}Authorization: {self._headers['Authorization']}\r\n\r\n".encode() + content
 
     def socket(self):

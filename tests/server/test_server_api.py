@@ -27,7 +27,8 @@ def test_chat_through_the_sdk_equals_the_library(server, smol):
         smol.chat([HI], params)[0].choices, whole.choices, streamed.choices, strict=True
     ):
         assert ours.text == a.message.content == b.message.content and b.message.role == "assistant"
-        assert ours.logprobs == [entry.logprob for entry in a.logprobs.content]
+        spoken = ours.logprobs[:-1] if ours.finish_reason == "stop" else ours.logprobs
+        assert spoken == [entry.logprob for entry in a.logprobs.content]
         assert a.logprobs.content == b.logprobs.content
         assert {len(entry.top_logprobs) for entry in a.logprobs.content} == {2}
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from chairlift.cli import batch, bench, cache, generate, plan, serve, simulate, timeline
+from chairlift.cli.environment import check_environment
 from chairlift.cli.flags import Parser, check_paths
 from chairlift.errors import ChairliftError
 
@@ -38,6 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("chairlift").setLevel(logging.INFO)
     try:
+        check_environment(serve.VARIABLES)
         check_paths(flags)
         status = flags.run(flags)
         sys.stdout.flush()

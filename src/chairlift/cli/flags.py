@@ -1,8 +1,10 @@
 """Flags that several commands share, and the values that they stand for."""
 
 import argparse
+import difflib
 import os
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -20,7 +22,10 @@ from chairlift.errors import OptionError
 T = TypeVar("T")
 Flags = argparse.Namespace
 
+MODEL_HELP = f"{MODEL_FORMS} (default: CHAIRLIFT_MODEL, or {DEFAULT_MODEL})"
+
 _ALIASES = {"slots": ["--max-num-seqs"]}
+_MULTIPLES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 _SAMPLING = {
     "max_tokens": (int, "most tokens in an answer"),
     "temperature": (float, "0 is greedy"),
@@ -37,6 +42,25 @@ _SAMPLING = {
 class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)
+
+    def parse_known_args(  # type: ignore[override]
+        self, args: Sequence[str] | None = None, namespace: Flags | None = None
+    ) -> tuple[Flags, list[str]]:
+        """Refuses what it does not know, so that the error is the command's and not the top's."""
+        args = args and list(map(self._respelled, args))
+        flags, unknown = super().parse_known_args(args, namespace or Flags())
+        for name in (word.partition("=")[0] for word in unknown if word.startswith("-")):
+            near = difflib.get_close_matches(name, self._option_string_actions, n=1)
+            self.error(f"there is no flag {name}" + "".join(f": did you mean {n}?" for n in near))
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return flags, unknown
+
+    def _respelled(self, word: str) -> str:
+        """vLLM takes --max_model_len too."""
+        name, equals, value = word.partition("=")
+        dashed = name.replace("_", "-")
+        return dashed + equals + value if dashed in self._option_string_actions else word
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
@@ -101,9 +125,11 @@ def _same_file(one: Path, other: Path) -> bool:
 
 
 def add_model(parser: Parser) -> None:
-    parser.add_argument(
-        "--model", default=DEFAULT_MODEL, help=f"{MODEL_FORMS} (default: %(default)s)"
-    )
+    parser.add_argument("--model", default=default_model(), help=MODEL_HELP)
+
+
+def default_model() -> str:
+    return os.environ.get("CHAIRLIFT_MODEL") or DEFAULT_MODEL
 
 
 def add_json(parser: Parser) -> None:
@@ -125,7 +151,17 @@ def add_engine(parser: Parser, only: Collection[str] = tuple(SPECS)) -> None:
             placeholders: dict[type, str] = {Path: "FILE", str: spec.names.upper()}
             shape = "|".join(spec.choices) or placeholders.get(spec.kind, "N")
             shape = "FOLDER" if option.name.endswith("_dir") else shape
-            group.add_argument(*names, type=checked(spec), metavar=shape, help=text)
+            parse = _context if option.name == "max_model_len" else checked(spec)
+            group.add_argument(*names, type=parse, metavar=shape, help=text)
+
+
+def _context(text: str) -> int | None:
+    """As in vLLM, 32k is 32,000, 32K is 32,768, and auto or -1 is what fits."""
+    if text in ("auto", "-1"):
+        return None
+    if found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", text):
+        text = str(int(float(found[1]) * _MULTIPLES[found[2]]))
+    return checked(SPECS["max_model_len"])(text)
 
 
 def engine_given(flags: Flags) -> dict[str, Any]:

@@ -1,126 +1,155 @@
-"""Serve a model through OpenAI's HTTP interface."""
+"""Serve a model through OpenAI's and Anthropic's HTTP interfaces."""
 
 import argparse
-import logging
 import os
+from collections.abc import Callable
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from chairlift.cli import vllm
 from chairlift.cli.flags import (
+    MODEL_HELP,
     Flags,
-    Named,
     Parser,
     add_engine,
     add_ray,
     checked,
+    default_model,
     engine_given,
     flag,
     number,
 )
+from chairlift.cli.keys import read_keys
 from chairlift.cli.startup import without_collections
-from chairlift.config import DEFAULT_MODEL, MODEL_FORMS, SPECS, EngineOptions
+from chairlift.config import EngineOptions, Spec
 from chairlift.errors import OptionError
 from chairlift.files.json import parse_json
 from chairlift.files.text import TextFile
 from chairlift.server.settings import Settings
 
-log = logging.getLogger("chairlift")
 
-_ADAPTER_LIMITS = ("max_loras", "max_cpu_loras", "max_lora_rank")
-_NUMBERS = {
-    "port": (number(int, 0, 65535), "0 takes any free one"),
-    "max_queue": (number(int, 0), "most requests that wait for a slot; more get 429"),
-    "keep_alive": (number(float, 1), "seconds for which an idle connection stays open"),
-    "grace_period": (number(float, 0), "seconds for running requests to finish after SIGTERM"),
-    "stall_timeout": (number(float, 0.1), "seconds in one step after which the engine is stuck"),
+class _Setting(NamedTuple):
+    metavar: str
+    help: str
+    parse: Callable[[str], Any] = str
+    action: Any = "store"  # argparse's, or "several" for many values after one flag
+
+
+def _names(text: str) -> list[str]:
+    """One, several with commas, or a JSON list as vLLM takes it."""
+    try:
+        names = parse_json(text) if text.startswith('["') else text.split(",")
+        return [name.strip() for name in names]
+    except (ValueError, AttributeError):
+        raise argparse.ArgumentTypeError("it must be a JSON list of texts") from None
+
+
+def _root_path(text: str) -> str:
+    return f"/{text.strip('/')}".rstrip("/")
+
+
+_SWITCH = argparse.BooleanOptionalAction
+_SETTINGS = {
+    "host": _Setting("HOST", "where to listen"),
+    "port": _Setting("N", "0 takes any free one", number(int, 0, 65535)),
+    "root_path": _Setting("PATH", "a prefix that a proxy leaves on each path", _root_path),
+    "api_key": _Setting("KEY", "keys that need no name", lambda text: [text], "several"),
+    "named_key": _Setting("NAME[:WEIGHT]=KEY", "repeatable", lambda text: [text], "append"),
+    "served_model_name": _Setting("NAME", "names to answer to", lambda text: [text], "several"),
+    "chat_template": _Setting("FILE", "a Jinja file, or the template itself"),
+    "allowed_origins": _Setting("ORIGIN", "web pages that may call; repeatable", _names, "append"),
+    "allowed_hosts": _Setting("HOST", "more names for a server with no key", _names, "append"),
+    "log_format": _Setting(
+        "text|json", "of every line", checked(Spec("", choices=("text", "json")))
+    ),
+    "log_requests": _Setting("", "a line for each request", checked(Spec("", bool)), _SWITCH),
+    "max_queue": _Setting("N", "most requests that wait for a slot; more get 429", number(int, 0)),
+    "keep_alive": _Setting("N", "seconds for which an idle connection stays", number(float, 1)),
+    "grace_period": _Setting("N", "seconds for requests to end after SIGTERM", number(float, 0)),
+    "stall_timeout": _Setting("N", "seconds in one step that count as stuck", number(float, 0.1)),
 }
+VARIABLES = tuple(_SETTINGS)
 
 
 def add_flags(parser: Parser) -> None:
-    parser.add_argument(
-        "model",
-        nargs="?",
-        default=DEFAULT_MODEL,
-        help=f"{MODEL_FORMS} (default: %(default)s)",
-    )
-    parser.add_argument("--host", default=Settings.host, help="(default: %(default)s)")
-    for name, (kind, text) in _NUMBERS.items():
-        default = getattr(Settings, name)
-        parser.add_argument(
-            flag(name),
-            type=kind,
-            default=default,
-            metavar="N",
-            help=f"{text} (default: {default:g})",
-        )
-    parser.add_argument("--api-key", metavar="KEY", help="also read from CHAIRLIFT_API_KEY")
-    several: dict[str, Any] = {"action": "append", "default": []}
-    parser.add_argument("--served-model-name", metavar="NAME", help="repeatable", **several)
-    parser.add_argument(
-        "--allowed-origins", metavar="ORIGIN", help="for CORS; repeatable", **several
-    )
-    parser.add_argument(
-        "--chat-template", metavar="FILE", help="a Jinja file, or the template itself"
-    )
+    parser.add_argument("model", nargs="?", help=MODEL_HELP)
+    group = parser.add_argument_group("server options, also read from CHAIRLIFT_<NAME>")
+    for name, (metavar, text, parse, action) in _SETTINGS.items():
+        if default := getattr(Settings, name, None):
+            text += f" (default: {default})"
+        if action is _SWITCH:
+            group.add_argument(flag(name), action=action, help=text)
+        elif action == "several":
+            group.add_argument(flag(name), action="append", nargs="+", metavar=metavar, help=text)
+        else:
+            group.add_argument(flag(name), action=action, type=parse, metavar=metavar, help=text)
     add_ray(parser)
     parser.add_argument(
         "--replicas", type=number(int, 1), metavar="N", help="with --ray (default: one a node)"
     )
     add_engine(parser)
-    vllm = parser.add_argument_group("vLLM's flags for adapters")
-    vllm.add_argument(
-        "--lora-modules",
-        dest="lora",
-        nargs="+",
-        type=_module,
-        action=Named,
-        metavar="NAME=FOLDER",
-        help="as --lora, or JSON with name and path",
-    )
-    vllm.add_argument("--enable-lora", action="store_true", help="not needed")
-    for name in _ADAPTER_LIMITS:
-        vllm.add_argument(flag(name), type=number(int, 1), metavar="N", help="not needed")
-
-
-def _module(text: str) -> Any:
-    if text.lstrip().startswith("{"):
-        try:
-            text = "{name}={path}".format_map(parse_json(text))
-        except (ValueError, KeyError):
-            raise argparse.ArgumentTypeError("its JSON needs a name and a path") from None
-    return checked(SPECS["lora"])(text)
+    vllm.add_flags(parser)
 
 
 def run(flags: Flags) -> int:
-    if limits := [flag(name) for name in _ADAPTER_LIMITS if getattr(flags, name)]:
-        log.info(
-            "%s: no effect, since all adapters stay loaded and share each step", ", ".join(limits)
-        )
-    given = {field.name: getattr(flags, field.name) for field in fields(Settings)}
-    if flags.api_key is None:
-        given["api_key"] = os.environ.get("CHAIRLIFT_API_KEY")
-    if given["api_key"] is not None and not given["api_key"].strip():
-        raise OptionError("the API key is empty: give one, or leave it unset")
-    if flags.chat_template and "{" not in flags.chat_template:
-        with TextFile(flags.chat_template) as file:
-            given["chat_template"] = "".join(file.lines())
-    options, settings = EngineOptions.resolve(engine_given(flags)), Settings(**given)
+    model = _model(flags)
+    given = {name: value for name in _SETTINGS if (value := _setting(flags, name)) is not None}
+    options, settings = EngineOptions.resolve(engine_given(flags)), _settings(given)
+    with without_collections():
+        from chairlift.server.logs import format_log
+        from chairlift.server.run import serve
 
+    format_log(given.get("log_format", "text"))
+    vllm.report_idle(flags)
     if flags.ray:
         from chairlift.cluster.connect import connect
 
-        if not flags.port:
+        if not settings.port:
             raise OptionError("with --ray the port cannot be 0")
-        with connect(flags.ray, flags.model, options) as (model, options):
+        settings = replace(settings, served_model_name=settings.served_model_name or [model])
+        with connect(flags.ray, model, options) as (model, options):
             from chairlift.cluster.serve import serve_replicas
 
-            named = replace(settings, served_model_name=flags.served_model_name or [flags.model])
-            serve_replicas(model, options, named, flags.replicas)
+            serve_replicas(model, options, settings, flags.replicas)
     elif flags.replicas:
         raise OptionError("--replicas goes with --ray")
     else:
-        with without_collections():
-            from chairlift.server.run import serve
-
-        serve(flags.model, options, settings)
+        serve(model, options, settings)
     return 0
+
+
+def _model(flags: Flags) -> str:
+    """With no other, a model that follows a flag of several values is taken back from it."""
+    if flags.model and flags.named_model:
+        raise OptionError("the model is given twice: leave --model out")
+    if model := flags.model or flags.named_model:
+        return model
+    several = (getattr(flags, n) or [] for n, each in _SETTINGS.items() if each.action == "several")
+    long = [values for uses in several for values in uses if len(values) > 1]
+    if len(long) > 1:
+        raise OptionError("it is unclear which value is the model: give the model first")
+    return long[0].pop() if long else default_model()
+
+
+def _setting(flags: Flags, name: str) -> Any:
+    setting, variable = _SETTINGS[name], f"CHAIRLIFT_{name.upper()}"
+    if (value := getattr(flags, name)) is not None:
+        repeated = setting.action in ("append", "several")
+        return [item for items in value for item in items] if repeated else value
+    text = os.environ.get(variable)
+    # An empty key is a mistake that would leave the server open. Kubernetes sets the other.
+    if text is None or (not text and not name.endswith("_key")) or text.startswith("tcp://"):
+        return None
+    try:
+        return setting.parse(text)
+    except argparse.ArgumentTypeError as error:
+        raise OptionError(f"{variable}: {error}") from None
+
+
+def _settings(given: dict[str, Any]) -> Settings:
+    own = {field.name: given[field.name] for field in fields(Settings) if field.name in given}
+    own["keys"] = read_keys(given.get("api_key", ()), given.get("named_key", ()))
+    if (template := own.get("chat_template")) and "{" not in template:
+        with TextFile(template) as file:
+            own["chat_template"] = "".join(file.lines())
+    return Settings(**own)

@@ -3,13 +3,19 @@
 import logging
 import signal
 import threading
+from collections import deque
+from contextlib import suppress
 from typing import Any
 
+import ray
 from ray import serve
+from ray.exceptions import RayError
 
 from chairlift.cluster.connect import nodes, on_this_node
 from chairlift.config import EngineOptions
 from chairlift.errors import EngineError, OptionError
+from chairlift.protocol.responses.store import LocalStore
+from chairlift.server import logs
 from chairlift.server.app import create_app
 from chairlift.server.run import announce, prepare_process
 from chairlift.server.service import Service
@@ -17,14 +23,51 @@ from chairlift.server.settings import Settings
 
 log = logging.getLogger("chairlift")
 
+_UNREAD_LINES = 2**16
+_POLL_SECONDS = 0.25
+
+
+class Hub(LocalStore):
+    """The actor that replicas share: stored responses, and their log on its way to the command."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: deque[dict[str, Any]] = deque(maxlen=_UNREAD_LINES)
+
+    def report(self, fields: dict[str, Any]) -> None:
+        self._lines.append(fields)
+
+    def reports(self) -> list[dict[str, Any]]:
+        return [self._lines.popleft() for _ in range(len(self._lines))]
+
+
+class _HubStore:
+    """Used on worker threads, which may wait."""
+
+    def __init__(self, hub: Any) -> None:
+        self._hub = hub
+
+    def put(self, owner: str, name: str, text: str) -> None:
+        with suppress(RayError):  # the answer is still good, and a later request will be told
+            ray.get(self._hub.put.remote(owner, name, text))
+
+    def get(self, owner: str, name: str) -> str | None:
+        try:
+            return ray.get(self._hub.get.remote(owner, name))
+        except RayError:
+            raise EngineError("the stored responses cannot be reached") from None
+
 
 class Replica:
-    def __init__(self, model: str, options: EngineOptions, settings: Settings, cpus: int) -> None:
-        self._service = Service(model, on_this_node(options, cpus), settings)
+    def __init__(
+        self, model: str, options: EngineOptions, settings: Settings, cpus: int, hub: Any
+    ) -> None:
+        self._service = Service(model, on_this_node(options, cpus), settings, _HubStore(hub))
+        self._report = hub.report.remote
         prepare_process()
 
     def __serve_build_asgi_app__(self) -> Any:
-        return create_app(self._service)
+        return create_app(self._service, self._report)
 
     async def check_health(self) -> None:
         """Ray replaces a replica that raises here."""
@@ -47,7 +90,8 @@ def serve_replicas(
         name="chairlift",
         num_replicas=replicas,
         ray_actor_options={"num_cpus": cpus},
-        max_ongoing_requests=options.slots + settings.max_queue + 64,  # so that 429 is ours to give
+        # More than its two queues ever hold, so that 429 is ours to give.
+        max_ongoing_requests=4 * (options.slots + settings.max_queue) + 64,
         graceful_shutdown_timeout_s=settings.grace_period,
         health_check_period_s=2,
         logging_config={"enable_access_log": False},
@@ -58,9 +102,10 @@ def serve_replicas(
         "keep_alive_timeout_s": int(settings.keep_alive),
     }
     stop = threading.Event()
+    hub = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=1)(Hub).remote()
     try:
         serve.start(http_options=http)
-        serve.run(deployment.bind(model, options, settings, cpus), name="chairlift")
+        serve.run(deployment.bind(model, options, settings, cpus, hub), name="chairlift")
     except RuntimeError as error:
         serve.delete("chairlift")
         raise EngineError(
@@ -70,5 +115,13 @@ def serve_replicas(
         signal.signal(number, lambda *_: stop.set())
     log.info("%d replicas with %d CPUs each", replicas, cpus)
     announce(settings, settings.host, settings.port)
-    stop.wait()
+    while not stop.wait(_POLL_SECONDS):
+        _relay_log(hub)
     serve.delete("chairlift")
+    _relay_log(hub)
+
+
+def _relay_log(hub: Any) -> None:
+    with suppress(RayError):  # its node is lost, and Ray is starting it on another
+        for fields in ray.get(hub.reports.remote(), timeout=5):
+            logs.report(fields)

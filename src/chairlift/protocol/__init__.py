@@ -1,1 +1,1 @@
-"""OpenAI requests and replies, with no HTTP: the server and the batch runner share them."""
+"""The APIs' requests and replies, with no HTTP: the server and the batch runner share them."""

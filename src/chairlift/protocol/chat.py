@@ -1,83 +1,63 @@
 """/v1/chat/completions"""
 
-import secrets
 from collections.abc import Sequence
+from typing import Any
 
-from chairlift.engine.intake import Intake
+from chairlift.chat.events import Call, Finished, Reasoning, Text, Turn
+from chairlift.chat.logprobs import AnswerScores
+from chairlift.chat.request import Calling, ChatRequest, named_tools, unknown_choice
 from chairlift.engine.job import Job
-from chairlift.errors import RequestError, brief
-from chairlift.protocol.exchange import Exchange
+from chairlift.errors import RequestError
+from chairlift.protocol.caller import Target
+from chairlift.protocol.choices import ChoicesExchange, token_text
 from chairlift.protocol.sampling import sampling_params
-from chairlift.protocol.schemas import ChatBody, Object, TokenizeBody
-from chairlift.request import Choice, SamplingParams
-from chairlift.text.chat import ChatTemplate, normalise
-from chairlift.text.grammar import answer_rule
+from chairlift.protocol.schemas import ChatBody, Object
+from chairlift.request import Choice
 from chairlift.text.tools.definitions import Tool, checked_tools
-from chairlift.text.tools.dialect import Dialect
-from chairlift.text.tools.dialects import FALLBACK, dialect_of
-from chairlift.text.tools.grammar import PROSE, reply_grammar
-from chairlift.text.tools.parser import CallParser
-from chairlift.text.tools.prompt import announce_tools
-
-_THINKING_TOKENS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048}
 
 
-def conversation(
-    template: ChatTemplate, body: ChatBody | TokenizeBody, tools: Sequence[Tool]
-) -> tuple[list[Object], Object, Dialect]:
-    """The messages and variables to render, and the form in which calls will come back."""
-    messages = body.messages or []
-    variables: Object = {
-        "add_generation_prompt": body.add_generation_prompt,
-        "tools": tools or None,
-    }
-    variables |= body.chat_template_kwargs or {}
-    dialect = dialect_of(template.source(variables))
-    if tools and dialect is None:
-        messages = announce_tools(FALLBACK.spelled_out(normalise(messages)), tools)
-        variables["tools"] = None
-    return messages, variables, dialect or FALLBACK
+def chat_request(target: Target, body: ChatBody) -> ChatRequest:
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
+    tools = checked_tools(body.tools or [])
+    logprobs = (body.top_logprobs or 0) if body.logprobs else None
+    return ChatRequest(
+        messages=list(map(_refusal_as_text, body.messages)),
+        params=sampling_params(target, body, logprobs=logprobs),
+        tools=tools,
+        calling=_calling(body.tool_choice, tools, body.parallel_tool_calls),
+        effort=body.reasoning_effort,
+        include_reasoning=body.include_reasoning,
+        variables=_variables(body),
+    )
 
 
-class ChatExchange(Exchange):
+class ChatExchange(ChoicesExchange):
     prefix, reply_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, intake: Intake, body: ChatBody, name: str) -> None:
-        tools, forced = _callable_tools(body)
-        shown = body.tools if tools else None
-        messages, variables, dialect = conversation(intake.model.template, body, shown or [])
-        told = dialect.variables(body.reasoning_effort) if body.reasoning_effort else {}
-        params = _params(intake, body, capped=body.reasoning_effort not in told.values())
-        variables = told | variables
-
-        grammar, answer = None, answer_rule(params)
-        if forced and params.ignore_eos:
-            raise RequestError(
-                "ignore_eos cannot be used with a forced tool call", param="ignore_eos"
-            )
-        strict = any(tool["function"].get("strict") for tool in tools) and not params.ignore_eos
-        if forced or strict or (tools and answer):
-            several = body.parallel_tool_calls and (not forced or isinstance(body.tool_choice, str))
-            answer = None if forced else answer or PROSE
-            grammar = reply_grammar(dialect, intake.model.tokenizer.added, answer, tools, several)
-
-        super().__init__(intake, body, name, [intake.job(messages, params, variables, grammar)])
-        self._parsers = [
-            CallParser(dialect, tools, body.parallel_tool_calls)
-            for _ in range(params.n if tools else 0)
-        ]
+    def __init__(self, target: Target, body: ChatBody) -> None:
+        self._turn = Turn(target.intake, chat_request(target, body))
+        job = self._turn.job
+        super().__init__(target, body, [job])
+        self._scores = [AnswerScores(self._tokenizer, job) for _ in range(body.n * body.logprobs)]
+        self._prompt_ids = {"prompt_token_ids": job.prompt} if body.return_token_ids else {}
+        self._calls = [0] * body.n
         self._begun: set[int] = set()
 
-    def _chunk_choices(self, job: Job, index: int, delta: Choice) -> list[Object]:
-        fields, choice = self._render(index, delta)
-        news = fields or choice["finish_reason"] or choice["logprobs"]
-        chunks = [choice | {"delta": fields}] if news else []
+    def lazy_reply(self) -> Object:
+        return super().lazy_reply() | self._prompt_ids
+
+    def _chunks(self, job: Job, index: int, delta: Choice) -> list[Object]:
+        chunks = []
         if index not in self._begun:  # alone, or OpenAI's SDK counts the first logprobs twice
-            self._begun.add(index)
             role = {"role": "assistant", "content": ""}
-            chunks.insert(
-                0, {"index": index, "delta": role, "logprobs": None, "finish_reason": None}
-            )
+            first = {"index": index, "delta": role, "logprobs": None, "finish_reason": None}
+            chunks.append(self._chunk(first) | ({} if self._begun else self._prompt_ids))
+            self._begun.add(index)
+        fields, choice = self._render(index, delta)
+        scored = choice["logprobs"] and choice["logprobs"]["content"]
+        if fields or scored or choice["finish_reason"] or self._wants_ids:
+            chunks.append(self._chunk(choice | {"delta": fields}))
         return chunks
 
     def _reply_choice(self, job: Job, index: int, choice: Choice) -> Object:
@@ -87,81 +67,88 @@ class ChatExchange(Exchange):
         content = None if "tool_calls" in fields else ""
         return rendered | {"message": {"role": "assistant", "content": content} | fields}
 
-    def _render(self, index: int, choice: Choice) -> tuple[Object, Object]:
+    def _render(self, index: int, delta: Choice) -> tuple[Object, Object]:
         """The message's fields, and the choice's."""
-        text, reason, fields = choice.text, choice.finish_reason, Object()
-        if self._parsers:
-            parser = self._parsers[index]
-            text, calls = parser.push(text, last=reason is not None)
-            for number, call in enumerate(calls, parser.count - len(calls)):
-                identity = {
-                    "index": number,
-                    "id": f"call_{secrets.token_hex(12)}",
-                    "type": "function",
-                }
-                fields.setdefault("tool_calls", []).append(identity | {"function": call._asdict()})
-            reason = "tool_calls" if reason == "stop" and parser.count else reason
-        if text:
-            fields["content"] = text
-        if choice.reasoning:
-            fields["reasoning"] = fields["reasoning_content"] = choice.reasoning
-        return fields, {"index": index, "logprobs": self._logprobs(choice), "finish_reason": reason}
+        fields, reason, stop = Object(), None, None
+        for event in self._turn.read(index, delta):
+            match event:
+                case Reasoning(text):
+                    fields["reasoning"] = fields["reasoning_content"] = text
+                case Text(text):
+                    fields["content"] = text
+                case Call(identity, name, arguments):
+                    call = {"index": self._calls[index], "id": f"call_{identity}"}
+                    call |= {"type": "function", "function": {"name": name, "arguments": arguments}}
+                    fields.setdefault("tool_calls", []).append(call)
+                    self._calls[index] += 1
+                case Finished():
+                    reason, stop = event
+        logprobs = self._logprobs(self._scores[index], delta, stop) if self._scores else None
+        choice = {"index": index, "logprobs": logprobs, "finish_reason": reason}
+        return fields, choice | self._vllm_fields(delta)
 
-    def _logprobs(self, choice: Choice) -> Object | None:
-        if choice.logprobs is None or choice.top_logprobs is None:
-            return None
+    def _logprobs(self, scores: AnswerScores, delta: Choice, stop: str | None) -> Object:
+        def entry(piece: bytes, logprob: float) -> Object:
+            # Unlike a list, a tuple of numbers costs the garbage collector nothing.
+            return {"token": token_text(piece), "logprob": logprob, "bytes": tuple(piece)}
 
-        def entry(token: int, logprob: float) -> Object:
-            piece = list(self._tokenizer.piece(token))
-            return {"token": self._token_text(token), "logprob": logprob, "bytes": piece}
-
-        each = zip(choice.token_ids, choice.logprobs, choice.top_logprobs, strict=True)
-        return {
-            "content": [
-                entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top.items()]}
-                for token, logprob, top in each
-            ]
-        }
+        spell = self._tokenizer.piece
+        content = [
+            entry(piece, logprob) | {"top_logprobs": [entry(spell(t), p) for t, p in top.items()]}
+            for _, piece, logprob, top in scores.push(delta, stop)
+        ]
+        return {"content": content}
 
 
-def _params(intake: Intake, body: ChatBody, capped: bool) -> SamplingParams:
-    """An effort is `capped` unless the model is told of it in words."""
-    if body.top_logprobs and not body.logprobs:
-        raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
-    budget = body.thinking_token_budget
-    if budget is None and capped:
-        budget = _THINKING_TOKENS.get(body.reasoning_effort or "")
-    return sampling_params(
-        body,
-        intake.adapters,
-        logprobs=(body.top_logprobs or 0) if body.logprobs else None,
-        thinking_token_budget=budget,
-    )
+def _variables(body: ChatBody) -> Object:
+    if body.continue_final_message and body.add_generation_prompt:
+        raise RequestError(
+            "continue_final_message and add_generation_prompt cannot both be true",
+            param="continue_final_message",
+        )
+    opens = body.add_generation_prompt is not False and not body.continue_final_message
+    switches = ("continue_final_message", "add_special_tokens")
+    variables = {name: True for name in switches if getattr(body, name)}
+    return variables | {"add_generation_prompt": opens} | (body.chat_template_kwargs or {})
 
 
-def _callable_tools(body: ChatBody) -> tuple[Sequence[Tool], bool]:
-    """The tools that the answer may call, and whether it has to."""
-    tools = checked_tools(body.tools or [])
-    match body.tool_choice:
+def _refusal_as_text(message: Object) -> Object:
+    """OpenAI sets a refusal apart, in a field or a part. To a template it is what was said."""
+
+    def as_text(part: Any) -> Any:
+        match part:
+            case {"type": "refusal", "refusal": str(text)}:
+                return {"type": "text", "text": text}
+        return part
+
+    match message:
+        case {"refusal": str(text)} if not message.get("content"):
+            return message | {"content": text}
+        case {"content": list(parts)}:
+            return message | {"content": list(map(as_text, parts))}
+    return message
+
+
+def _calling(choice: Any, tools: Sequence[Tool], several: bool) -> Calling:
+    match choice:
         case "none":
-            return [], False
+            return Calling()
         case "auto":
-            return tools, False
+            return Calling(tools, False, several)
         case "required" if tools:
-            return tools, True
-        case {"type": "function"} as named:
-            chosen, forced = [named], True
+            return Calling(tools, True, several)
+        case {"type": "function"}:
+            return Calling(named_tools(tools, [_name(choice)]), True, several=False)
         case {
             "type": "allowed_tools",
-            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as chosen},
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as allowed},
         }:
-            forced = mode == "required"
-        case other:
-            raise RequestError(
-                f"tool_choice {brief(other)} is unknown, or there are no tools", param="tool_choice"
-            )
-    by_name = {tool["function"]["name"]: tool for tool in tools}
-    try:
-        return [by_name[choice["function"]["name"]] for choice in chosen], forced
-    except (KeyError, TypeError):
-        raise RequestError("tool_choice must name one of the tools", param="tool_choice") from None
+            return Calling(named_tools(tools, map(_name, allowed)), mode == "required", several)
+    raise unknown_choice(choice)
+
+
+def _name(tool: Any) -> Any:
+    match tool:
+        case {"function": {"name": name}}:
+            return name
+    return tool

@@ -6,7 +6,8 @@ from typing import Any
 from chairlift.engine.intake import Intake
 from chairlift.engine.job import Job
 from chairlift.errors import RequestError
-from chairlift.protocol.exchange import Exchange
+from chairlift.protocol.caller import Caller, Target
+from chairlift.protocol.choices import ChoicesExchange, token_text
 from chairlift.protocol.sampling import sampling_params
 from chairlift.protocol.schemas import CompletionBody, Object
 from chairlift.request import Choice
@@ -20,10 +21,10 @@ DEFAULT_MAX_TOKENS = 16
 Entry = tuple[int, float | None, dict[int, float] | None]
 
 
-class CompletionExchange(Exchange):
+class CompletionExchange(ChoicesExchange):
     prefix, reply_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, intake: Intake, body: CompletionBody, name: str) -> None:
+    def __init__(self, target: Target, body: CompletionBody, caller: Caller) -> None:
         many = (
             isinstance(body.prompt, list) and body.prompt and isinstance(body.prompt[0], str | list)
         )
@@ -31,78 +32,102 @@ class CompletionExchange(Exchange):
         self._echo = body.echo
         own: Object = {"logprobs": body.logprobs}
         if body.max_tokens is None:
-            own["max_tokens"] = DEFAULT_MAX_TOKENS
+            own["max_tokens"] = max(DEFAULT_MAX_TOKENS, body.min_tokens or 0)
         params = sampling_params(
-            body, intake.adapters, prompt_logprobs=body.logprobs if body.echo else None, **own
+            target, body, prompt_logprobs=body.logprobs if body.echo else None, **own
         )
         if len(self._prompts) * params.n > MAX_SEQUENCES:
             raise RequestError(f"prompts times n must be at most {MAX_SEQUENCES:,}", param="prompt")
-        jobs = [intake.job(_ids(intake, prompt, body), params) for prompt in self._prompts]
-        each = 0 if params.prompt_logprobs is None else params.n * (1 + params.prompt_logprobs)
-        if each * sum(len(job.prompt) for job in jobs) > MAX_ECHOED:
+        jobs = []
+        for prompt in self._prompts:
+            caller.check()
+            jobs.append(target.intake.job(_ids(target.intake, prompt, body), params))
+        self._repeated = params.n * sum(len(job.prompt) for job in jobs)
+        if (
+            params.prompt_logprobs is not None
+            and self._repeated * (1 + params.prompt_logprobs) > MAX_ECHOED
+        ):
             raise RequestError(f"echo would give over {MAX_ECHOED:,} logprobs", param="echo")
-        super().__init__(intake, body, name, jobs)
+        super().__init__(target, body, jobs)
         self._offsets: dict[int, _Offsets] = {}
         self._early: dict[Job, list[tuple[int, Choice]]] = {job: [] for job in jobs}
+        self._echoed: tuple[Job, str, Object] | None = None
 
-    def _chunk_choices(self, job: Job, index: int, delta: Choice) -> list[Object]:
+    def size(self, tokens: int) -> int:
+        repeats = (self._echo or self._wants_ids) and len(self._offsets) < self.sequences
+        return super().size(tokens + self._repeated * repeats)
+
+    def _chunks(self, job: Job, index: int, delta: Choice) -> list[Object]:
         """The first choice scores the prompt, and the others cannot echo it before then."""
         self._early[job].append((index, delta))
         if job.params.prompt_logprobs is not None and len(job.scored) < len(job.prompt) - 1:
             return []
         ready, self._early[job] = self._early[job], []
-        return [self._reply_choice(job, index, delta) for index, delta in ready]
+        return [self._chunk(self._reply_choice(job, index, delta)) for index, delta in ready]
 
     def _reply_choice(self, job: Job, index: int, choice: Choice) -> Object:
-        text, logprobs = choice.text, None
-        entries: list[Entry] = list(
-            zip(choice.token_ids, choice.logprobs or (), choice.top_logprobs or (), strict=False)
-        )
-        offsets = []
+        fields, echoed, before = self._vllm_fields(choice), "", Object()
         if index not in self._offsets:
-            self._offsets[index] = _Offsets(self._tokenizer, job.prompt)
             if self._echo:
-                given = self._prompts[job.index]
-                echoed = given if isinstance(given, str) else self._tokenizer.decode(given)
-                text, self._offsets[index].length = echoed + text, len(echoed)
-            if self._echo and choice.logprobs is not None:
-                scored = ((token, logprob, dict(top)) for token, logprob, top in job.scored)
-                entries = [(job.prompt[0], None, None), *scored, *entries]
-                offsets = _Offsets(self._tokenizer, []).of(job.prompt, within=echoed)
+                echoed, before = self._prompt_part(job)
+            if self._wants_ids:
+                fields["prompt_token_ids"] = job.prompt
+            self._offsets[index] = _Offsets(
+                self._tokenizer, job.prompt, len(echoed), job.params.skip_special_tokens
+            )
+        logprobs = None
         if choice.logprobs is not None:
-            offsets += self._offsets[index].of(choice.token_ids)
-            logprobs = self._logprobs(entries) | {"text_offset": offsets}
+            entries = zip(choice.token_ids, choice.logprobs, choice.top_logprobs or (), strict=True)
+            own = self._logprobs(list(entries), self._offsets[index].of(choice.token_ids))
+            logprobs = {name: before.get(name, []) + column for name, column in own.items()}
         return {
             "index": index,
-            "text": text,
+            "text": echoed + choice.text,
             "logprobs": logprobs,
             "finish_reason": choice.finish_reason,
+            **fields,
         }
 
-    def _logprobs(self, entries: list[Entry]) -> Object:
+    def _prompt_part(self, job: Job) -> tuple[str, Object]:
+        """The text and logprobs that each of a job's choices starts with, made once for all."""
+        if not self._echoed or self._echoed[0] is not job:
+            given, logprobs = self._prompts[job.index], {}
+            as_given = isinstance(given, str) and job.params.truncate_prompt_tokens is None
+            text = given if as_given else self._tokenizer.decode(job.prompt)
+            if job.params.prompt_logprobs is not None:
+                scored = ((token, logprob, dict(top)) for token, logprob, top in job.scored)
+                offsets = _Offsets(self._tokenizer, []).of(job.prompt, within=text)
+                logprobs = self._logprobs([(job.prompt[0], None, None), *scored], offsets)
+            self._echoed = job, text, logprobs
+        return self._echoed[1:]
+
+    def _logprobs(self, entries: list[Entry], offsets: list[int]) -> Object:
         return {
-            "tokens": [self._token_text(token) for token, _, _ in entries],
+            "tokens": [token_text(self._tokenizer.piece(token)) for token, _, _ in entries],
             "token_logprobs": [logprob for _, logprob, _ in entries],
             "top_logprobs": [
                 None if top is None else self._named([*top.items(), (token, logprob)])
                 for token, logprob, top in entries
             ],
+            "text_offset": offsets,
         }
 
     def _named(self, best_first: Iterable[tuple[int, float | None]]) -> Object:
         named: Object = {}
         for token, logprob in best_first:
-            named.setdefault(self._token_text(token), logprob)
+            named.setdefault(token_text(self._tokenizer.piece(token)), logprob)
         return named
 
 
 class _Offsets:
     """Where each token starts in a text."""
 
-    def __init__(self, tokenizer: Tokenizer, before: list[int]) -> None:
-        self.length = 0
+    def __init__(
+        self, tokenizer: Tokenizer, before: list[int], length: int = 0, skip_special: bool = True
+    ) -> None:
+        self.length = length
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, before)
+        self._detokenizer = Detokenizer(tokenizer, before, skip_special)
 
     def of(self, tokens: list[int], within: str = "") -> list[int]:
         """A special token takes room only where `within` spells it out, as a prompt may."""

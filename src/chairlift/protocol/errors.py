@@ -1,10 +1,16 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, and in Anthropic's."""
 
 from typing import Any
 
 from chairlift.errors import ChairliftError, RequestError
 
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
+_ANTHROPIC_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 
 
 class ApiError(ChairliftError):
@@ -12,11 +18,18 @@ class ApiError(ChairliftError):
         self, status: int, message: str, *, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status = status
-        kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
-        self.body: dict[str, Any] = {
-            "error": {"message": message, "type": kind, "param": param, "code": code}
-        }
+        self.status, self.param, self.code = status, param, code
+        self.kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+
+    @property
+    def body(self) -> dict[str, Any]:
+        details = {"param": self.param, "code": self.code}
+        return {"error": {"message": str(self), "type": self.kind, **details}}
+
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, self.kind)
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
     @classmethod
     def of(cls, error: ChairliftError) -> "ApiError":

@@ -1,88 +1,97 @@
-"""One OpenAI request: the jobs that it becomes, and its reply, whole or in chunks.
+"""One request: the jobs that it becomes, and its reply, whole or as a stream of chunks."""
 
-A whole choice is rendered as if it were one large delta, so the two forms cannot differ.
-"""
-
-import secrets
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
-from chairlift.engine.intake import Intake
 from chairlift.engine.job import Job, Update
-from chairlift.protocol.schemas import Generation, Object
+from chairlift.files.json import to_json
+from chairlift.protocol.caller import Target
+from chairlift.protocol.errors import ApiError
+from chairlift.protocol.schemas import Object
 from chairlift.request import Choice, Result
+
+Encode = Callable[[Any], str]
+
+_BYTES_PER_ENTRY = 32  # a token, or a logprob
+
+
+class Usage(NamedTuple):
+    prompt: int  # with the cached
+    cached: int
+    output: int  # with the reasoning
+    reasoning: int
 
 
 class Exchange(ABC):
-    prefix: ClassVar[str]
-    reply_kind: ClassVar[str]
-    chunk_kind: ClassVar[str]
+    """A stream is `opening`, then `absorb` until it is `done`, then `closing` and `ending`."""
 
-    def __init__(self, intake: Intake, body: Generation, name: str, jobs: list[Job]) -> None:
+    ending = ""
+
+    def __init__(self, target: Target, jobs: list[Job], stream: bool) -> None:
+        self.target = target
         self.jobs = jobs
-        self.stream = body.stream
-        self.sequences = len(jobs) * body.n
+        self.stream = stream
+        self.sequences = sum(job.params.n for job in jobs)
         self.results: dict[Job, Result] = {}
-        self._tokenizer = intake.model.tokenizer
-        self._wants_usage = body.include_usage
-        identity = f"{self.prefix}-{secrets.token_hex(12)}"
-        self._head = {"id": identity, "created": int(time.time()), "model": name}
         for index, job in enumerate(jobs):
-            job.index, job.streaming = index, body.stream
+            job.index, job.streaming = index, stream
+
+    def opening(self) -> list[Object]:
+        return []
 
     def absorb(self, updates: Iterable[Update]) -> list[Object]:
         """Takes the engine's news, and gives the chunks to send. Raises if a job has failed."""
-        choices = []
+        chunks = []
         for job, delta, result in updates:
             if delta:
-                choices += self._chunk_choices(job, job.index * job.params.n + delta.choice, delta)
+                chunks += self._chunks(job, job.index * job.params.n + delta.choice, delta)
             if result and job.failure:
                 raise job.failure
             if result:
                 self.results[job] = result
-        chunks = [self._head | {"object": self.chunk_kind, "choices": [c]} for c in choices]
-        if self.stream and self._wants_usage and self.done:
-            chunks.append(
-                self._head | {"object": self.chunk_kind, "choices": [], "usage": self._usage()}
-            )
         return chunks
+
+    @abstractmethod
+    def closing(self) -> list[Object]: ...
 
     @property
     def done(self) -> bool:
         return len(self.results) == len(self.jobs)
 
     def reply(self) -> Object:
-        each = ((job, choice) for job in self.jobs for choice in self.results[job].choices)
-        choices = [self._reply_choice(job, i, choice) for i, (job, choice) in enumerate(each)]
-        return self._head | {"object": self.reply_kind, "choices": choices, "usage": self._usage()}
+        whole = self.lazy_reply().items()
+        return {key: list(part) if isinstance(part, Iterator) else part for key, part in whole}
 
     @abstractmethod
-    def _chunk_choices(self, job: Job, index: int, delta: Choice) -> list[Object]: ...
+    def lazy_reply(self) -> Object:
+        """A field may be an iterator, so that a huge reply never has to exist as objects."""
 
     @abstractmethod
-    def _reply_choice(self, job: Job, index: int, choice: Choice) -> Object: ...
+    def frame(self, chunk: Object, encode: Encode = to_json) -> str: ...
 
-    def _token_text(self, token: int) -> str:
-        """A piece of a character is spelled out, so that no two tokens share a name."""
-        piece = self._tokenizer.piece(token)
-        try:
-            return piece.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+    @abstractmethod
+    def ping(self) -> str:
+        """What tells this API's clients that a silent stream is alive."""
 
-    def _usage(self) -> Object:
-        results = self.results.values()
+    @abstractmethod
+    def failure(self, error: ApiError) -> str:
+        """The last frame of a stream that cannot go on."""
+
+    @property
+    def usage(self) -> Usage:
+        results = list(self.results.values())
         choices = [choice for result in results for choice in result.choices]
-        prompt = sum(len(result.prompt_token_ids) for result in results)
-        output = sum(len(choice.token_ids) for choice in choices)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": output,
-            "total_tokens": prompt + output,
-            "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in results)},
-            "completion_tokens_details": {
-                "reasoning_tokens": sum(c.reasoning_tokens for c in choices)
-            },
-        }
+        return Usage(
+            sum(len(result.prompt_token_ids) for result in results),
+            sum(result.cached_tokens for result in results),
+            sum(len(choice.token_ids) for choice in choices),
+            sum(choice.reasoning_tokens for choice in choices),
+        )
+
+    def size(self, tokens: int) -> int:
+        """Roughly the bytes that so many more output tokens will add to the reply."""
+        return tokens * (1 + (self.jobs[0].params.logprobs or 0)) * _BYTES_PER_ENTRY
+
+    @abstractmethod
+    def _chunks(self, job: Job, index: int, delta: Choice) -> list[Object]: ...

@@ -1,35 +1,41 @@
 """From a request's fields to SamplingParams."""
 
-from collections.abc import Container
 from typing import Any
 
 from chairlift.errors import RequestError, brief
 from chairlift.files.json import parse_json
+from chairlift.protocol.caller import Target
 from chairlift.protocol.schemas import Generation
 from chairlift.request import SamplingParams
 
 _SAME_NAME = (
     *("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "n", "stop_token_ids"),
     *("ignore_eos", "presence_penalty", "frequency_penalty", "repetition_penalty", "priority"),
+    *("cache_salt", "min_tokens", "bad_words", "include_stop_str_in_output"),
+    *("skip_special_tokens", "truncate_prompt_tokens", "truncation_side", "thinking_token_budget"),
 )
-_ANY_OBJECT = {"type": "object"}
+ANY_OBJECT = {"type": "object"}
 
 
-def sampling_params(body: Generation, adapters: Container[str], **own: Any) -> SamplingParams:
-    values = {name: getattr(body, name) for name in _SAME_NAME}
+def sampling_params(
+    target: Target, body: Generation, schema: Any = None, **own: Any
+) -> SamplingParams:
+    """`schema` and `own` are what the body's API has its own way to ask for."""
+    values = {name: value for name in _SAME_NAME if (value := getattr(body, name)) is not None}
     values["stop"] = [s for s in body.stop if s != ""] if isinstance(body.stop, list) else body.stop
     values["stop"] = values["stop"] or ()  # clients send "" and [""] for no stop
-    values["lora"] = body.model if body.model in adapters else None
+    values["lora"] = target.adapter
     values["logit_bias"] = {_token(key): bias for key, bias in (body.logit_bias or {}).items()}
     if body.max_tokens == -1:  # llama.cpp's word for no limit
         values["max_tokens"] = None
-    constraints = [(name, value) for name, value in _constraints(body) if value is not None]
+    offered = [("json_schema", schema), *_constraints(body)]
+    constraints = [(name, value) for name, value in offered if value is not None]
     if len(constraints) > 1:
         raise RequestError("only one output constraint can be given", param="response_format")
     values |= dict(constraints)
-    if isinstance(schema := values.get("json_schema"), str):  # as vLLM allows
+    if isinstance(text := values.get("json_schema"), str):  # as vLLM allows
         try:
-            values["json_schema"] = parse_json(schema)
+            values["json_schema"] = parse_json(text)
         except ValueError as error:
             raise RequestError(f"the schema is not JSON: {error}", param="json_schema") from None
     return SamplingParams(**values | own)
@@ -48,6 +54,7 @@ def _constraints(body: Generation) -> list[tuple[str, Any]]:
         ("json_schema", body.guided_json),
         ("regex", body.guided_regex),
         ("choice", body.guided_choice),
+        ("grammar", body.guided_grammar or None),
     ]
     match body.response_format:
         case None | {"type": "text"}:
@@ -58,7 +65,7 @@ def _constraints(body: Generation) -> list[tuple[str, Any]]:
         }:
             found.append(("json_schema", schema))
         case {"type": "json_object"}:
-            found.append(("json_schema", _ANY_OBJECT))
+            found.append(("json_schema", ANY_OBJECT))
         case {"type": "regex", "regex": str(regex)}:
             found.append(("regex", regex))
         case {"type": "choice", "choice": list(choice)}:
@@ -71,8 +78,8 @@ def _constraints(body: Generation) -> list[tuple[str, Any]]:
             )
     for key, value in (body.structured_outputs or {}).items():
         if key == "json_object":
-            found.append(("json_schema", _ANY_OBJECT if value else None))
-        elif key in ("json", "regex", "choice"):
+            found.append(("json_schema", ANY_OBJECT if value else None))
+        elif key in ("json", "regex", "choice", "grammar"):
             found.append(("json_schema" if key == "json" else key, value))
         elif value:
             raise RequestError(

@@ -1,47 +1,45 @@
 """The fields of each request. Unknown ones are let through, and null counts as absent."""
 
-from typing import Annotated, Any, Literal, Self
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, ValidationError
 from pydantic.json_schema import SkipJsonSchema, WithJsonSchema
 
+from chairlift.chat.request import Effort
 from chairlift.errors import RequestError
 from chairlift.request import MAX_LOGPROBS
 from chairlift.validation import locate
 
 Object = dict[str, Any]
+Neutral = dict[str, tuple[Any, ...]]
+
+MAX_ITEMS = 2**14  # in a field that is a list or a mapping
+HELLO = [{"role": "user", "content": "Hello"}]
 
 # Fields of OpenAI, vLLM and llama.cpp that would change the answer, and the values that do not.
-_NOT_HONOURED: dict[str, tuple[Any, ...]] = {
+_NOT_HONOURED: Neutral = {
     "allowed_token_ids": (),
     "audio": (),
-    "bad_words": ([],),
     "best_of": (1,),
     "chat_template": (),
-    "continue_final_message": (False,),
     "documents": ([],),
     "dry_multiplier": (0,),
     "dynatemp_range": (0,),
     "function_call": ("none",),
     "functions": ([],),
-    "grammar": ("",),
-    "guided_grammar": (),
     "image_data": ([],),
     "images": ([],),
-    "include_stop_str_in_output": (False,),
     "logits_processors": ([],),
-    "min_tokens": (0,),
     "mirostat": (0,),
     "modalities": (["text"], []),
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "return_token_strs": (False,),
     "return_tokens_as_token_ids": (False,),
-    "skip_special_tokens": (True,),
     "structural_tag": (),
     "suffix": ("",),
     "top_n_sigma": (-1, 0),
-    "truncate_prompt_tokens": (),
     "typical_p": (1,),
     "use_beam_search": (False,),
     "web_search_options": (),
@@ -51,7 +49,12 @@ _NOT_HONOURED: dict[str, tuple[Any, ...]] = {
 _LENGTH = ("max_completion_tokens", "max_tokens", "n_predict")
 _REPETITION = ("repetition_penalty", "repeat_penalty")
 _SCHEMA = ("guided_json", "json_schema")
-_CONSTRAINT = (*_SCHEMA, "guided_regex", "guided_choice", "response_format", "structured_outputs")
+_GRAMMAR = ("guided_grammar", "grammar")
+_CONSTRAINT = (
+    *(*_SCHEMA, *_GRAMMAR),
+    *("guided_regex", "guided_choice", "response_format", "structured_outputs"),
+)
+_LONGER = ("prompt", "tokens", "guided_choice")  # which have limits of their own
 _RANDOM_SEED = -1  # to llama.cpp and vLLM
 
 
@@ -70,7 +73,7 @@ def _stated(body: Object) -> Object:
     return own
 
 
-def _loose(*types: str) -> WithJsonSchema:
+def loose(*types: str) -> WithJsonSchema:
     """For values that the engine checks itself, with better messages than a union gives."""
     return WithJsonSchema({"type": list(types)})
 
@@ -84,8 +87,32 @@ def _tidy(value: Any) -> Any:
     return int(value) if type(value) is float and value.is_integer() else value
 
 
+def example(body: Object) -> ConfigDict:
+    """What /docs offers to send."""
+    return ConfigDict(json_schema_extra={"examples": [body]})
+
+
+def _check_text(value: Any, path: tuple[str | int, ...]) -> None:
+    """A client that cuts a UTF-16 string can leave half of a character."""
+    if isinstance(value, str) and not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            problem = f"not valid Unicode: a lone surrogate at character {error.start}"
+            raise RequestError(locate({"loc": path, "msg": problem}), param=str(path[0])) from None
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            _check_text(key, path)
+            _check_text(inner, (*path, key))
+    elif isinstance(value, list):
+        for index, inner in enumerate(value):
+            if type(inner) is not int:
+                _check_text(inner, (*path, index))
+
+
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="ignore")
+    not_honoured: ClassVar[Neutral] = _NOT_HONOURED
 
     model: str | None = Field(None, description="may be left out")
 
@@ -94,11 +121,16 @@ class Body(BaseModel):
         if not isinstance(body, dict):
             raise RequestError("the request must be a JSON object")
         given = {name: _tidy(value) for name, value in _stated(body).items()}
-        for name in sorted(given.keys() & _NOT_HONOURED.keys()):
-            if given[name] not in _NOT_HONOURED[name]:
+        for name in sorted(given.keys() & cls.not_honoured.keys()):
+            if given[name] not in cls.not_honoured[name]:
                 raise RequestError(
                     f"{name} is not supported", param=name, code="unsupported_parameter"
                 )
+        for name in sorted(given.keys() & _names(cls)):
+            value = given[name]
+            if isinstance(value, list | dict) and len(value) > MAX_ITEMS and name not in _LONGER:
+                raise RequestError(f"{name} has over {MAX_ITEMS:,} items", param=name)
+            _check_text(value, (name,))
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -107,65 +139,94 @@ class Body(BaseModel):
             raise RequestError(locate(first), param=param) from None
 
 
+@cache
+def _names(body: type[Body]) -> set[str]:
+    aliases = (field.validation_alias for field in body.model_fields.values())
+    others = (alias.choices for alias in aliases if isinstance(alias, AliasChoices))
+    return {*body.model_fields, *(str(name) for names in others for name in names)}
+
+
 class Generation(Body):
+    """Every API takes these, under OpenAI's and vLLM's names where it has none of its own."""
+
     max_tokens: int | None = _either(*_LENGTH)
+    min_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
     seed: int | None = None
-    n: int = 1
-    stop: Annotated[Any, _loose("string", "array")] = None
+    n: int = Field(1, le=1)
+    stop: Annotated[Any, loose("string", "array")] = None
     stop_token_ids: list[int] | None = None
+    include_stop_str_in_output: bool | None = None
     ignore_eos: bool = False
+    skip_special_tokens: bool | None = None
     logit_bias: dict[str, float] | None = None
+    bad_words: list[str] | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float | None = _either(*_REPETITION)
+    thinking_token_budget: int | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    cache_salt: str | None = None
     priority: int = 0
     response_format: Object | None = None
     structured_outputs: Object | None = None
     guided_json: Object | str | None = _either(*_SCHEMA)
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Annotated[Any, loose("array")] = None
+    guided_grammar: str | None = _either(*_GRAMMAR)
     stream: bool = False
+
+
+class ChoicesBody(Generation):
+    n: int = 1
+    return_token_ids: bool = False
     stream_options: Object | None = None
     include_usage: SkipJsonSchema[bool | None] = Field(
         None, validation_alias=AliasPath("stream_options", "include_usage")
     )
 
 
-class CompletionBody(Generation):
-    prompt: Annotated[Any, _loose("string", "array")] = Field(examples=["Once upon a time"])
+class CompletionBody(ChoicesBody):
+    model_config = example({"prompt": "Once upon a time", "max_tokens": 16})
+    not_honoured = _NOT_HONOURED | {"continue_final_message": (False,)}
+
+    prompt: Annotated[Any, loose("string", "array")]
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
 
 
-class ChatBody(Generation):
-    messages: list[Object] = Field(examples=[[{"role": "user", "content": "Hello"}]], min_length=1)
+class ChatBody(ChoicesBody):
+    model_config = example({"messages": HELLO, "max_tokens": 32})
+
+    messages: list[Object] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     tools: list[Object] | None = None
-    tool_choice: Annotated[Any, _loose("string", "object")] = "auto"
+    tool_choice: Annotated[Any, loose("string", "object")] = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
-    thinking_token_budget: int | None = None
+    reasoning_effort: Effort | None = None
+    include_reasoning: bool = True
     chat_template_kwargs: Object | None = None
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
     echo: Literal[False] = False
 
 
 class TokenizeBody(Body):
+    model_config = example({"prompt": "Once upon a time"})
+
     prompt: str | None = _either("prompt", "content")
-    messages: list[Object] | None = None
-    tools: list[Object] | None = None
     add_special_tokens: bool = True
-    add_generation_prompt: bool = True
-    chat_template_kwargs: Object | None = None
+    messages: list[Object] | None = Field(None, description="with any other field of a chat")
 
 
 class DetokenizeBody(Body):
-    tokens: list[int]
+    model_config = example({"tokens": [72, 73]})
+
+    tokens: list[int] = Field(fail_fast=True)

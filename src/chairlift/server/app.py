@@ -1,12 +1,13 @@
 """The routes."""
 
-import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import HTMLResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
@@ -14,12 +15,18 @@ from starlette.middleware.cors import CORSMiddleware
 
 from chairlift.errors import ChairliftError, brief
 from chairlift.protocol import schemas
-from chairlift.protocol.api import CHAT, COMPLETIONS
+from chairlift.protocol.api import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from chairlift.protocol.errors import ApiError
+from chairlift.protocol.messages.request import CountBody, MessagesBody
+from chairlift.protocol.responses.request import ResponsesBody
+from chairlift.server import logs
 from chairlift.server.auth import RequireKey
-from chairlift.server.http import decode, error_response, json_response, read_body
+from chairlift.server.generation import Generation
+from chairlift.server.http import error_response, json_response, read_body
 from chairlift.server.live import MAX_WATCHERS, feed
-from chairlift.server.reply import Reply
+from chairlift.server.openapi import describe, request_body
+from chairlift.server.origins import RefuseOutsiders
+from chairlift.server.reply import Lookup, Reply
 from chairlift.server.service import Service
 
 _PAGE_POLICY = (
@@ -28,51 +35,35 @@ _PAGE_POLICY = (
 )
 
 
-def create_app(service: Service) -> FastAPI:
-    api, settings = service.api, service.settings
+def create_app(service: Service, report: logs.Report = logs.report) -> FastAPI:
+    api = service.api
     app = FastAPI(
         title="chairlift",
         version=version("chairlift"),
-        redoc_url=None,
-        responses={"4XX": {"description": "An error in OpenAI's shape"}},
+        root_path=service.settings.root_path,
+        openapi_url=None,
+        responses={"4XX": {"description": "An error in the shape of the route's API"}},
     )
-    if settings.api_key:
-        app.add_middleware(RequireKey, key=settings.api_key)
-    if origins := settings.allowed_origins:
-        app.add_middleware(
-            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
-        )
+    _guard(app, service, report)
 
-    @app.exception_handler(ChairliftError)
-    async def refuse(request: Request, error: ChairliftError) -> Response:
-        return error_response(error)
+    def post(path: str, name: str, body: type[schemas.Body], reply: Callable[..., Reply]) -> None:
+        @app.post(path, name=name, openapi_extra=request_body(body))
+        async def route(request: Request) -> Response:
+            return reply(service, request.scope, await read_body(request))
 
-    @app.exception_handler(HTTPException)
-    async def no_route(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}: {request.method} {brief(request.scope['path'])}"
-        response = error_response(ApiError(error.status_code, message))
-        response.headers.update(error.headers or {})
-        return response
-
-    async def off_the_loop(handle: Callable[[Any], Any], request: Request) -> Response:
-        body = await read_body(request)
-        return await asyncio.to_thread(lambda: json_response(handle(decode(body))))
-
-    @app.post(CHAT, openapi_extra=_takes(schemas.ChatBody))
-    async def chat_completion(request: Request) -> Response:
-        return Reply(service, CHAT, await read_body(request))
-
-    @app.post(COMPLETIONS, openapi_extra=_takes(schemas.CompletionBody))
-    async def completion(request: Request) -> Response:
-        return Reply(service, COMPLETIONS, await read_body(request))
-
-    @app.post("/tokenize", openapi_extra=_takes(schemas.TokenizeBody))
-    async def tokenize(request: Request) -> Response:
-        return await off_the_loop(api.tokenize, request)
-
-    @app.post("/detokenize", openapi_extra=_takes(schemas.DetokenizeBody))
-    async def detokenize(request: Request) -> Response:
-        return await off_the_loop(api.detokenize, request)
+    for url, name, body in (
+        (CHAT, "chat_completion", schemas.ChatBody),
+        (COMPLETIONS, "completion", schemas.CompletionBody),
+        (RESPONSES, "response", ResponsesBody),
+        (MESSAGES, "message", MessagesBody),
+    ):
+        post(url, name, body, partial(Generation, url=url))
+    for url, handle, asked in (
+        (f"{MESSAGES}/count_tokens", api.count_tokens, CountBody),
+        ("/tokenize", api.tokenize, schemas.TokenizeBody),
+        ("/detokenize", api.detokenize, schemas.DetokenizeBody),
+    ):
+        post(url, handle.__name__, asked, partial(Lookup, handle=handle))
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
@@ -95,6 +86,14 @@ def create_app(service: Service) -> FastAPI:
     async def metrics() -> Response:
         return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
+    @app.get("/openapi.json", include_in_schema=False)
+    async def openapi() -> Response:
+        return json_response(describe(app, keyed=bool(service.settings.keys)))
+
+    @app.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        return get_swagger_ui_html(openapi_url="openapi.json", title="chairlift")
+
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
         html = files("chairlift.server").joinpath("page.html").read_bytes()
@@ -103,14 +102,50 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/live", include_in_schema=False)
     async def live() -> Response:
         if service.watchers >= MAX_WATCHERS:
-            raise ApiError(429, f"{MAX_WATCHERS} pages are watching already")
+            message = f"{MAX_WATCHERS} live pages are open already, which is the limit"
+            raise ApiError(429, message, code="too_many_pages")
+        frames = feed(service)
+        first = await anext(frames, "")  # counts this page before another can pass the check
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-        return StreamingResponse(feed(service), headers=headers, media_type="application/x-ndjson")
+        return StreamingResponse(_after(first, frames), 200, headers, "application/x-ndjson")
 
     return app
 
 
-def _takes(body: type[schemas.Body]) -> dict[str, Any]:
-    """Documents a body that is parsed by hand, after its size has been checked."""
-    content = {"application/json": {"schema": body.model_json_schema()}}
-    return {"requestBody": {"required": True, "content": content}}
+def _guard(app: FastAPI, service: Service, report: logs.Report) -> None:
+    """A request meets the middleware in the reverse of this order."""
+    settings = service.settings
+    if settings.keys:
+        app.add_middleware(RequireKey, keys=settings.keys)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "request-id", "retry-after"],
+        )
+    if not settings.keys:
+        app.add_middleware(RefuseOutsiders, settings=settings)
+    app.add_middleware(
+        logs.RecordVisits,
+        count=service.metrics.count,
+        report=report if settings.log_requests else None,
+    )
+
+    @app.exception_handler(ChairliftError)
+    async def refuse(request: Request, error: ChairliftError) -> Response:
+        return error_response(error, request.scope)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {brief(request.scope['path'])}"
+        response = error_response(ApiError(error.status_code, message), request.scope)
+        response.headers.update(error.headers or {})
+        return response
+
+
+async def _after(first: Any, rest: AsyncIterator[Any]) -> AsyncIterator[Any]:
+    yield first
+    async for item in rest:
+        yield item

@@ -1,14 +1,17 @@
-"""JSON in and out, within limits."""
+"""Bodies in, within limits, and small replies out."""
 
 import asyncio
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import Scope
 
 from chairlift.errors import ChairliftError
-from chairlift.files.json import parse_json, to_json
+from chairlift.files.json import to_json
+from chairlift.protocol.api import MESSAGES
 from chairlift.protocol.errors import ApiError
+from chairlift.server.visit import CLIENT_LEFT, Visit
 
 MAX_BODY = 8 * 2**20
 BODY_SECONDS = 60
@@ -29,24 +32,20 @@ async def read_body(request: Request) -> bytes:
                 body += part
                 if len(body) > MAX_BODY:
                     raise too_large
-    except (TimeoutError, ClientDisconnect):
+    except ClientDisconnect:
+        raise ApiError(CLIENT_LEFT, "the client has left") from None
+    except TimeoutError:
         raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} s") from None
     return bytes(body)
-
-
-def decode(body: bytes) -> Any:
-    try:
-        return parse_json(body)
-    except ValueError as error:
-        raise ApiError(400, f"the body is not valid JSON: {error}") from None
 
 
 def json_response(content: Any) -> Response:
     return Response(to_json(content), media_type="application/json")
 
 
-def error_response(error: ChairliftError) -> Response:
-    error = ApiError.of(error)
-    return Response(
-        to_json(error.body), error.status, _HEADERS.get(error.status), "application/json"
-    )
+def error_response(error: ChairliftError, scope: Scope) -> Response:
+    """In the shape of the API that was asked, and noted for the log."""
+    error, visit = ApiError.of(error), Visit.of(scope)
+    visit.fail(error)
+    body = error.anthropic_body if visit.path.startswith(MESSAGES) else error.body
+    return Response(to_json(body), error.status, _HEADERS.get(error.status), "application/json")

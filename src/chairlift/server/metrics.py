@@ -1,14 +1,17 @@
 """Prometheus metrics, under vLLM's names so that its dashboards and routers work."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import product
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from chairlift.config import BLOCK
 from chairlift.engine.engine import Engine
+from chairlift.engine.job import Job
 from chairlift.engine.stepper import Step
 from chairlift.request import Result
+from chairlift.server.visit import Visit
 
 _SECONDS = [base * 10.0**power for power in range(-2, 3) for base in (1, 1.5, 2.5, 5, 7.5)]
 _TOKENS = [base * 10**power for power in range(6) for base in (1, 2, 5)]
@@ -38,6 +41,7 @@ _COUNTERS = {
 _HISTOGRAMS = {
     "time_to_first_token_seconds": _SECONDS,
     "inter_token_latency_seconds": _SECONDS,
+    "time_per_output_token_seconds": _SECONDS,
     "request_time_per_output_token_seconds": _SECONDS,
     "e2e_request_latency_seconds": _SECONDS,
     "request_queue_time_seconds": _SECONDS,
@@ -46,41 +50,83 @@ _HISTOGRAMS = {
     "request_inference_time_seconds": _SECONDS,
     "request_prompt_tokens": _TOKENS,
     "request_generation_tokens": _TOKENS,
+    "request_max_num_generation_tokens": _TOKENS,
+    "request_params_max_tokens": _TOKENS,
+    "request_params_n": _TOKENS[:8],
     "iteration_tokens_total": _TOKENS,
 }
+_LABELS = ("model_name", "engine")
+_TOKENS_BY_KEY = ("prompt_tokens", "cached_tokens", "output_tokens")  # fields of Visit
 
 
 class Metrics:
-    def __init__(self, engine: Engine, name: str) -> None:
-        self._engine = engine
-        self._labels = {"model_name": name, "engine": "0"}
+    """Those of the server as a whole, and of each engine that it watches."""
+
+    def __init__(self, keys: Iterable[str], models: Iterable[str]) -> None:
         self._registry = registry = CollectorRegistry()
+        self._engines: list[EngineMetrics] = []
         self._histograms = {
-            key: Histogram(
-                f"vllm:{key}",
-                key.replace("_", " "),
-                self._labels,
-                registry=registry,
-                buckets=buckets,
-            ).labels(**self._labels)
+            key: Histogram(f"vllm:{key}", _words(key), _LABELS, registry=registry, buckets=buckets)
             for key, buckets in _HISTOGRAMS.items()
         }
-        labels = [*self._labels, "finished_reason"]
-        ended = Counter(
-            "vllm:request_success", "requests that have ended", labels, registry=registry
-        )
-        self._ended = {why: ended.labels(name, "0", why) for why in ("stop", "length", "abort")}
+
+        def counter(name: str, *labels: str) -> Counter:
+            return Counter(name, _words(name), labels, registry=registry)
+
+        self._ended = counter("vllm:request_success", *_LABELS, "finished_reason")
+        self._replies = counter("chairlift:replies", "key", "status")
+        self._tokens = {
+            field: counter(f"chairlift:{field}", "key", "model_name") for field in _TOKENS_BY_KEY
+        }
+        for key, model, tokens in product(keys, models, self._tokens.values()):
+            self._replies.labels(key, 200)  # a rate needs the zero that came before
+            tokens.labels(key, model)
         registry.register(self)
-        engine.stepper.observers.append(self._observe_step)
+
+    def watch(self, engine: Engine, name: str) -> "EngineMetrics":
+        labels = name, str(len(self._engines))
+        histograms = {key: each.labels(*labels) for key, each in self._histograms.items()}
+        ended = {why: self._ended.labels(*labels, why) for why in ("stop", "length", "abort")}
+        self._engines.append(EngineMetrics(engine, labels, histograms, ended))
+        return self._engines[-1]
+
+    def count(self, visit: Visit) -> None:
+        self._replies.labels(visit.key or "", visit.status).inc()
+        for field, tokens in self._tokens.items() if visit.model else ():
+            tokens.labels(visit.key, visit.model).inc(getattr(visit, field) or 0)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
-    def count(self, results: Iterable[Result], aborted: int) -> None:
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
+        for engine in self._engines:
+            for name, value, more in engine.readings():
+                if name not in families:
+                    kind = CounterMetricFamily if name in _COUNTERS else GaugeMetricFamily
+                    families[name] = kind(name, _words(name), labels=[*_LABELS, *more])
+                families[name].add_metric([*engine.labels, *more.values()], value)
+        return families.values()
+
+
+class EngineMetrics:
+    def __init__(
+        self,
+        engine: Engine,
+        labels: tuple[str, str],
+        histograms: Mapping[str, Histogram],
+        ended: Mapping[str, Counter],
+    ) -> None:
+        self.labels = labels
+        self._engine, self._histograms, self._ended = engine, histograms, ended
+        engine.stepper.observers.append(self._observe_step)
+
+    def count(self, results: Mapping[Job, Result], aborted: int) -> None:
         self._ended["abort"].inc(aborted)
-        for result in results:
+        for job, result in results.items():
             times, made = result.timings, len(result.token_ids)
             decoding = times.total - times.first_token
+            room = self._engine.intake.max_model_len - len(result.prompt_token_ids)
             for key, value in {
                 "time_to_first_token_seconds": times.first_token,
                 "request_time_per_output_token_seconds": decoding / max(made - 1, 1),
@@ -91,35 +137,26 @@ class Metrics:
                 "request_inference_time_seconds": times.total - times.queued,
                 "request_prompt_tokens": len(result.prompt_token_ids),
                 "request_generation_tokens": made,
+                "request_max_num_generation_tokens": max(len(c.token_ids) for c in result.choices),
+                "request_params_n": job.params.n,
+                "request_params_max_tokens": (
+                    room if job.params.max_tokens is None else job.params.max_tokens
+                ),
             }.items():
                 self._histograms[key].observe(value)
             for choice in result.choices:
                 self._ended[choice.finish_reason or "abort"].inc()
 
-    def collect(self) -> Iterator[Metric]:
+    def readings(self) -> Iterator[tuple[str, float, dict[str, str]]]:
+        """Each with its name, and any labels of its own."""
         stats, scheduler = self._engine.stats, self._engine.scheduler
-        for name, field in _GAUGES.items():
-            yield self._sample(GaugeMetricFamily, name, getattr(stats, field))
-        for name, field in _COUNTERS.items():
-            yield self._sample(CounterMetricFamily, name, getattr(stats, field))
+        for name, field in (_GAUGES | _COUNTERS).items():
+            yield name, getattr(stats, field), {}
         pool = {"block_size": str(BLOCK), "num_gpu_blocks": str(stats.kv_cache_tokens // BLOCK)}
-        yield self._sample(GaugeMetricFamily, "vllm:cache_config_info", 1, **pool)
-        hit_rate = stats.cached_tokens / (stats.prompt_tokens or 1)
-        yield self._sample(GaugeMetricFamily, "vllm:gpu_prefix_cache_hit_rate", hit_rate)
-        yield self._sample(GaugeMetricFamily, "chairlift:max_gap_seconds", scheduler.pacer.max_gap)
-        yield self._sample(GaugeMetricFamily, "chairlift:slowdown", scheduler.cost.slowdown)
-
-    def _sample(
-        self,
-        kind: type[GaugeMetricFamily | CounterMetricFamily],
-        name: str,
-        value: float,
-        **more: str,
-    ) -> Metric:
-        labels = self._labels | more
-        family = kind(name, name.partition(":")[2].replace("_", " "), labels=list(labels))
-        family.add_metric(list(labels.values()), value)
-        return family
+        yield "vllm:cache_config_info", 1, pool
+        yield "vllm:gpu_prefix_cache_hit_rate", stats.cached_tokens / (stats.prompt_tokens or 1), {}
+        yield "chairlift:max_gap_seconds", scheduler.pacer.max_gap, {}
+        yield "chairlift:slowdown", scheduler.cost.slowdown, {}
 
     def _observe_step(self, step: Step) -> None:
         self._histograms["iteration_tokens_total"].observe(step.plan.shape.rows)
@@ -127,3 +164,8 @@ class Metrics:
         for chunk in step.plan.chunks:
             if chunk.decode:
                 self._histograms["inter_token_latency_seconds"].observe(gap)
+                self._histograms["time_per_output_token_seconds"].observe(gap)  # its older name
+
+
+def _words(name: str) -> str:
+    return name.rpartition(":")[2].replace("_", " ")

@@ -1,49 +1,50 @@
-"""One generation request, from its body to its last byte, whatever the client does meanwhile."""
+"""One request with a body, to its last byte, whatever the client does meanwhile."""
 
 import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from chairlift.engine.async_llm import AsyncSession
 from chairlift.engine.stepper import clock
 from chairlift.errors import ChairliftError
-from chairlift.files.json import to_json
+from chairlift.protocol.caller import Caller
 from chairlift.protocol.errors import ApiError
-from chairlift.protocol.exchange import Exchange
-from chairlift.server.http import decode, error_response, json_response
+from chairlift.protocol.schemas import Object
+from chairlift.server.codec import decode, encode, parts
+from chairlift.server.http import error_response
 from chairlift.server.service import Service
+from chairlift.server.settings import ANONYMOUS
+from chairlift.server.visit import CLIENT_LEFT, Visit
+
+T = TypeVar("T")
 
 PING_SECONDS = 10.0  # proxies cut a silent stream
-UNREAD_CHUNKS = 8192  # a stream this far ahead of its reader is ended
 UNREAD_SECONDS = 120.0
 
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
 
+class Reply(Response, ABC):
+    """Its work is done on workers, and ends when the client leaves or stops reading."""
 
-class Reply(Response):
-    def __init__(self, service: Service, url: str, body: bytes) -> None:
+    def __init__(self, service: Service, scope: Scope, body: bytes) -> None:
         super().__init__()
         self._service = service
-        self._url = url
+        self._visit = Visit.of(scope)
+        self._visit.key = self._visit.key or ANONYMOUS
+        self._caller = Caller(self._visit.key)
         self._body = body
-        self._session: AsyncSession | None = None
         self._error: ApiError | None = None
-        self._streaming = False
-        self._ping_due = False
         self._writing_since: float | None = None
+        self._complete = False
 
     def interrupt(self, error: ApiError) -> None:
         self._error = error
-        if self._session:
-            self._session.wake()
+        self._wake()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = asyncio.create_task(self._answer(scope, receive, send))
+        answering = asyncio.create_task(self._answer_or_refuse(scope, receive, send))
         self._service.replies.add(self)
         leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
         try:
@@ -51,61 +52,73 @@ class Reply(Response):
                 await asyncio.wait(
                     [answering, leaving], timeout=PING_SECONDS, return_when="FIRST_COMPLETED"
                 )
-                self._ping_due = True
-                if self._session:
-                    self._session.wake()
+                self._wake()
             if answering.done():
                 answering.result()
         finally:
             self._service.replies.discard(self)
-            answering.cancel()
+            self._caller.gone.set()
             leaving.cancel()
+            if answering.cancel():
+                await asyncio.wait([answering])  # which notes what was done, for the log
+            if not self._complete:
+                self._visit.status = CLIENT_LEFT
+
+    @abstractmethod
+    async def _answer(self, send: Send) -> None: ...
+
+    def _wake(self) -> None:
+        """Called when there is an error, and at least every PING_SECONDS."""
 
     def _stuck(self) -> bool:
         return self._writing_since is not None and clock() - self._writing_since > UNREAD_SECONDS
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer_or_refuse(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with self._service.reserve(1):
-                exchange = await asyncio.to_thread(self._open)
-            with self._service.reserve(exchange.sequences):
-                await self._generate(exchange, send)
-            if exchange.stream:
-                return await self._write(send, "data: [DONE]\n\n", more=False)
-            response = await asyncio.to_thread(lambda: json_response(exchange.reply()))
+            await self._answer(send)
         except ChairliftError as error:
-            if self._streaming:
-                return await self._write(send, _event(ApiError.of(error).body), more=False)
-            response = error_response(error)
-        await response(scope, receive, send)
+            self._complete = True
+            await error_response(error, scope)(scope, receive, send)
 
-    def _open(self) -> Exchange:
+    async def _work(self, size: int, work: Callable[[], T]) -> T:
+        return await self._service.workers.run(self._caller.name, size, work)
+
+    async def _read(self, handle: Callable[[Any], T]) -> T:
         body, self._body = self._body, b""
-        return self._service.api.open(self._url, decode(body))
+        self._service.check_open()
+        with self._service.unread.reserve(self._caller.name, 1):
+            return await self._work(len(body), lambda: handle(decode(body, self._caller)))
 
-    async def _generate(self, exchange: Exchange, send: Send) -> None:
-        session = self._session = AsyncSession(self._service.engine, exchange.jobs, UNREAD_CHUNKS)
-        try:
-            if exchange.stream:
-                self._streaming = True
-                await send(
-                    {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
-                )
-            while not exchange.done:
-                if self._error:
-                    raise self._error
-                events = "".join(map(_event, exchange.absorb(await session.updates())))
-                if events or (self._streaming and self._ping_due):
-                    await self._write(send, events or ": waiting\n\n")
-        finally:
-            session.close()
-            self._service.metrics.count(exchange.results.values(), aborted=len(session.open))
+    async def _send_json(self, send: Send, content: list[bytes]) -> None:
+        length = str(sum(map(len, content)))
+        await start(send, {"content-type": "application/json", "content-length": length})
+        await self._write(send, content, last=True)
 
-    async def _write(self, send: Send, text: str, more: bool = True) -> None:
-        self._ping_due, self._writing_since = False, clock()
-        await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+    async def _write(self, send: Send, content: list[bytes], last: bool = False) -> None:
+        for left, part in enumerate(content, 1 - len(content)):
+            self._writing_since, self._complete = clock(), last and not left
+            await send(
+                {"type": "http.response.body", "body": part, "more_body": not self._complete}
+            )
+            if left:
+                await asyncio.sleep(0)  # `send` returns at once while the client keeps up
         self._writing_since = None
 
 
-def _event(content: object) -> str:
-    return f"data: {to_json(content)}\n\n"
+class Lookup(Reply):
+    """For a route that needs no step of the engine."""
+
+    def __init__(
+        self, service: Service, scope: Scope, body: bytes, handle: Callable[[Any], Object]
+    ) -> None:
+        super().__init__(service, scope, body)
+        self._handle = handle
+
+    async def _answer(self, send: Send) -> None:
+        content = await self._read(lambda body: parts(encode(self._handle(body)), self._caller))
+        await self._send_json(send, content)
+
+
+async def start(send: Send, headers: dict[str, str]) -> None:
+    raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": raw})

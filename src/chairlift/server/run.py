@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import ipaddress
 import logging
 import resource
 import socket
@@ -15,6 +14,7 @@ import uvicorn
 from chairlift.config import EngineOptions
 from chairlift.errors import OptionError
 from chairlift.server.app import create_app
+from chairlift.server.origins import is_loopback
 from chairlift.server.service import Service
 from chairlift.server.settings import Settings
 
@@ -34,6 +34,7 @@ def serve(model: str, options: EngineOptions, settings: Settings) -> None:
                 access_log=False,
                 date_header=False,
                 lifespan="off",
+                http="h11",  # httptools drops the body of a request that offers to upgrade
                 ws="none",
                 backlog=4096,
                 timeout_keep_alive=settings.keep_alive,  # type: ignore[arg-type]
@@ -69,8 +70,7 @@ class _Server(uvicorn.Server):
 
 
 def announce(settings: Settings, host: str, port: int) -> None:
-    address = socket.getaddrinfo(host, port)[0][4][0]
-    if not settings.api_key and not ipaddress.ip_address(address).is_loopback:
+    if not (settings.keys or is_loopback(host)):
         log.warning("anyone who can reach %s can use this server: set --api-key", host)
     log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 

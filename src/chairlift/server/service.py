@@ -1,9 +1,8 @@
 """The server's state: whether it takes requests, and which ones it holds."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Protocol
+from contextlib import suppress
+from typing import NamedTuple, Protocol
 
 from chairlift.config import EngineOptions
 from chairlift.engine.engine import Engine
@@ -12,8 +11,12 @@ from chairlift.engine.stepper import clock
 from chairlift.errors import RequestError
 from chairlift.protocol.api import Api
 from chairlift.protocol.errors import ApiError
-from chairlift.server.metrics import Metrics
+from chairlift.protocol.responses.store import Store
+from chairlift.scheduling.shares import Client
+from chairlift.server.metrics import EngineMetrics, Metrics
+from chairlift.server.queue import Queue
 from chairlift.server.settings import Settings
+from chairlift.server.workers import Workers
 
 log = logging.getLogger("chairlift")
 
@@ -24,19 +27,36 @@ class Interruptible(Protocol):
     def interrupt(self, error: ApiError) -> None: ...
 
 
+class Served(NamedTuple):
+    """What the server keeps for each engine."""
+
+    engine: Engine
+    queue: Queue
+    metrics: EngineMetrics
+
+
 class Service:
     """Used from the event loop only."""
 
-    def __init__(self, model: str, options: EngineOptions, settings: Settings) -> None:
+    def __init__(
+        self, model: str, options: EngineOptions, settings: Settings, store: Store | None = None
+    ) -> None:
         self.settings = settings
         self.engine = Engine(
             open_model(model, options, settings.chat_template), options, serving=True
         )
-        self.api = Api(self.engine.intake, settings.served_model_name)
-        self.metrics = Metrics(self.engine, self.api.names[0])
+        self.api = Api(self.engine.intake, settings.served_model_name, store)
+        self.metrics = Metrics(settings.weights, self.api.names)
+        self.workers = Workers()
+        self.clients = {name: Client(name, weight) for name, weight in settings.weights.items()}
+        capacity = options.slots + settings.max_queue
+        self.unread = Queue(capacity, settings.weights)  # bodies, whose model is not known yet
+        watched = self.metrics.watch(self.engine, self.api.names[0])
+        self.served = {
+            self.engine.intake: Served(self.engine, Queue(capacity, settings.weights), watched)
+        }
         self.replies: set[Interruptible] = set()
         self.watchers = 0  # of the live page
-        self.held = 0  # sequences, running or waiting
         self.deadline: float | None = None  # set once it is shutting down
         self._reported = clock(), self.engine.stats
         self._prepared = False
@@ -55,21 +75,6 @@ class Service:
             raise _shutting_down()
         if fault := self.fault():
             raise fault
-
-    @contextmanager
-    def reserve(self, sequences: int) -> Iterator[None]:
-        """Holds room in the queue, or refuses at once."""
-        self.check_open()
-        capacity = self.engine.options.slots + self.settings.max_queue
-        if sequences > capacity:
-            raise ApiError(400, f"{sequences} choices are more than the queue holds ({capacity})")
-        if self.held + sequences > capacity:
-            raise ApiError(429, "the queue is full: try again shortly", code="queue_full")
-        self.held += sequences
-        try:
-            yield
-        finally:
-            self.held -= sequences
 
     def drain(self) -> None:
         """Stops admission. A second call ends the grace period."""

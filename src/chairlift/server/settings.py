@@ -1,18 +1,36 @@
+"""The server's own options, beside the engine's."""
+
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+ANONYMOUS = "anonymous"  # the name of every client of a server with no keys
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str  # in logs and metrics
+    secret: str = field(repr=False)
+    weight: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The server's own options, beside the engine's. Times are in seconds."""
+    """Times are in seconds."""
 
     host: str = "127.0.0.1"
     port: int = 8000
-    api_key: str | None = None
+    root_path: str = ""
+    keys: Sequence[Key] = ()
     served_model_name: Sequence[str] = ()
     chat_template: str | None = None  # the template itself
     allowed_origins: Sequence[str] = ()
+    allowed_hosts: Sequence[str] = ()
+    log_requests: bool = True
     max_queue: int = 4096
     keep_alive: float = 120.0  # longer than client pools keep a socket, so that they close first
     grace_period: float = 25.0  # Kubernetes kills after 30
     stall_timeout: float = 120.0
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {key.name: key.weight for key in self.keys} or {ANONYMOUS: 1.0}

@@ -1,0 +1,37 @@
+"""API keys, as flags and the environment give them. No message here may quote one."""
+
+import re
+from collections.abc import Sequence
+
+from chairlift.config import Spec
+from chairlift.errors import OptionError
+from chairlift.scheduling.shares import WEIGHTS
+from chairlift.server.settings import Key
+
+MAX_KEYS = 1024
+
+_NAMED = re.compile(r"([\w.@-]{1,64})(?::([\d.]+))?=(?!=)(.+)", re.ASCII)
+_WEIGHT = Spec("", float, least=WEIGHTS[0], most=WEIGHTS[1])
+
+
+def read_keys(plain: Sequence[str], named: Sequence[str]) -> list[Key]:
+    """Plain ones are numbered. Several keys may have one name, as while one replaces another."""
+    named = [text.replace(",", " ") for text in named]
+    if not all(text.strip() for text in (*plain, *named)):
+        raise OptionError("the API key is empty: give one, or leave it unset")
+    keys = [Key(f"key-{number}", secret) for number, secret in enumerate(plain, 1)]
+    for number, entry in enumerate(" ".join(named).split(), 1):
+        if not (found := _NAMED.fullmatch(entry)):
+            raise OptionError(
+                f"named key {number} must be NAME=KEY or NAME:WEIGHT=KEY, with a name of up to 64 "
+                "letters, digits and . _ @ -"
+            )
+        name, weight, secret = found.groups("1")
+        keys.append(Key(name, secret, _WEIGHT.parse(f"the weight of {name}", weight)))
+    if len(keys) > MAX_KEYS:
+        raise OptionError(f"there are {len(keys):,} API keys, and the limit is {MAX_KEYS:,}")
+    if len({key.secret for key in keys}) < len(keys):
+        raise OptionError("one API key is given twice")
+    if len({(key.name, key.weight) for key in keys}) > len({key.name for key in keys}):
+        raise OptionError("API keys of one name must have one weight")
+    return keys

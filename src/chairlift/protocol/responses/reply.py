@@ -1,0 +1,163 @@
+"""A response, whole or as events."""
+
+import json
+import secrets
+import time
+from itertools import count
+
+from chairlift.chat.events import Call, Reasoning, Text
+from chairlift.files.json import to_json
+from chairlift.protocol.blocks import Block, BlocksExchange
+from chairlift.protocol.caller import Target
+from chairlift.protocol.errors import ApiError
+from chairlift.protocol.exchange import Encode
+from chairlift.protocol.responses.request import ResponsesBody, chat_request, conversation
+from chairlift.protocol.responses.store import History, item_id
+from chairlift.protocol.responses.tools import Toolbox
+from chairlift.protocol.schemas import Object
+
+_ECHOED = {
+    *("instructions", "metadata", "parallel_tool_calls", "previous_response_id", "reasoning"),
+    *("store", "temperature", "text", "tool_choice", "tools", "top_p"),
+}
+# For each type of item: the prefix of its id, the name of its deltas, and the field that they fill.
+_KINDS = {
+    "message": ("msg", "output_text", "text"),
+    "reasoning": ("rs", "reasoning_text", "text"),
+    "function_call": ("fc", "function_call_arguments", "arguments"),
+    "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+}
+
+
+class ResponsesExchange(BlocksExchange):
+    def __init__(self, target: Target, body: ResponsesBody, history: History) -> None:
+        items, toolbox = conversation(body, history), Toolbox(body.tools)
+        super().__init__(target, chat_request(target, body, items, toolbox), body.stream)
+        self._origins = toolbox.origins
+        self._history = history if body.store else None
+        self._input = [item for _, item in items] if body.store else []
+        self._numbers = count()
+        self._id = f"resp_{secrets.token_hex(16)}"
+        self._response: Object = body.model_dump(include=_ECHOED) | {
+            "id": self._id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": target.name,
+            "max_output_tokens": body.max_tokens,
+            "status": "in_progress",
+            "output": [],
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+        }
+
+    def opening(self) -> list[Object]:
+        return [_event(name, response=self._response) for name in ("created", "in_progress")]
+
+    def closing(self) -> list[Object]:
+        response = self._whole()
+        return [_event(response["status"], response=response)]
+
+    def frame(self, chunk: Object, encode: Encode = to_json) -> str:
+        return super().frame(chunk | {"sequence_number": next(self._numbers)}, encode)
+
+    def ping(self) -> str:
+        """Codex does not take a comment for a sign of life."""
+        return self.frame(_event("in_progress", response=self._brief_response()))
+
+    def failure(self, error: ApiError) -> str:
+        code = "server_error" if error.status >= 500 else error.code or "invalid_prompt"
+        failed = {"status": "failed", "error": {"code": code, "message": str(error)}}
+        return self.frame(_event("failed", response=self._brief_response() | failed))
+
+    def _brief_response(self) -> Object:
+        return self._response | {"tools": [], "instructions": None, "text": {}, "metadata": {}}
+
+    def _opened(self, index: int, block: Block) -> list[Object]:
+        item: Object = self._item(index, block) | {"status": "in_progress"}
+        if isinstance(block, Call):
+            empty = item | {_KINDS[item["type"]][2]: ""}
+            return [_event("output_item.added", output_index=index, item=empty)]
+        part = item["content"][0] | {"text": ""}
+        return [
+            _event("output_item.added", output_index=index, item=item | {"content": []}),
+            _event("content_part.added", **_place(index, item), part=part),
+        ]
+
+    def _grown(self, index: int, piece: Block) -> list[Object]:
+        return [_filling(index, self._item(index, piece), "delta")]
+
+    def _closed(self, index: int, block: Block) -> list[Object]:
+        item = self._item(index, block)
+        parts = item.get("content", ())
+        return [
+            _filling(index, item, "done"),
+            *(_event("content_part.done", **_place(index, item), part=part) for part in parts),
+            _event("output_item.done", output_index=index, item=item),
+        ]
+
+    def _whole(self) -> Object:
+        output, usage = [self._item(*each) for each in enumerate(self._blocks)], self.usage
+        if self._history:
+            self._history.save(self._id, self._input, output)
+        return self._response | {
+            "status": "incomplete" if self._cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if self._cut else None,
+            "output": output,
+            "usage": {
+                "input_tokens": usage.prompt,
+                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+                "output_tokens": usage.output,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+                "total_tokens": usage.prompt + usage.output,
+            },
+        }
+
+    @property
+    def _cut(self) -> bool:
+        return self._finished is not None and self._finished.reason == "length"
+
+    def _item(self, index: int, block: Block) -> Object:
+        item: Object
+        match block:
+            case Text(text):
+                part = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+                item = {"type": "message", "role": "assistant", "content": [part]}
+            case Reasoning(text):
+                part = {"type": "reasoning_text", "text": text}
+                item = {"type": "reasoning", "summary": [], "content": [part]}
+            case Call():
+                item = self._call(block)
+        cut = self._cut and index == len(self._blocks) - 1 and not isinstance(block, Call)
+        identity = item_id(_KINDS[item["type"]][0], self._id, index)
+        return item | {"id": identity, "status": "incomplete" if cut else "completed"}
+
+    def _call(self, call: Call) -> Object:
+        name, namespace, custom = self._origins[call.name]
+        item = {"call_id": f"call_{call.id}", "name": name}
+        item |= {"namespace": namespace} if namespace else {}
+        if not custom:
+            return item | {"type": "function_call", "arguments": call.arguments}
+        text = json.loads(call.arguments).get("input")
+        return item | {
+            "type": "custom_tool_call",
+            "input": text if isinstance(text, str) else call.arguments,
+        }
+
+
+def _event(name: str, **fields: object) -> Object:
+    return {"type": f"response.{name}", **fields}
+
+
+def _place(index: int, item: Object) -> Object:
+    place = {"item_id": item["id"], "output_index": index}
+    return place | {"content_index": 0} if "content" in item else place
+
+
+def _filling(index: int, item: Object, stage: str) -> Object:
+    """The event that brings an item's text: a piece of it, or all."""
+    _, name, field = _KINDS[item["type"]]
+    holder = item["content"][0] if "content" in item else item
+    fields = {"delta" if stage == "delta" else field: holder[field]}
+    fields |= {"logprobs": []} if "logprobs" in holder else {}
+    return _event(f"{name}.{stage}", **_place(index, item), **fields)

@@ -1,0 +1,94 @@
+"""Earlier responses, for requests that name one in place of sending it again."""
+
+import json
+from collections import OrderedDict, defaultdict
+from functools import cache
+from threading import Lock
+from typing import Any, Protocol
+
+from chairlift.errors import RequestError, brief
+from chairlift.files.json import to_json
+from chairlift.protocol.schemas import MAX_ITEMS, Object
+
+MAX_STORED = 1024  # responses for each key
+MAX_STORED_BYTES = 64 * 2**20  # for each key
+MAX_CONVERSATION = 8 * 2**20  # bytes, so that naming items gives no more than sending them
+
+
+class Store(Protocol):
+    def put(self, owner: str, name: str, text: str) -> None: ...
+
+    def get(self, owner: str, name: str) -> str | None: ...
+
+
+class LocalStore:
+    """In memory. An owner's least recently used texts make room, and nobody else's."""
+
+    def __init__(self) -> None:
+        self._texts: dict[str, OrderedDict[str, str]] = defaultdict(OrderedDict)
+        self._sizes: dict[str, int] = defaultdict(int)
+        self._lock = Lock()
+
+    def put(self, owner: str, name: str, text: str) -> None:
+        with self._lock:
+            texts = self._texts[owner]
+            texts[name] = text
+            self._sizes[owner] += len(text)
+            while len(texts) > MAX_STORED or self._sizes[owner] > MAX_STORED_BYTES:
+                self._sizes[owner] -= len(texts.popitem(last=False)[1])
+
+    def get(self, owner: str, name: str) -> str | None:
+        with self._lock:
+            texts = self._texts[owner]
+            if name in texts:
+                texts.move_to_end(name)
+            return texts.get(name)
+
+
+def item_id(kind: str, response_id: str, index: int) -> str:
+    """It tells where the item is stored."""
+    return f"{kind}_{response_id.removeprefix('resp_')}_{index}"
+
+
+class History:
+    """One request's use of the store. Each response is kept with all that led to it."""
+
+    def __init__(self, store: Store, owner: str) -> None:
+        self._store, self._owner = store, owner
+        self._load = cache(lambda name: json.loads(store.get(owner, name) or "null"))
+        self._recalled = 0
+
+    def save(self, response_id: str, items: list[Object], output: list[Object]) -> None:
+        self._store.put(self._owner, response_id, to_json({"input": items, "output": output}))
+
+    def through(self, response_id: str) -> list[Object]:
+        if not (stored := self._load(response_id)):
+            raise _missing(response_id, "previous_response_id", "previous_response_not_found")
+        items = stored["input"] + stored["output"]
+        if len(items) > MAX_ITEMS:
+            raise RequestError(f"the conversation has over {MAX_ITEMS:,} items", param="input")
+        return list(map(self._counted, items))
+
+    def item(self, identity: Any) -> Object:
+        match str(identity).split("_"):
+            case [_, response, _] if stored := self._load(f"resp_{response}"):
+                for item in stored["output"]:
+                    if item["id"] == identity:
+                        return self._counted(item)
+        raise _missing(identity, "input", "item_not_found")
+
+    def _counted(self, item: Object) -> Object:
+        self._recalled += len(to_json(item))
+        if self._recalled > MAX_CONVERSATION:
+            raise RequestError(
+                f"the stored items come to over {MAX_CONVERSATION >> 20} MiB", param="input"
+            )
+        return item
+
+
+def _missing(name: Any, param: str, code: str) -> RequestError:
+    return RequestError(
+        f"{brief(name)} is not stored for this key, or no longer: send the whole conversation",
+        param=param,
+        code=code,
+    )

@@ -1,0 +1,467 @@
+"""Responses and Messages, through their SDKs and in the shapes that coding agents send."""
+
+import asyncio
+import json
+
+import anthropic
+import openai
+import pydantic
+import pytest
+from checkpoints import GRANITE_1B, edited
+from dialects import checkpoint
+from openai.types.responses import ResponseStreamEvent
+from servers import HI, H, M, R, serving
+
+from chairlift.protocol.responses import store
+
+CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
+WEATHER = {"name": "weather", "description": "The weather in a city."}
+FUNCTION = {"type": "function", **WEATHER, "parameters": CITY}
+TOOL = {**WEATHER, "input_schema": CITY}
+QUESTION = "What is the weather in Oslo?"
+ASKED = [{"role": "user", "content": QUESTION}]
+# A model with random weights thinks a little, and says what it is made to.
+SCRIPT = {"thinking_token_budget": 5, "temperature": 0}
+SAYS_SLEET = SCRIPT | {"guided_choice": ["Sleet today."]}
+
+
+@pytest.fixture(scope="module")
+def thinker(tiny, tmp_path_factory):
+    folder = checkpoint(tiny, tmp_path_factory.mktemp("thinker"), "qwen", "plain")
+    folder = edited(folder, folder, max_position_embeddings=8192)
+    with serving(folder, "--named-key", "ann=a", "--named-key", "bob=b", key="a") as server:
+        yield server
+        assert "Traceback" not in server.log and "unforeseen" not in server.log
+
+
+def claude(server, key=None):
+    return anthropic.Anthropic(base_url=server.url, api_key=key or server.key, max_retries=0)
+
+
+def prompt_size(server, messages, **body):
+    return server.post("/tokenize", messages=messages, **body)["count"]
+
+
+def without_ids(value):
+    if isinstance(value, list):
+        return list(map(without_ids, value))
+    if isinstance(value, dict):
+        return {key: without_ids(v) for key, v in value.items() if key not in ("id", "call_id")}
+    return value
+
+
+@pytest.mark.parametrize("model", ["server", "thinker"])
+def test_the_three_apis_say_the_same(request, model):
+    server = request.getfixturevalue(model)
+    turns = [*HI, {"role": "assistant", "content": "Hello."}, *ASKED]
+    common = {"model": "m", "extra_body": SCRIPT}
+    chat = common | {"messages": [{"role": "system", "content": "Be brief."}, *turns]}
+    chat |= {
+        "max_tokens": 20,
+        "tools": [{"type": "function", "function": WEATHER | {"parameters": CITY}}],
+    }
+    response = common | {"instructions": "Be brief.", "input": turns, "max_output_tokens": 20}
+    response |= {"tools": [FUNCTION | {"strict": False}]}
+    message = common | {"system": "Be brief.", "messages": turns, "max_tokens": 20, "tools": [TOOL]}
+
+    first = server.sdk.chat.completions.create(**chat)
+    chunks = server.sdk.chat.completions.create(**chat, stream=True)
+    second = server.sdk.responses.create(**response)
+    events = server.sdk.responses.create(**response, stream=True)
+    third = claude(server).messages.create(**message)
+    with claude(server).messages.stream(**message) as stream:
+        texts = [
+            "".join(chunk.choices[0].delta.content or "" for chunk in chunks),
+            second.output_text,
+            "".join(e.delta for e in events if e.type == "response.output_text.delta"),
+            third.content[-1].text,
+            "".join(stream.text_stream),
+        ]
+    assert texts[0] and texts == [first.choices[0].message.content] * 5
+    del message["max_tokens"], message["extra_body"]
+    assert {
+        second.usage.input_tokens,
+        third.usage.input_tokens + third.usage.cache_read_input_tokens,
+        claude(server).messages.count_tokens(**message).input_tokens,
+    } == {first.usage.prompt_tokens}
+    assert third.usage.cache_read_input_tokens > 0
+
+
+def test_a_round_of_responses_with_the_stream_helper(thinker):
+    ask = {"model": "m", "input": QUESTION, "tools": [FUNCTION], "extra_body": SCRIPT}
+    ask["tool_choice"] = {"type": "function", "name": "weather"}
+    whole = thinker.sdk.responses.create(**ask)
+    thought, call = whole.output
+    assert thought.content[0].text and whole.usage.output_tokens_details.reasoning_tokens
+    assert (call.name, json.loads(call.arguments)) == ("weather", {"city": "Oslo"})
+    with thinker.sdk.responses.stream(**ask) as stream:
+        streamed = stream.get_final_response()
+    assert streamed.output[0].content == thought.content
+    assert streamed.output[1].arguments == call.arguments
+
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "sleet"}
+    ways = [
+        {"input": [*ASKED, thought, call, result]},
+        {"input": [*ASKED, {"id": thought.id}, {"type": "item_reference", "id": call.id}, result]},
+        {"input": [result], "previous_response_id": whole.id},
+    ]
+    function = {"name": "weather", "arguments": call.arguments}
+    turn = {"role": "assistant", "reasoning": thought.content[0].text}
+    turn["tool_calls"] = [{"id": "1", "type": "function", "function": function}]
+    chat = [*ASKED, turn, {"role": "tool", "tool_call_id": "1", "content": "sleet"}]
+    for way in ways:
+        reply = thinker.sdk.responses.create(model="m", extra_body=SAYS_SLEET, **way)
+        assert (reply.output_text, reply.status) == ("Sleet today.", "completed")
+        assert reply.usage.input_tokens == prompt_size(thinker, chat)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        SAYS_SLEET,
+        SAYS_SLEET | {"max_output_tokens": 20},
+        SCRIPT | {"tools": [FUNCTION], "tool_choice": "required", "parallel_tool_calls": False},
+    ],
+    ids=["text", "cut", "call"],
+)
+def test_response_events_have_the_sdks_types_and_add_up(thinker, body):
+    events = thinker.named_events(R, input="Hi", **body)
+    for event in events:
+        pydantic.TypeAdapter(ResponseStreamEvent).validate_python(event)
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    whole, last = thinker.post(R, input="Hi", **body), events[-1]
+    assert last["type"] == f"response.{whole['status']}"
+    assert (whole["status"] == "incomplete") == ("max_output_tokens" in body)
+    assert without_ids(last["response"]["output"]) == without_ids(whole["output"])
+    done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+    assert done == last["response"]["output"] and len(done) == 2
+    for item in done:
+        deltas = (e["delta"] for e in events if "delta" in e and e["item_id"] == item["id"])
+        assert "".join(deltas) == (item.get("arguments") or item["content"][0]["text"])
+
+
+def test_stored_responses_are_kept_apart(thinker):
+    def follow(client, earlier):
+        ask = {"model": "m", "input": "And?", "max_output_tokens": 1}
+        return client.responses.create(previous_response_id=earlier["id"], **ask)
+
+    kept, unkept = (
+        thinker.post(R, input="Hi", max_output_tokens=1, store=s) for s in (True, False)
+    )
+    assert follow(thinker.sdk, kept).previous_response_id == kept["id"]
+    for client, earlier in ((thinker.sdk.with_options(api_key="b"), kept), (thinker.sdk, unkept)):
+        with pytest.raises(openai.BadRequestError, match="not stored for this key"):
+            follow(client, earlier)
+
+
+def test_the_store_is_bounded_for_each_owner():
+    kept = store.LocalStore()
+    kept.put("bob", "his", "text")
+    for number in range(store.MAX_STORED + 1):
+        kept.put("ann", str(number), "text")
+        kept.get("ann", "0")
+    assert [kept.get("ann", name) for name in "012"] == ["text", None, "text"]
+    kept.put("ann", "large", "x" * store.MAX_STORED_BYTES)
+    assert [bool(kept.get("ann", name)) for name in ("0", "large")] == [False, True]
+    assert kept.get("bob", "his") == "text"
+
+
+def test_references_give_no_more_than_a_body_could():
+    history = store.History(store.LocalStore(), "ann")
+    history.save("resp_1", [], [{"id": "msg_1_0", "text": "x" * (2**20 - 100)}])
+    assert all(history.item("msg_1_0") for _ in range(8))
+    with pytest.raises(ValueError, match="8 MiB"):
+        history.item("msg_1_0")
+
+
+def test_a_round_of_messages_with_the_stream_helper(thinker):
+    client = claude(thinker)
+    ask = {"model": "m", "max_tokens": 32000, "tools": [TOOL], "extra_body": {"temperature": 0}}
+    ask |= {"thinking": {"type": "enabled", "budget_tokens": 5}, "messages": ASKED}
+    forced = {"type": "any", "disable_parallel_tool_use": True}
+    whole = client.messages.create(**ask, tool_choice=forced, timeout=60)
+    with client.messages.stream(**ask, tool_choice=forced) as stream:
+        streamed = stream.get_final_message()
+    for message in (whole, streamed):
+        thought, call = message.content
+        assert thought.thinking == whole.content[0].thinking != ""
+        assert (message.stop_reason, call.name, call.input) == (
+            "tool_use",
+            "weather",
+            {"city": "Oslo"},
+        )
+
+    ask["thinking"] |= {"display": "omitted"}
+    with client.messages.stream(**ask, tool_choice=forced) as stream:
+        hidden = stream.get_final_message()
+    assert hidden.content[0].thinking == ""
+
+    def size(message):
+        result = {"type": "tool_result", "tool_use_id": message.content[-1].id, "content": "sleet"}
+        turns = [{"role": "assistant", "content": message.content}]
+        turns.append({"role": "user", "content": [result]})
+        return client.messages.count_tokens(model="m", messages=ASKED + turns).input_tokens
+
+    unreasoned = whole.model_copy(update={"content": whole.content[1:]})
+    assert size(hidden) == size(whole) > size(unreasoned)
+
+
+@pytest.mark.parametrize(
+    ("body", "text", "reason", "stop"),
+    [
+        ({}, "Sleet today.", "end_turn", None),
+        ({"stop_sequences": ["never", " to"]}, "Sleet", "stop_sequence", " to"),
+        ({"max_tokens": 3}, "Sle", "max_tokens", None),
+    ],
+)
+def test_message_events_have_the_sdks_types(thinker, body, text, reason, stop):
+    body = {"messages": HI, "max_tokens": 99, "thinking": {"type": "disabled"}} | SAYS_SLEET | body
+    whole, events = thinker.post(M, **body), thinker.named_events(M, **body)
+    anthropic.types.Message.model_validate(whole)
+    for event in events:
+        pydantic.TypeAdapter(anthropic.types.RawMessageStreamEvent).validate_python(event)
+    assert whole["content"] == [{"type": "text", "text": text}]
+    ending = {"stop_reason": reason, "stop_sequence": stop}
+    assert events[-2]["delta"] == ending and whole == whole | ending
+    assert (events[0]["type"], events[-1]["type"]) == ("message_start", "message_stop")
+
+
+def test_a_last_assistant_message_is_continued(server):
+    begun = [
+        {"role": "user", "content": "Count to five."},
+        {"role": "assistant", "content": "1, 2,"},
+    ]
+    reply = server.post(M, messages=begun, max_tokens=2, temperature=0)
+    assert reply["content"][0]["text"] == " 3"
+
+
+def test_schemas_through_both_parse_helpers(server):
+    class Verdict(pydantic.BaseModel):
+        ok: bool
+
+    ask = {"model": "m", "input": "Is snow cold?", "text_format": Verdict}
+    assert isinstance(server.sdk.responses.parse(**ask).output_parsed, Verdict)
+    ask = {"model": "m", "messages": HI, "max_tokens": 30, "output_format": Verdict}
+    assert isinstance(claude(server).messages.parse(**ask).parsed_output, Verdict)
+
+
+def test_the_context_ends_in_each_apis_words(thinker):
+    long = [{"role": "user", "content": "a" * 9000}]
+    size = thinker.post(f"{M}/count_tokens", messages=long)["input_tokens"]
+    error = thinker.post(M, 400, messages=long, max_tokens=1, stream=True)["error"]
+    assert error["message"] == f"prompt is too long: {size} tokens > 8191 maximum"
+    assert (
+        thinker.post(R, 400, input=long, stream=True)["error"]["code"] == "context_length_exceeded"
+    )
+    full = [{"role": "user", "content": "a" * (9000 + 8190 - size)}]
+    reply = thinker.post(M, messages=full, max_tokens=9, ignore_eos=True)
+    assert reply["stop_reason"] == "model_context_window_exceeded"
+
+
+def parts(kind, *texts):
+    return [{"type": kind, "text": text} for text in texts]
+
+
+def test_requests_like_codexs(thinker):
+    patch = {"type": "custom", "name": "apply_patch", "description": "Edits files."}
+    patch["format"] = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
+    group = {"type": "namespace", "name": "mcp", "description": "More.", "tools": [FUNCTION]}
+    said = [
+        ("developer", "Rules. " * 90),
+        ("developer", "More."),
+        ("user", "<env/>"),
+        ("user", "Go"),
+    ]
+    items = [{"type": "message", "role": r, "content": parts("input_text", t)} for r, t in said]
+    body = SCRIPT | {
+        "tools": [patch, group, {"type": "web_search", "external_web_access": False}],
+        "reasoning": {"effort": "high", "summary": "auto"},
+        "include": ["reasoning.encrypted_content"],
+        "text": {"verbosity": "low"},
+        "store": False,
+        "prompt_cache_key": "k",
+        "client_metadata": {"a": "b"},
+    }
+    named = {"type": "function", "name": "weather", "namespace": "mcp"}
+    first = thinker.named_events(R, input=items, tool_choice=named, **body)[-1]["response"]
+    call = first["output"][-1]
+    assert call == call | {"type": "function_call", "name": "weather", "namespace": "mcp"}
+
+    picture = [*parts("input_text", "sleet"), {"type": "input_image", "image_url": "x"}]
+    items += [
+        *first["output"],
+        {"type": "function_call_output", "call_id": call["call_id"], "output": picture},
+    ]
+    items.append({"role": "developer", "content": "Mind the budget."})
+    second = thinker.post(R, input=items, max_output_tokens=1, **body)
+    cached = second["usage"]["input_tokens_details"]["cached_tokens"]
+    assert cached > 0.9 * first["usage"]["input_tokens"]
+
+    written = "<tool_call>\n<function=apply_patch>\n<parameter=input>\n+a\n</parameter>\n</function>\n</tool_call>"
+    script = {"guided_choice": [f"Now.\n{written}"], "logit_bias": {ord("N") - ord("!"): 100}}
+    events = thinker.named_events(R, input=items, **body, **script)
+    *_, text, call = events[-1]["response"]["output"]
+    assert text["content"][0]["text"] == "Now."
+    assert call == call | {"type": "custom_tool_call", "name": "apply_patch", "input": "+a"}
+    assert [e["input"] for e in events if e["type"].endswith("call_input.done")] == ["+a"]
+    items += [
+        text,
+        call,
+        {"type": "custom_tool_call_output", "call_id": call["call_id"], "output": "ok"},
+    ]
+    thinker.post(R, input=items, max_output_tokens=1, **body)
+
+
+def test_requests_like_claude_codes(thinker):
+    def ask(messages, billing, **more):
+        system = parts("text", f"x-anthropic-billing-header: {billing}", "Rules. " * 90)
+        system[1]["cache_control"] = {"type": "ephemeral"}
+        search = {"name": "ToolSearch", "input_schema": {"type": "object", "properties": {}}}
+        body = SCRIPT | {
+            "max_tokens": 128000,
+            "system": system,
+            "tools": [search, TOOL | {"defer_loading": True}, {"type": "web_search_20250305"}],
+            "thinking": {"type": "adaptive", "display": "omitted"},
+            "output_config": {"effort": "high"},
+            "context_management": {"edits": []},
+            "metadata": {"user_id": "u"},
+        }
+        return thinker.post(f"{M}?beta=true", messages=messages, **body | more)
+
+    turns = [{"role": "user", "content": parts("text", "<env/>", QUESTION)}]
+    turns.append({"role": "system", "content": "A reminder."})
+    first = ask(turns, "a", tool_choice={"type": "tool", "name": "ToolSearch"})
+    found = [{"type": "tool_reference", "tool_name": "weather"}, {"type": "image", "source": {}}]
+    result = {"type": "tool_result", "tool_use_id": first["content"][-1]["id"], "content": found}
+    turns.append({"role": "assistant", "content": first["content"]})
+    turns.append({"role": "user", "content": [*parts("text", "Go on."), result]})
+    written = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+    script = {"guided_choice": [f"Now.\n{written}"], "logit_bias": {ord("N") - ord("!"): 100}}
+    second = ask(turns, "b", **script)
+    assert second["content"][-1]["name"] == "weather"
+    assert second["usage"]["cache_read_input_tokens"] > 0.9 * first["usage"]["input_tokens"]
+    assert ask(turns[:2], "c", **script)["stop_reason"] == "end_turn"  # it is not loaded yet
+
+
+def user(*content):
+    return [{"role": "user", "content": list(content)}]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "named"),
+    [
+        (R, {"input": []}, "input"),
+        (R, {"input": [3]}, "input[0]"),
+        (R, {"input": [{"role": "robot", "content": "a"}]}, "role"),
+        (R, {"input": [{"type": "function_call", "name": "f"}]}, "call_id"),
+        (R, {"input": [{"type": "web_search_call"}]}, "web_search_call"),
+        (R, {"input": [{"type": "item_reference", "id": "msg_0_0"}]}, "msg_0_0"),
+        (R, {"input": user({"type": "input_image"})}, "input_image"),
+        (R, {"input": user({"type": "input_text", "text": "\ud83d"})}, "input[0].content[0].text"),
+        (R, {"background": True}, "background"),
+        (R, {"truncation": "auto"}, "truncation"),
+        (R, {"n": 2}, "n:"),
+        (R, {"tools": [{"type": "function", "function": WEATHER}]}, "tools[0]"),
+        (R, {"tools": [FUNCTION] * 2}, "two tools"),
+        (
+            R,
+            {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}},
+            "web_search",
+        ),
+        (R, {"text": {"format": {"type": "json_schema"}}}, "text.format"),
+        (R, {"reasoning": {"effort": "huge"}}, "reasoning.effort"),
+        (M, {"max_tokens": None}, "max_tokens"),
+        (M, {"messages": user({"type": "document"})}, "document"),
+        (M, {"messages": user({"type": "tool_result"})}, "messages[0].content"),
+        (M, {"messages": [{"role": "user"}]}, "messages[0]"),
+        (M, {"messages": user()}, "no content"),
+        (M, {"system": 3}, "system"),
+        (M, {"tools": [{"name": "f"}]}, "input_schema"),
+        (M, {"tools": [TOOL], "tool_choice": {"type": "tool", "name": "f"}}, "'f'"),
+        (M, {"mcp_servers": [{}]}, "mcp_servers"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_refusal_names_its_cause(thinker, path, body, named):
+    plain = {"input": "Hi"} if path == R else {"messages": HI, "max_tokens": 1}
+    response = thinker.http.post(path, content=json.dumps(plain | body))
+    assert response.status_code == 400 and named in response.json()["error"]["message"]
+    assert response.json().get("type") == ("error" if path == M else None)
+
+
+def test_anthropics_errors_and_both_ways_to_send_a_key(thinker):
+    ask = {"model": "m", "messages": HI, "max_tokens": 1}
+    with pytest.raises(anthropic.AuthenticationError) as refused:
+        claude(thinker, "wrong").messages.create(**ask)
+    assert (
+        refused.value.body["error"]["type"] == "authentication_error" and refused.value.request_id
+    )
+    with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
+        claude(thinker).messages.create(**ask | {"model": "claude"})
+    assert claude(thinker, "wrong").with_options(auth_token="b").messages.create(**ask).content
+    for path in (H, R, M, f"{M}/count_tokens"):
+        assert thinker.http.post(path, json=ask, headers={"Authorization": ""}).status_code == 401
+
+
+def run_agent(server, streamed, **settings):
+    """The cities that its tool was asked about, and its answer."""
+    import agents
+
+    agents.set_tracing_disabled(True)
+    asked = []
+
+    @agents.function_tool
+    def weather(city: str) -> str:
+        """The weather in a city."""
+        asked.append(city)
+        return "It is sleeting."
+
+    async def run():
+        async with openai.AsyncOpenAI(**server.sdk_options) as client:
+            agent = agents.Agent(
+                name="forecaster",
+                model=agents.OpenAIResponsesModel("m", client),
+                tools=[weather],
+                model_settings=agents.ModelSettings(temperature=0, **settings),
+            )
+            if not streamed:
+                return await agents.Runner.run(agent, QUESTION)
+            result = agents.Runner.run_streamed(agent, QUESTION)
+            assert [event async for event in result.stream_events()]
+            return result
+
+    answer = asyncio.run(run()).final_output
+    return asked, answer
+
+
+@pytest.mark.slow
+def test_a_tool_round_with_each_sdk_on_a_real_model():
+    with serving(GRANITE_1B, "--weights", "int8") as server:
+        ask = {"model": "m", "tools": [FUNCTION], "temperature": 0}
+        with server.sdk.responses.stream(input=QUESTION, **ask) as stream:
+            first = stream.get_final_response()
+        call = first.output[-1]
+        assert json.loads(call.arguments) == {"city": "Oslo"}
+        result = {
+            "type": "function_call_output",
+            "call_id": call.call_id,
+            "output": "It is sleeting.",
+        }
+        second = server.sdk.responses.create(input=[result], previous_response_id=first.id, **ask)
+        assert "sleet" in second.output_text
+
+        ask = {"model": "m", "tools": [TOOL], "max_tokens": 99, "extra_body": {"temperature": 0}}
+        with claude(server).messages.stream(messages=ASKED, **ask) as stream:
+            first = stream.get_final_message()
+        call = first.content[-1]
+        assert call.input == {"city": "Oslo"}
+        result = {"type": "tool_result", "tool_use_id": call.id, "content": "It is sleeting."}
+        turns = [*ASKED, {"role": "assistant", "content": first.content}, *user(result)]
+        assert (
+            claude(server).messages.create(messages=turns, **ask).content[0].text
+            == second.output_text
+        )
+
+        for streamed in (False, True):
+            cities, answer = run_agent(server, streamed)
+            assert cities == ["Oslo"] and "sleet" in answer
