@@ -13,8 +13,10 @@ from chairlift import SamplingParams
 from chairlift.cache.layout import Group, Layout
 from chairlift.config import BLOCK, EngineOptions
 from chairlift.engine.sizing import Size
+from chairlift.engine.stats import StepMeter
 from chairlift.engine.stepper import Stepper
 from chairlift.scheduling.batch import Outcome
+from chairlift.scheduling.client import ANYONE, Client
 from chairlift.scheduling.cost import Costs, KnownCosts
 from chairlift.scheduling.scheduler import Scheduler
 from chairlift.scheduling.sequence import Sequence
@@ -134,11 +136,12 @@ class Rig:
         self.steps, self.fresh = [], 10
         self.stepper.observers.append(self.steps.append)
 
-    def add(self, prompt, output, **params):
+    def add(self, prompt, output, client=ANYONE, **params):
         if isinstance(prompt, int):
             self.fresh += 1
             prompt = [self.fresh] * prompt
         sequence = Sequence(list(prompt), len(prompt) + output, SamplingParams(**params))
+        sequence.client = client
         self.scheduler.add(sequence)
         return sequence
 
@@ -196,6 +199,7 @@ def test_every_request_ends_once_and_no_block_leaks(layout, seed, blocks, scratc
     usage = []
     rig.stepper.observers.append(lambda step: usage.append((step.kv_usage, rig.backend.resident)))
     scheduler, sequences, ends = rig.scheduler, [], Counter()
+    clients = [Client(name, rng.choice([0.01, 1, 3])) for name in "abcd"[: rng.choice([1, 2, 4])]]
     for _ in range(14):
         length = rng.randint(1, rng.choice([blocks * BLOCK, 20]))
         prompt = [*stem[: length - 1], rng.randrange(3)] if rng.random() < 0.6 else length
@@ -208,7 +212,7 @@ def test_every_request_ends_once_and_no_block_leaks(layout, seed, blocks, scratc
             ]
         output = rng.randint(0, min(blocks * BLOCK - length, 100))
         extras = {"priority": rng.randint(-1, 1), "prompt_logprobs": rng.choice([None, None, 0])}
-        sequences.append(rig.add(prompt, output, **extras))
+        sequences.append(rig.add(prompt, output, rng.choice(clients), **extras))
         rig.run(rng.choice([0, 1, 5, 30]))
         if rng.random() < 0.2 and not (victim := rng.choice(sequences)).finish_reason:
             scheduler.abort(victim)
@@ -236,6 +240,7 @@ def test_every_request_ends_once_and_no_block_leaks(layout, seed, blocks, scratc
         assert prefill <= options["prefill_budget"]
     assert scheduler.kv_usage == scheduler.scratch.used == len(scheduler.prefixes.reading) == 0
     assert all(held <= 1 and resident <= scheduler.cache.capacity for held, resident in usage)
+    assert not scheduler.shares.active
     assert not any(kind.tables for kind in scheduler.cache._kinds)
     pool = scheduler.cache._kinds[0].pool
     room = scheduler.cache.capacity // pool.block_bytes
@@ -569,3 +574,54 @@ def test_guesses_pay_for_the_experts_that_they_touch():
         return rig.scheduler.counters.drafted_tokens
 
     assert drafted(0.01) == 0 < drafted(1)
+
+
+@pytest.mark.parametrize("slots", [1, 32])
+@pytest.mark.parametrize("prompt", [20, 300])
+def test_no_priority_starves(slots, prompt):
+    """With slots to spare, it is the prefill budget that the urgent ones would keep."""
+    rig = Rig(slots=slots)
+    patient = rig.add(prompt, 30)
+    for turn in range(1000):
+        while sum(not s.computed for s in [*rig.scheduler.waiting, *rig.scheduler.running]) < 4:
+            rig.add(200, 1, priority=-(10**6) - turn)
+        rig.run(1)
+        if patient.finish_reason:
+            break
+    assert 10 < turn < 100
+
+
+def test_in_a_deep_queue_priority_still_counts():
+    rig = Rig(slots=2)
+    for _ in range(200):
+        rig.add(100, 2, priority=1)
+    rig.run(100)
+    urgent = rig.add(5, 1)
+    rig.run(1)
+    assert urgent.finish_reason
+
+
+def test_priority_counts_only_within_a_client():
+    rig, ann, bob = Rig(slots=2), Client("ann"), Client("bob")
+    anns, bobs = rig.add(5, 50, ann, priority=5), rig.add(5, 50, bob, priority=1)
+    rig.run(3)
+    urgent = rig.add(5, 9, bob, priority=-9)
+    rig.run(9)
+    assert urgent.finish_reason and (anns.preemptions, bobs.preemptions) == (0, 1)
+
+
+def test_when_memory_runs_out_the_client_that_holds_most_pays():
+    rig = Rig(blocks=16)
+    small = rig.add(5, 100, Client("ann"), priority=9)
+    large = [rig.add(30, 150, Client("bob"), priority=-9) for _ in range(5)]
+    rig.run()
+    assert not small.preemptions and any(sequence.preemptions for sequence in large)
+
+
+def test_the_longest_gap_is_one_that_a_stream_saw():
+    rig = Rig(blocks=16)
+    rig.stepper.observers.append(meter := StepMeter(rig.scheduler))
+    streams = [rig.add(10, 220) for _ in range(4)]
+    rig.run()
+    seen = max(b - a for stream in streams for a, b in pairwise(rig.times(stream)))
+    assert meter.longest_gap == seen > 10 * max(step.end - step.start for step in rig.steps)

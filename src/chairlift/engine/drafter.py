@@ -77,6 +77,10 @@ class Drafter:
         self._drop_departed()
         if not running or not all(s.decoding and s.slot is not None for s in running):
             return NO_PROPOSAL
+        if guided := [sequence for sequence in running if sequence.guide]:
+            scheduler.masks.make({sequence: [] for sequence in guided})
+            if any(sequence.late for sequence in guided):  # another thread has its guide
+                return NO_PROPOSAL
         for agreement in self._agreements.values():
             agreement.recover()
         step = scheduler.cost.empty.plus_decodes([len(sequence.tokens) for sequence in running])

@@ -10,9 +10,9 @@ from chairlift.engine.writer import Writer
 from chairlift.errors import ChairliftError
 from chairlift.request import Delta, Result, SamplingParams, Timings
 from chairlift.scheduling.batch import Pick
+from chairlift.scheduling.client import ANYONE
 from chairlift.scheduling.plan import Progress
 from chairlift.scheduling.sequence import Guide, Sequence
-from chairlift.scheduling.shares import ANYONE
 from chairlift.text.reasoning import ReasoningSplitter
 from chairlift.text.tokenizer import Tokenizer
 
@@ -58,6 +58,7 @@ class Job:
         self._stop_ids = stop_ids
         self._splitter = splitter
         self._guides = iter(guides)  # one for each choice
+        self._prompt_tops: list[dict[int, float] | None] = [None]
         self._first_token_at: float | None = None
 
     def start(self, tokenizer: Tokenizer) -> list[Sequence]:
@@ -85,7 +86,9 @@ class Job:
         return all(writer.whole.finish_reason for writer in self.writers.values())
 
     def absorb(self, progress: Progress, now: float) -> Delta:
-        self.scored += progress.scored
+        if progress.scored:
+            self.scored += progress.scored
+            self._prompt_tops += [dict(top) for _, _, top in progress.scored]  # a chunk at a time
         if progress.sampled and self._first_token_at is None:
             self._first_token_at = now
         return self.writers[progress.sequence].write(progress.sampled, now)
@@ -109,5 +112,5 @@ class Job:
             result.choices = [writer.close() for writer in self.writers.values()]
         if self.params.prompt_logprobs is not None:
             result.prompt_logprobs = [None, *(logprob for _, logprob, _ in self.scored)]
-            result.prompt_top_logprobs = [None, *(dict(top) for _, _, top in self.scored)]
+            result.prompt_top_logprobs = self._prompt_tops
         return result

@@ -15,7 +15,6 @@ class OpenJobs:
 
     def __init__(self, loaded: Loaded) -> None:
         self._scheduler = loaded.stepper.scheduler
-        self._meter = loaded.meter
         self._tokenizer = loaded.model.tokenizer
         self._jobs: dict[int, tuple[Job, Mailbox]] = {}
         self._outbox: dict[Mailbox, list[Update]] = defaultdict(list)
@@ -51,7 +50,6 @@ class OpenJobs:
             job.failure = failure
             for sequence in job.writers:
                 self._scheduler.abort(sequence, "error" if failure else "abort")
-            self._meter.settle()
             self._finish(job, None)
 
     def fail_all(self, failure: ChairliftError | None) -> None:
@@ -69,3 +67,4 @@ class OpenJobs:
         _, mailbox = self._jobs.pop(job.id)
         self._outbox[mailbox].append(Update(job, delta, job.result(clock())))
         job.writers.clear()
+        self._scheduler.masks.forget(job.id)

@@ -4,13 +4,14 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired
 
 from chairlift.engine.stepper import Step, Stepper
 from chairlift.errors import OptionError
 from chairlift.files.formats import check_stamp, stamp
 from chairlift.files.json import parse_json, to_json
 from chairlift.files.text import TextFile
+from chairlift.scheduling.client import ANYONE, WEIGHTS
 from chairlift.scheduling.sequence import Sequence
 from chairlift.validation import Rule, keyed
 
@@ -28,7 +29,9 @@ class Work(NamedTuple):
 
 
 _STEP = Rule(keyed(start=float, end=float, work=list[Work], output=int, waiting=int, kv=float))
-_ENDED = Rule(keyed(request=int, arrival=float, input=_Count, output=_Count, priority=int))
+_Weight = Annotated[float, Rule(float, ge=WEIGHTS[0], le=WEIGHTS[1])]
+_WHO = {"priority": int, "client": NotRequired[str], "weight": NotRequired[_Weight]}
+_ENDED = Rule(keyed(request=int, arrival=float, input=_Count, output=_Count, **_WHO))
 
 
 def step_entry(step: Step, slots: int, origin: float) -> dict[str, Any]:
@@ -73,6 +76,7 @@ class Recorder:
             self._file.close()
 
     def _ended(self, sequence: Sequence) -> None:
+        client = sequence.client
         self._write(
             {
                 "request": sequence.serial,
@@ -84,6 +88,7 @@ class Recorder:
                 "priority": sequence.params.priority,
                 "reason": sequence.finish_reason,
             }
+            | ({} if client == ANYONE else {"client": client.name, "weight": client.weight})
         )
 
     def _write(self, entry: dict[str, Any]) -> None:

@@ -25,14 +25,17 @@ class Stats(Counters):
 
 
 class StepMeter:
-    """Watches steps for busy slots, and for the time between decodes while anyone is decoding."""
+    """Watches steps for busy slots, and for the time between any stream's tokens."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._slot_steps = 0
         self.longest_gap = 0.0
-        self.gap: float | None = None  # the one that the latest step closed, if any
+        self.gaps: list[float] = []  # those that the latest step closed, one for each stream
         self._scheduler = scheduler
-        self._last_decode: float | None = None
+
+    @property
+    def gap(self) -> float | None:
+        return max(self.gaps, default=None)
 
     @property
     def slot_utilization(self) -> float:
@@ -40,17 +43,11 @@ class StepMeter:
         return self._slot_steps / (scheduler.counters.steps * scheduler.options.slots or 1)
 
     def __call__(self, step: Step) -> None:
-        chunks = step.plan.chunks
-        self._slot_steps += sum(chunk.slot is not None for chunk in chunks)
-        self.gap = None
-        if chunks and chunks[0].decode:
-            if self._last_decode is not None:
-                self.gap = step.end - self._last_decode
-                self.longest_gap = max(self.longest_gap, self.gap)
-            self._last_decode = step.end
-        self.settle()
-
-    def settle(self) -> None:
-        """Time with nobody decoding is no gap."""
-        if not any(sequence.decoding for sequence in self._scheduler.running):
-            self._last_decode = None
+        self._slot_steps += sum(chunk.slot is not None for chunk in step.plan.chunks)
+        gaps, now = [], step.end
+        for sequence, _, sampled in step.progress:
+            if sampled:
+                if sequence.sampled_at is not None:
+                    gaps.append(now - sequence.sampled_at)
+                sequence.sampled_at = now
+        self.gaps, self.longest_gap = gaps, max([self.longest_gap, *gaps])

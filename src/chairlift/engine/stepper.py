@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from chairlift.backends.base import Backend
 from chairlift.engine.drafter import Drafter
+from chairlift.engine.masker import Masker
 from chairlift.scheduling.plan import Plan, Progress
 from chairlift.scheduling.scheduler import Scheduler
 from chairlift.scheduling.speculation import NO_PROPOSAL
@@ -27,6 +28,7 @@ class Step(NamedTuple):
 class Stepper:
     def __init__(self, scheduler: Scheduler, backend: Backend, clock: Callable[[], float]) -> None:
         self.scheduler = scheduler
+        scheduler.masks = Masker()
         self.backend = backend
         self.clock = clock
         self.drafter: Drafter | None = None

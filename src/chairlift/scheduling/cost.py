@@ -105,6 +105,19 @@ class CostModel:
         work, costs = self.empty.plus(start, end - start, 0), self.costs
         return (costs.row + costs.routed) * work.rows + costs.pair * work.pairs
 
+    def price(self, start: int, rows: int, outputs: int) -> float:
+        """The seconds of one chunk's own work, without reading the weights that all chunks use."""
+        pairs, earlier = self.empty.structure.attended(start, rows)
+        costs = self.costs
+        return (
+            (costs.row + costs.routed) * rows
+            + costs.output * outputs
+            + costs.pair * pairs
+            + costs.context * (earlier + rows)
+            + costs.sequence
+            + costs.state
+        )
+
     @property
     def lone_decode(self) -> Shape:
         return self.empty.plus(0, 1, 1)

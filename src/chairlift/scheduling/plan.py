@@ -55,7 +55,7 @@ def flatten(plan: Plan, cache: Cache, spare_slot: int) -> Batch:
             batch.openings.append(Opening(slot, *state))
         batch.add(slot, start, tokens, scored, sampled)
         if sampled and sequence.guide:
-            masks = sequence.guide.masks(sequence.tokens, tokens[len(tokens) - sampled + 1 :])
+            masks = sequence.masks[:sampled]
             batch.masks += [item for item in enumerate(masks, outputs + scored) if item[1]]
         outputs += scored + sampled
     return batch

@@ -34,10 +34,14 @@ class Preemptor:
 
         def merit(sequence: Sequence) -> tuple[object, ...]:
             freed = self._cache.alone(sequence.keys) / self._unit
-            price = min(self._prices(sequence)) / freed if freed else math.inf
-            return sequence.params.priority, -round(price, 6), sequence.rank
+            price = self.price(sequence) / freed if freed else math.inf
+            return sequence.urgency, -round(price, 6), sequence.rank
 
         return sorted(candidates, key=merit)
+
+    def price(self, sequence: Sequence) -> float:
+        """The seconds that preempting it is expected to cost."""
+        return min(self._prices(sequence))
 
     def park(self, sequence: Sequence) -> Move | None:
         """Takes a sequence's blocks away, and says which of them to save first."""

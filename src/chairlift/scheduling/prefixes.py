@@ -29,7 +29,8 @@ class StoredPrefixes:
         """Whether a prefill has to wait: for its own read, or one ahead that it may gain from."""
         if not self._stored:
             return False
-        return any(other.rank < sequence.rank for other in self.reading) or self._read(sequence)
+        own = (other for other in self.reading if other.client == sequence.client)
+        return any(other.rank < sequence.rank for other in own) or self._read(sequence)
 
     def add_to(self, batch: Batch, chunks: list[Chunk], paced: bool) -> None:
         """Comes last in a plan: whatever the cache can find then is whole by the step's end."""

@@ -1,27 +1,29 @@
 """Decides, after every step, who runs in the next one."""
 
 import heapq
-from bisect import bisect_left, insort
-from collections.abc import Callable
+from bisect import insort
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count
-from operator import attrgetter
+from itertools import accumulate, count
 
 from chairlift.cache.groups import Cache, Stored
 from chairlift.cache.pool import BlockPool, Budget
 from chairlift.config import EngineOptions
 from chairlift.scheduling.admission import Admission
+from chairlift.scheduling.aging import Aging
 from chairlift.scheduling.batch import Batch, Outcome, Pick
 from chairlift.scheduling.cost import CostModel
+from chairlift.scheduling.division import Divider
+from chairlift.scheduling.lines import ByPriority, ByShare, Line
+from chairlift.scheduling.masks import Masks
 from chairlift.scheduling.pacing import Pacer
 from chairlift.scheduling.plan import Chunk, Plan, Progress, flatten
 from chairlift.scheduling.policies import POLICIES
 from chairlift.scheduling.preemption import Preemptor
 from chairlift.scheduling.prefixes import StoredPrefixes
-from chairlift.scheduling.sequence import NO_TOKEN, Sequence
+from chairlift.scheduling.sequence import FIRST, LAST, NO_TOKEN, Sequence, by_rank, remove_ranked
+from chairlift.scheduling.shares import Shares
 from chairlift.scheduling.speculation import NO_PROPOSAL, Proposal, choose_drafts
-
-_by_rank = attrgetter("rank")
 
 
 @dataclass
@@ -55,9 +57,12 @@ class Scheduler:
         self.preemptor = Preemptor(options.preemption, cache, self.scratch, cost)
         self.prefixes = StoredPrefixes(stored, cache, cost)
         self.counters = Counters()
-        self.waiting: list[Sequence] = []  # both in order of rank
-        self.running: list[Sequence] = []
+        self.masks = Masks()
+        self.waiting = self.shares = Shares(cost)
+        self.running: list[Sequence] = []  # in order of rank
         self.on_end: list[Callable[[Sequence], None]] = []
+        self._aging = Aging(self.shares)
+        self._divider = Divider(self.shares, self.pacer)
         self._free_slots = list(range(options.slots))  # a heap
         self._serials = count()
         self._work = 0  # tokens computed so far: the clock by which requests age
@@ -77,7 +82,8 @@ class Scheduler:
         uncached = sequence.pending - cache.longest_hit(sequence.keys, sequence.reusable)
         due = self._work + self.policy.delay(uncached)
         sequence.rank = (sequence.params.priority, due, next(self._serials))
-        insort(self.waiting, sequence, key=_by_rank)
+        sequence.added_at = self._work
+        self.shares.join(sequence)
 
     def abort(self, sequence: Sequence, reason: str = "abort") -> None:
         """Ends a sequence at any stage, between two steps."""
@@ -87,16 +93,24 @@ class Scheduler:
 
     def plan(self, now: float, proposal: Proposal = NO_PROPOSAL) -> tuple[Plan, Batch]:
         plan = Plan(self.cost.empty)
+        if self._work >= self._aging.due:
+            for sequence in self._aging.overdue(self._work, self.running):
+                self._rerank(sequence, FIRST)
         self._make_room(plan)
         self._admit(plan, now)
         self._assign_slots()
 
         reading = self.prefixes.reading
         ready = [s for s in self.running if s not in plan.swap_in and s not in reading]
+        if guided := [sequence for sequence in ready if sequence.guide]:
+            self._make_masks(guided, idle=len(guided) == len(ready))
+            ready = [sequence for sequence in ready if not sequence.late]
         decoding, prefilling = self.policy.turn(
             [sequence for sequence in ready if sequence.decoding and sequence.slot is not None],
             [sequence for sequence in ready if not sequence.decoding],
         )
+        if self.shares.contested:
+            decoding, prefilling = self._divider.divide(decoding, prefilling)
         speculate = not prefilling and self.options.speculate == "auto"
         self._plan_decodes(plan, decoding, proposal if speculate else None)
         self._plan_prefills(plan, prefilling, proposal.seconds)
@@ -115,6 +129,7 @@ class Scheduler:
             self.counters.steps += 1
             self._work += plan.shape.rows
             self.pacer.observe(plan.shape, outcome.seconds)
+            self.shares.charge(plan.chunks, outcome.seconds, self.running)
         progress, first = [], 0
         for chunk in plan.chunks:
             picks = outcome.picks[first : (first := first + chunk.scored + chunk.sampled)]
@@ -128,34 +143,49 @@ class Scheduler:
         for sequence in [s for s in self.running if cache.shortfall(s.keys, len(s.tokens))]:
             keys, length = sequence.keys, len(sequence.tokens)
             while sequence.running and cache.shortfall(keys, length) > cache.available:
-                victims = victims or self.preemptor.victims(self.running[1:])
+                victims = victims or self._victims(self.running[1:])
                 self._preempt(victims.pop(), plan)
             if sequence.running:
                 cache.grow(keys, length)
 
-    def _admit(self, plan: Plan, now: float) -> None:
-        """Strictly in order of rank, so a stream of small requests cannot keep a large one out."""
-        admission, newcomers = None, 0
-        victims: list[Sequence] = []
-        while self.waiting and (sequence := self.waiting[0]) not in plan.preempted:
-            has_slot = self.policy.admits(self.running, self.options.slots, newcomers)
-            if not has_slot and not self._may_displace(sequence):
-                return
-            admission = admission or Admission(self.cache, self.pacer, self.running)
-            if has_slot and admission.fits(sequence):
-                self._start_running(self.waiting.pop(0), plan, now)
-                admission.add(sequence)
-                newcomers += 1
-            elif self._may_displace(sequence):
-                victims = victims or self.preemptor.victims(self.running)
-                admission.remove(victims[-1])
-                self._preempt(victims.pop(), plan)
-            else:
-                return
+    def _victims(self, candidates: list[Sequence]) -> list[Sequence]:
+        """To be popped. Priority counts only within a client, and the one that holds most pays."""
+        ranked = self.shares.grouped(self.preemptor.victims(candidates))
+        held: dict[Sequence, float] = {}
+        for account, own in ranked.items():
+            tokens = accumulate(len(sequence.tokens) / account.weight for sequence in own)
+            held.update(zip(own, tokens, strict=True))
+        return sorted(held, key=held.__getitem__)
 
-    def _may_displace(self, sequence: Sequence) -> bool:
-        least_urgent = self.running[-1] if self.running else sequence
-        return self.policy.displaces and least_urgent.params.priority > sequence.params.priority
+    def _admit(self, plan: Plan, now: float) -> None:
+        """Strictly in each line's order, so small requests cannot keep a large one out."""
+        admission, newcomers = None, 0
+        for line in self._lines() if self.waiting else ():
+            while (sequence := line.first()) and sequence not in plan.preempted:
+                if line.open and self.policy.admits(self.running, self.options.slots, newcomers):
+                    admission = admission or Admission(self.cache, self.pacer, self.running)
+                    if admission.fits(sequence):
+                        self._start_running(sequence, plan, now)
+                        admission.add(sequence)
+                        line.started(sequence)
+                        newcomers += 1
+                        continue
+                if not (victim := self.policy.displaces and line.victim(sequence)):
+                    break
+                if admission:
+                    admission.remove(victim)
+                self._preempt(victim, plan)
+
+    def _lines(self) -> Iterator[Line]:
+        """Among several clients, each may then still trade its own slots by priority."""
+        shares, running, preemptor = self.shares, self.running, self.preemptor
+        if not shares.contested:
+            (account,) = shares.active.values()
+            yield ByPriority(account.waiting, running, preemptor)
+            return
+        yield ByShare(shares, running, preemptor, self.pacer, lazy=self.policy.displaces)
+        for account, own in shares.grouped(running).items():
+            yield ByPriority(account.waiting, own, preemptor, spare=0)
 
     def _assign_slots(self) -> None:
         for sequence in self.running:
@@ -169,6 +199,9 @@ class Scheduler:
         drafts = {}
         if decoding and proposal:
             drafts = choose_drafts(decoding, plan.shape, self.pacer, self.cache, proposal)
+        if drafts and (late := self._mask_drafts(drafts)):
+            decoding = [sequence for sequence in decoding if sequence not in late]
+            plan.shape = self.cost.empty.plus_decodes([len(s.tokens) for s in decoding])
         if self.options.lora:  # rows that share an adapter are multiplied together
             decoding = sorted(decoding, key=lambda sequence: sequence.namespace)
         for sequence in decoding:
@@ -181,6 +214,27 @@ class Scheduler:
             self.cache.announce(sequence.keys, start, start + 1, start + len(tokens))
             self.counters.recomputed_tokens += start < sequence.reached
             plan.chunks.append(Chunk(sequence, sequence.slot, start, tokens, 0, len(tokens), True))
+
+    def _make_masks(self, guided: list[Sequence], idle: bool) -> None:
+        self.masks.make({sequence: [] for sequence in guided}, idle)
+        for sequence, seconds in self.masks.bills():
+            self.shares.bill(sequence, seconds)
+        for sequence in guided:
+            if sequence.urgency != FIRST:
+                hogs = self.masks.hogs(sequence)
+                self._rerank(sequence, LAST if hogs else sequence.params.priority)
+
+    def _mask_drafts(self, drafts: dict[Sequence, list[int]]) -> set[Sequence]:
+        """Drops the guesses that get no masks. Gives those that now have none at all."""
+        guided = {sequence: draft for sequence, draft in drafts.items() if sequence.guide}
+        for sequence in guided:
+            del sequence.masks[1:]  # of guesses that came too late for an earlier step
+        if guided:
+            self.masks.make(guided)
+        late = {sequence for sequence in guided if sequence.late}
+        for sequence in guided.keys() - late:
+            drafts[sequence] = drafts[sequence][: len(sequence.masks) - 1]
+        return late
 
     def _plan_prefills(self, plan: Plan, prefilling: list[Sequence], spent: float) -> None:
         decodes = len(plan.chunks)
@@ -255,8 +309,9 @@ class Scheduler:
             self.cost.observe_moves(blocks, outcome.move_seconds)
 
     def _start_running(self, sequence: Sequence, plan: Plan, now: float) -> None:
+        self.shares.take(sequence)
         sequence.running = True
-        insort(self.running, sequence, key=_by_rank)
+        insort(self.running, sequence, key=by_rank)
         if sequence.admitted_at is None:
             sequence.admitted_at = now
             self.counters.prompt_tokens += sequence.prompt_length
@@ -274,7 +329,14 @@ class Scheduler:
         if move := self.preemptor.park(sequence):
             plan.swap_out[sequence] = move
         self._stop_running(sequence)
-        insort(self.waiting, sequence, key=_by_rank)
+        self.shares.put(sequence)
+
+    def _rerank(self, sequence: Sequence, urgency: int) -> None:
+        if urgency != sequence.urgency:
+            ranked = self.running if sequence.running else self.shares.of(sequence).waiting
+            remove_ranked(ranked, sequence)
+            sequence.rank = (urgency, *sequence.rank[1:])
+            insort(ranked, sequence, key=by_rank)
 
     def _retire(self, sequence: Sequence) -> None:
         self.prefixes.forget(sequence)
@@ -282,17 +344,14 @@ class Scheduler:
             self.cache.release(sequence.keys)
             self._stop_running(sequence)
         else:
-            _remove(self.waiting, sequence)
+            self.shares.take(sequence)
             self.preemptor.forget(sequence)
+        self.shares.leave(sequence)
         for observer in self.on_end:
             observer(sequence)
 
     def _stop_running(self, sequence: Sequence) -> None:
-        _remove(self.running, sequence)
+        remove_ranked(self.running, sequence)
         if sequence.slot is not None:
             heapq.heappush(self._free_slots, sequence.slot)
         sequence.running, sequence.slot, sequence.opened_in = False, None, None
-
-
-def _remove(ranked: list[Sequence], sequence: Sequence) -> None:
-    del ranked[bisect_left(ranked, sequence.rank, key=_by_rank)]

@@ -1,18 +1,25 @@
 """One choice of one request, as the scheduler sees it."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Protocol
 
 from chairlift.cache.keys import Keys
 from chairlift.request import SamplingParams
+from chairlift.scheduling.client import ANYONE, Client
 from chairlift.scheduling.lookup import Lookup
-from chairlift.scheduling.shares import ANYONE, Client
 
 NO_TOKEN = -1  # what a backend picks when the logits allow nothing
+FIRST, LAST = -(2**64), 2**64  # urgencies beyond every priority
 
 
 class Guide(Protocol):
     """A constraint on what a sequence may say next, such as a grammar."""
+
+    @property
+    def costly(self) -> bool:
+        """Whether a mask may take long."""
 
     @property
     def failure(self) -> str:
@@ -46,11 +53,15 @@ class Sequence:
     cached: int = 0  # prompt tokens that came from the prefix cache
     preemptions: int = 0
     reached: int = 0  # the most that it had computed when preempted, or when a read began
-    rank: tuple[int, int, int] = (0, 0, 0)  # lowest goes first
+    rank: tuple[int, int, int] = (0, 0, 0)  # lowest goes first: urgency, due, serial
+    added_at: int = 0  # on the scheduler's clock of work
     running: bool = False
     slot: int | None = None
     opened_in: int | None = None  # the backend's slot that holds its state
     admitted_at: float | None = None
+    sampled_at: float | None = None
+    masks: list[bytes] = field(default_factory=list)
+    masked: int = 0  # the length that they follow
     finish_reason: str | None = None
     keys: Keys = field(init=False)
     lookup: Lookup | None = None
@@ -65,6 +76,16 @@ class Sequence:
     def serial(self) -> int:
         """Its number in order of arrival."""
         return self.rank[2]
+
+    @property
+    def urgency(self) -> int:
+        """Its priority, unless the scheduler has raised or lowered it."""
+        return self.rank[0]
+
+    @property
+    def late(self) -> bool:
+        """It cannot be sampled, since its guide has yet to say what may come next."""
+        return self.guide is not None and self.masked != len(self.tokens)
 
     @property
     def pending(self) -> int:
@@ -87,3 +108,10 @@ class Sequence:
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.limit:
             self.finish_reason = "length"
+
+
+by_rank = attrgetter("rank")
+
+
+def remove_ranked(ranked: list[Sequence], sequence: Sequence) -> None:
+    del ranked[bisect_left(ranked, sequence.rank, key=by_rank)]

@@ -15,6 +15,7 @@ from chairlift.request import SamplingParams
 from chairlift.scheduling.cost import KnownCosts
 from chairlift.scheduling.scheduler import Counters, Scheduler
 from chairlift.scheduling.sequence import Sequence
+from chairlift.simulate.clients import ShareMeter
 from chairlift.simulate.traffic import Targets, Traffic
 from chairlift.simulate.workload import Workload
 
@@ -33,7 +34,9 @@ def simulate(
     backend = SimulatedBackend(profile.costs.predict, profile.move)
     stepper = Stepper(scheduler, backend, backend.clock)
     stepper.observers.append(meter := StepMeter(scheduler))
-    traffic = Traffic(workload)
+    traffic, clients = Traffic(workload), workload.clients
+    if len(clients) > 1:
+        stepper.observers.append(shares := ShareMeter(scheduler, len(clients)))
 
     with ExitStack() as cleanup:
         if options.record:
@@ -50,10 +53,15 @@ def simulate(
                 traffic.record_tokens(sequence.request_id, backend.now, len(sampled))
                 if sequence.finish_reason:
                     traffic.ended(sequence.request_id)
+    figures = traffic.figures(targets)
+    if len(clients) > 1:
+        figures["clients"] = [
+            {"client": client.name, "weight": client.weight, "share": shares.share(client.name)}
+            | traffic.figures_of(client.name)
+            for client in clients
+        ]
     used = meter.slot_utilization
-    return traffic.figures(targets) | engine_figures(
-        scheduler.counters, profile.layout.swap_bytes, used
-    )
+    return figures | engine_figures(scheduler.counters, profile.layout.swap_bytes, used)
 
 
 def simulate_range(
@@ -90,5 +98,6 @@ def _sequence(workload: Workload, index: int, max_model_len: int, now: float) ->
         limit=min(request.input + request.output, max_model_len),
         params=SamplingParams(priority=request.priority),
         request_id=index,
+        client=request.client,
         arrived_at=now if workload.concurrency or request.after_tokens else request.time,
     )

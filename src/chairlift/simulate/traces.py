@@ -11,6 +11,7 @@ from chairlift.errors import OptionError, brief
 from chairlift.files.cells import Readings, parse_time, whole_number
 from chairlift.files.table import Row, Table, plain
 from chairlift.files.text import TextFile
+from chairlift.scheduling.client import ANYONE, WEIGHTS, Client
 from chairlift.simulate.workload import Arrival, Workload
 
 log = logging.getLogger("chairlift")
@@ -68,7 +69,9 @@ def read_trace(path: Path, seed: int = 0) -> Workload:
 
 def _from_record(file: TextFile) -> Iterator[Arrival]:
     ended = sorted((e for e in read_record(file) if "request" in e), key=lambda e: e["request"])
-    return (Arrival(e["arrival"], e["input"], e["output"], priority=e["priority"]) for e in ended)
+    for e in ended:
+        client = Client(e.get("client", ANYONE.name), e.get("weight", ANYONE.weight))
+        yield Arrival(e["arrival"], e["input"], e["output"], priority=e["priority"], client=client)
 
 
 def _from_table(file: TextFile) -> Iterator[Arrival]:
@@ -92,6 +95,16 @@ def _from_table(file: TextFile) -> Iterator[Arrival]:
         raise OptionError(f"{file.name}, line {line}, the arrival column: {_UNCLEAR[when.form]}")
     for index, (_, _, request) in enumerate(rows):
         yield request._replace(time=readings[0][index])
+
+
+def _weight(value: Any) -> float:
+    text, (least, most) = "" if value is None else str(value).strip(), WEIGHTS
+    # Three digits after a comma could be a fraction or thousands.
+    if not re.fullmatch(r"\d*(\.\d+|,\d\d?)?", text):
+        raise ValueError("must be a number such as 2 or 0.5")
+    if not least <= (weight := float(text.replace(",", ".") or 1)) <= most:
+        raise ValueError(f"must be from {least:g} to {most:g}")
+    return weight
 
 
 class _Reader:
@@ -125,8 +138,15 @@ class _Reader:
                 self._cell(input, lambda value: self._count(value, 1, MAX_LENGTH)),
                 self._cell(output, lambda value: self._count(value, 0, MAX_LENGTH)),
                 self._cell("hashids", self._ids) if mooncake else (),
+                client=self._client(),
             ),
         )
+
+    def _client(self) -> Client:
+        if "client" not in self._columns:
+            return ANYONE
+        name = self._cell("client", lambda value: "" if value is None else str(value).strip())
+        return Client(name, self._cell("weight", _weight) if "weight" in self._columns else 1.0)
 
     def _column(self, role: str) -> str:
         found = [name for name in _NAMES[role] if name in self._columns]

@@ -103,6 +103,19 @@ class Traffic:
             figures["within_targets"] = int(met.sum()) / len(requests)
         return figures
 
+    def figures_of(self, client: str) -> dict[str, Any]:
+        requests = self.workload.requests
+        own = [times for i, times in self._finished.items() if requests[i].client.name == client]
+        if not own:
+            return {"requests": 0}
+        waits = 1000 * np.array([times.first - times.sent for times in own])
+        return {
+            "requests": len(own),
+            "first_token_p50_ms": float(np.median(waits)),
+            "first_token_max_ms": float(waits.max()),
+            "gap_max_ms": 1000 * max(times.longest_gap for times in own),
+        }
+
     def _gap_at(self, percentile: float) -> float:
         left = self._gaps.total() * percentile / 100
         for key, count in sorted(self._gaps.items()):

@@ -2,11 +2,13 @@
 
 import random
 from dataclasses import dataclass, replace
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
 
 from chairlift.errors import OptionError
+from chairlift.scheduling.client import ANYONE, Client
 
 Span = tuple[int, int]  # the least and the most of a uniform draw
 
@@ -19,6 +21,7 @@ class Arrival(NamedTuple):
     priority: int = 0
     after_tokens: int = 0  # it also waits until this many have been made in all
     text: tuple[int, ...] = ()  # real token ids, in place of random ones
+    client: Client = ANYONE
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,15 @@ class Workload:
         """Requests a second, where they arrive over time."""
         duration = self.requests[-1].time - self.requests[0].time
         return (len(self.requests) - 1) / duration if duration else None
+
+    @property
+    def clients(self) -> list[Client]:
+        return list({request.client.name: request.client for request in self.requests}.values())
+
+    def dealt(self, clients: list[Client]) -> "Workload":
+        """With its requests sent by these in turn."""
+        turns = zip(self.requests, cycle(clients))
+        return replace(self, requests=[request._replace(client=own) for request, own in turns])
 
     def scaled(self, time: float = 1.0, length: float = 1.0) -> "Workload":
         def size(tokens: int) -> int:

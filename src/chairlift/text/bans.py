@@ -49,6 +49,10 @@ class Bans:
     min_tokens: int
 
     @property
+    def costly(self) -> bool:
+        return self.inner is not None and self.inner.costly
+
+    @property
     def failure(self) -> str:
         if self.inner and self.inner.failure:
             return self.inner.failure

@@ -1,12 +1,14 @@
 """Steers one sequence: reasoning is free up to its cap, and the answer follows the grammar."""
 
+import time
 from typing import Any, NamedTuple
 
 from chairlift.text.reasoning import THINK, Markers, Thinking
 from chairlift.text.tokenizer import Tokenizer
 
 _FREE = b""
-_LONGEST_RUN = 1024  # a forced run is tokenised whole at every step, which others would wait for
+# Finding a forced run holds the GIL, and takes as long as a mask: the run is tokenised whole.
+_QUICK, _LONGEST_RUN = 0.002, 1024  # seconds for the mask, and tokens
 
 
 class _State(NamedTuple):
@@ -31,12 +33,13 @@ class GrammarGuide:
         markers: Markers = THINK,
     ) -> None:
         self.failure = ""
+        self.costly = matcher is not None
         self._tokenizer = tokenizer
         self._mask_bytes = -(-vocabulary // 8)
         self._eos_ids = eos_ids
         self._original = matcher
         self._matcher: Any = None  # copied once it runs, since many may be waiting
-        self._forcing = True
+        self._forcing = self._quick = True
         self._budget = budget
         self._seen = prompt_length
         self._markers = markers
@@ -55,7 +58,7 @@ class GrammarGuide:
         state = self._catch_up(tokens)
         if state.script or state.thinking is not Thinking.NO or not self._matcher:
             return list(state.script)
-        forced = self._matcher.compute_ff_tokens() if self._forcing else []
+        forced = self._matcher.compute_ff_tokens() if self._forcing and self._quick else []
         self._forcing &= len(forced) <= _LONGEST_RUN
         return forced
 
@@ -122,7 +125,9 @@ class GrammarGuide:
             return _FREE
         if state.thinking is Thinking.YES:
             return self._with(b"\xff" * self._mask_bytes, self._eos_ids, allowed=False)
+        began = time.thread_time()
         mask = self._matcher.compute_bitmask()
+        self._quick = time.thread_time() - began < _QUICK
         if self._matcher.is_error():
             problem = self._matcher.get_error().partition("<state>")[0]
             self.failure = f"the constraint cannot be followed: {' '.join(problem.split())[:200]}"

@@ -1,0 +1,64 @@
+"""A slow grammar delays only its own request. Here a mask is held up until the test lets it go."""
+
+import threading
+from contextlib import closing
+
+import pytest
+from helpers import answer, eventually, greedy, make_guesses_cheap, random_prompts
+
+from chairlift import LLM, SamplingParams
+from chairlift.engine import masker
+from chairlift.engine.llm import Session
+from chairlift.text.guide import GrammarGuide
+
+PATTERN = "(abc[a-z]{2} ){12}"
+
+
+@pytest.mark.parametrize("held_at", ["first", "guess"])
+def test_others_go_on_while_a_mask_is_made(tiny, monkeypatch, held_at):
+    masks, held, go = GrammarGuide.masks, threading.Event(), threading.Event()
+
+    def waiting(self, tokens, draft):
+        if draft or held_at == "first":
+            held.set()
+            assert go.wait(60)
+        return masks(self, tokens, draft)
+
+    params = SamplingParams(regex=PATTERN, seed=1, n=2, logprobs=1)
+    with LLM(tiny) as llm, closing(Session(llm._engine)) as session:
+        make_guesses_cheap(llm)
+        (alone,) = llm.generate("a", params)
+        monkeypatch.setattr(GrammarGuide, "masks", waiting)
+        session.submit([llm._engine.intake.job("a", params)])
+        assert held.wait(60)
+        assert len(llm.generate("b", greedy(20, ignore_eos=True))[0].token_ids) == 20
+        go.set()
+        assert answer(next(session.results())) == answer(alone)
+
+
+def test_a_slow_grammar_gives_up_its_slots(tiny):
+    slow = SamplingParams(regex="a{200000}", n=2)
+    with LLM(tiny, slots=2) as llm, closing(Session(llm._engine)) as session:
+        session.submit([job := llm._engine.intake.job("a", slow)])
+        eventually(lambda: llm.stats.running == 2)
+        llm.generate("b", greedy(1))
+        assert llm.stats.preemptions and not job.finished
+
+
+def test_answers_keep_their_bits_when_every_mask_is_late(tiny, monkeypatch):
+    prompts = random_prompts([40, 50, 60, 70, 5])
+    params = SamplingParams(regex=PATTERN, seed=2, n=2, logprobs=1, bad_words=["cab"])
+    with LLM(tiny, slots=1, speculate="off") as llm:
+        alone = llm.generate(prompts, params)
+    monkeypatch.setattr(masker, "_PATIENCE", 1e-5)
+    monkeypatch.setattr(masker, "_HOGGING", 1e-3)
+    with LLM(tiny, slots=4, kv_cache_tokens=320, max_model_len=192) as llm:
+        make_guesses_cheap(llm)
+        assert [*map(answer, llm.generate(prompts, params))] == [*map(answer, alone)]
+        assert not llm._engine.scheduler.masks._requests
+
+
+def test_a_grammar_that_fails_midway_gives_its_own_reason(tiny):
+    with LLM(tiny) as llm:
+        (result,) = llm.generate("a", SamplingParams(regex="[ab]a{2000000}"))
+    assert "constraint cannot be followed" in result.error and "lexer" in result.error
