@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from chairlift.config import Spec
 from chairlift.errors import OptionError
-from chairlift.scheduling.shares import WEIGHTS
+from chairlift.scheduling.client import WEIGHTS
 from chairlift.server.settings import Key
 
 MAX_KEYS = 1024
