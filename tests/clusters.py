@@ -76,12 +76,14 @@ def replicas(model, folder):
             "m",
             "--speculate",
             "off",
+            "--named-key",
+            "ann=k",
         ]
         process = subprocess.Popen(command(*flags), stderr=sink)
         try:
             eventually(lambda: "listening" in log.read_text() or process.poll() is not None, 180)
             assert process.poll() is None, log.read_text()
-            client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=5)
+            client = openai.OpenAI(base_url=f"{url}/v1", api_key="k", max_retries=5)
             ask = {
                 "model": "m",
                 "messages": [{"role": "user", "content": "Hi"}],
@@ -96,8 +98,22 @@ def replicas(model, folder):
             expected = client.chat.completions.create(**ask).choices[0].message.content
             assert streamed() == expected
 
+            said = {"model": "m", "max_output_tokens": 40, "extra_body": {"seed": 0}}
+            first = client.responses.create(input="Hi", **said)
+            assert first.output_text == expected
+            for _ in range(12):  # some of them reach the other replica
+                client.responses.create(input="And?", previous_response_id=first.id, **said)
+            refused = httpx.post(f"{url}/v1/messages", json=ask, headers={"x-request-id": "mine"})
+            assert (refused.status_code, refused.json()["type"]) == (401, "error")
+            assert set(refused.headers.get_list("x-request-id")) == {"mine"}
+            message = httpx.post(f"{url}/v1/messages", json=ask, headers={"x-api-key": "k"}).json()
+            assert message["content"][0]["text"] == expected
+            eventually(lambda: "path=/v1/messages status=200 key=ann" in log.read_text())
+
             body = {"prompt": "a", "n": 128, "max_tokens": 1000, "ignore_eos": True, "stream": True}
-            with httpx.stream("POST", f"{url}/v1/completions", json=body) as response:
+            with httpx.stream(
+                "POST", f"{url}/v1/completions", json=body, headers={"x-api-key": "k"}
+            ) as response:
                 next(response.iter_lines())
             aborted = 'finished_reason="abort",model_name="m"} 1.0'
             eventually(lambda: aborted in httpx.get(f"{url}/metrics").text)

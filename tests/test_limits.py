@@ -78,6 +78,15 @@ REQUESTS = [
         "262,144",
     ),
     ("a request's body", padded, 2**23, 2**23 + 1, "8 MiB"),
+    ("values in a body", lambda n: {"extra": [0] * (n - 3)}, 2**20, 2**20 + 1, "1,048,576"),
+    ("values in a body", lambda n: {"extra": [[]] * (n - 2)}, 2**17, 2**17 + 1, "131,072"),
+    (
+        "items in a field",
+        lambda n: {"stream_options": dict.fromkeys(range(n))},
+        2**14,
+        2**14 + 1,
+        "16,384",
+    ),
     ("nesting in JSON", lambda n: {"extra": nested(n - 1)}, 64, 65, "64 levels"),
 ]
 
@@ -91,7 +100,7 @@ def test_a_request(capped, case):
     sent, error = json.loads(taken.request.content), refused.json()["error"]
     prompts = len(sent["prompt"]) if row == "prompts times `n`" else 1
     assert len(taken.json()["choices"]) == prompts * sent.get("n", 1)
-    assert refused.status_code == (413 if row == "a request's body" else 400)
+    assert refused.status_code == (413 if row.endswith("body") else 400)
     assert error.keys() == {"message", "type", "param", "code"} and named in error["message"]
 
 
@@ -99,6 +108,13 @@ def test_text_before_tokenising(capped):
     assert capped.post("/tokenize", prompt="a" * 2**18)["count"] == 2**18
     assert (
         "characters" in capped.post("/tokenize", 400, prompt="a" * (2**18 + 1))["error"]["message"]
+    )
+
+
+def test_ids_to_detokenize(capped):
+    assert len(capped.post("/detokenize", tokens=[64] * 2**18)["prompt"]) == 2**18
+    assert (
+        "262,144" in capped.post("/detokenize", 400, tokens=[64] * (2**18 + 1))["error"]["message"]
     )
 
 
@@ -118,12 +134,13 @@ def test_the_queue(capped):
 
 
 def test_live_pages(capped):
-    with ExitStack() as pages:
-        feeds = [
-            pages.enter_context(capped.http.stream("GET", "/live")).iter_lines() for _ in range(32)
-        ]
-        assert all(json.loads(next(feed))["slots"] == 8 for feed in feeds)
-        assert capped.http.get("/live").status_code == 429
+    with ExitStack() as stack:
+        pages = [stack.enter_context(capped.socket()) for _ in range(100)]
+        for page in pages:
+            page.sendall(b"GET /live HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        statuses = [page.recv(100).split()[1] for page in pages]
+        assert (statuses.count(b"200"), statuses.count(b"429")) == (32, 68)
+        assert "32 live pages" in capped.http.get("/live").text
 
 
 def trace(folder, text):
@@ -229,12 +246,23 @@ def test_a_command(tiny, tmp_path_factory, case):
     assert named in chairlift(*arguments, status=(1, 2), preexec_fn=cap).stderr
 
 
+# Rows that are tried beside the code that they limit.
+ELSEWHERE = (
+    *("a call's arguments", "a tool's name", "a message's content"),  # tests/text
+    "[`cache_dir`",  # tests/engine/test_disk_caches.py
+    "a GGUF file's header",  # tests/models/test_gguf_reader.py
+    *("stored responses", "API keys", "bodies that wait"),  # tests/server
+)
+
+
 def test_no_documented_limit_is_left_untried():
     table = (ROOT / "docs/limits.md").read_text().split("## Platforms")[0]
     tried = (
         "a prompt's text",
         "waiting choices",
         "live pages",
+        "ids to detokenize",
+        *ELSEWHERE,
         *(c[0] for c in REQUESTS + COMMANDS),
     )
     _, *rows = re.findall(r"^\| (.*?) \|", table, re.M)

@@ -37,6 +37,8 @@ class ChatPrompt:
 
     def tokens(self) -> list[int]:
         """Those of `job`, whether or not they fit the context."""
+        if self._request.params.truncate_prompt_tokens:
+            return self.job().prompt
         return self._intake.tokenize(self._messages, self._variables)
 
     def job(self) -> Job:

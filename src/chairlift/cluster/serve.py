@@ -90,8 +90,8 @@ def serve_replicas(
         name="chairlift",
         num_replicas=replicas,
         ray_actor_options={"num_cpus": cpus},
-        # More than its two queues ever hold, so that 429 is ours to give.
-        max_ongoing_requests=4 * (options.slots + settings.max_queue) + 64,
+        # More than its queue ever holds, so that 429 is ours to give.
+        max_ongoing_requests=2 * (options.slots + settings.max_queue) + 64,
         graceful_shutdown_timeout_s=settings.grace_period,
         health_check_period_s=2,
         logging_config={"enable_access_log": False},

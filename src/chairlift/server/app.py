@@ -12,6 +12,7 @@ from fastapi.responses import HTMLResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from chairlift.errors import ChairliftError, brief
 from chairlift.protocol import schemas
@@ -40,7 +41,6 @@ def create_app(service: Service, report: logs.Report = logs.report) -> FastAPI:
     app = FastAPI(
         title="chairlift",
         version=version("chairlift"),
-        root_path=service.settings.root_path,
         openapi_url=None,
         responses={"4XX": {"description": "An error in the shape of the route's API"}},
     )
@@ -132,6 +132,8 @@ def _guard(app: FastAPI, service: Service, report: logs.Report) -> None:
         count=service.metrics.count,
         report=report if settings.log_requests else None,
     )
+    if settings.root_path:
+        app.add_middleware(_under, root_path=settings.root_path)
 
     @app.exception_handler(ChairliftError)
     async def refuse(request: Request, error: ChairliftError) -> Response:
@@ -143,6 +145,15 @@ def _guard(app: FastAPI, service: Service, report: logs.Report) -> None:
         response = error_response(ApiError(error.status_code, message), request.scope)
         response.headers.update(error.headers or {})
         return response
+
+
+def _under(app: ASGIApp, root_path: str) -> ASGIApp:
+    """Routes then match with the prefix and without it."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        await app({**scope, "root_path": root_path}, receive, send)
+
+    return call
 
 
 async def _after(first: Any, rest: AsyncIterator[Any]) -> AsyncIterator[Any]:

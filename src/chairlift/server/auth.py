@@ -18,7 +18,7 @@ OPEN_PATHS = ("/", "/health", "/metrics", "/docs", "/openapi.json")
 class RequireKey:
     def __init__(self, app: ASGIApp, keys: Sequence[Key]) -> None:
         self._app = app
-        self._secrets = {key.name: key.secret.encode() for key in keys}
+        self._secrets = [(key.name, key.secret.encode()) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -34,7 +34,7 @@ class RequireKey:
     def _holder(self, headers: Headers) -> str | None:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         for given in (bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", "")):
-            for name, secret in self._secrets.items():
+            for name, secret in self._secrets:
                 if hmac.compare_digest(given.encode("latin-1"), secret):
                     return name
         return None

@@ -12,7 +12,7 @@ from chairlift.files.json import MAX_DEPTH, parse_json, to_json
 from chairlift.protocol.caller import Caller
 from chairlift.protocol.errors import ApiError
 
-MAX_VALUES = 2**21
+MAX_VALUES = 2**20
 MAX_CONTAINERS = 2**17  # each of them lengthens every full garbage collection
 
 _QUICK = 2**16  # commas and brackets, of which C reads this many in a few milliseconds

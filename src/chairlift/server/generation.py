@@ -14,12 +14,11 @@ from chairlift.protocol.errors import ApiError
 from chairlift.protocol.exchange import Exchange
 from chairlift.protocol.schemas import Object
 from chairlift.server.codec import encode, parts
-from chairlift.server.reply import Reply, start
+from chairlift.server.reply import INLINE, Reply, start
 from chairlift.server.service import Served, Service
 
 UNREAD_CHUNKS = 8192  # a stream this far ahead of its reader is ended
 
-_INLINE = 2**13  # bytes of a stream that the event loop renders itself
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -63,10 +62,12 @@ class Generation(Reply):
         size = exchange.size(exchange.usage.output)
         if exchange.stream:
             ending = await self._work(
-                size, lambda: self._frames(exchange, exchange.closing(), exchange.ending)
+                "reply", size, lambda: self._frames(exchange, exchange.closing(), exchange.ending)
             )
             return await self._write(send, ending, last=True)
-        whole = await self._work(size, lambda: parts(encode(exchange.lazy_reply()), self._caller))
+        whole = await self._work(
+            "reply", size, lambda: parts(encode(exchange.lazy_reply()), self._caller)
+        )
         await self._send_json(send, whole)
 
     def _open(self, body: Any) -> tuple[Exchange, list[bytes]]:
@@ -90,9 +91,11 @@ class Generation(Reply):
 
     async def _render(self, exchange: Exchange, updates: list[Update]) -> list[bytes]:
         size = exchange.size(sum(len(update.delta.token_ids) for update in updates if update.delta))
-        if size <= _INLINE:
+        if size <= INLINE:
             return ["".join(map(exchange.frame, exchange.absorb(updates))).encode()]
-        return await self._work(size, lambda: self._frames(exchange, exchange.absorb(updates)))
+        return await self._work(
+            "reply", size, lambda: self._frames(exchange, exchange.absorb(updates))
+        )
 
     def _frames(self, exchange: Exchange, chunks: Iterable[Object], *rest: str) -> list[bytes]:
         frame = partial(exchange.frame, encode=lambda chunk: "".join(encode(chunk)))

@@ -160,11 +160,9 @@ class EngineMetrics:
 
     def _observe_step(self, step: Step) -> None:
         self._histograms["iteration_tokens_total"].observe(step.plan.shape.rows)
-        gap = self._engine.meter.gap or step.end - step.start
-        for chunk in step.plan.chunks:
-            if chunk.decode:
-                self._histograms["inter_token_latency_seconds"].observe(gap)
-                self._histograms["time_per_output_token_seconds"].observe(gap)  # its older name
+        for gap in self._engine.meter.gaps:
+            self._histograms["inter_token_latency_seconds"].observe(gap)
+            self._histograms["time_per_output_token_seconds"].observe(gap)  # its older name
 
 
 def _words(name: str) -> str:

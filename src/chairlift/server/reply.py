@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from starlette.responses import Response
@@ -12,7 +13,7 @@ from chairlift.engine.stepper import clock
 from chairlift.errors import ChairliftError
 from chairlift.protocol.caller import Caller
 from chairlift.protocol.errors import ApiError
-from chairlift.protocol.schemas import Object
+from chairlift.protocol.schemas import Object, may_constrain
 from chairlift.server.codec import decode, encode, parts
 from chairlift.server.http import error_response
 from chairlift.server.service import Service
@@ -23,6 +24,9 @@ T = TypeVar("T")
 
 PING_SECONDS = 10.0  # proxies cut a silent stream
 UNREAD_SECONDS = 120.0
+INLINE = 2**13  # bytes of JSON that the event loop reads or writes itself
+
+_BYTES_PER_REQUEST = 2**14  # beside its body
 
 
 class Reply(Response, ABC):
@@ -80,14 +84,16 @@ class Reply(Response, ABC):
             self._complete = True
             await error_response(error, scope)(scope, receive, send)
 
-    async def _work(self, size: int, work: Callable[[], T]) -> T:
-        return await self._service.workers.run(self._caller.name, size, work)
+    async def _work(self, stage: str, size: int, work: Callable[[], T]) -> T:
+        return await self._service.workers.run((self._caller.name, stage), size, work)
 
     async def _read(self, handle: Callable[[Any], T]) -> T:
-        body, self._body = self._body, b""
+        read, size, self._body = partial(decode, self._body, self._caller), len(self._body), b""
         self._service.check_open()
-        with self._service.unread.reserve(self._caller.name, 1):
-            return await self._work(len(body), lambda: handle(decode(body, self._caller)))
+        with self._service.unread.reserve(self._caller.name, size + _BYTES_PER_REQUEST):
+            body = read() if size <= INLINE else await self._work("decode", size, read)
+            stage = "compile" if may_constrain(body) else "tokenise"
+            return await self._work(stage, size, lambda: handle(body))
 
     async def _send_json(self, send: Send, content: list[bytes]) -> None:
         length = str(sum(map(len, content)))

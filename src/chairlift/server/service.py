@@ -12,13 +12,15 @@ from chairlift.errors import RequestError
 from chairlift.protocol.api import Api
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.responses.store import Store
-from chairlift.scheduling.shares import Client
+from chairlift.scheduling.client import Client
 from chairlift.server.metrics import EngineMetrics, Metrics
 from chairlift.server.queue import Queue
 from chairlift.server.settings import Settings
 from chairlift.server.workers import Workers
 
 log = logging.getLogger("chairlift")
+
+MAX_UNREAD = 2**29  # bytes of bodies that wait to be checked and tokenised
 
 _REPORT_EVERY = 10.0
 
@@ -49,8 +51,8 @@ class Service:
         self.metrics = Metrics(settings.weights, self.api.names)
         self.workers = Workers()
         self.clients = {name: Client(name, weight) for name, weight in settings.weights.items()}
+        self.unread = Queue(MAX_UNREAD, settings.weights)
         capacity = options.slots + settings.max_queue
-        self.unread = Queue(capacity, settings.weights)  # bodies, whose model is not known yet
         watched = self.metrics.watch(self.engine, self.api.names[0])
         self.served = {
             self.engine.intake: Served(self.engine, Queue(capacity, settings.weights), watched)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -10,7 +10,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _THREADS = 1024  # made only when needed
-_THREADS_PER_LANE = 8
+_THREADS_PER_LANE = 4
 _TURN_SECONDS, _SECONDS_PER_BYTE = 0.02, 1e-6
 
 
@@ -21,7 +21,7 @@ class _Lane:
 
 
 class Workers:
-    """Work waits only for that of the same key and of about the same size.
+    """Work waits only for that of the same kind and of about the same size.
 
     It runs one at a time, since each further thread would take the GIL from the engine too.
     Work that is slow for its size, such as a hard grammar, goes on beside what follows.
@@ -29,11 +29,11 @@ class Workers:
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="chairlift-worker")
-        self._lanes: dict[tuple[str, int], _Lane] = defaultdict(_Lane)
+        self._lanes: dict[tuple[Hashable, int], _Lane] = defaultdict(_Lane)
 
-    async def run(self, key: str, size: int, work: Callable[[], T]) -> T:
+    async def run(self, kind: Hashable, size: int, work: Callable[[], T]) -> T:
         """`size` is in bytes. Cancelling drops work that has not begun."""
-        lane = self._lanes[key, size.bit_length() // 3]
+        lane = self._lanes[kind, size.bit_length() // 3]
 
         def ended(future: asyncio.Future[T]) -> None:
             lane.threads.release()

@@ -29,7 +29,7 @@ class MessagesExchange(BlocksExchange):
         except RequestError as error:
             if error.code == "context_length_exceeded":  # Claude Code reads these very words
                 tokens = len(ChatPrompt(target.intake, request).tokens())
-                most = target.intake.max_model_len - 1
+                most = target.intake.max_model_len - max(request.params.min_tokens, 1)
                 error.args = (f"prompt is too long: {tokens} tokens > {most} maximum",)
             raise
         self._omits_thinking = body.thinking.display == "omitted"

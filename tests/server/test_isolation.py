@@ -1,0 +1,98 @@
+"""One request's work on the server's side is bounded, cancelled, and in nobody else's way."""
+
+import asyncio
+import json
+import threading
+from contextlib import ExitStack
+
+import pytest
+from dialects import Player
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from servers import C
+
+from chairlift.files.json import to_json
+from chairlift.protocol.caller import Caller
+from chairlift.protocol.errors import ApiError
+from chairlift.server import codec
+from chairlift.server.queue import Queue
+from chairlift.server.service import MAX_UNREAD
+from chairlift.server.workers import Workers
+
+LEAVES = st.none() | st.booleans() | st.integers() | st.text() | st.floats(-1e9, 1e9)
+VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner))
+
+
+def gone():
+    caller = Caller()
+    caller.gone.set()
+    return caller
+
+
+@settings(max_examples=30)
+@given(VALUES, st.sampled_from([1, 64, 65, 129]))
+def test_json_in_pieces_is_the_same_json(value, times):
+    value = {"many": [value] * times}
+    assert "".join(codec.encode({"many": iter(value["many"])})) == to_json(value)
+    assert "".join(codec.encode(value)) == to_json(value)
+    assert codec._CountingDecoder(Caller()).decode(json.dumps(value, indent=1)) == value
+
+
+@pytest.mark.parametrize(
+    ("tail", "named"), [("NaN]", "NaN"), ("[" * 64 + "]" * 65, "64 levels"), ("]", "not valid")]
+)
+def test_a_large_body_is_refused_as_a_small_one_is(tail, named):
+    for count in (1, 70_000):
+        with pytest.raises(ApiError, match=named):
+            codec.decode(f"[{'0,' * count}{tail}".encode(), Caller())
+
+
+def test_no_piece_of_a_large_reply_is_large():
+    choice = {"logprobs": {"top_logprobs": [dict.fromkeys("abcdefghij", -1.5)] * 5000}}
+    assert max(map(len, codec.encode({"choices": iter([choice] * 3)}))) < 10_000
+
+
+def test_long_work_ends_when_its_client_has_left(tiny):
+    api = Player(tiny).api
+    for work in (
+        lambda: codec.decode(json.dumps([0] * 70_000).encode(), gone()),
+        lambda: codec.parts(iter(lambda: "endless", None), gone()),
+        lambda: api.open(C, {"prompt": ["a"] * 1024}, gone()),
+    ):
+        with pytest.raises(ApiError, match="has left"):
+            work()
+
+
+def test_bodies_that_wait_are_bounded_and_each_key_has_room():
+    queue, body = Queue(MAX_UNREAD, {"ann": 3, "bob": 1}), 2**23
+    with ExitStack() as held:
+        for key, count in (("ann", 64), ("bob", 16)):
+            for _ in range(count):
+                held.enter_context(queue.reserve(key, body))
+            with pytest.raises(ApiError, match="full"):
+                held.enter_context(queue.reserve(key, 1))
+    with queue.reserve("bob", MAX_UNREAD):
+        pass
+
+
+def test_work_waits_only_for_its_like_and_is_dropped_when_cancelled():
+    async def main():
+        workers, release, begun = Workers(), threading.Event(), []
+
+        def hang(kind, size):
+            work = workers.run(kind, size, lambda: begun.append(size) or release.wait())
+            return asyncio.create_task(work)
+
+        hanging = [hang("a", size) for size in [2**23] * 6 + [100] * 3]
+        try:
+            for kind, size in (("a", 100), ("a", 2**16), ("b", 2**23)):
+                assert await asyncio.wait_for(workers.run(kind, size, lambda: 7), 60) == 7
+            for task in hanging:
+                task.cancel()
+            await asyncio.wait(hanging)
+        finally:
+            release.set()
+        await workers.run("a", 2**23, int)
+        assert begun.count(2**23) < 6 and begun.count(100) == 3
+
+    asyncio.run(main())
