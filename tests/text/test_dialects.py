@@ -322,16 +322,9 @@ def test_a_string_may_have_a_high_limit(player, name, kind):
 @pytest.mark.parametrize(
     ("name", "schema", "named"),
     [
-        *((name, {"type": "array", "uniqueItems": True}, "uniqueItems") for name in FAMILIES),
-        *((name, {"not": STRING}, "not") for name in FAMILIES),
-        *((name, {"$ref": "#/$defs/Gone"}, "ref|Gone") for name in FAMILIES),
-        ("qwen", STRING | {"format": "email"}, "format"),
-        ("qwen", {"oneOf": [STRING, {"const": "a"}]}, "oneOf"),
-        ("qwen", {"const": "a</parameter>"}, "spells </parameter>"),
-        ("qwen", STRING | {"minLength": 3, "maxLength": 2}, "minLength 3"),
-        ("qwen", {"$ref": "#/properties/x"}, "ref|anyOf"),
-        ("gemma", {"type": "object", "minProperties": 1}, "minProperties"),
-        ("gemma", {"const": [1]}, "enum"),
+        *((name, {"$ref": "#/$defs/Gone"}, "Gone") for name in FAMILIES),
+        ("qwen", {"const": "a</parameter>"}, "in this form"),
+        ("gemma", {"const": 'a<|"|>'}, "in this form"),
         ("gemma", False, "no value"),
     ],
 )

@@ -100,7 +100,7 @@ def test_regex_and_choice(tiny, backend):
 @pytest.mark.parametrize(
     ("constraint", "named"),
     [
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "list"}}, "type cannot be 'list'"),
         ({"json_schema": {"$ref": "#/nowhere"}}, "nowhere"),
         ({"json_schema": {"enum": ["x" * 2**18]}}, "limit"),
         ({"regex": "(a"}, "not supported"),
@@ -180,7 +180,7 @@ def test_whitespace_cannot_go_on_forever(server):
     (choice,) = ask(OK)["choices"]
     assert choice["message"]["content"] in ('{"ok": true}', '{"ok": false}')
     assert choice["finish_reason"] == "stop"
-    ask({"not": {"type": "string"}}, 400)
+    ask({"not": {}}, 400)
 
 
 class Lift(pydantic.BaseModel):

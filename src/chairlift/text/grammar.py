@@ -2,76 +2,85 @@
 
 import json
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
 from chairlift.errors import RequestError
 from chairlift.request import SamplingParams
-from chairlift.text.tokenizer import Tokenizer
+from chairlift.text.schema import lexer
+from chairlift.text.schema.document import Budget
+from chairlift.text.schema.errors import Refused, Unenforceable
+from chairlift.text.schema.rules import Rules, check_size
+from chairlift.text.schema.scalars import literal
+from chairlift.text.schema.shapes import shape_of
+from chairlift.text.schema.writer import Writer
+from chairlift.text.tokenizer import Tokenizer, check_unicode
+from chairlift.text.tools.dialects import MARKUP
+from chairlift.text.vocabulary import faithful
 
-MAX_GRAMMAR = 2**18  # characters
-
-# With no free whitespace a model cannot pad forever, and more of the text is forced.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_NOTES = ("description", "title", "$comment", "examples", "default")
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-
-
-def json_rule(schema: Mapping[str, Any]) -> str:
-    """The right-hand side of a Lark rule."""
-    try:
-        return "%json " + json.dumps(
-            {**_without_notes(schema), "x-guidance": _LAYOUT}, allow_nan=False
-        )
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"the schema is not JSON: {error}", param="json_schema") from None
-
-
-def _without_notes(schema: Any) -> Any:
-    """Notes are never generated, so they may spell a special token and count to no limit."""
-    if isinstance(schema, list):
-        return list(map(_without_notes, schema))
-    if not isinstance(schema, Mapping):
-        return schema
-    kept = {}
-    for key, value in schema.items():
-        if key in _BY_NAME and isinstance(value, Mapping):
-            kept[key] = {name: _without_notes(inner) for name, inner in value.items()}
-        elif key in ("const", "enum"):
-            kept[key] = value
-        elif key not in _NOTES or isinstance(value, Mapping):  # a $ref may lead to any mapping
-            kept[key] = _without_notes(value)
-    return kept
+# What one mask may cost. Whatever is accepted must fit, since failing then would cut an answer off.
+_LIMITS: dict[str, Any] = {
+    "max_items_in_row": 20_000,
+    "step_max_items": 2_000_000,
+    "step_lexer_fuel": 20_000_000,
+}
+_STACK = 1024  # bytes for each character of a grammar
+_starting = threading.Lock()  # the size of new stacks is the whole process's
 
 
 def answer_rule(params: SamplingParams) -> str | None:
+    """The right-hand side of a Lark rule."""
     if params.json_schema is not None:
-        return json_rule(params.json_schema)
+        try:
+            schema = json.dumps(params.json_schema, allow_nan=False, ensure_ascii=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise RequestError(f"the schema is not JSON: {error}", param="json_schema") from None
+        return _json_rule(schema)
     if params.choice is not None:
-        return " | ".join(json.dumps(option) for option in params.choice)
+        check_size(sum(map(len, params.choice)) + len(params.choice))
+        return _nested("CHOICE", [f"CHOICE: {' | '.join(map(literal, params.choice))}"])
     if params.regex is not None:
-        from llguidance import regex_to_lark
-
-        if (len(params.regex) - len(params.regex.rstrip("\\"))) % 2:
-            raise RequestError("the regex ends in a lone backslash", param="regex")
-        return f"/{regex_to_lark(params.regex, '')}/"
+        return _regex_rule(params.regex)
     return None
 
 
-def check_size(characters: int) -> None:
-    if characters > MAX_GRAMMAR:
-        raise RequestError(
-            f"the constraint has {characters:,} characters, and the limit is {MAX_GRAMMAR:,}"
-        )
+@lru_cache(maxsize=8)
+def _json_rule(schema: str) -> str:
+    check_unicode(schema)
+    rules = Rules({})
+    try:
+        return _nested(Writer(rules).value(shape_of(json.loads(schema), Budget())), rules.lines)
+    except Refused as error:
+        raise RequestError(f"the schema is not supported: {error}", param="json_schema") from None
+
+
+def _regex_rule(regex: str) -> str:
+    from llguidance import regex_to_lark
+
+    check_size(len(regex))
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:
+        raise RequestError("the regex ends in a lone backslash", param="regex")
+    terminal = f"/{regex_to_lark(regex, '')}/"
+    try:
+        lexer.try_out(terminal)
+    except Unenforceable as error:
+        raise RequestError(f"the regex is not supported: {error}", param="regex") from None
+    return terminal
+
+
+def _nested(start: str, lines: list[str]) -> str:
+    return "\n".join(["%lark {", f"start: {start}", *lines, "}"])
 
 
 class Compiler:
     """llguidance compiles without the GIL, so on a caller's thread it stalls no stream."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_ids: frozenset[int]) -> None:
-        self._arguments = tokenizer.definition, max(vocabulary, tokenizer.size), sorted(eos_ids)
-        self._special = [text for text, i in tokenizer.added.items() if i in tokenizer.special_ids]
+        self._definition = tokenizer.definition
+        self._arguments = max(vocabulary, tokenizer.size), sorted(eos_ids)
+        self._reserved = {text for text, i in tokenizer.added.items() if i in tokenizer.special_ids}
         self._vocabulary: Any = None
         self._building = threading.Lock()
         self.compile = lru_cache(maxsize=32)(self._compile)
@@ -80,32 +89,50 @@ class Compiler:
         """Indexes the vocabulary. That does hold the GIL, so a server does it when first idle."""
         from llguidance import LLTokenizer
 
-        definition, size, eos_ids = self._arguments
+        size, eos_ids = self._arguments
         with self._building:
+            if self._vocabulary is not None:
+                return
             try:
                 if not eos_ids:
                     raise ValueError("it has no end-of-sequence token")
-                self._vocabulary = self._vocabulary or LLTokenizer(definition, size, eos_ids)
+                definition, reserved = faithful(self._definition, MARKUP)
+                self._reserved.update(reserved)
+                self._vocabulary = LLTokenizer(definition, size, eos_ids)
             except ValueError as error:
                 raise RequestError(f"this model's output cannot be constrained: {error}") from None
 
     def _compile(self, lark: str) -> Any:
         """A matcher at the start of the grammar, to be copied and never advanced."""
-        from llguidance import LLMatcher
-
         check_size(len(lark))
-        for text in (
-            text for text in self._special if json.dumps(text)[1:-1] in lark or text in lark
-        ):
+        check_unicode(lark)
+        self.prepare()
+        for text in (t for t in self._reserved if t in lark or literal(t)[1:-1] in lark):
             raise RequestError(
                 f"the constraint spells the special token {text}, which gives no text"
             )
-        self.prepare()
-        matcher = LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0)
-        matcher.compute_bitmask()
+        matcher = _on_a_stack_of(2**23 + _STACK * len(lark), lambda: self._matcher(lark))
         if problem := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
-            problem = problem.partition("<state>")[0]
-            lines = [line for line in problem.splitlines() if line.strip() and " | " not in line]
-            reason = " ".join(" ".join(lines or [problem]).split())[:300]
-            raise RequestError(f"the constraint is not supported: {reason}")
+            raise RequestError(f"the constraint is not supported: {lexer.reason_in(problem)}")
         return matcher
+
+    def _matcher(self, lark: str) -> Any:
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False, **_LIMITS)
+        grammar = LLMatcher.grammar_from_lark(lark)
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()
+        return matcher
+
+
+def _on_a_stack_of(size: int, work: Callable[[], Any]) -> Any:
+    """llguidance follows a chain of rules by recursion, and an overflow would end the process."""
+    with ThreadPoolExecutor(1) as thread:
+        with _starting:
+            usual = threading.stack_size(size - size % 2**16)
+            try:
+                done = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return done.result()

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NotRequired
 
 from chairlift.errors import RequestError
+from chairlift.text.schema.document import Budget
+from chairlift.text.schema.shapes import Node, shape_of
 from chairlift.validation import Rule, keyed
 
 MAX_TOOLS = 128
@@ -25,7 +27,12 @@ def checked_tools(tools: Any) -> Sequence[Tool]:
 
 
 def parameters(tool: Tool) -> Schema:
-    schema = {"type": "object", **(tool["function"].get("parameters") or {"properties": {}})}
-    if "properties" in schema:  # a function takes no arguments beyond those that it declares
-        schema.setdefault("additionalProperties", False)
+    """A function that declares no arguments takes none."""
+    schema = dict(tool["function"].get("parameters") or {"properties": {}})
+    if schema.get("properties") == {}:
+        schema.setdefault("unevaluatedProperties", False)
     return schema
+
+
+def arguments_of(schema: Schema, budget: Budget) -> Node:
+    return shape_of(schema, budget, {"type": "object"})

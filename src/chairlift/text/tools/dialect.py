@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from chairlift.text.reasoning import THINK, Markers
+from chairlift.text.schema.rules import Rules
+from chairlift.text.schema.shapes import Node
 from chairlift.text.tools.definitions import Schema, Tool
 from chairlift.text.tools.history import Messages
-from chairlift.text.tools.rules import Rules
 
 Function = tuple[str, Any]  # a name and its arguments
 
@@ -42,7 +43,7 @@ class Dialect(ABC):
         """The calls between an opening and its closing. Raises ValueError for anything else."""
 
     @abstractmethod
-    def rule(self, rules: Rules, name: str, schema: Schema) -> str:
+    def rule(self, rules: Rules, name: str, arguments: Node) -> str:
         """The grammar of one call to one function."""
 
     @abstractmethod

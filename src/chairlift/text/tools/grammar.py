@@ -3,9 +3,12 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from chairlift.text.tools.definitions import Tool, parameters
+from chairlift.errors import RequestError, brief
+from chairlift.text.schema.document import Budget
+from chairlift.text.schema.errors import Refused
+from chairlift.text.schema.rules import Rules
+from chairlift.text.tools.definitions import Tool, arguments_of, parameters
 from chairlift.text.tools.dialect import Dialect
-from chairlift.text.tools.rules import Rules
 
 MAX_FORCED_CALLS = 16
 
@@ -21,13 +24,14 @@ def reply_grammar(
 ) -> str:
     """`answer` is the right-hand side of a rule, or None where a call is the only way to reply."""
     rules, header = Rules(added), dialect.markers.answer
-    replies = (
-        [_calls(rules, dialect, tools, several, answer == PROSE and not header)] if tools else []
-    )
+    budget = Budget()
+    each = [_call(rules, dialect, tool, budget, forced=answer is None) for tool in tools]
+    prose = answer == PROSE and not header
+    replies = [_calls(rules, dialect, each, several, prose)] if tools else []
     if answer:
         replies.append(f"{rules.markup(header)} {rules.add(answer)}")
     if answer == PROSE:
-        rules.add(_prose(dialect), "PROSE")
+        rules.define("PROSE", _prose(dialect))
     return "\n".join([f"start: {' | '.join(replies)}", *rules.lines])
 
 
@@ -39,10 +43,23 @@ def _prose(dialect: Dialect) -> str:
     return f"/(?s:.+)/ & ~/(?s:.*)({spelled})(?s:.*)/"
 
 
-def _calls(
-    rules: Rules, dialect: Dialect, tools: Sequence[Tool], several: bool, prose: bool
-) -> str:
-    each = [dialect.rule(rules, tool["function"]["name"], parameters(tool)) for tool in tools]
+def _call(rules: Rules, dialect: Dialect, tool: Tool, budget: Budget, forced: bool) -> str:
+    """A tool that is neither forced nor strict was promised nothing, and need not be refused."""
+    name, strict = tool["function"]["name"], forced or tool["function"].get("strict")
+    try:
+        try:
+            with rules.attempt():
+                return dialect.rule(rules, name, arguments_of(parameters(tool), budget))
+        except Refused:
+            if strict:
+                raise
+        return dialect.rule(rules, name, arguments_of({}, Budget()))
+    except Refused as error:
+        message = f"the tool {brief(name)} is not supported: {error}"
+        raise RequestError(message, param="tools") from None
+
+
+def _calls(rules: Rules, dialect: Dialect, each: list[str], several: bool, prose: bool) -> str:
     call, more = rules.add(" | ".join(each)), ""
     if several and dialect.between is not None:
         more = f"({rules.markup(dialect.between)} {call}){{0,{MAX_FORCED_CALLS - 1}}}"
@@ -57,5 +74,5 @@ def _lead(rules: Rules, dialect: Dialect, opening: str, prose: bool) -> str:
     if not prose:
         return tag
     name = rules.name()
-    rules.add(f"{PROSE} {tag}", name if opening in rules.added else f"{name}[lazy]")
+    rules.define(name if opening in rules.added else f"{name}[lazy]", f"{PROSE} {tag}")
     return name

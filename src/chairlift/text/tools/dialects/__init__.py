@@ -17,6 +17,13 @@ from chairlift.text.tools.dialects.qwen35 import QWEN35
 DIALECTS = (HERMES, GRANITE, LLAMA3, QWEN35, GEMMA4, HARMONY, LFM2)  # the first that fits is taken
 FALLBACK = HERMES  # taught in the system message, where the template teaches none
 
+# Tags that a grammar or a guide may name by their ids.
+MARKUP = frozenset(
+    tag
+    for d in DIALECTS
+    for tag in (*d.openings, d.closing, *d.markup, d.markers.opening, d.markers.closing)
+)
+
 
 @lru_cache(maxsize=16)
 def takes_tools(template: str) -> bool:

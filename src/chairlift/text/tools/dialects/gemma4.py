@@ -1,17 +1,18 @@
 """Gemma 4: <|tool_call>call:f{city:<|"|>Oslo<|"|>,days:3}<tool_call|>"""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from chairlift.errors import RequestError
 from chairlift.text.reasoning import Markers
-from chairlift.text.tools.arguments import Arguments, enforcing, repeat
+from chairlift.text.schema.rules import Rules
+from chairlift.text.schema.scalars import Text, literal
+from chairlift.text.schema.shapes import Entry, Node
+from chairlift.text.tools.arguments import Arguments, spellable
 from chairlift.text.tools.definitions import Schema
 from chairlift.text.tools.dialect import NAME, Dialect, Function
 from chairlift.text.tools.history import Messages, joined, reasoning, steps, with_reasoning
 from chairlift.text.tools.literals import Reader
-from chairlift.text.tools.rules import Rules, literal, refuse, spellable
 
 _QUOTE, _KEY = '<|"|>', r"""[^\s:,<{}'"][^:,<{}]*"""
 
@@ -35,9 +36,9 @@ class Gemma4(Dialect):
         reader.end()
         return [function]
 
-    def rule(self, rules: Rules, name: str, schema: Schema) -> str:
+    def rule(self, rules: Rules, name: str, arguments: Node) -> str:
         head = literal(f"call:{spellable(name, NAME)}{{")
-        return f'{head} {_Members(rules, schema).rule()} "}}"'
+        return f'{head} {_Members(rules).rule(arguments)} "}}"'
 
     def history(self, messages: Messages, template: str, tools: Any) -> Messages:
         """Every version reads `tool_responses`, and ends the turn at any text beside them.
@@ -76,40 +77,28 @@ class _Reader(Reader):
 
 
 class _Members(Arguments):
-    separator = ","
+    separator, around = ",", ("", ":")
+    names = _KEY + r"(?<!\s)"
 
-    def order(self, names: Iterable[str]) -> list[str]:
-        return sorted(names, key=str.lower)  # as the template shows them
+    def order(self, entries: Iterable[Entry]) -> list[Entry]:
+        """As the template shows them."""
+        return sorted(entries, key=lambda e: e.key.lower() if isinstance(e.key, str) else "~")
 
-    def key(self, name: str) -> str:
-        bare = re.fullmatch(_KEY, name) and name == name.rstrip()
-        return literal(name) if bare else self.value({"const": name})
+    def key(self, key: str | Text) -> str | None:
+        if (bare := super().key(key)) or isinstance(key, Text):
+            return bare
+        return next((f'{quoted} ":"' for quoted in self.constants([key])), None)
 
-    def member(self, key: str, value: str) -> str:
-        return f'{key} ":" {value}'
+    def text(self, text: Text) -> Iterator[str]:
+        return self._quoted(self.unquoted(text, _QUOTE, _QUOTE))
 
-    def spellings(self, schema: Any, options: list[Schema]) -> Iterator[str]:
-        for option in options:
-            if option["type"] == "string":
-                text = self.rules.ended(self.unquoted(option, _QUOTE), _QUOTE)
-                yield f"{self.rules.markup(_QUOTE)} {text}"
-            elif option["type"] == "object":
-                yield f'"{{" {self.members(option)} "}}"'
-            elif option["type"] == "array":
-                yield f'"[" {self._items(option)} "]"'
-            else:
-                yield self.json(option)
+    def constants(self, values: list[Any]) -> Iterator[str]:
+        yield from self._quoted(self.listed(values, _QUOTE, _QUOTE))
+        if others := [value for value in values if not isinstance(value, str)]:
+            yield from super().constants(others)
 
-    def _items(self, schema: Schema) -> str:
-        enforcing(schema, "items", "minItems", "maxItems")
-        more = repeat(schema, "minItems", "maxItems", already=1)
-        if isinstance(each := schema.get("items", True), list):
-            refuse("a list as items")
-        if schema.get("maxItems") == 0:
-            return ""
-        item = self.value(each)
-        rest = "" if more == "{0,0}" else f'("," {item}){more}'
-        return f"({item} {rest})" + "?" * (not schema.get("minItems"))
+    def _quoted(self, ended: Iterator[str]) -> Iterator[str]:
+        return (f"{self.rules.markup(_QUOTE)} {each}" for each in ended)
 
 
 GEMMA4 = Gemma4()

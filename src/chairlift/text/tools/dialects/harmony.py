@@ -10,8 +10,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from chairlift.files.json import parse_json
-from chairlift.text.grammar import json_rule
 from chairlift.text.reasoning import Markers, Thinking
+from chairlift.text.schema.rules import Rules
+from chairlift.text.schema.scalars import literal
+from chairlift.text.schema.shapes import Node
+from chairlift.text.schema.writer import Writer
+from chairlift.text.tools.arguments import spellable
 from chairlift.text.tools.definitions import Schema, Tool, checked_tools
 from chairlift.text.tools.dialect import NAME, Dialect, Function
 from chairlift.text.tools.history import (
@@ -22,7 +26,6 @@ from chairlift.text.tools.history import (
     with_one_system_message,
     with_reasoning,
 )
-from chairlift.text.tools.rules import Rules, literal, spellable
 
 _START, _CHANNEL, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 _CALL = f"{_CHANNEL}commentary to="
@@ -68,10 +71,10 @@ class Harmony(Dialect):
         recipient, _, arguments = text.partition(_MESSAGE)
         return [(recipient.removeprefix("functions."), parse_json(arguments))]
 
-    def rule(self, rules: Rules, name: str, schema: Schema) -> str:
+    def rule(self, rules: Rules, name: str, arguments: Node) -> str:
         recipient = literal(f"functions.{spellable(name, NAME)} ")
         kind = f"({rules.markup('<|constrain|>')})? {rules.markup(f'json{_MESSAGE}')}"
-        return f"{recipient} {kind} {rules.add(json_rule(schema))}"
+        return f"{recipient} {kind} {Writer(rules).value(arguments)}"
 
     def history(self, messages: Messages, template: str, tools: Any) -> Messages:
         """The template drops later system messages, and all of a message's calls but the first."""

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from chairlift.files.json import parse_json
-from chairlift.text.grammar import json_rule
+from chairlift.text.schema.rules import Rules
+from chairlift.text.schema.scalars import literal
+from chairlift.text.schema.shapes import Node
+from chairlift.text.schema.writer import Writer
 from chairlift.text.tools.definitions import Schema
 from chairlift.text.tools.dialect import Dialect, Function, to_text
 from chairlift.text.tools.history import Message, Messages, as_text, functions, joined
-from chairlift.text.tools.rules import Rules, literal
 
 _START = re.compile(r"[^; \t\r\n]")
 
@@ -34,9 +36,9 @@ class Hermes(Dialect):
         implied: Any = {} if self.openings else None
         return call["name"], call.get("arguments", call.get("parameters", implied))
 
-    def rule(self, rules: Rules, name: str, schema: Schema) -> str:
+    def rule(self, rules: Rules, name: str, arguments: Node) -> str:
         head = f'{{"name": {to_text(name)}, "{self.arguments_key}": '
-        return f'{literal(head)} {rules.add(json_rule(schema))} "}}"'
+        return f'{literal(head)} {Writer(rules).value(arguments)} "}}"'
 
     def history(self, messages: Messages, template: str, tools: Any) -> Messages:
         return messages if "tool_calls" in template else HERMES.spelled_out(messages)

@@ -3,7 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
-from chairlift.text.tools.arguments import Arguments, repeat
+from chairlift.text.schema.rules import Rules
+from chairlift.text.schema.scalars import Constants, Text, literal
+from chairlift.text.schema.shapes import Node, Shape
+from chairlift.text.tools.arguments import Arguments, spellable
 from chairlift.text.tools.definitions import Schema
 from chairlift.text.tools.dialect import NAME, Dialect, Function, to_text
 from chairlift.text.tools.dialects.hermes import HERMES
@@ -15,9 +18,7 @@ from chairlift.text.tools.history import (
     steps,
     with_reasoning,
 )
-from chairlift.text.tools.literals import CONSTANTS, Reader
-from chairlift.text.tools.rules import Rules, literal, spellable
-from chairlift.text.tools.schema import admits
+from chairlift.text.tools.literals import Reader
 
 _ESCAPES = str.maketrans({"\\": "\\\\", "'": "\\'", "\n": "\\n", "\r": "\\r"})
 _LETTER = r"""([^'\\\x00-\x1f]|\\['"\\nrt])"""
@@ -42,8 +43,8 @@ class Lfm2(Dialect):
         reader.end()
         return calls
 
-    def rule(self, rules: Rules, name: str, schema: Schema) -> str:
-        return f'{literal(spellable(name, NAME) + "(")} {_Keywords(rules, schema).rule()} ")"'
+    def rule(self, rules: Rules, name: str, arguments: Node) -> str:
+        return f'{literal(spellable(name, NAME) + "(")} {_Keywords(rules).rule(arguments)} ")"'
 
     def history(self, messages: Messages, template: str, tools: Any) -> Messages:
         """Early templates drop calls, and others write their strings without escapes."""
@@ -85,25 +86,16 @@ def _written(value: Any) -> str:
 
 
 class _Keywords(Arguments):
-    separator = ", "
+    names, around = NAME, ("", "=")
 
-    def key(self, name: str) -> str:
-        return literal(spellable(name, NAME))
-
-    def member(self, key: str, value: str) -> str:
-        return f'{key} "=" {value}'
-
-    def spellings(self, schema: Any, options: list[Schema]) -> Iterator[str]:
+    def shape(self, shape: Shape) -> Iterator[str]:
         """JSON can say everything. Python's own spelling is offered where it is simple."""
-        yield self.json(schema)
-        for option in options:
-            keywords = option.keys() - {"type"}
-            if option["type"] == "string" and keywords == {"enum"}:
-                yield from (literal(_written(text)) for text in option["enum"])
-            elif option["type"] == "string" and keywords <= {"minLength", "maxLength"}:
-                yield f"/'{_LETTER}{repeat(option, 'minLength', 'maxLength')}'/"
-            elif not keywords:
-                yield from (literal(w) for w, value in CONSTANTS.items() if admits(option, value))
+        yield from self.json.shape(shape)
+        match shape:
+            case Constants(values):
+                yield self.rules.terminal(" | ".join(literal(_written(v)) for v in values))
+            case Text(least, most, ()):
+                yield f"/'{_LETTER}{{{least},{'' if most is None else most}}}'/"
 
 
 LFM2 = Lfm2()

@@ -1,0 +1,139 @@
+"""A schema as a document: well-formed keywords, references, and a limit on the work it causes."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+from urllib.parse import unquote
+
+from chairlift.errors import brief
+from chairlift.text.schema.errors import Refused
+
+MAX_STEPS = 100_000  # references can double the work at every level
+
+Schema = dict[Any, Any]
+
+TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+
+
+def _of(*types: type) -> Callable[[Any], bool]:
+    return lambda value: type(value) in types
+
+
+def _each(container: type, *types: type) -> Callable[[Any], bool]:
+    def check(value: Any) -> bool:
+        members = value.values() if isinstance(value, dict) else value
+        return type(value) is container and all(map(_of(*types), members))
+
+    return check
+
+
+_CHECKS: dict[str, Callable[[Any], bool]] = {
+    "type": lambda value: all(t in TYPES for t in (value if type(value) is list else [value])),
+    "const": lambda value: True,
+    "enum": _of(list),
+    "required": _each(list, str),
+    "uniqueItems": _of(bool),
+    "$ref $dynamicRef $recursiveRef pattern format": _of(str),
+    "allOf anyOf oneOf prefixItems": _each(list, dict, bool),
+    "not if then else contains propertyNames additionalItems unevaluatedItems": _of(dict, bool),
+    "additionalProperties unevaluatedProperties": _of(dict, bool),
+    "items": lambda value: _of(dict, bool)(value) or _each(list, dict, bool)(value),
+    "properties patternProperties dependentSchemas": _each(dict, dict, bool),
+    "dependencies dependentRequired": _each(dict, dict, bool, list),
+    "minimum maximum": _of(int, float),
+    "exclusiveMinimum exclusiveMaximum": _of(int, float, bool),
+    "multipleOf": lambda value: type(value) in (int, float) and value > 0,
+    "minLength maxLength minItems maxItems minContains maxContains minProperties maxProperties": (
+        lambda value: type(value) in (int, float) and value >= 0 and value % 1 == 0
+    ),
+}
+_KEYWORDS = {name: check for names, check in _CHECKS.items() for name in names.split()}
+
+
+class Budget:
+    """The work that one request's schemas may cause."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+
+    def spend(self, steps: int = 1) -> None:
+        self._steps += steps
+        if self._steps > MAX_STEPS:
+            raise Refused(f"it is too large: the limit is {MAX_STEPS:,} steps of unfolding")
+
+
+class Document:
+    def __init__(self, root: Any, budget: Budget) -> None:
+        self.root = root
+        self.spend = budget.spend
+        self._read: dict[int, tuple[Schema, Schema]] = {}
+
+    def keywords(self, schema: Schema) -> Schema:
+        """Those that forbid something, as the 2020 draft writes them. One schema gives one dict."""
+        if id(schema) not in self._read:
+            self.spend(len(schema))
+            self._read[id(schema)] = schema, _modern(_checked(schema))  # which keeps its id taken
+        return self._read[id(schema)][1]
+
+    def follow(self, reference: str) -> Any:
+        base, _, fragment = reference.partition("#")
+        anchor, *steps = unquote(fragment).split("/")
+        found = self._named.get(f"#{anchor}" if anchor else base) if base or anchor else self.root
+        for step in steps:
+            if isinstance(found, list):
+                found = {str(index): item for index, item in enumerate(found)}
+            key = step.replace("~1", "/").replace("~0", "~")
+            found = found.get(key) if isinstance(found, dict) else None
+        if not isinstance(found, dict | bool):
+            raise Refused(f"the $ref {brief(reference)} leads to nothing in this schema")
+        return found
+
+    @cached_property
+    def _named(self) -> dict[str, Schema]:
+        named, pending = {}, [self.root]
+        while pending:
+            self.spend()
+            if isinstance(part := pending.pop(), dict):
+                for key, lead in (("$id", ""), ("$anchor", "#"), ("$dynamicAnchor", "#")):
+                    if isinstance(name := part.get(key), str):
+                        named[lead + name.rstrip("#")] = part
+                part = list(part.values())
+            pending += (inner for inner in part if isinstance(inner, dict | list))
+        return named
+
+
+def _checked(schema: Schema) -> Schema:
+    """Go writes null for what is unset, and draft 3 marks a property itself as `required`."""
+    own = {}
+    for key, value in schema.items():
+        unset = (value is None and key != "const") or (key == "required" and type(value) is bool)
+        if key in _KEYWORDS and not unset and not _KEYWORDS[key](value):
+            raise Refused(f"{key} cannot be {brief(value)}")
+        if (key in _KEYWORDS and not unset) or not isinstance(key, str):
+            own[key] = value
+    return own
+
+
+def _modern(own: Schema) -> Schema:
+    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if type(own.get(exclusive)) is bool and own.pop(exclusive) and bound in own:
+            own[exclusive] = own.pop(bound)
+    rest = own.pop("additionalItems", True)
+    if isinstance(own.get("items"), list):
+        own["prefixItems"], own["items"] = own["items"], rest
+    if isinstance(own.get("type"), str):
+        own["type"] = [own["type"]]
+    if "const" in own:
+        listed = own.pop("enum", None)
+        own["enum"] = [own.pop("const")]
+        if listed is not None:
+            own["allOf"] = [*own.get("allOf", ()), {"enum": listed}]
+    for key in ("$dynamicRef", "$recursiveRef"):
+        if key in own:
+            own["allOf"] = [*own.get("allOf", ()), {"$ref": own.pop(key)}]
+    for key in ("dependencies", "dependentRequired", "dependentSchemas"):
+        for name, need in own.pop(key, {}).items():
+            need = {"required": need} if isinstance(need, list) else need
+            rule = {"if": {"type": "object", "required": [name]}, "then": need}
+            own["allOf"] = [*own.get("allOf", ()), rule]
+    return own

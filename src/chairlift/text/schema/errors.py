@@ -1,0 +1,9 @@
+"""The two ways in which a schema can fail."""
+
+
+class Refused(Exception):
+    """It is malformed or too large, so none of it is used."""
+
+
+class Unenforceable(Exception):
+    """No grammar can hold a value to it. An answer may still do without that value."""

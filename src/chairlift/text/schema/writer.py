@@ -1,0 +1,151 @@
+"""Spells a graph of shapes as rules: in JSON, or in whatever form a subclass gives it."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from chairlift.text.schema import lexer
+from chairlift.text.schema.decimals import between
+from chairlift.text.schema.errors import Refused, Unenforceable
+from chairlift.text.schema.rules import Rules
+from chairlift.text.schema.scalars import Constants, Number, Text, literal
+from chairlift.text.schema.shapes import Entry, Members, Node, Shape
+
+_MAX_COUNT = 2**16  # items; no answer gets that far
+
+# With more digits than these, a number would not parse, or would parse as infinity.
+_INTEGER = "-?(0|[1-9][0-9]{0,99})"
+_NUMBER = rf"{_INTEGER}(\.[0-9]{{1,100}})?([eE][+-]?[0-9]{{1,2}})?"
+_UNESCAPED = r'/[^"\\\x00-\x1f\x7f]*/'
+
+
+class Writer:
+    """There is no free whitespace, so a model cannot pad forever and more of the text is forced."""
+
+    separator = ", "
+
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self._names: dict[Node, str] = {}
+        self._pending: list[Node] = []
+
+    def value(self, node: Node) -> str:
+        """The rule has its name before its body, so that a schema can refer to itself."""
+        if node in self._names:
+            return self._names[node]
+        nested = any(isinstance(option, Members) for option in node.options)
+        self._names[node] = self.rules.name() if nested else self.rules.add(self._body(node))
+        if nested:
+            self._pending.append(node)
+            if len(self._pending) == 1:  # the outermost call does the work, however deep it goes
+                for each in self._pending:
+                    self.rules.define(self._names[each], self._body(each))
+                self._pending.clear()
+        return self._names[node]
+
+    def _body(self, node: Node) -> str:
+        try:
+            if body := " | ".join(dict.fromkeys(self.spellings(node))):
+                return body
+            raise Unenforceable("no value can be written in this form")
+        except Unenforceable as error:
+            raise Refused(f"at {node.path}, {error}") from None
+
+    def spellings(self, node: Node) -> Iterator[str]:
+        for option in node.options:
+            yield from self.shape(option)
+
+    def shape(self, shape: Shape) -> Iterator[str]:
+        match shape:
+            case Constants(values):
+                yield from self.constants(values)
+            case Text():
+                yield from self.text(shape)
+            case Number(whole, None, None, None):
+                yield f"/{_INTEGER if whole else _NUMBER}/"
+            case Number(False, low, high, None) if low is not None and high is not None:
+                yield self.rules.terminal(between(low, high))
+            case Number(whole, low, high, step):
+                bounds = {"type": "integer" if whole else "number", "minimum": low, "maximum": high}
+                yield self._scalar(bounds | ({} if step in (None, 1) else {"multipleOf": step}))
+            case Members():
+                opening, closing = map(literal, "{}" if shape.keyed else "[]")
+                yield f"{opening} {self.members(shape)} {closing}"
+
+    def constants(self, values: list[Any]) -> Iterator[str]:
+        """As one terminal, which the lexer makes a trie of."""
+        spelled = (literal(json.dumps(value, ensure_ascii=False)) for value in values)
+        yield self.rules.terminal(" | ".join(spelled))
+
+    def text(self, text: Text) -> Iterator[str]:
+        if all(pattern.regex is not None for pattern in text.patterns):
+            own: dict[str, Any] = {"type": "string", "minLength": text.least}
+            own |= {} if text.most is None else {"maxLength": text.most}
+            patterns = [{"pattern": f"^(?:{pattern.regex})$"} for pattern in text.patterns]
+            yield self._scalar(own | ({"allOf": patterns} if patterns else {}))
+        elif lexer.has_text(inside := text.terminal(_UNESCAPED)):
+            yield self.rules.terminal(rf'"\"" ({inside}) "\""')
+
+    def key(self, key: str | Text) -> str | None:
+        """With what stands between it and its value. None if this form cannot spell it."""
+        spelled = self.text(key) if isinstance(key, Text) else self.constants([key])
+        return next((f'{each} ": "' for each in spelled), None)
+
+    def member(self, entry: Entry) -> str | None:
+        key = "" if entry.key is None else self.key(entry.key)
+        return None if key is None else f"{key} {self.value(entry.value)}"
+
+    def order(self, entries: Iterable[Entry]) -> list[Entry]:
+        return list(entries)
+
+    def members(self, shape: Members) -> str:
+        """A rule for each entry and each count of those before it that makes a difference."""
+        entries = []
+        for entry in self.order(shape.entries) if shape.keyed else shape.entries:
+            if (member := self.member(entry)) is not None:
+                entries.append((member, entry.required))
+            elif entry.required or isinstance(entry.key, str):
+                raise Unenforceable(f"the name {entry.key!r:.80} cannot be written in this form")
+        others = " | ".join(filter(None, map(self.member, shape.others)))
+        least, most = shape.least, shape.most
+        if most is not None and most >= (_MAX_COUNT if others else len(entries)):
+            most = None
+        if least > _MAX_COUNT:
+            raise Unenforceable(f"{least:,} members are needed, and the limit is {_MAX_COUNT:,}")
+        top = least if most is None else most  # higher counts are all alike
+        needed = max((i + 1 for i, (_, required) in enumerate(entries) if required), default=0)
+        comma = self.rules.markup(self.separator)
+
+        def rest(index: int, count: int, before: str) -> str | None:
+            """After `count` members and the entries up to `index`: more of them, or the end."""
+            more, may_end = further.get(count), count >= least and index >= needed
+            if more is None:
+                return "" if may_end else None
+            return f"({before} {more})?" if may_end else f"{before} {more}"
+
+        def counts(index: int) -> Iterator[int]:
+            lowest = min(index, top) if shape.gapless else 0
+            return (n for n in range(lowest, min(index, top) + 1) if most is None or n < most)
+
+        further = {}  # by count: one member or more, from this entry on
+        for count in counts(len(entries)) if others else ():
+            other, upper = self.rules.add(others), "" if most is None else most - count - 1
+            again = f"({comma} {other}){{{max(least - count - 1, 0)},{upper}}}" * (upper != 0)
+            further[count] = self.rules.add(f"{other} {again}")
+        for index, (member, required) in reversed(list(enumerate(entries))):
+            here = {}
+            for count in counts(index):
+                after = rest(index + 1, min(count + 1, top), comma)
+                ways = [f"{member} {after}"] * (after is not None)
+                if count in further and not required and not shape.gapless:
+                    ways.append(further[count])
+                if ways:
+                    here[count] = self.rules.add(" | ".join(ways))
+            further = here
+        if (whole := rest(0, 0, "")) is None:
+            raise Unenforceable("too few of its members can be written in this form")
+        return whole
+
+    def _scalar(self, schema: dict[str, Any]) -> str:
+        layout = {"x-guidance": {"whitespace_flexible": False}}
+        return self.rules.add(f"%json {json.dumps(schema | layout)}")
