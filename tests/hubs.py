@@ -16,6 +16,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.folders, self.requests, self.lists = {}, [], True
+        self.failing = {}  # a status for each path with this ending
 
     def publish(self, repository, folder, branch="main"):
         """Returns the commit."""
@@ -28,6 +29,11 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         self.server.requests.append(path)
+        for ending, status in self.server.failing.items():
+            if path.endswith(ending):
+                return self._reply(
+                    status, b"", {"X-Error-Code": "GatedRepo"} if status == 401 else {}
+                )
         found = re.fullmatch(r"(?:/api/models)?/(\w+/[\w-]+)/(?:tree|resolve)/(\w+)/?(.*)", path)
         folder, commit = self.server.folders.get(found and found.groups()[:2], (None, None))
         if not folder or not (found[3] or self.server.lists):

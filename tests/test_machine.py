@@ -1,4 +1,6 @@
 import os
+import re
+import resource
 
 import pytest
 from helpers import chairlift
@@ -35,14 +37,44 @@ def test_cores(tmp_path, monkeypatch, files, cores):
     assert machine.usable_cores(tree(tmp_path, files)) == cores
 
 
-def test_memory_is_within_the_cgroup_limit(tmp_path):
-    files = {
-        "proc/meminfo": "MemAvailable: 8000000 kB",
-        "sys/fs/cgroup/memory.max": "1000",
-        "sys/fs/cgroup/memory.current": "700",
-        "sys/fs/cgroup/memory.stat": "anon 200\ninactive_file 500",
-    }
+V2, OLD = "sys/fs/cgroup/memory.", "sys/fs/cgroup/memory/pod/memory."
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {V2 + "max": "1000", V2 + "current": "700", V2 + "stat": "anon 200\ninactive_file 500"},
+        {V2 + "max": "max", V2 + "high": "1000", V2 + "current": "200"},
+        {V2 + "max": "1000", V2 + "high": "900", V2 + "current": "100"},
+        {
+            "proc/self/cgroup": "4:memory:/pod/job",
+            OLD + "limit_in_bytes": "1000",
+            OLD + "usage_in_bytes": "990",
+            OLD + "stat": "inactive_file 0\ntotal_inactive_file 700\ntotal_active_file 90",
+        },
+    ],
+)
+def test_memory_is_within_the_cgroup_limit(tmp_path, files):
+    files = files | {"proc/meminfo": "MemAvailable: 8000000 kB"}
     assert machine.available_memory(tree(tmp_path, files)) == 800
+
+
+def capped(*flags, **options):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_AS, (4 * 10**9, 4 * 10**9))
+        resource.setrlimit(resource.RLIMIT_STACK, (2**23, 2**23))
+
+    return chairlift("generate", "a", "--max-tokens", 1, *flags, preexec_fn=cap, **options).stderr
+
+
+def test_the_pool_shrinks_to_a_cap_on_address_space(smol_folder):
+    pool = re.search(r"KV pool of ([\d,]+)", capped("--model", smol_folder, "--slots", 256))
+    assert 8192 < int(pool[1].replace(",", "")) < 100_000
+
+
+def test_threads_that_do_not_fit_the_cap_are_refused_in_one_line(tiny):
+    (line,) = capped("--model", tiny, "--threads", 1024, status=(1, 2)).splitlines()
+    assert "lower threads" in line
 
 
 def test_the_pool_and_the_context_shrink_to_the_memory(smol_folder, monkeypatch):

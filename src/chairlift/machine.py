@@ -2,10 +2,13 @@
 
 import os
 import platform
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path("/")
+
+_MEMORY_LIMITS = ("max", "high", "limit_in_bytes")  # above `high` a process crawls
 
 
 def _read(path: Path) -> str:
@@ -59,13 +62,32 @@ def available_memory(root: Path = ROOT) -> int:
     kib = _table(root / "proc/meminfo").get("MemAvailable")
     free = [kib * 1024 if kib else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for group in _cgroups(root, "memory"):
-        limit = _number(_read(group / "memory.max") or _read(group / "memory.limit_in_bytes"))
+        limits = (_number(_read(group / f"memory.{name}")) for name in _MEMORY_LIMITS)
         used = _number(_read(group / "memory.current") or _read(group / "memory.usage_in_bytes"))
-        if limit:
-            stat = _table(group / "memory.stat")
-            reclaimable = stat.get("active_file", 0) + stat.get("inactive_file", 0)
-            free.append(limit - max((used or 0) - reclaimable, 0))
+        if limit := min(filter(None, limits), default=0):
+            stat = _table(
+                group / "memory.stat"
+            )  # in v1, only the totals include a group's children
+            files = (
+                stat.get(f"total_{n}", stat.get(n, 0)) for n in ("active_file", "inactive_file")
+            )
+            free.append(limit - max((used or 0) - sum(files), 0))
     return max(min(free), 0)
+
+
+def address_space(root: Path = ROOT) -> int | None:
+    """Bytes that can still be mapped, if `ulimit -v` or `ulimit -d` sets a limit."""
+    status, left = _table(root / "proc/self/status"), []
+    for kind, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            left.append(max(limit - status.get(used, 0) * 1024, 0))
+    return min(left, default=None)
+
+
+def thread_stack() -> int:
+    """The address space that a thread takes."""
+    limit = resource.getrlimit(resource.RLIMIT_STACK)[0]
+    return 2**23 if limit == resource.RLIM_INFINITY else limit
 
 
 def processor() -> str:

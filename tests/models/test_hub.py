@@ -1,5 +1,6 @@
 """Tags, split sets, revisions and the local cache, against a mock of the hub."""
 
+import json
 import shutil
 
 import ggufs
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import chairlift
 from hubs import mock_hub
+from huggingface_hub import hf_hub_download
 
 from chairlift import LLM, ModelError, OptionError
 from chairlift.checkpoint import tags
@@ -130,6 +132,76 @@ def test_a_revision_pins_a_folder(hub, variant, monkeypatch):
 def test_commands_pass_the_revision_on(hub, command):
     done = chairlift(*command.split(), f"{REPOSITORY}:F16", "--revision", "v9", status=(1, 2))
     assert "check the name, the revision" in done.stderr
+
+
+@pytest.fixture
+def base(hub, tiny, tmp_path, monkeypatch):
+    """The published folder of a model with no chat template."""
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    folder = shutil.copytree(tiny, tmp_path / "base")
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings.pop("chat_template", None)
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "chat_template.jinja").unlink(missing_ok=True)
+    (folder / "generation_config.json").write_text('{"temperature": 0.5}')
+    hub.publish("owner/base", folder)
+    return folder
+
+
+def cache_as_another_tool(*names):
+    for name in ("config.json", "tokenizer.json", "model.safetensors", *names):
+        hf_hub_download("owner/base", name)
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "chat_template.jinja"])
+def test_only_a_404_means_that_a_file_is_absent(hub, base, name):
+    hub.failing = {name: 503}
+    with pytest.raises(ModelError, match=f"{name} could not be downloaded.*503"):
+        load_model("owner/base")
+    hub.failing = {"chat_template.jinja": 404}  # bare, as a mirror gives it
+    assert load_model("owner/base").sampling_defaults["temperature"] == 0.5
+
+
+@pytest.mark.parametrize("status", [503, 401])
+def test_a_cached_model_loads_while_the_hub_refuses(hub, base, status, caplog):
+    cache_as_another_tool("tokenizer_config.json", "generation_config.json")
+    hub.failing, hub.requests[:] = {"": status}, []
+    assert load_model("owner/base").sampling_defaults["temperature"] == 0.5
+    assert len(hub.requests) == 1 and "chat_template.jinja" in caplog.text
+
+
+def test_what_another_tool_left_out_is_fetched_once(hub, base):
+    cache_as_another_tool()
+    for _ in range(2):
+        hub.requests.clear()
+        assert load_model("owner/base").sampling_defaults["temperature"] == 0.5
+    assert hub.requests == []
+
+
+def test_a_stale_index_is_passed_over(hub, base):
+    (base / "model.safetensors.index.json").write_text('{"weight_map": {"a": "gone.safetensors"}}')
+    assert load_model("owner/base").name == "owner/base"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("model.safetensors", "pytorch_model.bin", "only pytorch_model.bin: use a copy"),
+        ("tokenizer.json", "tokenizer.model", "has no tokenizer.json on the hub$"),
+        ("config.json", "adapter_config.json", "is an adapter: .* --lora NAME=owner/base"),
+    ],
+)
+def test_a_missing_file_is_not_blamed_on_the_network(hub, base, old, new, named):
+    (base / old).rename(base / new)
+    with pytest.raises(ModelError, match=named):
+        load_model("owner/base")
+
+
+def test_an_adapter_beside_a_model_is_named(hub, base, caplog):
+    (base / "adapter_config.json").write_text("{}")
+    for name in ("owner/base", base):
+        load_model(name)
+        assert f"--lora NAME={name}" in caplog.text
 
 
 def test_a_revision_needs_the_hub(tiny, published):

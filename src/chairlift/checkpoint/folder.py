@@ -1,6 +1,7 @@
 """Finds a model's files: in a folder, in the local cache or on the hub."""
 
 import json
+import logging
 import os
 import re
 from contextlib import suppress
@@ -13,6 +14,7 @@ from chairlift.errors import ModelError, brief
 
 INDEX = "model.safetensors.index.json"
 WHOLE = "model.safetensors"
+_ADAPTER = "adapter_config.json"
 _OPTIONAL = (
     "generation_config.json",
     "tokenizer_config.json",
@@ -20,8 +22,11 @@ _OPTIONAL = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
-    INDEX,
+    _ADAPTER,
 )
+_OTHER_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.safetensors")
+
+log = logging.getLogger("chairlift")
 
 
 def read_text(path: Path) -> str:
@@ -75,46 +80,71 @@ class Source:
                 raise ModelError(
                     f"{self.name} has no config.json: give a file in it, such as {found[0]}"
                 )
+            if (self.folder / _ADAPTER).exists() and not (self.folder / "config.json").exists():
+                raise self._only_an_adapter()
             return
         if not re.fullmatch(HUB_ID, self.name):
             raise ModelError(f"there is no folder {brief(self.name)}, and it is not a hub id")
         self._repository = Repository(self.name, revision)
         if cached := self._cached():
             self.folder = cached
+            self._complete()
         else:
             self.remote = True
             self.folder = self._download("config.json").parent
 
     def fetch_rest(self) -> None:
-        """File by file, since listing a repository fails behind some mirrors."""
-        if not self.remote:
-            return
-        self._download("tokenizer.json")
-        for name in _OPTIONAL:
-            self._download(name, optional=True)
-        for name in weight_files(self.folder):
-            self._download(name)
+        """File by file, since listing a repository fails behind some mirrors. Weights go last."""
+        if self.remote:
+            self._download("tokenizer.json")
+            for name in _OPTIONAL:
+                self._repository.download(name, optional=True)
+            if not self._repository.download(WHOLE, optional=True):  # an index may be stale
+                self._download(INDEX)
+                for name in weight_files(self.folder):
+                    self._download(name)
+        if (self.folder / _ADAPTER).exists():
+            log.warning(
+                "%s also holds an adapter, which is used only if it is given as --lora NAME=%s",
+                self.name,
+                self.name,
+            )
 
     def _cached(self) -> Path | None:
-        """The cached snapshot if it is complete. It is then used without touching the network."""
+        """The cached snapshot, if the model can run from it."""
         if not (folder := self._repository.snapshot()):
             return None
-        needed = ["config.json", "tokenizer.json", "tokenizer_config.json", *weight_files(folder)]
-        if not all((folder / name).exists() for name in needed):
-            return None
-        # An optional file counts as absent only if the hub has said so, not if a download broke.
-        optional = ["generation_config.json"]
-        if "chat_template" not in read_json(folder / "tokenizer_config.json"):
-            optional.append("chat_template.jinja")
-        absent = folder.parent.with_name(".no_exist") / folder.name
-        settled = all((folder / name).exists() or (absent / name).exists() for name in optional)
-        return folder if settled else None
+        needed = ["config.json", "tokenizer.json", *weight_files(folder)]
+        return folder if all((folder / name).exists() for name in needed) else None
 
-    def _download(self, name: str, optional: bool = False) -> Path:
-        if found := self._repository.download(name, optional):
+    def _complete(self) -> None:
+        """Whoever cached the model may have left out small files that change its answers."""
+        pinned = Repository(self.name, self.folder.name)
+        absent = self.folder.parent.with_name(".no_exist") / self.folder.name
+        for name in ("tokenizer_config.json", "generation_config.json", "chat_template.jinja"):
+            if (self.folder / name).exists() or (absent / name).exists() or self._inlined(name):
+                continue
+            if (listed := pinned.has(name)) is None:
+                log.warning(
+                    "%s is taken from the cache, and the hub does not say whether it also has a %s",
+                    self.name,
+                    name,
+                )
+                return
+            if listed:
+                pinned.download(name)
+            else:
+                with suppress(OSError):  # as the hub's client notes it, so as not to ask again
+                    absent.mkdir(parents=True, exist_ok=True)
+                    (absent / name).touch()
+
+    def _inlined(self, name: str) -> bool:
+        settings = self.folder / "tokenizer_config.json"
+        return name.endswith(".jinja") and "chat_template" in read_json(settings, optional=True)
+
+    def _download(self, name: str) -> Path:
+        if found := self._repository.download(name, optional=name != "config.json"):
             return found
-        if optional:
-            return self.folder / name
         files = []
         with suppress(ModelError):
             files = self._repository.files()
@@ -123,4 +153,15 @@ class Source:
                 f"{self.name} has GGUF files and no {name}: add one of the tags "
                 f"{', '.join(tags)}, as in {self.name}:{tags[0]}"
             )
-        raise self._repository.failure(f"its {name} could not be downloaded")
+        if name == "config.json" and self._repository.has(_ADAPTER):
+            raise self._only_an_adapter()
+        if name == INDEX:
+            other = next(filter(self._repository.has, _OTHER_WEIGHTS), None)
+            instead = f", only {other}: use a copy with safetensors or GGUF weights" * bool(other)
+            raise ModelError(f"{self.name} has no {WHOLE} or index of shards on the hub{instead}")
+        raise ModelError(f"{self.name} has no {name} on the hub")
+
+    def _only_an_adapter(self) -> ModelError:
+        return ModelError(
+            f"{self.name} is an adapter: load its base model, with --lora NAME={self.name}"
+        )

@@ -9,7 +9,7 @@ from typing import IO
 from chairlift.errors import ModelError, OptionError, brief
 
 HUB_ID = r"\w[\w.-]*(?:/\w[\w.-]*)?"
-_TIMEOUT = 30  # seconds
+_TIMEOUT, _GLANCE = 30, 2  # seconds
 
 
 def refuse_revision(name: str, revision: str | None) -> None:
@@ -17,9 +17,15 @@ def refuse_revision(name: str, revision: str | None) -> None:
         raise OptionError(f"revision pins a model on the hub, and {name} is a local path")
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: BaseException) -> str:
     """The hub's client raises many kinds of error, which depend on its version and the mirror."""
+    error = error.__cause__ or error  # over a 503 it writes that the connection is at fault
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+def _is_404(error: BaseException | None) -> bool:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return error is not None and (status == 404 or _is_404(error.__cause__))
 
 
 class Repository:
@@ -51,16 +57,32 @@ class Repository:
             raise self.failure("its files could not be listed", error) from None
 
     def download(self, name: str, optional: bool = False) -> Path | None:
-        """None if the hub has no such file, or an `optional` one is out of reach."""
+        """None only if the hub says that it has no such file.
+
+        Some mirrors give a bare 404, which may also mean the repository. That counts for an
+        `optional` file, since the repository has then been seen.
+        """
         from huggingface_hub import errors, hf_hub_download
 
         try:
             return Path(hf_hub_download(self.name, name, revision=self.revision))
         except Exception as error:
             unreached = isinstance(error, errors.LocalEntryNotFoundError)
-            if isinstance(error, errors.EntryNotFoundError) and (optional or not unreached):
+            if isinstance(error, errors.EntryNotFoundError) and not unreached:
+                return None
+            if optional and _is_404(error):
                 return None
             raise self.failure(f"its {name} could not be downloaded", error) from None
+
+    def has(self, name: str) -> bool | None:
+        """One quick try, where a download would retry for minutes. None if it gave no answer."""
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        try:
+            url = hf_hub_url(self.name, name, revision=self.revision)
+            return bool(get_hf_file_metadata(url, timeout=_GLANCE))
+        except Exception as error:
+            return False if _is_404(error) else None
 
     @contextmanager
     def stream(self, path: Path) -> Iterator[tuple[IO[bytes], int]]:

@@ -5,16 +5,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from chairlift import machine
 from chairlift.backends.base import Footprint
 from chairlift.cache.groups import Cache
 from chairlift.cache.layout import Group, Layout, blocks_for
 from chairlift.checkpoint.block_types import BLOCK_TYPES
 from chairlift.config import BLOCK, EngineOptions
 from chairlift.errors import ModelError, OptionError
+from chairlift.graph.graph import Graph
+from chairlift.graph.ops import Attention
 from chairlift.scheduling.pacing import THROUGHPUT_BUDGET
 from chairlift.scheduling.speculation import MAX_DRAFT
 
 _WORKING_MEMORY = 100 * 2**20  # activations, logits and a slab of the checkpoint
+_LATER_MAPPINGS = 256 * 2**20  # other threads' stacks and heaps, mostly never touched
 _SMALLER = ("bf16", "int8", "int4")
 
 
@@ -42,7 +46,10 @@ def spare_memory(
             + footprint.layout.capacity(2)
         )
 
-    if need(own := measure(options)) <= memory:
+    own, cause = measure(options), ""
+    if (space := _address_space(own.threads)) is not None and space < memory:
+        memory, cause = space, " under this process's limit on address space (ulimit -v or -d)"
+    if need(own) <= memory:
         return memory - need(own) + own.layout.capacity(2)
     others = (
         {w: need(measure(replace(options, weights=w))) for w in _SMALLER}
@@ -60,8 +67,29 @@ def spare_memory(
         )
     raise ModelError(
         f"the model does not fit in memory: it needs {_gib(need(own))} with {own.weights} "
-        f"weights, and {_gib(memory)} is available. {remedy}"
+        f"weights, and {_gib(memory)} is available{cause}. {remedy}"
     )
+
+
+def _address_space(threads: int) -> int | None:
+    """What a limit on it leaves for the model, once the threads have their stacks."""
+    if (space := machine.address_space()) is None:
+        return None
+    stacks = (threads - 1) * machine.thread_stack()
+    if stacks > space:
+        raise OptionError(
+            f"{threads:,} threads need {_gib(stacks)} of address space for their stacks, and this "
+            f"process's limit leaves {_gib(space)}: lower threads, or raise ulimit -v or -d"
+        )
+    return max(space - stacks - _LATER_MAPPINGS, 0)
+
+
+def longest_context(graph: Graph, options: EngineOptions) -> int:
+    """A context that changes the answers to short prompts has to be asked for."""
+    if options.max_model_len:
+        return graph.context
+    ropes = (op.rope for op in graph.each(Attention) if op.rope)
+    return min([graph.context, *(r.original for r in ropes if r.kind == "longrope")])
 
 
 def choose_size(options: EngineOptions, context: int, layout: Layout, spare: int) -> Size:

@@ -1,4 +1,5 @@
 from functools import partial
+from typing import Any
 
 from chairlift.graph.builder import Builder
 from chairlift.graph.ops import Logits
@@ -14,6 +15,11 @@ class Phi3(Config):
 
     def slides(self, layer: int) -> bool:
         return True
+
+    def rope_settings(self, layer: int) -> dict[str, Any]:
+        settings = super().rope_settings(layer)
+        older = settings.get("rope_type", settings.get("type")) in ("su", "yarn")
+        return settings | {"rope_type": "longrope"} if older else settings
 
 
 @family("phi3", "Phi3ForCausalLM", Phi3)
