@@ -148,6 +148,9 @@ class EngineOptions:
     prefix_cache_dir: Path | None = _option(
         None, "where cached prefixes outlive the process (default: nowhere)", kind=Path
     )
+    control_tokens_in_messages: bool = _option(
+        False, "let a message that spells a control token have it, and forge turns", kind=bool
+    )
 
     def __post_init__(self) -> None:
         for option in fields(self):

@@ -154,5 +154,6 @@ def test_tool_arguments_in_history_are_encoded_once():
         return template.render([{"role": "assistant", "tool_calls": [call]}], {})
 
     assert render(json.dumps({"city": "Zürich <b>"})) == '{"city": "Zürich <b>"}'
-    with pytest.raises(RequestError, match="JSON object"):
-        render("[1]")
+    assert render('{"city": "Oslo", "note": "cut o') == '{"city": "Oslo", "note": "cut o"}'
+    assert [render(nothing) for nothing in (None, "null", "", "{", '{"ci')] == ["{}"] * 5
+    assert (render("[1]"), render("oops")) == ('{"input": [1]}', '{"input": "oops"}')

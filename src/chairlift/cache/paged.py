@@ -29,7 +29,8 @@ class Paged(Kind):
         longest, gap = self.table(keys).computed, -1
         for index in range(longest // BLOCK, limit // BLOCK):
             if not self.has(keys, index, limit, stored):
-                if (gap := index) >= self._first(limit):
+                gap = index
+                if gap >= self._first(limit):
                     break
             if gap < self._first(end := (index + 1) * BLOCK):
                 longest = end

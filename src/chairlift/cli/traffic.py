@@ -25,6 +25,7 @@ _NEED_A_MODEL = (
     "save_profile",
     "cache_dir",
     "prefix_cache_dir",
+    "control_tokens_in_messages",
 )
 SIMULATED = tuple(name for name in SPECS if name not in _NEED_A_MODEL)
 

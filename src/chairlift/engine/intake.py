@@ -14,14 +14,15 @@ from chairlift.models.model import Model
 from chairlift.request import Prompt, SamplingParams, altered
 from chairlift.scheduling.sequence import Guide
 from chairlift.text.bans import BadWords, Bans
-from chairlift.text.chat import switch
 from chairlift.text.grammar import Compiler, answer_rule
 from chairlift.text.guide import GrammarGuide
 from chairlift.text.lark import nested_rule
+from chairlift.text.messages import normalise
 from chairlift.text.reasoning import ReasoningSplitter, Thinking, thinking_after, thinking_within
 from chairlift.text.tools.dialect import Dialect
 from chairlift.text.tools.dialects import FALLBACK
 from chairlift.text.tools.grammar import reply_grammar
+from chairlift.text.variables import switch
 
 MAX_CHARACTERS_PER_TOKEN = 32  # real text has about four
 _TOO_LONG = "context_length_exceeded"
@@ -39,10 +40,12 @@ class _Read(NamedTuple):
 
 
 class Intake:
-    def __init__(self, model: Model, max_model_len: int) -> None:
+    def __init__(self, model: Model, max_model_len: int, control_tokens: bool = False) -> None:
+        """With `control_tokens`, a message that spells one gets it, as in a raw prompt."""
         self.model = model
         self.max_model_len = max_model_len
         self.adapters = {adapter.name: adapter.digest for adapter in model.graph.adapters}
+        self._control_tokens = control_tokens
         self._eos_ids = _eos_ids(model)
         self.compiler = Compiler(model.tokenizer, model.graph.vocabulary, self._eos_ids)
         self._bad_words = lru_cache(32)(partial(BadWords.spell, tokenizer=model.tokenizer))
@@ -109,12 +112,20 @@ class Intake:
         return _Read(self.checked_ids(items, "prompt"))
 
     def _read_conversation(self, messages: list[Any], variables: Variables) -> _Read:
-        template = self.model.template
-        text, dialect = template.render(messages, variables), template.dialect(variables)
+        template, size = self.model.template, 0
+
+        def quote(text: str, own: bool) -> str:
+            nonlocal size  # counted on the way in, so that no huge prompt is rendered
+            if (size := size + len(text)) > 2 * self._most_characters:  # old reasoning is dropped
+                raise self._too_long(f"over {size} characters")
+            return text if self._control_tokens else self.model.tokenizer.quote(text, own)
+
+        text, dialect = template.render(messages, variables, quote), template.dialect(variables)
         tokens = self.encode(text, switch(variables, "add_special_tokens"))
         markers = dialect.markers
         if switch(variables, "continue_final_message"):
-            return _Read(tokens, dialect, thinking_within(messages[-1], markers), continued=True)
+            said = quote(normalise(messages[-1:])[0]["content"], True)
+            return _Read(tokens, dialect, thinking_within(said, markers), continued=True)
         able = markers.closing in template.source(variables) or (
             dialect.thinks_unasked and markers.closing in self.model.tokenizer.added
         )

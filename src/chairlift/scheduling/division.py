@@ -50,7 +50,7 @@ class Divider:
         decodes = cost.empty.plus_decodes([len(sequence.tokens) for sequence in decoding])
         step, each = decodes.plus(start, rows, 1), cost.predict(decodes) / len(decoding)
         counts, resting = Counter(map(shares.of, decoding)), set()
-        for sequence in sorted(reversed(decoding), key=self._rests.__getitem__):
+        for sequence in sorted(decoding, key=lambda s: (self._rests[s], -s.urgency)):
             if cost.predict(step) <= allowance:
                 break
             other = shares.of(sequence)

@@ -2,27 +2,32 @@
 
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Name
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from chairlift.errors import ModelError, RequestError, brief
 from chairlift.request import Conversation
+from chairlift.text.habits import Habits
+from chairlift.text.messages import check_text, each_text
+from chairlift.text.messages import normalise as normalise
 from chairlift.text.tools.dialect import Dialect
 from chairlift.text.tools.dialects import FALLBACK, dialect_of
+from chairlift.text.tools.history import Message, Messages
 from chairlift.text.tools.prompt import supplement
+from chairlift.text.variables import Unread, switch
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+MAX_SECONDS = 5  # of processor time, for one rendering
 _END = secrets.token_hex(12)
-_MEDIA = (
-    *("image", "images", "image_url", "image_embeds", "image_pil", "input_image"),
-    *("audio", "audio_url", "input_audio", "video", "videos", "video_url", "file", "input_file"),
-)
+
+Quote = Callable[[str, bool], str]  # of a text, and of whether the model itself wrote it
 
 
 class _GenerationTag(Extension):
@@ -51,6 +56,47 @@ _ENVIRONMENT.globals["raise_exception"] = _raise_exception
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
 
+class _Program:
+    """One template, and what is known about it."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        tree = _ENVIRONMENT.parse(source)
+        self.unread = Unread({name.name for name in tree.find_all(Name) if name.ctx == "load"})
+        self._template = _ENVIRONMENT.from_string(tree)
+        self._source = source
+        self._defaults = {"add_generation_prompt": True, "documents": None, **special_tokens}
+        self._habits = Habits(self._probe)
+
+    def context(self, messages: Messages, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """With the messages in a form of which the template refuses and drops nothing."""
+        tools, habits = variables.get("tools"), self._habits
+        if dialect_of(self._source):
+            messages = habits.with_calls_kept(messages)
+        elif not tools and any(map(_about_calls, messages)) and not habits.keeps_calls:
+            messages = FALLBACK.spelled_out(messages)  # as they were taught
+        messages, tools = supplement(messages, self._source, tools)
+        own = {"messages": habits.with_roles_kept(messages), "tools": tools}
+        return {**self._defaults, **variables, **own}
+
+    def run(self, context: dict[str, Any]) -> str:
+        """Some templates take time quadratic in the messages, or as long as a variable says."""
+        pieces, deadline = [], time.thread_time() + MAX_SECONDS
+        try:
+            for count, piece in enumerate(self._template.generate(context), 1):
+                pieces.append(piece)
+                if count % 64 == 0 and time.thread_time() > deadline:
+                    raise TimeoutError(f"it takes more than {MAX_SECONDS} seconds over them")
+        except Exception as error:  # a template is a program, and can raise anything
+            raise RequestError(
+                f"the chat template refused the messages: {brief(str(error))}", param="messages"
+            ) from None
+        return "".join(pieces)
+
+    def _probe(self, messages: Messages) -> str:
+        messages, tools = supplement(messages, self._source, None)
+        return self.run({**self._defaults, "messages": messages, "tools": tools})
+
+
 class ChatTemplate:
     """`sources` maps names to templates: "default", and perhaps "tool_use"."""
 
@@ -58,7 +104,7 @@ class ChatTemplate:
         self.sources = sources
         self.special_tokens = special_tokens
         try:
-            self._templates = {s: _ENVIRONMENT.from_string(s) for s in sources.values()}
+            self._programs = {s: _Program(s, special_tokens) for s in sources.values()}
         except jinja2.TemplateSyntaxError as error:
             raise ModelError(
                 f"the chat template has an error on line {error.lineno}: {error.message}"
@@ -76,114 +122,52 @@ class ChatTemplate:
             raise RequestError("this model has no chat template: send raw text, or supply one")
         return self.sources[name]
 
-    def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
-        source = self.source(variables)
-        messages = normalise(conversation, keep_developer="developer" in source)
-        messages, tools = supplement(messages, source, variables.get("tools"))
-        context: dict[str, Any] = {"add_generation_prompt": True, "documents": None}
-        context |= {**self.special_tokens, **variables, "messages": messages, "tools": tools}
-        if switch(variables, "continue_final_message"):
-            return self._left_open(source, context, variables)
-        return self._run(source, context)
-
-    def _left_open(self, source: str, context: dict[str, Any], variables: Mapping[str, Any]) -> str:
-        """Cut where the last message's text ends, which a mark shows."""
+    def render(
+        self, conversation: Conversation, variables: Mapping[str, Any], quote: Quote | None = None
+    ) -> str:
+        """Every text that the caller gave goes through `quote` before the template sees it."""
+        program = self._programs[source := self.source(variables)]
+        program.unread.check(variables)
+        messages = [
+            _quoted(message, f"messages[{index}]", quote, own=message["role"] == "assistant")
+            for index, message in enumerate(normalise(conversation, "developer" in source))
+        ]
+        variables = {name: _quoted(value, name, quote) for name, value in variables.items()}
+        context = program.context(messages, variables)
+        if not switch(variables, "continue_final_message"):
+            return program.run(context)
         if variables.get("add_generation_prompt"):
             raise RequestError(
                 "continue_final_message and add_generation_prompt cannot be used together",
                 param="continue_final_message",
             )
-        *earlier, last = context["messages"]
-        marked = [*earlier, last | {"content": f"{last['content']}{_END} "}]
-        text = self._run(source, context | {"messages": marked, "add_generation_prompt": False})
-        before, found, after = text.rpartition(_END)
-        if not found or "tool_calls" in last:
-            raise RequestError(
-                "continue_final_message needs a last message whose text the template writes last",
-                param="continue_final_message",
-            )
-        return before if after.startswith(" ") else before.rstrip()  # as the template trims
-
-    def _run(self, source: str, context: dict[str, Any]) -> str:
-        try:
-            return self._templates[source].render(context)
-        except Exception as error:  # a template is a program, and can raise anything
-            raise RequestError(
-                f"the chat template refused the messages: {brief(str(error))}", param="messages"
-            ) from None
+        return _left_open(program, context)
 
 
-def switch(variables: Mapping[str, Any], name: str, default: bool = False) -> bool:
-    if not isinstance(value := variables.get(name), bool | None):
-        raise RequestError(f"{name} must be true or false, not {brief(value)}", param=name)
-    return default if value is None else value
+def _left_open(program: _Program, context: dict[str, Any]) -> str:
+    """Cut where the last message's text ends, which a mark shows."""
+    *earlier, last = context["messages"]
+    marked = [*earlier, last | {"content": f"{last['content']}{_END} "}]
+    text = program.run(context | {"messages": marked, "add_generation_prompt": False})
+    before, found, after = text.rpartition(_END)
+    if not found or "tool_calls" in last:
+        raise RequestError(
+            "continue_final_message needs a last message whose text the template writes last",
+            param="continue_final_message",
+        )
+    return before if after.startswith(" ") else before.rstrip()  # as the template trims
 
 
-def normalise(conversation: Conversation, keep_developer: bool = False) -> list[dict[str, Any]]:
-    """Brings OpenAI's forms of a message to the one that templates expect.
+def _quoted(value: Any, where: str, quote: Quote | None, own: bool = False) -> Any:
+    def change(text: str) -> str:
+        check_text(text, where)
+        return quote(text, own) if quote else text
 
-    Templates drop what they do not know without a word: a list as content, or an unusual role.
-    """
-    if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
-        _refuse("messages must be a list with at least one message")
-    messages = []
-    for index, given in enumerate(conversation):
-        where = f"messages[{index}]"
-        if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
-            _refuse(f"{where} must have a role out of {', '.join(_ROLES)}")
-        message = {key: value for key, value in given.items() if not _absent(value)}
-        if media := _media(message):
-            _refuse(f"{where} has the field {media}, and only text is supported")
-        if message["role"] == "developer" and not keep_developer:
-            message["role"] = "system"
-        if "content" not in message and message["role"] == "user":
-            _refuse(f"{where} has no content")
-        message["content"] = _text(message.get("content", ""), where)
-        if "tool_calls" in message:
-            message["tool_calls"] = _calls(message["tool_calls"], where)
-        messages.append(message)
-    return messages
-
-
-def _text(content: Any, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list) and not _media(content):
-        _refuse(f"{where}.content must be text or a list of text parts")
-    for part in content if isinstance(content, list) else [content]:
-        if _media(part) or not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
-            kind = _media(part) or (part.get("type") if isinstance(part, Mapping) else part)
-            _refuse(f"{where}.content has a part of type {brief(kind)}, and only text is supported")
-    return "\n".join(part["text"] for part in content)
-
-
-def _media(part: Any) -> str | None:
-    """What a part or a message holds besides text, going by its type or its fields."""
-    if not isinstance(part, Mapping):
-        return None
-    names = (part.get("type"), *(key for key, value in part.items() if not _absent(value)))
-    return next((name for name in names if name in _MEDIA), None)
-
-
-def _absent(value: Any) -> bool:
-    return value is None or (isinstance(value, list) and not value)
-
-
-def _calls(calls: Any, where: str) -> list[dict[str, Any]]:
-    """Templates encode the arguments themselves, so they need an object, not OpenAI's string."""
     try:
-        functions = [dict(call["function"]) for call in calls]
-        for function in functions:
-            arguments = function.get("arguments") or {}
-            function["arguments"] = (
-                json.loads(arguments) if isinstance(arguments, str) else arguments
-            )
-            if not isinstance(function["arguments"], Mapping) or not function["name"]:
-                raise ValueError
-    except (KeyError, TypeError, ValueError, RecursionError):
-        _refuse(f"{where}.tool_calls must each have a function with a name and a JSON object")
-    return [{**call, "function": f} for call, f in zip(calls, functions, strict=True)]
+        return each_text(value, change)
+    except RecursionError:
+        raise RequestError(f"{where} is nested too deeply") from None
 
 
-def _refuse(message: str) -> NoReturn:
-    raise RequestError(message, param="messages")
+def _about_calls(message: Message) -> bool:
+    return "tool_calls" in message or message["role"] == "tool"

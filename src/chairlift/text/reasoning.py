@@ -1,9 +1,7 @@
 """Thinking models: where the reasoning ends and the answer begins."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
 
 from chairlift.text.stream import Scanner
 
@@ -46,9 +44,8 @@ def thinking_after(prompt: str, markers: Markers, able: bool) -> Thinking:
     return Thinking.MAYBE if able and not over else Thinking.NO
 
 
-def thinking_within(message: Mapping[str, Any], markers: Markers) -> Thinking:
+def thinking_within(said: str, markers: Markers) -> Thinking:
     """At the end of a message that the model is to continue."""
-    said = str(message.get("content"))
     unclosed = said.rfind(markers.opening) > said.rfind(markers.closing)
     return Thinking.YES if unclosed else Thinking.NO
 

@@ -1,15 +1,16 @@
 """A tokenizer.json, with the bytes behind every token."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from functools import cached_property
 from typing import Any
 
 import tokenizers
+from tokenizers import normalizers, pre_tokenizers
 
 from chairlift.errors import ModelError, RequestError, brief
+from chairlift.text.control import BREAK, LOOKS_SPECIAL, OWN_TAGS, Breaker
 
-# These have to reach the parsers, even where they are special.
-_MARKUP = re.compile(r"</?(think|tool_call)>|<\|tool_call\|>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level BPE writes a printable byte as itself, and numbers the others from U+0100 on.
@@ -20,12 +21,22 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    """`markup` names more tokens that have to reach the parsers."""
+    """`markup` names more tokens that have to reach the parsers.
 
-    def __init__(self, definition: str, markup: Collection[str] = ()) -> None:
+    `settings` are those of tokenizer_config.json.
+    """
+
+    def __init__(
+        self, definition: str, markup: Collection[str] = (), settings: Mapping[str, Any] = {}
+    ) -> None:
         self.definition = definition
         try:
             loaded: Any = tokenizers.Tokenizer.from_str(definition)
+            if settings.get("legacy") is False:
+                _drop_legacy_spaces(loaded, settings.get("add_prefix_space") is not False)
+            mend = normalizers.Replace(BREAK, "")
+            steps = [mend] if loaded.normalizer is None else [mend, loaded.normalizer]
+            loaded.normalizer = normalizers.Sequence(steps)
             if hasattr(loaded, "compile"):  # tokenizers 1.x
                 loaded.truncation = loaded.padding = None
                 self._inner = loaded.compile()
@@ -42,9 +53,14 @@ class Tokenizer:
             index
             for index, token in added.items()
             if token.special
-            and not _MARKUP.fullmatch(token.content)
+            and not OWN_TAGS.fullmatch(token.content)  # these have to reach the parsers
             and token.content not in markup
         )
+        self._control = {
+            token.content: index
+            for index, token in added.items()
+            if token.special or token.content in markup or LOOKS_SPECIAL.fullmatch(token.content)
+        }
         self.size: int = self._inner.get_vocab_size()
         decoder = repr(loaded.decoder)
         self._byte_level = "ByteLevel" in decoder
@@ -54,8 +70,15 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         check_unicode(text)
-        # Unlike encode, this lets go of the GIL, so a huge prompt holds up no stream.
-        return self._inner.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
+        if BREAK in text and not self._breaks_hold:
+            first, *rest = text.split(BREAK)
+            later = (token for part in self._encode(rest, False) for token in part)
+            return [*self._encode([first], add_special_tokens)[0], *later]
+        return self._encode([text], add_special_tokens)[0]
+
+    def quote(self, text: str, own: bool = False) -> str:
+        """Such that `encode` finds no control token in it, apart from a model's `own` tags."""
+        return self._breaker.broken(text, own)
 
     def decode(self, ids: list[int]) -> str:
         return self._inner.decode(ids, skip_special_tokens=False)
@@ -83,6 +106,21 @@ class Tokenizer:
         dropped = _indent(piece) - _indent(self.decode([token]).encode())
         return piece[max(dropped, 0) :]
 
+    def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        """Unlike the library's encode, this lets go of the GIL, so it holds up no stream."""
+        batch = self._inner.encode_batch(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in batch]
+
+    @cached_property
+    def _breaker(self) -> Breaker:
+        return Breaker(self._control)
+
+    @cached_property
+    def _breaks_hold(self) -> bool:
+        """Some tokenizers look for their control tokens again once the text is normalised."""
+        found = self._encode([self.quote(text) for text in self._control], False)
+        return not any(own in ids for own, ids in zip(self._control.values(), found, strict=True))
+
     def _spell(self, token: int) -> bytes:
         if (name := self._inner.id_to_token(token)) is None:
             return b""  # models often have more logits than the tokenizer has tokens
@@ -91,6 +129,17 @@ class Tokenizer:
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(byte[1])
         return self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :].encode()
+
+
+def _drop_legacy_spaces(loaded: Any, prefix: bool) -> None:
+    """Llama 2's file puts a space after every special token, where transformers puts none."""
+    if "Prepend(" in repr(loaded.normalizer) and loaded.pre_tokenizer is None:
+        loaded.normalizer = None
+        loaded.pre_tokenizer = pre_tokenizers.Metaspace(split=False)
+    spaces = loaded.pre_tokenizer
+    if isinstance(spaces, pre_tokenizers.Metaspace) and spaces.prepend_scheme == "always":
+        scheme = "first" if prefix else "never"
+        loaded.pre_tokenizer = pre_tokenizers.Metaspace(spaces.replacement, scheme, spaces.split)
 
 
 def check_unicode(text: str) -> None:

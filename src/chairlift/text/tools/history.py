@@ -38,6 +38,25 @@ def _matched(step: Step) -> Messages:
     return [result | {"name": calls[index]["function"]["name"]} for index, result in placed]
 
 
+def one_call_each(messages: Messages) -> Messages:
+    """Each call in a message of its own, followed by its result. Text beside them goes first."""
+    written: Messages = []
+    for message, results, _ in steps(messages):
+        if "tool_calls" not in message:
+            written.append(message)
+            continue
+        if message["content"]:
+            written.append(as_text(message, message["role"], message["content"]))
+            message = {"role": message["role"], "tool_calls": message["tool_calls"]}
+        for call in message["tool_calls"]:
+            written.append(message | {"content": "", "tool_calls": [call]})
+            message = {"role": message["role"]}
+            if results and results[0]["name"] == call["function"]["name"]:
+                written.append(results.pop(0))
+        written += results
+    return written
+
+
 def functions(message: Message) -> list[tuple[str, Any]]:
     called = (call["function"] for call in message.get("tool_calls", ()))
     return [(function["name"], function["arguments"]) for function in called]
