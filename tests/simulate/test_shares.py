@@ -10,7 +10,7 @@ from helpers import SAMPLES, chairlift
 from chairlift import OptionError
 from chairlift.config import EngineOptions
 from chairlift.engine.profile import Profile
-from chairlift.scheduling.shares import ANYONE, Client
+from chairlift.scheduling.client import ANYONE, Client
 from chairlift.simulate.run import simulate
 from chairlift.simulate.traces import read_trace
 from chairlift.simulate.workload import Arrival, Workload, synthetic

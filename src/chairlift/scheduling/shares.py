@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
-from chairlift.scheduling.client import ANYONE as ANYONE
 from chairlift.scheduling.client import Client as Client
 from chairlift.scheduling.cost import CostModel
 from chairlift.scheduling.plan import Chunk
