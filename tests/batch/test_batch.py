@@ -1,4 +1,3 @@
-import csv
 import fcntl
 import json
 import os
@@ -11,36 +10,15 @@ import sys
 import pytest
 from checkpoints import edited
 from helpers import chairlift, command, eventually, greedy
+from jobs import read
 from servers import C, H
 
 from chairlift import LLM, machine
-from chairlift.cli import main
 
 
 def request(name, text="Hi", **body):
     body = {"messages": [{"role": "user", "content": text}], "max_tokens": 4} | body
     return json.dumps({"custom_id": name, "method": "POST", "url": H, "body": body})
-
-
-def read(path):
-    if path.suffix == ".jsonl":
-        return [json.loads(line) for line in path.read_text().splitlines()]
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        return list(csv.DictReader(file))
-
-
-@pytest.fixture
-def batch(tiny, tmp_path, capsys):
-    """Runs the command in this process, on content saved under `name`."""
-
-    def run(content, *flags, name="in.csv", output="out.jsonl", status=0):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        arguments = ["batch", tmp_path / name, "-o", tmp_path / output, "--model", tiny, *flags]
-        assert main(list(map(str, arguments))) == status, capsys.readouterr().err
-        run.printed = "".join(capsys.readouterr())
-        return read(tmp_path / output) if status != 1 else None
-
-    return run
 
 
 TABLE = ["--prompt", "Say: {text}", "--max-tokens", 6]

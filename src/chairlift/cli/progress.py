@@ -28,11 +28,11 @@ def job_progress() -> Iterator[Callable[[Tally], None]]:
 
     def watch(tally: Tally) -> None:
         nonlocal logged, estimated
-        fresh = tally.done - tally.resumed
-        if not fresh and tally.first_prompt and tally.done < tally.rows:
+        fresh, rest = tally.done - tally.resumed, tally.rows - tally.done
+        if not fresh and tally.first_prompt and rest:
             log.info("the first prompt, as the model sees it:\n%s", _excerpt(tally.first_prompt))
-        if not estimated and fresh >= _ESTIMATE_ROWS and tally.seconds > _ESTIMATE_SECONDS:
-            estimated, rest = True, tally.rows - tally.done
+        if rest and not estimated and fresh >= _ESTIMATE_ROWS and tally.seconds > _ESTIMATE_SECONDS:
+            estimated = True
             if console.is_terminal:
                 bar.stop()  # or it would be drawn over the line
             log.info(

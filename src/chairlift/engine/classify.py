@@ -31,7 +31,7 @@ _INSTRUCTION = (
 )
 _VARIABLES = {"enable_thinking": False}
 _BLANKS = ("N/A", "[MASK]", "...")
-_JUMBLES = 6
+_JUMBLES = 4
 _NEGLIGIBLE = 0.02  # a share of the probability that is not worth another job
 
 

@@ -18,6 +18,7 @@ MAX_GROUP_BYTES = 2**31  # unpacked
 
 _READ_ROWS = 256
 _GROUP_ROWS = 4096
+_LONG = "long"
 _TYPES = {
     bool: pa.bool_(),
     int: pa.int64(),
@@ -130,7 +131,7 @@ def _kinds(value: Any) -> set[Any]:
     if isinstance(value, list):
         return {list, *((list, kind) for item in value for kind in _kinds(item))}
     if type(value) is int and abs(value) > 2**53:  # which a float beside it could not hold
-        return {object}
+        return {int, _LONG} if abs(value) < 2**63 else {object}
     return set() if value is None else {type(value)}
 
 
@@ -139,7 +140,7 @@ def _type(kinds: set[Any]) -> Any:
     if list in kinds and all(isinstance(kind, tuple) for kind in kinds - {list}):
         inner = _type({kind for _, kind in kinds - {list}} or {str})
         return None if inner is None else pa.list_(inner)
-    kinds = {float} if kinds == {int, float} else kinds
+    kinds = {float} if kinds == {int, float} else kinds - {_LONG}
     return _TYPES.get(next(iter(kinds))) if len(kinds) == 1 else None
 
 

@@ -1,0 +1,20 @@
+import pytest
+from jobs import read
+
+from chairlift.cli import main
+
+
+@pytest.fixture
+def batch(tiny, tmp_path, capsys):
+    """Runs the command in this process, on content saved under `name`."""
+
+    def run(content, *flags, name="in.csv", output="out.jsonl", status=0, read=read):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        arguments = ["batch", tmp_path / name, "-o", tmp_path / output, "--model", tiny]
+        arguments += ["--threads", 1, *flags]
+        assert main(list(map(str, arguments))) == status, capsys.readouterr().err
+        run.out, errors = capsys.readouterr()
+        run.printed = run.out + errors
+        return read(tmp_path / output) if status != 1 else None
+
+    return run

@@ -1,0 +1,87 @@
+import json
+
+import pytest
+from pydantic import BaseModel
+
+from chairlift import OptionError
+from chairlift.batch.fields import PREFIX, Fields, schema_of
+
+ROWS = "text,City\na,x\nb,y\n"
+
+
+class Place(BaseModel):
+    city: str
+    within: "Place | None"
+
+
+class Person(BaseModel):
+    home: Place | None
+    tags: list[str]
+    job: Place | str
+
+
+def test_nested_objects_are_spread_and_recursion_ends():
+    answer = {"home": {"city": "Oslo", "within": {"city": "N"}}, "tags": ["a"], "job": "none"}
+    cells = Fields(Person.model_json_schema()).cells(json.dumps(answer))
+    assert {name.removeprefix(PREFIX): value for name, value in cells.items()} == {
+        "home.city": "Oslo",
+        "home.within": {"city": "N"},
+        "tags": ["a"],
+        "job": "none",
+        "job.city": None,
+        "job.within": None,
+    }
+
+
+def test_a_schema_that_multiplies_its_fields_is_refused():
+    def level(n):
+        return {"properties": {f"p{i}": {"$ref": f"#/$defs/{n + 1}"} for i in range(100)}}
+
+    with pytest.raises(OptionError, match="1,024 fields"):
+        Fields(level(0) | {"$defs": {str(n): level(n) for n in range(1, 9)}})
+
+
+def test_fields_named_in_a_list():
+    assert schema_of("full name, age: Integer?, mood:ok|sad,")["properties"] == {
+        "full name": {"type": "string"},
+        "age": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
+        "mood": {"enum": ["ok", "sad"]},
+    }
+    for text, named in [("a:colour", "where TYPE is"), ("a,a", "twice"), (" ", "empty")]:
+        with pytest.raises(OptionError, match=named):
+            schema_of(text)
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.parquet"])
+def test_each_field_gets_a_column(batch, output):
+    fields = "city:Oslo|Lima, error:bool, answer:=a|=b"
+    for row in batch(ROWS, "--prompt", "{text}", "--fields", fields, output=output):
+        names = ["model_city", "model_error", "model_answer"]
+        assert [*row] == ["text", "City", "answer", *names, "finish_reason", "error", "line"]
+        city, error, answer = json.loads(row["answer"]).values()
+        plain = (
+            [city, json.dumps(error), f"'{answer}"] if "csv" in output else [city, error, answer]
+        )
+        assert [row[name] for name in names] == plain
+
+
+def test_a_cut_off_answer_fails_until_it_is_retried_with_room(batch):
+    flags = ["--prompt", "{text}", "--fields", "mood:up|down"]
+    rows = batch(ROWS, *flags, "--max-tokens", 3, status=3)
+    assert all(row["answer"] and row["mood"] is None and "cut off" in row["error"] for row in rows)
+    batch(ROWS, *flags, "--max-tokens", 99, status=1)
+    batch(ROWS, *flags, "--max-tokens", 99, "--seed", 1, "--retry-failed", status=1)
+    rows = batch(ROWS, *flags, "--max-tokens", 99, "--retry-failed")
+    assert [row["mood"] in ("up", "down") for row in rows] == [True, True]
+    assert batch(ROWS, *flags, "--max-tokens", 99) == rows
+    rows = batch(ROWS, *flags, "--stop", "oo", "--overwrite", status=3)
+    assert "by a stop string" in rows[0]["error"]
+
+
+def test_a_cut_off_answer_to_a_request_fails_too(batch):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    body["response_format"] = {"type": "json_object"}
+    line = json.dumps({"custom_id": "a", "url": "/v1/chat/completions", "body": body})
+    for _ in range(2):
+        (row,) = batch(line, name="in.jsonl", status=3)
+        assert row["error"]["code"] == "incomplete_answer" and row["response"]["body"]["choices"]

@@ -1,0 +1,121 @@
+import json
+import re
+import shlex
+
+import pytest
+from helpers import ROOT
+from jobs import FORMATS, read
+
+from chairlift import LLM
+from chairlift.batch.accuracy import accuracy
+from chairlift.batch.layouts import Written
+from chairlift.cli import main
+from chairlift.engine.classify import classify
+from chairlift.files.table import Row
+
+TEXTS = [f"row {i} " * (i + 1) for i in range(5)]
+ROWS = "text,truth\n" + "".join(f"{text},Very Good\n" for text in TEXTS) + ",+1\n"
+LABELS = ["--prompt", "{text}", "--labels", "very_good, +1,-1"]
+
+
+@pytest.fixture(scope="module")
+def expected(tiny):
+    with LLM(tiny, threads=1) as llm:
+        found = classify(llm._engine, map(str.strip, TEXTS), ["very_good", "+1", "-1"], None)
+    return [(each.label, round(each.probabilities[each.label], 4)) for each in found]
+
+
+@pytest.mark.parametrize("output", FORMATS)
+def test_a_trial_and_then_the_rest_get_the_librarys_labels(batch, expected, output):
+    assert len(batch(ROWS, *LABELS, "--limit", 2, output=output)) == 2
+    assert "without --limit for the other 4 rows, in about" in batch.out
+    rows = batch(ROWS, *LABELS, "--truth", "TRUTH", "--json", output=output, status=3)
+    assert [*rows[0]] == ["text", "truth", "answer", "confidence", "error", "line"]
+    assert [(row["answer"], float(row["confidence"])) for row in rows[:5]] == expected
+    assert rows[5]["error"] == "line 7: it has nothing in text"
+    tally, answers = json.loads(batch.out), [label for label, _ in expected]
+    assert tally["resumed"] == 2 and tally["first_prompt"].endswith("<assistant>")
+    assert tally["labels"] == {name: answers.count(name) for name in ("very_good", "+1", "-1")}
+    assert tally["accuracy"]["rows"] == 5
+    assert tally["accuracy"]["right"] == answers.count("very_good")
+
+
+def test_labels_descriptions_and_examples_reach_the_prompt(batch, tmp_path):
+    (labels := tmp_path / "labels.csv").write_text(
+        "Label;Description\nup_town;nice, really\ndown;\n"
+    )
+    (examples := tmp_path / "shown.csv").write_text("text,label\nx,Up Town\ny,up_town\nz,DOWN\n")
+    flags = ["--prompt", "Say: {text}", "--examples", examples, "--json"]
+    batch("text\na\n", *flags, "--labels", labels, "--describe", "down", "bad", "--system", "Mine")
+    prompt = json.loads(batch.out)["first_prompt"]
+    assert "\nMine\n" in prompt and "- up town: nice, really\n- down: bad" in prompt
+    assert re.findall(r"Say: (.)\W*<assistant>([a-z ]*)", prompt) == [
+        ("x", "up town"),
+        ("z", "down"),
+        ("y", "up town"),
+        ("a", ""),
+    ]
+    batch("text\na\n", *flags, "--labels", labels, status=1)
+    assert "another system prompt and set of labels" in batch.printed
+    batch("text\na\n", *flags, "--overwrite")
+    assert [*json.loads(batch.out)["labels"]] == ["Up Town", "up_town", "DOWN"]
+
+
+def test_the_report_counts_what_it_says():
+    cases = [("a", "a", 0.95), ("A", "a", 0.9), ("a", "b", 0.55), ("b", "a", 0.5), ("a", "b", 0.9)]
+    cases += [("", "a", 1), ("c", "a", 1), ("a", None, None)]
+    done = [
+        (Row(1, {"t": truth}), Written(1, not label, {"answer": label, "confidence": confidence}))
+        for truth, label, confidence in cases
+    ]
+    found = accuracy(done, "t", ["a", "b"])
+    assert (found.rows, found.right, found.foreign, found.first_foreign) == (5, 2, 1, "c")
+    assert [tuple(row.values()) for row in found.confusions] == [("a", "b", 2), ("b", "a", 1)]
+    assert [tuple(row.values()) for row in found.by_confidence] == [
+        (0.5, 5, 1.0, 2 / 5),
+        (0.9, 3, 0.6, 2 / 3),
+        (0.95, 1, 0.2, 1.0),
+    ]
+
+
+@pytest.mark.slow
+def test_the_report_is_printed_and_drawn(batch, tmp_path):
+    batch(ROWS, *LABELS, "--truth", "truth", "--plot", tmp_path / "plot.svg", status=3)
+    headline = re.search(r"Accuracy .* right of 5 rows", batch.out)[0]
+    assert "| confidence from |" in batch.out and headline in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--labels", "a,b"], "--labels goes with --prompt"),
+        ([*LABELS[:2], "--labels", "a"], "a list such as yes,no, or a file"),
+        ([*LABELS[:2], "--labels", "a,"], "from 2 to 1,024"),
+        ([*LABELS[:2], "--labels", "a,b,a"], "'a' twice"),
+        ([*LABELS[:2], "--truth", "truth"], "--truth goes with --labels"),
+        ([*LABELS, "--temperature", 0], "leave out --temperature"),
+        ([*LABELS, "--fields", "a"], "leave out --fields"),
+        ([*LABELS, "--describe", "c", "d"], "not one of the labels"),
+        ([*LABELS, "--truth", "gold"], "no column 'gold'"),
+        ([*LABELS, "--truth", "text"], "shows the model"),
+        ([*LABELS, "--examples", "shown.csv"], "shown.csv, line 3: its label 'meh' is not one"),
+        ([*LABELS, "--examples", "in.csv"], "a column for each of text, label"),
+        ([*LABELS, "--examples", "out.jsonl", "--overwrite"], "is the input"),
+        ([*LABELS, "--system", "x" * 2000], "with these labels and examples, the prompt is too"),
+    ],
+)
+def test_refusals(batch, tmp_path, monkeypatch, flags, named):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "shown.csv").write_text("text,label\na,+1\nb,meh\n")
+    batch(ROWS, *flags, status=1)
+    assert named in batch.printed and not list(tmp_path.glob("out*"))
+
+
+@pytest.mark.slow
+def test_the_manuals_first_example_gives_the_right_labels(tmp_path, monkeypatch):
+    line = re.search(r"^chairlift (batch examples/.*)$", (ROOT / "docs/batch.md").read_text(), re.M)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    assert main(shlex.split(line[1])) == 0
+    rows = read(tmp_path / "labelled.csv")
+    assert len(rows) == 8 and [row["answer"] for row in rows] == [row["truth"] for row in rows]

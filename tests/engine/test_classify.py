@@ -1,0 +1,104 @@
+import asyncio
+import math
+
+import pytest
+from checkpoints import oracle_logprobs
+
+from chairlift import LLM, RequestError
+from chairlift.engine import classify as module
+from chairlift.engine.classify import Classifier, classify, classify_async
+from chairlift.engine.rounds import run_one
+
+# The tiny tokenizer has a token for each byte, so these fork at three depths.
+LABELS = ["card", "card lost", "card late", "cash", "zebra", "é" * 40]
+EXAMPLES = [("where is it", "card late"), ("no notes came out", "cash")]
+PROMPTS = [f"message {i} " * (1 + i) for i in range(6)]
+
+
+@pytest.fixture(scope="module")
+def engine(tiny):
+    with LLM(tiny, weights="float32", threads=1, slots=4) as llm:
+        yield llm._engine
+
+
+def constrained(model, prompt, spellings):
+    """Each label's log-probability for a sampler that may only spell labels, token by token."""
+    scores = []
+    for own in spellings:
+        chances, score = oracle_logprobs(model, prompt + own).double().exp()[len(prompt) - 1 :], 0
+        for at in range(len(own) + 1):
+            rivals = [other for other in spellings if other[:at] == own[:at]]
+            ways = {other[at]: float(chances[at, other[at]]) for other in rivals if other[at:]}
+            if own[:at] in rivals:
+                ways[None] = 1 - sum(ways.values())
+            score += math.log(ways[own[at] if own[at:] else None] / sum(ways.values()))
+        scores.append(score)
+    return scores
+
+
+def test_probabilities_are_transformers_own_less_the_bias(engine, variant, monkeypatch):
+    monkeypatch.setattr(module, "_NEGLIGIBLE", -1)
+    model, classifier = variant("llama3")[1], Classifier(engine.intake, LABELS)
+    spellings = [engine.intake.encode(label, False) for label in LABELS]
+    row, *blanks = (
+        constrained(model, classifier.encode(text), spellings)
+        for text in ("Hello", "N/A", "[MASK]", "...")
+    )
+
+    def found():
+        return [
+            *run_one(engine, classifier.score(classifier.encode("Hello"))).probabilities.values()
+        ]
+
+    assert found() == pytest.approx([*map(math.exp, row)], rel=1e-3)
+    run_one(engine, classifier.calibrate())
+    odds = [math.exp(own - sum(bias) / 3) for own, *bias in zip(row, *blanks, strict=True)]
+    assert found() == pytest.approx([each / sum(odds) for each in odds], rel=1e-3)
+
+
+def test_a_rows_label_depends_on_no_other_row(engine, tiny):
+    together = classify(engine, PROMPTS, LABELS, EXAMPLES)
+    assert len({tuple(found.probabilities.values()) for found in together}) == len(PROMPTS)
+    for found in together:
+        assert [*found.probabilities] == LABELS
+        assert sum(found.probabilities.values()) == pytest.approx(1)
+        assert found.probabilities[found.label] == max(found.probabilities.values())
+    assert asyncio.run(classify_async(engine, PROMPTS[::-1], LABELS, EXAMPLES)) == together[::-1]
+    with LLM(tiny, weights="float32", threads=1, slots=1, prefix_cache=False) as llm:
+        assert classify(llm._engine, PROMPTS[3], LABELS, dict(EXAMPLES)) == together[3:4]
+
+
+@pytest.mark.parametrize("system", ["a", "a" * 14])
+def test_only_a_rows_own_tokens_are_computed(smol, system):
+    engine, text = smol._engine, "The soup was cold, and so was the waiter."
+    examples = {"Superb.": "happy", "Awful.": "sad to say"}
+    classifier = Classifier(engine.intake, examples.values(), examples, system=" ".join(system))
+    run_one(engine, classifier.score(classifier.encode("Lovely.")))
+    prompt, counters = classifier.encode(text), engine.scheduler.counters
+    before = counters.prompt_tokens - counters.cached_tokens, counters.generated_tokens
+    assert run_one(engine, classifier.score(prompt)).label in ("happy", "sad to say")
+    own = engine.intake.encode(f"{text}<|im_end|>\n<|im_start|>assistant\n", False)
+    assert counters.prompt_tokens - counters.cached_tokens == before[0] + len(own)
+    assert counters.generated_tokens == before[1] + 1
+
+
+@pytest.mark.parametrize(
+    ("prompts", "labels", "examples", "named"),
+    [
+        (["a"], "yes,no", None, "a list of texts"),
+        (["a"], ["yes"], None, "from 2 to 1,024"),
+        (["a"], map(str, range(1025)), None, "from 2 to 1,024"),
+        (["a"], ["yes", "yes"], None, "twice"),
+        (["a"], ["yes", " "], None, "must be text"),
+        (["a"], {"yes": 1, "no": None}, None, "must be text, not 1"),
+        (["a"], ["yes", "no"], [("b", "maybe")], "one of the labels"),
+        (["a"], ["yes", "no"], [("b", "no")] * 4097, "4,096"),
+        (["a"], ["yes", "no"], [("b" * 2000, "no")], "with these labels and examples"),
+        (["a", "b" * 2000], ["yes", "no"], None, "prompt 1: the prompt is too long"),
+        (["a", 5], ["yes", "no"], None, "prompt 1: a prompt to label must be text"),
+        ({"text": ["a"]}, ["yes", "no"], None, "a list of texts"),
+    ],
+)
+def test_refusals(engine, prompts, labels, examples, named):
+    with pytest.raises(RequestError, match=named):
+        classify(engine, prompts, labels, examples)
