@@ -92,15 +92,40 @@ def test_a_newer_version_is_refused_by_name(tmp_path):
         Profile.load(tmp_path / "p.json")
 
 
-def test_a_half_finished_job_is_finished(tmp_path, caplog):
-    """Its manifest pins the model's fingerprint: another one would strand every stored job."""
-    for name in ("half-done-1.csv", "half-done-1.csv.job"):
-        shutil.copy(SAMPLES / name, tmp_path)
-    output = tmp_path / "half-done-1.csv"
-    flags = ["--prompt", "Name the capital of {country}.", "--max-tokens", 10, "--temperature", 0]
-    flags += ["--model", SMOL, "--weights", "int8"]
-    assert main(list(map(str, ["batch", SAMPLES / "countries.csv", "-o", output, *flags]))) == 0
-    assert output.read_bytes().startswith((SAMPLES / output.name).read_bytes())
+def resumed(tmp_path, name, *flags, **recorded):
+    shutil.copy(SAMPLES / name, output := tmp_path / name)
+    manifest = json.loads((SAMPLES / f"{name}.job").read_text())
+    manifest["sampling"] |= recorded
+    (tmp_path / f"{name}.job").write_text(json.dumps(manifest, indent=1))
+    flags = [SAMPLES / "countries.csv", "-o", output, "--model", SMOL, "--weights", "int8", *flags]
+    assert main(["batch", *map(str, flags)]) == 0
+    assert output.read_bytes().startswith((SAMPLES / name).read_bytes())
     rows = list(csv.DictReader(output.read_text().splitlines()))
     assert [row["country"] for row in rows] == ["France", "Japan", "Peru", "Kenya"]
+    return rows
+
+
+CAPITALS = ["--prompt", "Name the capital of {country}.", "--temperature", 0]
+
+
+def test_a_job_of_version_1_gains_no_columns_for_its_fields(tmp_path):
+    schema = {"type": "object", "properties": {"city": {"const": "Lima"}}, "required": ["city"]}
+    (path := tmp_path / "schema.json").write_text(json.dumps(schema))
+    form = {"type": "json_schema", "json_schema": {"schema": schema}}
+    flags = [*CAPITALS, "--max-tokens", 99, "--schema", path]
+    rows = resumed(tmp_path, "half-done-1.csv", *flags, max_tokens=99, response_format=form)
+    assert [*rows[2]] == ["country", "answer", "finish_reason", "error", "line"]
+    assert json.loads(rows[2]["answer"])["city"] == "Lima"
+
+
+def test_a_half_labelled_job_is_finished_as_it_would_have_been(tmp_path):
+    """If the prompt or the scores change, so must `classify.METHOD`."""
+    flags = ["--prompt", "Where is {country}?", "--labels", "Africa,Asia,Europe,South America"]
+    rows = resumed(tmp_path, "half-done-2.csv", *flags)
+    assert [(row["answer"], row["confidence"]) for row in rows[2:]] == PINNED
+
+
+def test_a_half_finished_job_is_finished(tmp_path, caplog):
+    """Its manifest pins the model's fingerprint: another one would strand every stored job."""
+    rows = resumed(tmp_path, "half-done-1.csv", *CAPITALS, "--max-tokens", 10)
     assert "Lima" in rows[2]["answer"] and "other arithmetic" in caplog.text
