@@ -93,7 +93,7 @@ def accuracy(flags: argparse.Namespace) -> list[Row]:
             rows.append(runs[0] | means | {"rows": sum(r["rows"] for r in runs), "runs": runs})
             del rows[-1]["labels"]
         sample = whole._replace(rows=whole.rows[: flags.rows])
-        rows += [judged(llm, sample, examples, unbiased=True) for examples in (True, False)]
+        rows += [judged(llm, sample, examples, unbiased=True) for examples in (False, True)]
     return rows
 
 

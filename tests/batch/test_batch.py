@@ -98,9 +98,9 @@ def test_a_schema_holds_for_every_row_or_stops_the_job(batch, tmp_path):
     (schema := tmp_path / "schema.json").write_text('{"enum": ["up", "down"]}')
     rows = batch("text\na\nb\nc\n", "--prompt", "{text}", "--schema", schema)
     assert {json.loads(row["answer"]) for row in rows} <= {"up", "down"}
-    schema.write_text('{"uniqueItems": true}')
+    schema.write_text('{"$ref": "#/nowhere"}')
     batch("text\na\n", "--prompt", "{text}", "--schema", schema, output="other.jsonl", status=1)
-    assert "uniqueItems" in batch.printed and not list(tmp_path.glob("other*"))
+    assert "nowhere" in batch.printed and not list(tmp_path.glob("other*"))
 
 
 ROWS = "text\n" + "".join(f'"row\n{i}"\n' for i in range(12))

@@ -38,6 +38,7 @@ def constrained(model, prompt, spellings):
 
 def test_probabilities_are_transformers_own_less_the_bias(engine, variant, monkeypatch):
     monkeypatch.setattr(module, "_NEGLIGIBLE", -1)
+    monkeypatch.setattr(module, "_ALTERNATIVES", 100)  # so that some ways need a job of their own
     model, classifier = variant("llama3")[1], Classifier(engine.intake, LABELS)
     spellings = [engine.intake.encode(label, False) for label in LABELS]
     row, *blanks = (

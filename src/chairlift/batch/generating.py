@@ -43,10 +43,10 @@ class Requests:
             [Update(job, None, r) for job, r in zip(exchange.jobs, results, strict=True)]
         )
         reply = exchange.reply()
-        flaws = map(_cut_off, reply["choices"] if _wants_json(request[1]) else ())
-        error, usage = next(filter(None, flaws), None), reply["usage"]
+        flaws = map(_cut_off, reply.get("choices", ()) if _wants_json(request[1]) else ())
+        error, usage = next(filter(None, flaws), None), exchange.usage
         cells = self._cells(reply, whole=not error)
-        return Answer(cells, error, usage["prompt_tokens"], usage.get("completion_tokens", 0))
+        return Answer(cells, error, usage.prompt, usage.output)
 
     def _cells(self, reply: Object, whole: bool) -> Object:
         return {"status_code": 200, "body": reply}

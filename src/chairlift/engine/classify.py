@@ -15,7 +15,7 @@ from chairlift.engine.job import Job
 from chairlift.engine.label_tree import Edge, Evidence, LabelTree, Tokens, common_start
 from chairlift.engine.rounds import Rounds, await_one, run_each, run_one, together
 from chairlift.errors import ChairliftError, RequestError, brief
-from chairlift.request import MAX_LOGPROBS, SamplingParams
+from chairlift.request import SamplingParams, altered
 from chairlift.text.reasoning import Thinking, thinking_after
 
 METHOD = 1  # goes up with any change to the prompt or the scores, which a job must not mix
@@ -32,6 +32,7 @@ _INSTRUCTION = (
 _VARIABLES = {"enable_thinking": False}
 _BLANKS = ("N/A", "[MASK]", "...")
 _JUMBLES = 4
+_ALTERNATIVES = 512  # far more than a request may have: a way outside them costs another job
 _NEGLIGIBLE = 0.02  # a share of the probability that is not worth another job
 
 
@@ -130,12 +131,11 @@ class Classifier:
             max_tokens=steps,
             temperature=0,
             repetition_penalty=1,
-            logprobs=MAX_LOGPROBS,
             logit_bias=dict.fromkeys(sorted(onward | last)[:MAX_LABELS], 100),
             stop_token_ids=sorted(last - onward),
             lora=self._lora,
         )
-        return self._intake.job([*prompt, *path], params)
+        return self._intake.job([*prompt, *path], altered(params, logprobs=_ALTERNATIVES))
 
     def _spellings(self) -> list[Tokens]:
         owners: dict[Tokens, str] = {}
