@@ -1,5 +1,6 @@
 """Scenarios on real Ray clusters. Run as a script, in a network namespace with only loopback."""
 
+import json
 import os
 import socket
 import subprocess
@@ -109,6 +110,9 @@ def replicas(model, folder):
             message = httpx.post(f"{url}/v1/messages", json=ask, headers={"x-api-key": "k"}).json()
             assert message["content"][0]["text"] == expected
             eventually(lambda: "path=/v1/messages status=200 key=ann" in log.read_text())
+
+            with httpx.stream("GET", f"{url}/live", headers={"x-api-key": "k"}) as feed:
+                assert json.loads(next(feed.iter_lines()))["model"] == "m"
 
             body = {"prompt": "a", "n": 128, "max_tokens": 1000, "ignore_eos": True, "stream": True}
             with httpx.stream(

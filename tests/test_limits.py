@@ -72,7 +72,7 @@ REQUESTS = [
     ("tools", tools, 128, 129, "128"),
     (
         "a schema",
-        lambda n: {"structured_outputs": {"json": {"type": "null", "x-pad": "x" * n}}},
+        lambda n: {"structured_outputs": {"regex": f"[{'x' * n}]"}},
         2**18 - 300,
         2**18,
         "262,144",
@@ -86,6 +86,13 @@ REQUESTS = [
         2**14,
         2**14 + 1,
         "16,384",
+    ),
+    (
+        "items in a field",
+        lambda n: {"stream_options": {"a": [0] * (n - 2)}},
+        2**17,
+        2**17 + 1,
+        "131,072",
     ),
     ("nesting in JSON", lambda n: {"extra": nested(n - 1)}, 64, 65, "64 levels"),
 ]

@@ -389,6 +389,23 @@ def test_a_refusal_names_its_cause(thinker, path, body, named):
     assert response.json().get("type") == ("error" if path == M else None)
 
 
+def test_a_number_that_could_not_be_sent_back_is_refused(thinker):
+    response = thinker.http.post(R, content='{"input": "Hi", "metadata": {"a": 1e999}}')
+    assert response.status_code == 400 and "metadata.a" in response.text
+
+
+def test_a_chain_of_responses_cannot_grow_without_end(thinker):
+    body = {
+        "input": [{"role": "user", "content": "a", "more": [0] * 2**16}],
+        "max_output_tokens": 1,
+    }
+    first = thinker.post(R, **body)
+    assert (
+        "131,072"
+        in thinker.post(R, 400, previous_response_id=first["id"], **body)["error"]["message"]
+    )
+
+
 def test_anthropics_errors_and_both_ways_to_send_a_key(thinker):
     ask = {"model": "m", "messages": HI, "max_tokens": 1}
     with pytest.raises(anthropic.AuthenticationError) as refused:

@@ -89,6 +89,8 @@ def test_a_refusal_is_what_the_assistant_said(tiny):
             {"tools": [{"type": "function", "function": {"name": "\ud83d"}}]},
             "tools[0].function.name",
         ),
+        ({"chat_template_kwargs": {"a": {"\ud83d": 1}}}, "chat_template_kwargs.a: not valid"),
+        ({"guided_json": "[" + "[]," * 2**16 + "[]]"}, "131,072 values"),
         ({"logit_bias": {"1": 101}}, "-100 to 100"),
     ],
 )

@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 from contextlib import ExitStack
+from operator import itemgetter
 
 import pytest
 from dialects import Player
@@ -45,6 +46,12 @@ def test_a_large_body_is_refused_as_a_small_one_is(tail, named):
     for count in (1, 70_000):
         with pytest.raises(ApiError, match=named):
             codec.decode(f"[{'0,' * count}{tail}".encode(), Caller())
+
+
+def test_a_large_echo_is_the_same_streamed_or_whole(server):
+    body = {"prompt": [5] * 200, "n": 8, "echo": True, "logprobs": 20, "max_tokens": 1, "seed": 0}
+    streamed = (event["choices"][0] for event in server.events(C, **body))
+    assert sorted(streamed, key=itemgetter("index")) == server.post(C, **body)["choices"]
 
 
 def test_no_piece_of_a_large_reply_is_large():

@@ -118,10 +118,8 @@ def test_the_examples_of_the_docs_page_run(team):
 
 def test_text_in_the_log_cannot_forge_a_line(server):
     server.http.get("/x%0Arequest%20status=200", headers={"X-Request-Id": 'a"=b'})
-    line = (
-        'request id="a\\"=b" method=GET path="/x\\nrequest status=200" status=404 error=not_found'
-    )
-    eventually(lambda: line in server.log)
+    line = r'id="a\"=b" method=GET path="/x\nrequest status=200" status=404 key=anonymous error=not'
+    eventually(lambda: f"request {line}" in server.log)
 
 
 PROXIED = {"Host": "a.example", "X-Forwarded-For": "192.0.2.1"}

@@ -16,7 +16,7 @@ import openai
 import psutil
 import pytest
 from helpers import ROOT, eventually, greedy, random_prompts
-from servers import SLOW, C, serving
+from servers import HI, SLOW, C, M, R, serving
 
 from chairlift import LLM
 
@@ -178,6 +178,17 @@ def test_a_broken_engine_gives_errors_and_red_health(tiny, fault):
         )
         assert whole.result().status_code == server.http.get("/health").status_code == 503
         server.post(C, 503, prompt="a")
+
+
+def test_a_stream_that_fails_ends_in_its_apis_way(tiny):
+    endless = {"max_tokens": 900, "ignore_eos": True}
+    with serving(tiny, before=FAULT.format("1 / 0")) as server, ThreadPoolExecutor() as pool:
+        response = pool.submit(server.named_events, R, input="Hi", **endless)
+        message = server.named_events(M, messages=HI, **endless)[-1]
+        failed = response.result()[-1]
+        assert failed["type"] == "response.failed" and message["type"] == "error"
+        assert failed["response"]["error"]["message"] == message["error"]["message"]
+        eventually(lambda: server.log.count("status=503") == 2)
 
 
 def test_sigterm_lets_short_requests_finish_and_ends_the_rest(tiny):

@@ -7,9 +7,9 @@ from chairlift.engine.intake import Intake
 from chairlift.engine.job import Job
 from chairlift.errors import RequestError
 from chairlift.request import altered
-from chairlift.text.chat import normalise
 from chairlift.text.grammar import answer_rule
 from chairlift.text.lark import nested_rule
+from chairlift.text.messages import normalise
 from chairlift.text.tools.dialects import FALLBACK, dialect_of
 from chairlift.text.tools.grammar import PROSE, reply_grammar
 from chairlift.text.tools.prompt import announce_tools

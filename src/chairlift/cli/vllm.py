@@ -38,6 +38,7 @@ _IDLE = {
     "each request has its own seed": "--seed=",
     "HF_HOME says where downloads go": "--download-dir=",
     "there is only one way here": (
+        "--no-enable-chunked-prefill --no-async-scheduling --runner= --task= "
         "--block-size= --async-scheduling --scheduling-policy= --guided-decoding-backend= "
         "--uvicorn-log-level= --disable-log-stats"
     ),
@@ -96,8 +97,7 @@ def add_flags(parser: Parser) -> None:
     group.add_argument(
         "--enable-log-requests",
         dest="log_requests",
-        action="store_const",
-        const=True,
+        action=argparse.BooleanOptionalAction,
         help="--log-requests",
     )
     group.add_argument("--generation-config", choices=["auto"], help=argparse.SUPPRESS)

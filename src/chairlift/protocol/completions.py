@@ -15,7 +15,7 @@ from chairlift.text.stream import Detokenizer
 from chairlift.text.tokenizer import Tokenizer
 
 MAX_SEQUENCES = 1024  # prompts times n
-MAX_ECHOED = 2**21  # logprobs of prompts, which the reply repeats for each choice
+MAX_ECHOED = 2**21  # tokens and logprobs of prompts, which the reply repeats for each choice
 DEFAULT_MAX_TOKENS = 16
 
 Entry = tuple[int, float | None, dict[int, float] | None]
@@ -42,20 +42,20 @@ class CompletionExchange(ChoicesExchange):
         for prompt in self._prompts:
             caller.check()
             jobs.append(target.intake.job(_ids(target.intake, prompt, body), params))
-        self._repeated = params.n * sum(len(job.prompt) for job in jobs)
-        if (
-            params.prompt_logprobs is not None
-            and self._repeated * (1 + params.prompt_logprobs) > MAX_ECHOED
-        ):
-            raise RequestError(f"echo would give over {MAX_ECHOED:,} logprobs", param="echo")
+        repeats = params.n * (body.echo or body.return_token_ids)
+        self._repeated = repeats * sum(len(job.prompt) for job in jobs)
+        if self._repeated * (1 + (params.prompt_logprobs or 0)) > MAX_ECHOED:
+            cause = "echo" if body.echo else "return_token_ids"
+            raise RequestError(
+                f"{cause} would repeat over {MAX_ECHOED:,} tokens and logprobs", param=cause
+            )
         super().__init__(target, body, jobs)
         self._offsets: dict[int, _Offsets] = {}
         self._early: dict[Job, list[tuple[int, Choice]]] = {job: [] for job in jobs}
         self._echoed: tuple[Job, str, Object] | None = None
 
     def size(self, tokens: int) -> int:
-        repeats = (self._echo or self._wants_ids) and len(self._offsets) < self.sequences
-        return super().size(tokens + self._repeated * repeats)
+        return super().size(tokens + self._repeated * (len(self._offsets) < self.sequences))
 
     def _chunks(self, job: Job, index: int, delta: Choice) -> list[Object]:
         """The first choice scores the prompt, and the others cannot echo it before then."""

@@ -8,13 +8,13 @@ from pydantic.json_schema import SkipJsonSchema, WithJsonSchema
 
 from chairlift.chat.request import Effort
 from chairlift.errors import RequestError
+from chairlift.protocol.values import check_field
 from chairlift.request import MAX_LOGPROBS
 from chairlift.validation import locate
 
 Object = dict[str, Any]
 Neutral = dict[str, tuple[Any, ...]]
 
-MAX_ITEMS = 2**14  # in a field that is a list or a mapping
 HELLO = [{"role": "user", "content": "Hello"}]
 
 # Fields of OpenAI, vLLM and llama.cpp that would change the answer, and the values that do not.
@@ -54,7 +54,7 @@ _CONSTRAINT = (
     *(*_SCHEMA, *_GRAMMAR),
     *("guided_regex", "guided_choice", "response_format", "structured_outputs"),
 )
-_LONGER = ("prompt", "tokens", "guided_choice")  # which have limits of their own
+_PROMPTS = {"prompt", "tokens"}  # which the engine checks and bounds
 _RANDOM_SEED = -1  # to llama.cpp and vLLM
 
 
@@ -98,24 +98,6 @@ def example(body: Object) -> ConfigDict:
     return ConfigDict(json_schema_extra={"examples": [body]})
 
 
-def _check_text(value: Any, path: tuple[str | int, ...]) -> None:
-    """A client that cuts a UTF-16 string can leave half of a character."""
-    if isinstance(value, str) and not value.isascii():
-        try:
-            value.encode()
-        except UnicodeEncodeError as error:
-            problem = f"not valid Unicode: a lone surrogate at character {error.start}"
-            raise RequestError(locate({"loc": path, "msg": problem}), param=str(path[0])) from None
-    elif isinstance(value, dict):
-        for key, inner in value.items():
-            _check_text(key, path)
-            _check_text(inner, (*path, key))
-    elif isinstance(value, list):
-        for index, inner in enumerate(value):
-            if type(inner) is not int:
-                _check_text(inner, (*path, index))
-
-
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="ignore")
     not_honoured: ClassVar[Neutral] = _NOT_HONOURED
@@ -132,11 +114,8 @@ class Body(BaseModel):
                 raise RequestError(
                     f"{name} is not supported", param=name, code="unsupported_parameter"
                 )
-        for name in sorted(given.keys() & _names(cls)):
-            value = given[name]
-            if isinstance(value, list | dict) and len(value) > MAX_ITEMS and name not in _LONGER:
-                raise RequestError(f"{name} has over {MAX_ITEMS:,} items", param=name)
-            _check_text(value, (name,))
+        for name in sorted(given.keys() & _names(cls) - _PROMPTS):
+            check_field(name, given[name])
         try:
             return cls.model_validate(given)
         except ValidationError as error:

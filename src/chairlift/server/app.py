@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator, Callable
 from functools import partial
 from importlib.metadata import version
 from importlib.resources import files
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
@@ -156,7 +155,7 @@ def _under(app: ASGIApp, root_path: str) -> ASGIApp:
     return call
 
 
-async def _after(first: Any, rest: AsyncIterator[Any]) -> AsyncIterator[Any]:
+async def _after(first: str, rest: AsyncIterator[str]) -> AsyncIterator[str]:
     yield first
     async for item in rest:
         yield item

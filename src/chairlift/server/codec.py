@@ -15,14 +15,14 @@ from chairlift.protocol.errors import ApiError
 MAX_VALUES = 2**20
 MAX_CONTAINERS = 2**17  # each of them lengthens every full garbage collection
 
-_QUICK = 2**16  # commas and brackets, of which C reads this many in a few milliseconds
+_QUICK = 2**17  # bytes, which C reads in a few milliseconds whatever they are
 _SLICE = 64  # items of a list that are encoded in one call
 _PART = 2**18  # bytes that are written in one call
 
 
 def decode(body: bytes, caller: Caller) -> Any:
     try:
-        if sum(map(body.count, b",[{")) <= _QUICK:
+        if len(body) <= _QUICK:
             return parse_json(body)
         return _CountingDecoder(caller).decode(body.decode(json.detect_encoding(body)))
     except ValueError as error:

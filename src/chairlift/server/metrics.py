@@ -62,7 +62,8 @@ _TOKENS_BY_KEY = ("prompt_tokens", "cached_tokens", "output_tokens")  # fields o
 class Metrics:
     """Those of the server as a whole, and of each engine that it watches."""
 
-    def __init__(self, keys: Iterable[str], models: Iterable[str]) -> None:
+    def __init__(self, keys: Iterable[str]) -> None:
+        self._keys = list(keys)
         self._registry = registry = CollectorRegistry()
         self._engines: list[EngineMetrics] = []
         self._histograms = {
@@ -78,12 +79,12 @@ class Metrics:
         self._tokens = {
             field: counter(f"chairlift:{field}", "key", "model_name") for field in _TOKENS_BY_KEY
         }
-        for key, model, tokens in product(keys, models, self._tokens.values()):
-            self._replies.labels(key, 200)  # a rate needs the zero that came before
-            tokens.labels(key, model)
         registry.register(self)
 
     def watch(self, engine: Engine, name: str) -> "EngineMetrics":
+        for key, tokens in product(self._keys, self._tokens.values()):
+            self._replies.labels(key, 200)  # a rate needs the zero that came before
+            tokens.labels(key, name)
         labels = name, str(len(self._engines))
         histograms = {key: each.labels(*labels) for key, each in self._histograms.items()}
         ended = {why: self._ended.labels(*labels, why) for why in ("stop", "length", "abort")}

@@ -10,7 +10,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from chairlift.errors import brief
 from chairlift.protocol.errors import ApiError
 from chairlift.server.http import error_response
-from chairlift.server.settings import Settings
+from chairlift.server.settings import ANONYMOUS, Settings
+from chairlift.server.visit import Visit
 
 _FROM_A_PROXY = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 
@@ -25,8 +26,10 @@ class RefuseOutsiders:
         self._any_host = "*" in settings.allowed_hosts or not is_loopback(settings.host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and (problem := self._problem(Headers(scope=scope))):
-            return await error_response(problem, scope)(scope, receive, send)
+        if scope["type"] == "http":
+            Visit.of(scope).key = ANONYMOUS
+            if problem := self._problem(Headers(scope=scope)):
+                return await error_response(problem, scope)(scope, receive, send)
         await self._app(scope, receive, send)
 
     def _problem(self, headers: Headers) -> ApiError | None:

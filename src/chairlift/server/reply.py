@@ -17,7 +17,6 @@ from chairlift.protocol.schemas import Object, may_constrain
 from chairlift.server.codec import decode, encode, parts
 from chairlift.server.http import error_response
 from chairlift.server.service import Service
-from chairlift.server.settings import ANONYMOUS
 from chairlift.server.visit import CLIENT_LEFT, Visit
 
 T = TypeVar("T")
@@ -36,7 +35,7 @@ class Reply(Response, ABC):
         super().__init__()
         self._service = service
         self._visit = Visit.of(scope)
-        self._visit.key = self._visit.key or ANONYMOUS
+        assert self._visit.key
         self._caller = Caller(self._visit.key)
         self._body = body
         self._error: ApiError | None = None

@@ -48,7 +48,7 @@ class Service:
             open_model(model, options, settings.chat_template), options, serving=True
         )
         self.api = Api(self.engine.intake, settings.served_model_name, store)
-        self.metrics = Metrics(settings.weights, self.api.names)
+        self.metrics = Metrics(settings.weights)
         self.workers = Workers()
         self.clients = {name: Client(name, weight) for name, weight in settings.weights.items()}
         self.unread = Queue(MAX_UNREAD, settings.weights)

@@ -13,8 +13,7 @@ from chairlift.protocol.responses.store import History
 from chairlift.protocol.responses.tools import Toolbox, flat_name
 from chairlift.protocol.sampling import ANY_OBJECT, sampling_params
 from chairlift.protocol.schemas import Generation, Object, example, loose
-
-_SIGNS_OF_REFERENCE = ({"id"}, {"id", "type"})
+from chairlift.protocol.values import check_field
 
 
 class ReasoningSettings(BaseModel):
@@ -63,8 +62,10 @@ def conversation(body: ResponsesBody, history: History) -> list[tuple[str, Objec
     for index, item in enumerate(sent):
         if not isinstance(item, dict):
             _refuse(f"input[{index}] must be an object")
-        stored = item.keys() in _SIGNS_OF_REFERENCE and item.get("type") in (None, "item_reference")
+        stored = "id" in item and (item.get("type") or item.get("role")) in (None, "item_reference")
         items.append((f"input[{index}]", history.item(item["id"]) if stored else item))
+    if earlier:
+        check_field("input", [item for _, item in items])  # or a chain could grow without end
     return items
 
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from chairlift.errors import RequestError, brief
 from chairlift.files.json import to_json
-from chairlift.protocol.schemas import MAX_ITEMS, Object
+from chairlift.protocol.schemas import Object
 
 MAX_STORED = 1024  # responses for each key
 MAX_STORED_BYTES = 64 * 2**20  # for each key
@@ -55,27 +55,29 @@ class History:
 
     def __init__(self, store: Store, owner: str) -> None:
         self._store, self._owner = store, owner
-        self._load = cache(lambda name: json.loads(store.get(owner, name) or "null"))
+        self._output = cache(self._read_output)
         self._recalled = 0
 
     def save(self, response_id: str, items: list[Object], output: list[Object]) -> None:
-        self._store.put(self._owner, response_id, to_json({"input": items, "output": output}))
+        self._store.put(self._owner, response_id, f"{to_json(output)}\n{to_json(items)}")
 
     def through(self, response_id: str) -> list[Object]:
-        if not (stored := self._load(response_id)):
+        if not (text := self._store.get(self._owner, response_id)):
             raise _missing(response_id, "previous_response_id", "previous_response_not_found")
-        items = stored["input"] + stored["output"]
-        if len(items) > MAX_ITEMS:
-            raise RequestError(f"the conversation has over {MAX_ITEMS:,} items", param="input")
-        return list(map(self._counted, items))
+        output, items = map(json.loads, text.split("\n"))
+        return list(map(self._counted, items + output))
 
     def item(self, identity: Any) -> Object:
         match str(identity).split("_"):
-            case [_, response, _] if stored := self._load(f"resp_{response}"):
-                for item in stored["output"]:
+            case [_, response, _]:
+                for item in self._output(f"resp_{response}"):
                     if item["id"] == identity:
                         return self._counted(item)
         raise _missing(identity, "input", "item_not_found")
+
+    def _read_output(self, response_id: str) -> list[Object]:
+        text = self._store.get(self._owner, response_id)
+        return json.loads(text[: text.index("\n")]) if text else []
 
     def _counted(self, item: Object) -> Object:
         self._recalled += len(to_json(item))
