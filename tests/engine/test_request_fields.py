@@ -150,6 +150,15 @@ def test_bans_give_the_same_answer_under_load(tiny):
         assert len(said) > 70 and "aa" in said and not re.search("aaa|ab", said)
 
 
+def test_a_prompt_is_looked_up_once_for_all_its_choices(tiny, monkeypatch):
+    with LLM(tiny, slots=1) as llm:
+        cache, before = llm._engine.scheduler.cache, []
+        hit, waiting = cache.longest_hit, llm._engine.scheduler.waiting
+        monkeypatch.setattr(cache, "longest_hit", lambda *a: before.append(len(waiting)) or hit(*a))
+        llm.generate(random_prompts([100]), greedy(1, n=16))
+    assert before[:2] == [0, 16]
+
+
 def test_a_weight_is_checked():
     with pytest.raises(OptionError, match="weight of 'ann'"):
         Client("ann", 0)

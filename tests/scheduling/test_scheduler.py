@@ -18,6 +18,7 @@ from chairlift.engine.stepper import Stepper
 from chairlift.scheduling.batch import Outcome
 from chairlift.scheduling.client import ANYONE, Client
 from chairlift.scheduling.cost import Costs, KnownCosts
+from chairlift.scheduling.masks import Masks
 from chairlift.scheduling.scheduler import Scheduler
 from chairlift.scheduling.sequence import Sequence
 from chairlift.scheduling.shape import Structure
@@ -125,6 +126,31 @@ class Ledger:
         return [(token, 0.0, []) for token in tokens[first - scored : first] + new]
 
 
+class Unconstrained:
+    def forced(self, tokens):
+        return []
+
+    def masks(self, tokens, draft):
+        return [b""] * (1 + len(draft))
+
+
+class Unreliable(Masks):
+    """Its masks come late, or without those of the guesses."""
+
+    def __init__(self, rng):
+        self.rng = rng
+
+    def make(self, drafts, idle=False):
+        for sequence, draft in drafts.items():
+            if self.rng.random() < 0.6:
+                super().make({sequence: draft})
+            elif draft and self.rng.random() < 0.5:
+                sequence.masked = 0
+
+    def hogs(self, sequence):
+        return self.rng.random() < 0.1
+
+
 class Rig:
     def __init__(self, blocks=1000, scratch=1000, backend=None, cost=None, **options):
         options = EngineOptions(**{"speculate": "off"} | options)
@@ -196,7 +222,7 @@ def test_every_request_ends_once_and_no_block_leaks(layout, seed, blocks, scratc
         max_gap_ms=gap,
         **options,
     )
-    usage = []
+    usage, rig.scheduler.masks = [], Unreliable(rng)
     rig.stepper.observers.append(lambda step: usage.append((step.kv_usage, rig.backend.resident)))
     scheduler, sequences, ends = rig.scheduler, [], Counter()
     clients = [Client(name, rng.choice([0.01, 1, 3])) for name in "abcd"[: rng.choice([1, 2, 4])]]
@@ -213,6 +239,7 @@ def test_every_request_ends_once_and_no_block_leaks(layout, seed, blocks, scratc
         output = rng.randint(0, min(blocks * BLOCK - length, 100))
         extras = {"priority": rng.randint(-1, 1), "prompt_logprobs": rng.choice([None, None, 0])}
         sequences.append(rig.add(prompt, output, rng.choice(clients), **extras))
+        sequences[-1].guide = rng.choice([None, None, None, Unconstrained()])
         rig.run(rng.choice([0, 1, 5, 30]))
         if rng.random() < 0.2 and not (victim := rng.choice(sequences)).finish_reason:
             scheduler.abort(victim)

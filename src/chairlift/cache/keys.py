@@ -16,6 +16,10 @@ class Keys:
         self.tokens = tokens
         self._digests = [hashlib.sha256(namespace).digest() if namespace else _ORIGIN]
 
+    def learn_from(self, twin: "Keys") -> None:
+        """Saves hashing the same tokens again."""
+        self._digests = twin._digests[:]
+
     def __getitem__(self, block: int) -> bytes:
         """SHA-256 over all tokens up to the block's end, so nobody can contrive a collision."""
         while (known := len(self._digests) - 1) <= block:

@@ -71,13 +71,13 @@ class Intake:
             owed = f" and min_tokens is {params.min_tokens}" * bool(params.min_tokens)
             raise self._too_long(f"{length} tokens{owed}")
         wanted = self.max_model_len if params.max_tokens is None else params.max_tokens
-        ends = self._eos_ids.union(params.stop_token_ids)
+        ends = _union(self._eos_ids, params.stop_token_ids)
         grammar = self._grammar(read, params, grammar)
         return Job(
             read.tokens,
             params,
             min(length + wanted, self.max_model_len),
-            frozenset(params.stop_token_ids) if params.ignore_eos else ends,
+            _union(frozenset(), params.stop_token_ids) if params.ignore_eos else ends,
             partial(ReasoningSplitter, read.thinking, read.dialect.markers, bool(grammar)),
             self._guides(read, params, variables, grammar, ends),
             self._namespace(params),
@@ -243,6 +243,12 @@ class Intake:
             param="prompt",
             code=_TOO_LONG,
         )
+
+
+@lru_cache(maxsize=32)
+def _union(ids: frozenset[int], more: Iterable[int]) -> frozenset[int]:
+    """One set for all of a request's prompts."""
+    return ids.union(more)
 
 
 def _eos_ids(model: Model) -> frozenset[int]:

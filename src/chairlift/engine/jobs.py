@@ -25,8 +25,10 @@ class OpenJobs:
             self._jobs[job.id] = job, mailbox
 
     def start(self, job: Job) -> None:
-        for sequence in job.start(self._tokenizer):
-            self._scheduler.add(sequence)
+        first, *others = job.start(self._tokenizer)
+        self._scheduler.add(first)
+        for sequence in others:
+            self._scheduler.add(sequence, twin=first)
 
     def absorb(self, progress: Progress, now: float) -> None:
         sequence = progress.sequence

@@ -75,12 +75,17 @@ class Scheduler:
     def kv_usage(self) -> float:
         return 1 - self.cache.available / self.cache.capacity
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: Sequence, twin: Sequence | None = None) -> None:
+        """A `twin` has just been added with the same prompt, which is not looked up again."""
         cache, longest = self.cache, max(sequence.limit - 1, len(sequence.tokens))
         if cache.shortfall(sequence.keys, longest) > cache.capacity:
             raise ValueError("the sequence could outgrow the whole KV pool")
-        uncached = sequence.pending - cache.longest_hit(sequence.keys, sequence.reusable)
-        due = self._work + self.policy.delay(uncached)
+        if twin:
+            sequence.keys.learn_from(twin.keys)
+            due = twin.rank[1]
+        else:
+            uncached = sequence.pending - cache.longest_hit(sequence.keys, sequence.reusable)
+            due = self._work + self.policy.delay(uncached)
         sequence.rank = (sequence.params.priority, due, next(self._serials))
         sequence.added_at = self._work
         self.shares.join(sequence)

@@ -1,16 +1,18 @@
 """A tokenizer.json, with the bytes behind every token."""
 
+import json
 import re
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
 import tokenizers
-from tokenizers import normalizers, pre_tokenizers
+from tokenizers import normalizers
 
 from chairlift.errors import ModelError, RequestError, brief
 from chairlift.text.control import BREAK, LOOKS_SPECIAL, OWN_TAGS, Breaker
 
+_SPACE = "\u2581"  # SentencePiece's
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level BPE writes a printable byte as itself, and numbers the others from U+0100 on.
@@ -31,9 +33,10 @@ class Tokenizer:
     ) -> None:
         self.definition = definition
         try:
-            loaded: Any = tokenizers.Tokenizer.from_str(definition)
             if settings.get("legacy") is False:
-                _drop_legacy_spaces(loaded, settings.get("add_prefix_space") is not False)
+                prefix = settings.get("add_prefix_space") is not False
+                definition = _without_legacy_spaces(definition, prefix)
+            loaded: Any = tokenizers.Tokenizer.from_str(definition)
             mend = normalizers.Replace(BREAK, "")
             steps = [mend] if loaded.normalizer is None else [mend, loaded.normalizer]
             loaded.normalizer = normalizers.Sequence(steps)
@@ -131,15 +134,17 @@ class Tokenizer:
         return self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :].encode()
 
 
-def _drop_legacy_spaces(loaded: Any, prefix: bool) -> None:
+def _without_legacy_spaces(definition: str, prefix: bool) -> str:
     """Llama 2's file puts a space after every special token, where transformers puts none."""
-    if "Prepend(" in repr(loaded.normalizer) and loaded.pre_tokenizer is None:
-        loaded.normalizer = None
-        loaded.pre_tokenizer = pre_tokenizers.Metaspace(split=False)
-    spaces = loaded.pre_tokenizer
-    if isinstance(spaces, pre_tokenizers.Metaspace) and spaces.prepend_scheme == "always":
-        scheme = "first" if prefix else "never"
-        loaded.pre_tokenizer = pre_tokenizers.Metaspace(spaces.replacement, scheme, spaces.split)
+    parts = json.loads(definition)
+    spaces, steps = parts.get("pre_tokenizer"), (parts.get("normalizer") or {}).get("normalizers")
+    if not spaces and [step["type"] for step in steps or ()] == ["Prepend", "Replace"]:
+        parts["normalizer"] = None
+        spaces = {"type": "Metaspace", "replacement": _SPACE, "split": False}
+    if not spaces or spaces["type"] != "Metaspace" or spaces.get("prepend_scheme") == "never":
+        return definition
+    parts["pre_tokenizer"] = spaces | {"prepend_scheme": "first" if prefix else "never"}
+    return json.dumps(parts)
 
 
 def check_unicode(text: str) -> None:
