@@ -197,10 +197,10 @@ def test_ten_kills_and_a_full_disk_change_nothing(tiny, tmp_path, count):
     )
 
     def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (size // 20, size // 20))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size // 3, size // 3))
 
-    assert "run the same command" in chairlift(*flags, status=1, preexec_fn=small_disk).stderr
-    for goal in sorted(rng.randrange(size // 20, size * 3 // 4) for _ in range(10)):
+    assert "rows are safe" in chairlift(*flags, status=1, preexec_fn=small_disk).stderr
+    for goal in sorted(rng.randrange(size // 3, size * 3 // 4) for _ in range(10)):
         goal = max(goal, broken.stat().st_size)
         with subprocess.Popen(command(*flags), stderr=subprocess.DEVNULL) as process:
             eventually(lambda goal=goal: broken.stat().st_size > goal or process.poll() is not None)

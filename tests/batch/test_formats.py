@@ -4,6 +4,7 @@ import io
 import random
 import signal
 import subprocess
+import sys
 import zipfile
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
@@ -156,8 +157,12 @@ def test_damaged_and_enormous_files_are_refused(batch, tmp_path, monkeypatch):
         "more than 99 rows", repacked(good, SHEET, lambda x: x.replace(b'r="2"', b'r="9999999999"'))
     )
     refused("a sheet holds 98 rows", table, output="out.xlsx")
+    monkeypatch.setattr(workbook, "MAX_CELLS", 1)
+    refused("more than 1 cells", good)
     monkeypatch.setattr(parquet, "MAX_GROUP_BYTES", 9)
     refused("a row group of", table)
+    monkeypatch.setattr(parquet, "MAX_ROWS", 98)
+    refused("more than 98 rows", table)
     monkeypatch.setattr(readers, "find_spec", lambda name: None)
     refused("pip install 'chairlift[tables]'", good)
     refused("pip install 'chairlift[tables]'", "text\na\n", output="out.parquet")
@@ -196,3 +201,37 @@ def test_ten_kills_change_nothing(batch, tiny, tmp_path, suffix):
         assert process.returncode or goal == size, "the job ended before it was stopped"
     batch(content, *TABLE, output=f"out.{suffix}")
     assert read(tmp_path / f"out.{suffix}") == unbroken
+
+
+PEAK = """
+import re, sys
+from chairlift.files.readers import open_table
+from chairlift.files.source import Source
+from chairlift.files.parquet import write_parquet
+from chairlift.files.workbook import write_workbook
+
+rows = open_table(Source(sys.argv[1]), bool, "").rows
+with open(sys.argv[1] + ".out", "wb") as file:
+    if sys.argv[1].endswith("parquet"):
+        write_parquet(file, ["text"], lambda: iter(rows), rows)
+    else:
+        write_workbook(file, ["text"], rows)
+print(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize("suffix", ["parquet", "xlsx"])
+def test_reading_and_writing_take_flat_memory(tmp_path, suffix):
+    def peak(count):
+        texts, path = [f"{i} " * 100 for i in range(count)], tmp_path / f"{count}.{suffix}"
+        if suffix == "parquet":
+            path.write_bytes(packed(pa.table({"text": texts})))
+        else:
+            path.write_bytes(book(Data=[["text"], *([text] for text in texts)]))
+        return int(subprocess.check_output([sys.executable, "-c", PEAK, path]))
+
+    small, large = peak(8_000), peak(80_000)
+    print(f"peak KiB: {small} and {large}")
+    assert large < 1.2 * small

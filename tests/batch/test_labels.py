@@ -1,3 +1,4 @@
+import io
 import json
 import re
 import shlex
@@ -62,7 +63,13 @@ def test_labels_descriptions_and_examples_reach_the_prompt(batch, tmp_path):
 
 
 def test_the_report_counts_what_it_says():
-    cases = [("a", "a", 0.95), ("A", "a", 0.9), ("a", "b", 0.55), ("b", "a", 0.5), ("a", "b", 0.9)]
+    cases = [
+        ("a", "a", 0.95),
+        ("\uff21.", "a", 0.9),
+        ("a", "b", 0.55),
+        ("b", "a", 0.5),
+        ("a", "b", 0.9),
+    ]
     cases += [("", "a", 1), ("c", "a", 1), ("a", None, None)]
     done = [
         (Row(1, {"t": truth}), Written(1, not label, {"answer": label, "confidence": confidence}))
@@ -76,6 +83,12 @@ def test_the_report_counts_what_it_says():
         (0.9, 3, 0.6, 2 / 3),
         (0.95, 1, 0.2, 1.0),
     ]
+
+
+def test_labels_print_on_a_terminal_without_their_letters(batch, monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    batch("text\na\n", "--prompt", "{text}", "--labels", "café,tea")
+    assert b"caf\\xe9" in terminal.buffer.getvalue()
 
 
 @pytest.mark.slow

@@ -51,7 +51,7 @@ class Fields:
     def cells(self, answer: str) -> Object:
         if not self._paths:
             return {}
-        whole = json.loads(answer, parse_float=_number, parse_int=_whole_number)
+        whole = json.loads(answer, parse_float=_number)
         return {name: _at(whole, path) for name, path in self._paths.items()}
 
     def _leaves(self, schemas: list[Any], path: Path, above: frozenset[int]) -> Iterator[Path]:
@@ -116,7 +116,3 @@ def _at(value: Any, path: Sequence[str]) -> Any:
 def _number(text: str) -> Any:
     """12.50 is a plain number. One with more digits than a float has keeps them."""
     return float(text) if len(text) <= 16 and "e" not in text.lower() else read_numeral(text)
-
-
-def _whole_number(text: str) -> Any:
-    return int(text) if len(text) < 100 else read_numeral(text)

@@ -1,6 +1,5 @@
 """Work that generates text, through the same code as the server."""
 
-import json
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,6 +10,7 @@ from chairlift.batch.tasks import Answer, Answerer
 from chairlift.engine.intake import Intake
 from chairlift.engine.job import Update
 from chairlift.engine.rounds import Rounds
+from chairlift.files.json import parse_json
 from chairlift.protocol.api import CHAT, Api
 from chairlift.protocol.schemas import Object
 
@@ -43,7 +43,7 @@ class Requests:
             [Update(job, None, r) for job, r in zip(exchange.jobs, results, strict=True)]
         )
         reply = exchange.reply()
-        flaws = map(_cut_off, reply.get("choices", ()) if _wants_json(request[1]) else ())
+        flaws = map(_cut_off, reply["choices"] if _wants_json(request[1]) else ())
         error, usage = next(filter(None, flaws), None), exchange.usage
         cells = self._cells(reply, whole=not error)
         return Answer(cells, error, usage.prompt, usage.output)
@@ -90,7 +90,7 @@ def _cut_off(choice: Object) -> str | None:
         return "its JSON is cut off: raise --max-tokens or --max-model-len, with --retry-failed"
     if choice["finish_reason"] == "stop" and "message" in choice:
         try:
-            json.loads(choice["message"]["content"], parse_int=str)
-        except (ValueError, RecursionError):
-            return "its JSON is cut off by a stop string"
+            parse_json(choice["message"]["content"], numbers=str)
+        except ValueError as error:
+            return f"its JSON is cut off by a stop string, or cannot be used: {error}"
     return None

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from unicodedata import normalize
 
 from chairlift.batch.recipe import Recipe
 from chairlift.batch.tasks import Answer, Answerer
@@ -128,4 +129,4 @@ def _is_file(name: str) -> bool:
 
 
 def _loosely(label: str) -> str:
-    return " ".join(label.casefold().replace("_", " ").split())
+    return " ".join(normalize("NFKC", label).casefold().replace("_", " ").split()).removesuffix(".")

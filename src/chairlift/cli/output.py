@@ -1,6 +1,7 @@
 """Printing for people."""
 
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,8 +9,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Text from a prompt or a model must not be able to steer the terminal."""
-    return _CONTROL.sub("\ufffd", text)
+    """Text from a prompt or a model must not be able to steer the terminal, or fail on it."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return _CONTROL.sub("\ufffd", text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, str] | None = None) -> str:

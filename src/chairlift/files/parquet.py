@@ -14,6 +14,7 @@ from chairlift.files.source import Source
 from chairlift.files.table import IsHeader, Row, distinct, plain
 from chairlift.files.values import as_text
 
+MAX_ROWS = 100_000_000
 MAX_GROUP_BYTES = 2**31  # unpacked
 
 _READ_ROWS = 256
@@ -40,6 +41,8 @@ class Parquet:
             self._file = pq.ParquetFile(source.raw, buffer_size=2**20, pre_buffer=False)
             self.schema, about = self._file.schema_arrow, self._file.metadata
             sizes = [about.row_group(i).total_byte_size for i in range(about.num_row_groups)]
+        if about.num_rows > MAX_ROWS:
+            raise OptionError(f"{source.name} has more than {MAX_ROWS:,} rows: split it")
         if max(sizes, default=0) > MAX_GROUP_BYTES:
             raise OptionError(
                 f"{source.name} has a row group of {max(sizes):,} bytes, and the limit is "

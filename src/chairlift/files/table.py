@@ -85,7 +85,7 @@ def as_row(record: Record, columns: Sequence[str], blank: Any) -> Row:
 
 
 def _filled(cells: Sequence[Any]) -> int:
-    return sum(bool(as_text(cell).strip()) for cell in cells)
+    return sum(bool(as_text(cell).strip()) for cell in cells if cell is not None)
 
 
 class Table:

@@ -27,6 +27,7 @@ log = logging.getLogger("chairlift")
 MAX_ROWS = 1_048_576  # these three are Excel's own
 MAX_COLUMNS = 16_384
 MAX_CELL = 32_767
+MAX_CELLS = 50_000_000  # with the blank ones before each row's last
 MAX_SHEET_BYTES = 2**30  # unpacked. A sheet is streamed, and the other parts are held in memory
 MAX_STRINGS_BYTES = 2**28
 MAX_PART_BYTES = 2**24
@@ -76,7 +77,7 @@ class Sheet:
                 yield as_row(record, self.columns, None)._replace(formats=own)
 
     def _records(self) -> Iterator[tuple[Record, list[str]]]:
-        rows = enumerate(self._sheet.iter_rows(), 1)
+        rows, count = enumerate(self._sheet.iter_rows(), 1), 0
         while True:
             with self._reading():
                 line, cells = next(rows, (0, None))
@@ -84,8 +85,11 @@ class Sheet:
                     return
                 if line > MAX_ROWS:
                     raise OptionError(f"{self._name} has more than {MAX_ROWS:,} rows")
-                values = [None if cell.value is None else _value(cell) for cell in cells]
-                formats = [cell.number_format for cell in cells]
+                if (count := count + len(cells)) > MAX_CELLS:
+                    raise OptionError(f"{self._name} has more than {MAX_CELLS:,} cells")
+                filled = [end for end, cell in enumerate(cells, 1) if cell.value is not None]
+                cells = cells[: max(filled, default=0)]
+                values, formats = [*map(_value, cells)], [cell.number_format for cell in cells]
             if any(as_text(value).strip() for value in values):
                 yield Record(line, values), formats
 
