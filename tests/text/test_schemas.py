@@ -124,7 +124,7 @@ def assert_corpus(walker, count):
 @pytest.mark.parametrize(
     "form",
     [
-        pytest.param(form, marks=[pytest.mark.slow] * (form in ("granite", "llama3", "harmony")))
+        pytest.param(form, marks=[pytest.mark.slow] * (form not in ("answer", "qwen35", "gemma4")))
         for form in ("answer", *NAMED)
     ],
 )
@@ -369,12 +369,17 @@ def test_added_tokens_and_unnormalised_text_can_be_chosen(tiny, listed):
     whole = json.loads((tiny / "tokenizer.json").read_text())
     (eos,) = whole["added_tokens"]
     bold = eos | {"id": EOS + 1, "content": "<b>", "special": False}
-    whole["model"]["vocab"] |= {t["content"]: t["id"] for t in (eos, bold) if listed}
-    whole |= {"added_tokens": [eos, bold], "normalizer": {"type": "NFC"}}
+    added = [eos, bold, bold | {"id": EOS + 2, "content": "<think>"}]
+    whole["model"]["vocab"] |= {token["content"]: token["id"] for token in added if listed}
+    whole |= {"added_tokens": added, "normalizer": {"type": "NFC"}}
     walker = Walker(json.dumps(whole))
-    for choice in ("<b>x</b>", "10 k\u2126", "\u09b9\u09df"):
+    for choice in ("<b>x</b>", "<think>", "10 k\u2126", "\u09b9\u09df"):
         start = walker.start(answer=answer_rule(SamplingParams(choice=[choice])))
         assert walker.walk(start, random.Random(0)) == choice
+    escaped = SamplingParams(regex=f"[<]{re.escape(eos['content'][1:])}")
+    assert (
+        walker.walk(walker.start(answer=answer_rule(escaped)), random.Random(0)) == eos["content"]
+    )
 
 
 @pytest.mark.parametrize("form", NAMED)

@@ -133,7 +133,7 @@ class SpecialTags(Hermes):
 
 @pytest.mark.parametrize("dialect", [HERMES, LLAMA3, SpecialTags()])
 def test_a_strict_tool_holds_calls_to_its_schema_and_leaves_text_free(smol, monkeypatch, dialect):
-    monkeypatch.setattr("chairlift.protocol.chat.dialect_of", lambda template: dialect)
+    monkeypatch.setattr("chairlift.chat.prompt.dialect_of", lambda template: dialect)
     intake = smol._engine.intake
     strict = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
 

@@ -80,7 +80,7 @@ class Compiler:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos_ids: frozenset[int]) -> None:
         self._definition = tokenizer.definition
         self._arguments = max(vocabulary, tokenizer.size), sorted(eos_ids)
-        self._reserved = {text for text, i in tokenizer.added.items() if i in tokenizer.special_ids}
+        self._special = [text for text, i in tokenizer.added.items() if i in tokenizer.special_ids]
         self._vocabulary: Any = None
         self._building = threading.Lock()
         self.compile = lru_cache(maxsize=32)(self._compile)
@@ -96,9 +96,7 @@ class Compiler:
             try:
                 if not eos_ids:
                     raise ValueError("it has no end-of-sequence token")
-                definition, reserved = faithful(self._definition, MARKUP)
-                self._reserved.update(reserved)
-                self._vocabulary = LLTokenizer(definition, size, eos_ids)
+                self._vocabulary = LLTokenizer(faithful(self._definition, MARKUP), size, eos_ids)
             except ValueError as error:
                 raise RequestError(f"this model's output cannot be constrained: {error}") from None
 
@@ -107,7 +105,7 @@ class Compiler:
         check_size(len(lark))
         check_unicode(lark)
         self.prepare()
-        for text in (t for t in self._reserved if t in lark or literal(t)[1:-1] in lark):
+        for text in (t for t in self._special if t in lark or literal(t)[1:-1] in lark):
             raise RequestError(
                 f"the constraint spells the special token {text}, which gives no text"
             )

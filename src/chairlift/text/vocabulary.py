@@ -5,23 +5,23 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 
-def faithful(definition: str, markup: Collection[str]) -> tuple[str, list[str]]:
-    """The definition, and the added tokens that no constraint may spell.
+def faithful(definition: str, markup: Collection[str]) -> str:
+    """llguidance tokenises forced text, and takes every added token in angle brackets for special.
 
-    llguidance tokenises forced text, and takes every added token in angle brackets for special.
+    So those become ordinary tokens, or keep their ids under names that no text spells.
     """
     whole = json.loads(definition)
-    vocabulary, added, reserved = whole["model"]["vocab"], [], []
+    model, added, renamed = whole["model"], [], {}
+    known = dict(model["vocab"])  # Unigram has a list of pairs
     for token in whole.get("added_tokens") or ():
-        text = token["content"]
-        token |= {"lstrip": False, "rstrip": False, "single_word": False}
-        if not token["special"] and not (text.startswith("<") and text.endswith(">")):
-            added.append(token)
-        elif text not in vocabulary:  # it keeps its id, and its text is spelled with other tokens
-            added.append(token | {"content": f"<\uffff{token['id']}>", "special": True})
-        elif token["special"] or text in markup:
-            added.append(token)
-            reserved.append(text)
+        text, bracketed = token["content"], token["content"][:1] + token["content"][-1:] == "<>"
+        if token["special"] or (bracketed and (text in markup or text not in known)):
+            renamed[text] = f"<\uffff{token['id']}>"
+            added.append(token | {"content": renamed[text], "special": True})
+        elif not bracketed:
+            added.append(token | {"lstrip": False, "rstrip": False, "single_word": False})
+    if not known.keys().isdisjoint(renamed):
+        _rename(model, renamed)
     replacements = [
         step
         for step in _steps(whole.get("normalizer"))
@@ -36,7 +36,17 @@ def faithful(definition: str, markup: Collection[str]) -> tuple[str, list[str]]:
         "truncation": None,
         "padding": None,
     }
-    return json.dumps(whole), reserved
+    return json.dumps(whole)
+
+
+def _rename(model: dict[str, Any], renamed: dict[str, str]) -> None:
+    if isinstance(model["vocab"], list):
+        model["vocab"] = [[renamed.get(text, text), score] for text, score in model["vocab"]]
+        return
+    model["vocab"] = {renamed.get(text, text): i for text, i in model["vocab"].items()}
+    model["unk_token"] = renamed.get(model.get("unk_token", ""), model.get("unk_token"))
+    pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model.get("merges", ()))
+    model["merges"] = [p for p in pairs if renamed.keys().isdisjoint([*p, "".join(p)])]
 
 
 def _steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
