@@ -1,5 +1,6 @@
 """The live page in a real browser."""
 
+import itertools
 import json
 import re
 import shutil
@@ -32,6 +33,10 @@ def test_the_feed_needs_the_key_and_has_no_text(locked):
         next(frames)
         locked.post(C, prompt="a secret", max_tokens=3)
         frame = next(frame for frame in frames if frame["steps"])
+        ends = itertools.chain(frame["steps"], (step for f in frames for step in f["steps"]))
+        assert next(filter(None, (step["sampled"] for step in ends))) == [
+            frame["steps"][0]["work"][0][1]
+        ]
     assert frame["steps"][0]["work"][0][2:] == ["prefill", 4] and "secret" not in json.dumps(frame)
 
 
@@ -163,6 +168,19 @@ def test_the_reader_chooses_among_models_and_sees_a_refusal_as_sent(locked, page
     page.get_by_label("Model").select_option("m")
     expect(page.locator("#about")).to_contain_text("cannot be asked")
     expect(page.get_by_role("button", name="Ask")).to_be_disabled()
+
+
+@pytest.mark.slow
+def test_the_longest_gap_is_a_requests_and_not_a_steps(locked, page):
+    with locked.http.stream("GET", "/live") as response:
+        frame = json.loads(next(response.iter_lines()))
+    steps = [
+        {"start": end - 0.1, "end": end, "work": [], "output": 1, "sampled": [request]}
+        for end, request in ((1, 0), (1.1, 1), (1.2, 1), (8, 0))
+    ]
+    page.goto(locked.url)
+    absorb = "frame => (absorb(frame), document.getElementById('longest').textContent)"
+    assert page.evaluate(absorb, frame | {"now": 8, "steps": steps}) == "7.0 s"
 
 
 @pytest.mark.slow

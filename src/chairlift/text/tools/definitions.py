@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, NotRequired
 
 from chairlift.errors import RequestError
 from chairlift.text.schema.document import Budget
-from chairlift.text.schema.shapes import Node, shape_of
+from chairlift.text.schema.narrowing import shape_of
+from chairlift.text.schema.shapes import Node
 from chairlift.validation import Rule, keyed
 
 MAX_TOOLS = 128
