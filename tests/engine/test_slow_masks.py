@@ -45,6 +45,20 @@ def test_a_slow_grammar_gives_up_its_slots(tiny):
         assert llm.stats.preemptions and not job.finished
 
 
+def test_many_prompts_with_one_slow_grammar_share_one_thread(tiny, monkeypatch):
+    masks, threads = GrammarGuide.masks, []
+
+    def watched(self, tokens, draft):
+        threads.append(threading.current_thread().name)
+        return masks(self, tokens, draft)
+
+    monkeypatch.setattr(GrammarGuide, "masks", watched)
+    monkeypatch.setattr(masker, "_PATIENCE", 1e-9)
+    with LLM(tiny, speculate="off") as llm:
+        llm.generate(["a"] * 24, greedy(2, regex=PATTERN))
+    assert len(threads) == 48 and sum("slow" not in name for name in threads) <= 4
+
+
 def test_answers_keep_their_bits_when_every_mask_is_late(tiny, monkeypatch):
     prompts = random_prompts([40, 50, 60, 70, 5])
     params = SamplingParams(regex=PATTERN, seed=2, n=2, logprobs=1, bad_words=["cab"])

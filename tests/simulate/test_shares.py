@@ -46,8 +46,8 @@ def slow(*cases):
     [
         ("chat", 200, {"max_gap_ms": 100}),
         ("documents", 200, {}),
-        ("essays", 8, {"slots": 1}),
         *slow(
+            ("essays", 8, {"slots": 1}),
             ("essays", 2000, {"max_gap_ms": 100}),
             ("documents", 2000, {"max_gap_ms": 100}),
             ("documents", 2000, {}),
@@ -89,6 +89,7 @@ def test_busy_clients_get_their_shares_at_little_cost(first, second, weight, gap
     assert fair["seconds"] < 1.03 * unnamed["seconds"]
 
 
+@pytest.mark.slow
 def test_asking_for_little_saves_up_little():
     """Bob has one stream going all along, and then floods too."""
     late = [request._replace(time=30.0) for request in sent("chat", BOB, 60, seed=1)]

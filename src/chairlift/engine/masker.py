@@ -29,13 +29,14 @@ class Masker(Masks):
         self._quick = ThreadPoolExecutor(_THREADS, "chairlift-masks")
         self._slow = ThreadPoolExecutor(1, "chairlift-slow-masks")
         self._requests: dict[int, _Request] = {}  # those that have a task, or are slow
+        self._suspects: set[object] = set()  # grammars whose latest mask was slow
         self._bills: list[tuple[Sequence, float]] = []
 
     def make(self, drafts: Drafts, idle: bool = False) -> None:
         self._collect()
         wanted: dict[int, dict[Sequence, list[int]]] = defaultdict(dict)
         for sequence, draft in drafts.items():
-            if sequence.guide and sequence.guide.costly and (draft or sequence.late):
+            if _grammar(sequence) and (draft or sequence.late):
                 wanted[sequence.request_id][sequence] = draft
             elif draft or sequence.late:
                 fill(sequence, draft)
@@ -53,6 +54,11 @@ class Masker(Masks):
         bills, self._bills = self._bills, []
         return bills
 
+    def forget(self, request_id: int) -> None:
+        self._requests.pop(request_id, None)
+        if self._suspects:
+            self._suspects &= {_grammar(request.sequence) for request in self._requests.values()}
+
     def _submit(self, drafts: Drafts) -> "Future[tuple[float, bool]] | None":
         """The task, if it is worth waiting for. Guesses are not worth a slow mask."""
         first = next(iter(drafts))
@@ -62,8 +68,21 @@ class Masker(Masks):
         for sequence in drafts:
             sequence.masked = 0
         request.sequence = first
-        request.task = (self._slow if request.slow else self._quick).submit(_fill_some, drafts)
+        lane = self._slow if request.slow else self._quick
+        request.task = lane.submit(self._fill, drafts, patient=bool(request.slow))
         return None if request.slow else request.task
+
+    def _fill(self, drafts: Drafts, patient: bool) -> tuple[float, bool]:
+        """One slow mask sends all requests with that grammar to the slow thread."""
+        grammar = _grammar(next(iter(drafts)))
+        if grammar in self._suspects and not patient:
+            return _PATIENCE, True
+        seconds, slow = _fill_some(drafts)
+        if slow:
+            self._suspects.add(grammar)
+        elif patient:
+            self._suspects.discard(grammar)
+        return seconds, slow
 
     def _collect(self) -> None:
         for key, request in list(self._requests.items()):
@@ -75,16 +94,17 @@ class Masker(Masks):
             if not request.task and not request.slow:
                 del self._requests[key]
 
-    def forget(self, request_id: int) -> None:
-        self._requests.pop(request_id, None)
+
+def _grammar(sequence: Sequence) -> object:
+    return sequence.guide.grammar if sequence.guide else None
 
 
 def _fill_some(drafts: Drafts) -> tuple[float, bool]:
-    """As many as a step would wait for. Gives the seconds, and whether a single one took that."""
+    """What a step would wait for, longest waiting first. Gives the seconds, and if one was slow."""
     began = latest = time.thread_time()
-    for sequence, draft in drafts.items():
+    for sequence in sorted(drafts, key=lambda sequence: sequence.sampled_at or 0.0):
         if not sequence.finish_reason:
-            fill(sequence, draft)
+            fill(sequence, drafts[sequence])
         before, latest = latest, time.thread_time()
         if latest - began > _PATIENCE:
             return latest - began, latest - before > _PATIENCE

@@ -18,8 +18,8 @@ class Guide(Protocol):
     """A constraint on what a sequence may say next, such as a grammar."""
 
     @property
-    def costly(self) -> bool:
-        """Whether a mask may take long."""
+    def grammar(self) -> object:
+        """What guides that follow the same one have in common. With None, every mask is quick."""
 
     @property
     def failure(self) -> str:

@@ -49,8 +49,8 @@ class Bans:
     min_tokens: int
 
     @property
-    def costly(self) -> bool:
-        return self.inner is not None and self.inner.costly
+    def grammar(self) -> object:
+        return self.inner.grammar if self.inner else None
 
     @property
     def failure(self) -> str:

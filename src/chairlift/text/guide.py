@@ -33,11 +33,10 @@ class GrammarGuide:
         markers: Markers = THINK,
     ) -> None:
         self.failure = ""
-        self.costly = matcher is not None
         self._tokenizer = tokenizer
         self._mask_bytes = -(-vocabulary // 8)
         self._eos_ids = eos_ids
-        self._original = matcher
+        self.grammar = matcher
         self._matcher: Any = None  # copied once it runs, since many may be waiting
         self._forcing = self._quick = True
         self._budget = budget
@@ -75,8 +74,8 @@ class GrammarGuide:
         return masks + [_FREE] * (1 + len(draft) - len(masks))
 
     def _catch_up(self, tokens: list[int]) -> _State:
-        if self._original and not self._matcher:
-            self._matcher = self._original.deep_copy()
+        if self.grammar and not self._matcher:
+            self._matcher = self.grammar.deep_copy()
         for token in tokens[self._seen :]:
             self._state = self._after(self._state, token)
         self._seen = len(tokens)
