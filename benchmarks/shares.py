@@ -159,7 +159,9 @@ async def measure(port: int, seconds: float) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--seconds", type=float, default=15, help="the run takes ten times this")
+    parser.add_argument(
+        "--seconds", type=float, default=14, help="the run takes about 11 times this"
+    )
     flags, rest = parser.parse_known_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with server(flags.model, rest) as port:

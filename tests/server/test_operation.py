@@ -105,6 +105,10 @@ def test_cors_for_every_origin_and_a_prefix_left_on_the_path(team):
     assert team.post(f"/llm{M}", 400)["type"] == "error"
 
 
+def test_the_live_feed_goes_by_the_models_name(team):
+    assert team.http.get("/live?model=other").status_code == 404
+
+
 def test_the_examples_of_the_docs_page_run(team):
     description = team.http.get("/openapi.json").json()
     assert description["security"] == [{"key": []}] and "$ref" not in json.dumps(

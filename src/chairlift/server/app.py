@@ -99,11 +99,11 @@ def create_app(service: Service, report: logs.Report = logs.report) -> FastAPI:
         return HTMLResponse(html, headers={"Content-Security-Policy": _PAGE_POLICY})
 
     @app.get("/live", include_in_schema=False)
-    async def live() -> Response:
+    async def live(model: str | None = None) -> Response:
         if service.watchers >= MAX_WATCHERS:
             message = f"{MAX_WATCHERS} live pages are open already, which is the limit"
             raise ApiError(429, message, code="too_many_pages")
-        frames = feed(service)
+        frames = feed(service, model)
         first = await anext(frames, "")  # counts this page before another can pass the check
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
         return StreamingResponse(_after(first, frames), 200, headers, "application/x-ndjson")

@@ -1,6 +1,7 @@
 """A request that the engine answers, whole or as a stream."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -41,24 +42,17 @@ class Generation(Reply):
     async def _answer(self, send: Send) -> None:
         exchange, opening = await self._read(self._open)
         self._visit.model = exchange.target.name
-        self._service.check_open()
-        served = self._service.served[exchange.target.intake]
-        with served.queue.reserve(self._caller.name, exchange.sequences):
-            session = self._session = AsyncSession(served.engine, exchange.jobs, UNREAD_CHUNKS)
-            try:
+        try:
+            with self._running(exchange) as session:
                 if exchange.stream:
                     await start(send, _STREAM_HEADERS)
                     await self._write(send, opening)
                 await self._follow(session, exchange, send)
-            except ChairliftError as error:
-                if not exchange.stream:
-                    raise
-                session.close()  # at once, since the client may never read this
-                self._visit.fail(error := ApiError.of(error))
-                return await self._write(send, [exchange.failure(error).encode()], last=True)
-            finally:
-                self._account(served, exchange)
-                session.close()
+        except ChairliftError as error:
+            if not (exchange.stream and self._session):
+                raise
+            self._visit.fail(error := ApiError.of(error))
+            return await self._write(send, [exchange.failure(error).encode()], last=True)
         size = exchange.size(exchange.usage.output)
         if exchange.stream:
             ending = await self._work(
@@ -75,6 +69,18 @@ class Generation(Reply):
         for job in exchange.jobs:
             job.client = self._service.clients[self._caller.name]
         return exchange, self._frames(exchange, exchange.opening() if exchange.stream else [])
+
+    @contextmanager
+    def _running(self, exchange: Exchange) -> Iterator[AsyncSession]:
+        self._service.check_open()
+        served = self._service.served[exchange.target.intake]
+        with served.queue.reserve(self._caller.name, exchange.sequences):
+            self._session = AsyncSession(served.engine, exchange.jobs, UNREAD_CHUNKS)
+            try:
+                yield self._session
+            finally:
+                self._account(served, exchange)
+                self._session.close()
 
     async def _follow(self, session: AsyncSession, exchange: Exchange, send: Send) -> None:
         while not exchange.done:
