@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import fmean, median
 from typing import NamedTuple
@@ -81,20 +82,23 @@ def judged(llm: LLM, problem: Problem, examples: bool, unbiased: bool) -> Row:
     return row
 
 
-def accuracy(flags: argparse.Namespace) -> list[Row]:
-    sets, whole = problems(flags.data, flags.seed)
-    rows = []
+def averaged(runs: list[Row]) -> Row:
+    means = {k: fmean(r[k] for r in runs) for k in ("accuracy", "confident_half", "other_half")}
+    return runs[0] | means | {"rows": sum(r["rows"] for r in runs), "runs": runs}
+
+
+def small_sets(flags: argparse.Namespace) -> list[Row]:
+    sets, _ = problems(flags.data, flags.seed)
     with open_model(flags) as llm:
-        for way in ((True, True), (True, False), (False, True), (False, False)):
-            runs = [judged(llm, each, *way) | {"labels": each.labels} for each in sets]
-            means = {
-                k: fmean(r[k] for r in runs) for k in ("accuracy", "confident_half", "other_half")
-            }
-            rows.append(runs[0] | means | {"rows": sum(r["rows"] for r in runs), "runs": runs})
-            del rows[-1]["labels"]
-        sample = whole._replace(rows=whole.rows[: flags.rows])
-        rows += [judged(llm, sample, examples, unbiased=True) for examples in (False, True)]
-    return rows
+        ways = product((True, False), repeat=2)
+        return [averaged([judged(llm, each, *way) for each in sets]) for way in ways]
+
+
+def all_intents(flags: argparse.Namespace) -> list[Row]:
+    _, whole = problems(flags.data, flags.seed)
+    sample = whole._replace(rows=whole.rows[: flags.rows])
+    with open_model(flags) as llm:
+        return [judged(llm, sample, flags.examples, unbiased=True)]
 
 
 def timed(problem: Problem, answer: Callable[[list[str]], list[str]]) -> Row:
@@ -195,12 +199,14 @@ def speed(flags: argparse.Namespace) -> list[Row]:
 
 
 def main() -> None:
+    modes = {"sets": small_sets, "all": all_intents, "speed": speed}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("mode", choices=("accuracy", "speed"))
+    parser.add_argument("mode", choices=modes)
     parser.add_argument("data", type=Path, help="Banking77's test.csv")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rows", type=int, default=200, help="for all intents, or a timed set")
+    parser.add_argument("--no-examples", dest="examples", action="store_false", help="with all")
     parser.add_argument("--rounds", type=int, default=SETS)
     parser.add_argument("--threads", type=int, default=machine.usable_cores())
     parser.add_argument("--llama-server", type=Path)
@@ -211,7 +217,7 @@ def main() -> None:
     if bool(flags.llama_server) != bool(flags.gguf):
         parser.error("--llama-server and --gguf go together")
 
-    rows = accuracy(flags) if flags.mode == "accuracy" else speed(flags)
+    rows = modes[flags.mode](flags)
     about = {"environment": environment(), "model": flags.model, "seed": flags.seed}
     Path(f"{flags.out}.json").write_text(json.dumps(about | {"rows": rows}) + "\n")
     print(table([{key: value for key, value in row.items() if key != "runs"} for row in rows]))

@@ -2,7 +2,7 @@ import asyncio
 import math
 
 import pytest
-from checkpoints import oracle_logprobs
+from checkpoints import TEMPLATE, edited, oracle_logprobs
 
 from chairlift import LLM, RequestError
 from chairlift.engine import classify as module
@@ -81,6 +81,14 @@ def test_only_a_rows_own_tokens_are_computed(smol, system):
     own = engine.intake.encode(f"{text}<|im_end|>\n<|im_start|>assistant\n", False)
     assert counters.prompt_tokens - counters.cached_tokens == before[0] + len(own)
     assert counters.generated_tokens == before[1] + 1
+
+
+def test_reasoning_that_the_template_opens_is_closed_before_the_label(tiny, tmp_path):
+    thinker = edited(tiny, tmp_path, "tokenizer_config.json", chat_template=TEMPLATE + "<think>")
+    with LLM(thinker, threads=1) as llm:
+        intake = llm._engine.intake
+        prompt = Classifier(intake, ["yes", "no"]).encode("Hi")
+    assert intake.detokenize(prompt).endswith("<assistant><think></think>\n\n")
 
 
 @pytest.mark.parametrize(

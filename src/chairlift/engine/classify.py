@@ -15,7 +15,7 @@ from chairlift.engine.job import Job
 from chairlift.engine.label_tree import Edge, Evidence, LabelTree, Tokens, common_start
 from chairlift.engine.rounds import Rounds, await_one, run_each, run_one, together
 from chairlift.errors import ChairliftError, RequestError, brief
-from chairlift.request import SamplingParams, altered
+from chairlift.request import MAX_IDS, SamplingParams, altered
 from chairlift.text.reasoning import Thinking, thinking_after
 
 METHOD = 1  # goes up with any change to the prompt or the scores, which a job must not mix
@@ -131,7 +131,7 @@ class Classifier:
             max_tokens=steps,
             temperature=0,
             repetition_penalty=1,
-            logit_bias=dict.fromkeys(sorted(onward | last)[:MAX_LABELS], 100),
+            logit_bias=dict.fromkeys(sorted(onward | last)[:MAX_IDS], 100),
             stop_token_ids=sorted(last - onward),
             lora=self._lora,
         )
@@ -162,9 +162,8 @@ class Classifier:
 
         Without it, every row would compute up to a block of the shared text again.
         """
-        instruction, spare = self._instruction, {}
-        length = 0
-        for _ in range(3):
+        instruction, length, spare = self._instruction, 0, {}
+        for _ in range(3):  # a dash is nearly always one token, and then the second try fits
             self._instruction = "-" + " -" * length + f"\n{instruction}"
             both = [
                 self._intake.tokenize(self.conversation(self._frame(t)), _VARIABLES) for t in "A1"
