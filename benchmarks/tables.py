@@ -2,9 +2,9 @@
 
     python benchmarks/tables.py
 
-A table follows a comment that names one result, so no table can mix runs or machines:
+A table follows a comment that names its results, which have to be from one machine:
 
-    <!-- FILE [LIST] [KEY=VALUE...]: KEY HEADING; KEY HEADING; ... -->
+    <!-- FILE,... [LIST] [KEY=VALUE...]: KEY HEADING; KEY HEADING; ... -->
 
 A heading that ends in % or x formats its column as a share or a ratio. In a key or a value, + is
 a space.
@@ -19,7 +19,8 @@ from chairlift.cli.output import table
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "performance.md"
-MARKED = re.compile(r"^(<!-- (.+?): (.+) -->\n)\n?(?:\|.*\n)*", re.MULTILINE)
+RESULTS = ROOT / "benchmarks" / "results"
+MARKED = re.compile(r"^(<!-- (.+?): (.+) -->\n)\n?(?:\|.*\n)*\n*", re.MULTILINE)
 FORMATS = {"%": "{:.1%}", "x": "{:.2f}\N{MULTIPLICATION SIGN}"}
 
 
@@ -31,10 +32,13 @@ def report(rows: list[Row], out: Path | None) -> None:
 
 
 def render(marked: re.Match[str]) -> str:
-    name, *words = marked[2].split()
+    names, *words = marked[2].split()
     wanted = dict(word.replace("+", " ").split("=") for word in words if "=" in word)
-    result = json.loads((ROOT / "benchmarks" / "results" / f"{name}.json").read_text())
-    rows = result[next((word for word in words if "=" not in word), "rows")]
+    results = [json.loads((RESULTS / f"{name}.json").read_text()) for name in names.split(",")]
+    if any(result["environment"] != results[0]["environment"] for result in results[1:]):
+        raise SystemExit(f"{names} are from different machines")
+    listed = next((word for word in words if "=" not in word), "rows")
+    rows = [result.get("flags", {}) | row for result in results for row in result[listed]]
     rows = [row for row in rows if all(row[key] in wanted[key].split(",") for key in wanted)]
     columns = {}
     for column in marked[3].split("; "):
@@ -44,7 +48,7 @@ def render(marked: re.Match[str]) -> str:
             form = FORMATS[heading.pop()]
             rows = [row | {key: form.format(row[key])} if key in row else row for row in rows]
         columns[key] = " ".join(heading) or key.replace("_", " ")
-    return f"{marked[1]}\n{table(rows, columns)}\n"
+    return f"{marked[1]}\n{table(rows, columns)}\n\n"
 
 
 def rewritten() -> str:
