@@ -6,12 +6,17 @@
 
 namespace chairlift {
 
-void Slots::open(int index, Sampling sampling, uint64_t seed, Ids tokens, int adapter) {
+void Slots::open(int index, Sampling sampling, uint64_t seed, Ids tokens, int adapter,
+                 int boundary) {
   require(index >= 0 && index < 1 << 16, "there are at most 65,536 slots");
   check_tokens(tokens);
   for (const auto& [token, bias] : sampling.logit_bias) check_tokens({token});
   slots_.resize(std::max<size_t>(slots_.size(), index + 1));
-  slots_[index] = {std::move(sampling), seed, adapter, std::move(tokens),
+  slots_[index] = {std::move(sampling),
+                   seed,
+                   adapter,
+                   boundary,
+                   std::move(tokens),
                    std::vector<Ids>(groups_.size())};
 }
 

@@ -27,13 +27,14 @@ struct Outcome {
   std::vector<Pick> picks;  // for each row with output
   int experts_touched = 0;  // over all layers
   bool keep_logits = false;
-  std::vector<float> logits;
+  std::vector<float> logits;  // or the vectors of a model that gives those
 };
 
 struct Slot {
   Sampling sampling;
   uint64_t seed = 0;
   int adapter = -1;
+  int boundary = 0;  // where its text's second part begins: a pair's second text, or after a prompt
   Ids tokens;
   std::vector<Ids> tables;  // for each group, with -1 where it has no block
 };
@@ -56,6 +57,7 @@ struct Row {
   std::string_view mask;
 
   int token() const { return slot->tokens[position]; }
+  int in_second_part() const { return position >= slot->boundary; }
 };
 
 // Checks all that a step is given, so that no op has to.
@@ -63,7 +65,8 @@ class Slots {
  public:
   Slots(int vocabulary, std::vector<Layers> groups) : vocabulary_(vocabulary), groups_(groups) {}
 
-  void open(int index, Sampling sampling, uint64_t seed, Ids tokens, int adapter = -1);
+  void open(int index, Sampling sampling, uint64_t seed, Ids tokens, int adapter = -1,
+            int boundary = 0);
 
   // Takes in the batch's tokens and edits. The rows point into the batch and the slots.
   std::vector<Row> lay_out(const Batch& batch);

@@ -1,5 +1,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -28,14 +29,15 @@ void fill(Matrix& matrix, Source source, Bytes rows, int first, bool alternate) 
 // The rows may lie apart, as some columns of a wider table do. The program keeps them alive.
 using Stored = nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu>;
 
-void record_lookup(Program& program, Source source, Stored rows, bool leads, float scale, int out) {
+void record_lookup(Program& program, Source source, Stored rows, bool leads, float scale, int out,
+                   Index index) {
   const size_t width = program.workspace.buffer(out).width;
   require(rows.stride(0) > 0 && rows.stride(1) == 1 &&
               rows.shape(1) == width * (source == Source::kFloat32 ? 4 : 2),
           "the rows do not fit the buffer");
   const StoredTable table{source, reinterpret_cast<const char*>(rows.data()), rows.shape(0),
                           size_t(rows.stride(0))};
-  program.record([rows, op = lookup(program.workspace, table, leads, scale, out)] { op(); });
+  program.record([rows, op = lookup(program.workspace, table, leads, scale, out, index)] { op(); });
 }
 
 using Packed = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
@@ -61,23 +63,20 @@ void make_batch(Batch* place, Ids tokens, Ids lengths, Ids starts, Ids slots, Id
     place->masks.emplace_back(output, std::string(mask.c_str(), mask.size()));
 }
 
-Outcome without_gil(Program& program, const Batch& batch, bool keep_logits) {
+Outcome without_gil(Program& program, const Batch& batch, bool keep_logits, const Turn& turn) {
   nb::gil_scoped_release released;
-  return program.step(batch, keep_logits);
+  return program.step(batch, keep_logits, turn);
 }
 
-nb::tuple step(Program& program, const Batch& batch) {
-  const Outcome outcome = without_gil(program, batch, false);
+nb::tuple step(Program& program, const Batch& batch, const Turn& turn, bool keep_logits) {
+  Outcome outcome = without_gil(program, batch, keep_logits, turn);
   nb::list picks;
   for (const Pick& pick : outcome.picks)
     picks.append(nb::make_tuple(pick.token, pick.logprob, pick.top));
-  return nb::make_tuple(picks, outcome.experts_touched);
-}
-
-auto raw_logits(Program& program, const Batch& batch) {
-  Outcome outcome = without_gil(program, batch, true);
-  const size_t width = program.workspace.vocabulary;
-  return nb::ndarray<nb::numpy, float>(outcome.logits.data(), {outcome.picks.size(), width}).cast();
+  Floats& floats = outcome.logits;
+  nb::object array = nb::none();
+  if (!floats.empty()) array = nb::ndarray<nb::numpy, float>(floats.data(), {floats.size()}).cast();
+  return nb::make_tuple(picks, outcome.experts_touched, array);
 }
 
 // A method that appends an op to a program.
@@ -123,8 +122,20 @@ NB_MODULE(_native, m) {
       .value("none", Activation::kNone)
       .value("silu", Activation::kSilu)
       .value("gelu", Activation::kGelu)
+      .value("erf_gelu", Activation::kErfGelu)
       .value("sigmoid", Activation::kSigmoid)
+      .value("tanh", Activation::kTanh)
       .value("clamped", Activation::kClamped);
+
+  nb::enum_<Index>(m, "Index")
+      .value("token", Index::kToken)
+      .value("position", Index::kPosition)
+      .value("part", Index::kPart);
+  nb::enum_<Pooling>(m, "Pooling")
+      .value("last", Pooling::kLast)
+      .value("first", Pooling::kFirst)
+      .value("mean", Pooling::kMean)
+      .value("max", Pooling::kMax);
 
   nb::class_<Device>(m, "Device").def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a);
   m.def("read_rate", read_rate, "device"_a);
@@ -154,18 +165,19 @@ NB_MODULE(_native, m) {
                   "coding"_a = Coding{})
       .def("fill", fill, "source"_a, "rows"_a, "first"_a, "alternate"_a = false);
 
-  nb::class_<RmsNorm>(m, "RmsNorm").def(nb::init<Floats, float>(), "gain"_a, "epsilon"_a);
+  nb::class_<NormWeights>(m, "NormWeights")
+      .def(nb::init<Floats, float, Floats>(), "gain"_a, "epsilon"_a, "bias"_a = Floats{});
   nb::class_<Input>(m, "Input")
-      .def(nb::init<int, RmsNorm, int, int>(), "buffer"_a, "norm"_a = RmsNorm{}, "column"_a = 0,
-           "width"_a = 0);
+      .def(nb::init<int, NormWeights, int, int, Activation>(), "buffer"_a, "norm"_a = NormWeights{},
+           "column"_a = 0, "width"_a = 0, "activation"_a = Activation::kNone);
   nb::class_<Output>(m, "Output")
       .def(nb::init<int, int, float>(), "buffer"_a, "base"_a = -1, "scale"_a = 1.f);
   nb::class_<Pool>(m, "Pool").def(nb::init<int, size_t, int, bool>(), "blocks"_a, "block_bytes"_a,
                                   "window"_a = 0, "recurrent"_a = false);
   nb::class_<Place>(m, "Place").def(nb::init<int, size_t>(), "group"_a, "offset"_a);
   nb::class_<KvLayer>(m, "KvLayer")
-      .def(nb::init<Place, KvFormat, int, int, int>(), "place"_a, "format"_a, "heads"_a,
-           "head_dim"_a, "rope"_a);
+      .def(nb::init<Place, KvFormat, int, int, int, bool>(), "place"_a, "format"_a, "heads"_a,
+           "head_dim"_a, "rope"_a, "causal"_a = true);
   nb::class_<Router>(m, "Router")
       .def(nb::init<Floats, bool, bool, Floats, Floats, Floats>(), "weights"_a, "renormalise"_a,
            "sigmoid"_a = false, "bias"_a = Floats{}, "preference"_a = Floats{},
@@ -186,6 +198,10 @@ NB_MODULE(_native, m) {
       .def("__init__", make_batch, "tokens"_a, "lengths"_a, "starts"_a, "slots"_a, "scored"_a,
            "sampled"_a, "edits"_a, "masks"_a);
 
+  nb::class_<Turn>(m, "Turn")
+      .def(nb::init<>())
+      .def(nb::init<double, std::function<double()>>(), "seconds"_a, "next"_a);
+
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Device>, int, std::vector<Pool>>(), "device"_a, "vocabulary"_a,
            "pools"_a)
@@ -194,8 +210,10 @@ NB_MODULE(_native, m) {
            [](Program& p, Floats frequencies, float amplitude) {
              return p.workspace.add_rope(std::move(frequencies), amplitude);
            })
-      .def("embed", recording(embed))
-      .def("lookup", record_lookup)
+      .def("embed", recording(embed), "table"_a, "column"_a, "scale"_a, "out"_a,
+           "index"_a = Index::kToken)
+      .def("lookup", record_lookup, "source"_a, "rows"_a, "leads"_a, "scale"_a, "out"_a,
+           "index"_a = Index::kToken)
       .def("linear", recording(linear), "input"_a, "matrix"_a, "bias"_a, "gate"_a, "output"_a,
            "adapters"_a = nb::none())
       .def("elementwise", recording(elementwise), "input"_a, "activation"_a, "factor"_a.none(),
@@ -208,11 +226,14 @@ NB_MODULE(_native, m) {
       .def("experts", recording(experts))
       .def("keep_output_rows", recording(keep_output_rows))
       .def("logits", recording(logits))
+      .def("pool_rows", recording(pool_rows))
+      .def("vectors", recording(vectors))
       .def("open",
            [](Program& p, int slot, const Sampling& sampling, uint64_t seed, Ids tokens,
-              int adapter) { p.slots.open(slot, sampling, seed, std::move(tokens), adapter); })
-      .def("step", step)
-      .def("raw_logits", raw_logits)
+              int adapter, int boundary) {
+             p.slots.open(slot, sampling, seed, std::move(tokens), adapter, boundary);
+           })
+      .def("step", step, "batch"_a, "turn"_a = Turn{}, "keep_logits"_a = false)
       .def("interrupt", &Program::interrupt)
       .def_ro("seconds", &Program::seconds)
       .def_ro("tasks", &Program::tasks)

@@ -29,6 +29,8 @@ std::vector<std::pair<std::string, const Kernels*>> available() {
     if (runs && (found.empty() || found.back().first != name)) found.emplace_back(name, &kernels);
   };
 #if defined(__x86_64__)
+  unsigned features = 0, unused;  // AVX-VNNI and BF16, which older compilers cannot name
+  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
   [[maybe_unused]] const bool has_avx2 =
       __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   [[maybe_unused]] const bool has_avx512 =
@@ -36,15 +38,13 @@ std::vector<std::pair<std::string, const Kernels*>> available() {
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
 #endif
 #ifdef CHAIRLIFT_HAS_AVX512_BF16
-  offer("avx512", avx512_bf16::kKernels, has_avx512 && __builtin_cpu_supports("avx512bf16"));
+  offer("avx512", avx512_bf16::kKernels, has_avx512 && features >> 5 & 1);
 #endif
 #ifdef CHAIRLIFT_HAS_AVX512
   offer("avx512", avx512::kKernels, has_avx512);
 #endif
 #ifdef CHAIRLIFT_HAS_AVX_VNNI
-  unsigned features = 0, unused;
-  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
-  offer("avx-vnni", avx_vnni::kKernels, has_avx2 && features & bit_AVXVNNI);
+  offer("avx-vnni", avx_vnni::kKernels, has_avx2 && features >> 4 & 1);
 #endif
 #ifdef CHAIRLIFT_HAS_AVX2
   offer("avx2", avx2::kKernels, has_avx2);

@@ -34,11 +34,12 @@ enum class KvFormat { kFloat32, kInt16, kInt8 };
 enum class Source { kFloat32, kBf16, kFloat16, kPacked };
 
 // kClamped also changes the value that it gates, so it only serves in a gated product.
-enum class Activation { kNone, kSilu, kGelu, kSigmoid, kClamped };
+enum class Activation { kNone, kSilu, kGelu, kErfGelu, kSigmoid, kTanh, kClamped };
 
 struct Norm {
   const float* gain;  // null for no normalisation
   float epsilon;
+  const float* bias = nullptr;  // with one, the mean is taken out first
 };
 
 // Weights that were quantised elsewhere, and keep their values: level * scale + offset.
@@ -107,7 +108,7 @@ struct Rotary {
 struct Query {
   const float* head;
   const float* angles;
-  int position;
+  int last;    // position that it sees
   float sink;  // a score with no value, or minus infinity
   float* out;  // for its result, or else for a partial result for each of the task's spans
 };

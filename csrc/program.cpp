@@ -10,20 +10,29 @@ void Program::record(Op op) {
   tasks.push_back(0);
 }
 
-Outcome Program::step(const Batch& batch, bool keep_logits) {
+Outcome Program::step(const Batch& batch, bool keep_logits, Turn turn) {
   using Clock = std::chrono::steady_clock;
-  std::lock_guard lock(workspace.device->busy);
+  std::unique_lock lock(workspace.device->busy);
   workspace.outcome = {{}, 0, keep_logits, {}};
   workspace.products = 0;
   workspace.set_rows(slots.lay_out(batch));
   workspace.pool.most_tasks = 0;
   auto now = Clock::now();
+  double longest = 0;  // layers repeat, so the next op is unlikely to take longer
   for (size_t i = 0; i < ops_.size(); ++i) {
+    if (turn.next && turn.seconds < longest) {
+      lock.unlock();
+      turn.seconds = turn.next();
+      lock.lock();
+      now = Clock::now();
+    }
     workspace.check_interrupt();
     ops_[i]();
     const auto before = std::exchange(now, Clock::now());
     tasks[i] = std::exchange(workspace.pool.most_tasks, 0);
     seconds[i] = std::chrono::duration<double>(now - before).count();
+    turn.seconds -= seconds[i];
+    longest = std::max(longest, seconds[i]);
   }
   return std::move(workspace.outcome);
 }

@@ -1,9 +1,18 @@
 // A model as a list of ops. Python records it once, and every step replays it.
 #pragma once
 
+#include <limits>
+
 #include "ops/ops.h"
 
 namespace chairlift {
+
+// A step that would overrun its `seconds` stops between two ops, and leaves the device to others
+// while it waits for `next` to give it more.
+struct Turn {
+  double seconds = std::numeric_limits<double>::infinity();
+  std::function<double()> next;
+};
 
 class Program {
  public:
@@ -11,7 +20,7 @@ class Program {
       : workspace(device, vocabulary, pools), slots(vocabulary, {pools.begin(), pools.end()}) {}
 
   void record(Op op);
-  Outcome step(const Batch& batch, bool keep_logits = false);
+  Outcome step(const Batch& batch, bool keep_logits = false, Turn turn = {});
 
   // Makes the step in progress, and every later one, give up at its next op.
   void interrupt() { workspace.interrupted = true; }

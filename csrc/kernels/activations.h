@@ -1,17 +1,35 @@
 // One row of activations on its way into a matrix product: normalised, rotated and quantised.
 
-// `row` holds zeros from `width` up to a whole panel, and so does the gain.
+// `row` holds zeros from `width` up to a whole panel, and so do the gain and the bias.
 void normalise(const float* row, int width, Norm norm, float* out) {
   const int padded = round_up(width, kPanel);
+  if (norm.bias) {
+    const float mean = sum_of(padded, [&](int i) { return load<Floats>(row + i); }) / width;
+    for (int i = 0; i < padded; i += kLanes) store(out + i, load<Floats>(row + i) - mean);
+    for (int i = width; i < padded; ++i) out[i] = 0;
+    row = out;
+  }
   const float scale = 1.f / __builtin_sqrtf(sum_of_squares(row, padded) / width + norm.epsilon);
   for (int i = 0; i < padded; i += kLanes)
     store(out + i, load<Floats>(row + i) * scale * load<Floats>(norm.gain + i));
+  for (int i = 0; norm.bias && i < padded; i += kLanes)
+    store(out + i, load<Floats>(out + i) + load<Floats>(norm.bias + i));
+}
+
+// The logit of the normal distribution's integral, fitted so that GELU is within 4e-6.
+CHAIRLIFT_INLINE Floats normal_logit(Floats x) {
+  const Floats s = x * x;
+  return x *
+         ((((2.2382406e-06f * s - 6.1163274e-05f) * s - 0.00024971727f) * s + 0.072937574f) * s +
+          1.5956563f);
 }
 
 CHAIRLIFT_INLINE Floats activated(Activation kind, Floats x) {
   if (kind == Activation::kNone) return x;
   if (kind == Activation::kSilu) return x * sigmoid(x);
   if (kind == Activation::kSigmoid) return sigmoid(x);
+  if (kind == Activation::kTanh) return 2.f * sigmoid(2.f * x) - 1.f;
+  if (kind == Activation::kErfGelu) return x * sigmoid(normal_logit(x));
   return x * sigmoid(1.5957691f * (x + 0.044715f * x * x * x));  // GELU's tanh form
 }
 
@@ -27,6 +45,7 @@ CHAIRLIFT_INLINE void with_activation(Activation kind, Work work) {
   using Kind = Activation;
   if (kind == Kind::kNone) return work(std::integral_constant<Kind, Kind::kNone>{});
   if (kind == Kind::kSilu) return work(std::integral_constant<Kind, Kind::kSilu>{});
+  if (kind == Kind::kErfGelu) return work(std::integral_constant<Kind, Kind::kErfGelu>{});
   work(kind);
 }
 

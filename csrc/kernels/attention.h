@@ -162,7 +162,7 @@ struct Attender {
     const Rotary rotary{task.rotary.norm, given.angles, task.rotary.pairs};
     const int dims = turn_head<Cache>(given.head, head_dim, rotary, x);
     query.scale = task.scale * Cache::encode(x, dims, length_of(x, dims), query.elements);
-    query.end = given.position + 1;
+    query.end = given.last + 1;
     query.begin = larger(query.end - task.window, 0);
   }
 

@@ -61,7 +61,7 @@ void expand_codes(const Coding& coding, const char* codes, int inputs, ptrdiff_t
   const uint8_t lowest = coding.levels[0] + CodeDot::kBias;
   for (int first = 0; first < inputs; first += 32, codes += kBits * kLine, out += 8 * kLine) {
     CHAIRLIFT_UNROLL
-    for (int line = 0; line < kBits; ++line) fetch_at(codes + line * kLine, ahead);
+    for (int line = 0; line < kBits; line += 2) fetch_at(codes + line * kLine, ahead);
     for (int at = 0; at < kLine; at += sizeof(Ints)) {
       Ints lines[8];
       CHAIRLIFT_UNROLL
@@ -75,7 +75,7 @@ void expand_codes(const Coding& coding, const char* codes, int inputs, ptrdiff_t
   }
 }
 
-// It also asks for the memory that lies `ahead` of what it reads.
+// It also asks for about half of the memory that lies `ahead` of what it reads.
 inline void expand(const Coding& coding, const char* run, int inputs, ptrdiff_t ahead,
                    ExpandedPanel& out) {
   const int groups = inputs / coding.group, lines = factor_lines(coding, inputs);
@@ -130,7 +130,7 @@ __attribute__((noinline)) void coded_product(const Coding& coding, Runs rows,
   }
 }
 
-// With one tile of rows the expansion takes longest, so it fetches the next strip. Else they do.
+// The tiles fetch the next strip. A few rows leave them too little time, so the expansion helps.
 inline void multiply_coded(const StripTask& task, Runs weights) {
   const Coding& coding = *task.coding;
   const int panels = task.narrow ? 1 : kStripPanels, padded = round_up(task.inputs, kStrip);
@@ -152,8 +152,8 @@ inline void multiply_coded(const StripTask& task, Runs weights) {
       const auto multiply = [&](auto width) {
         for (int p = 0; p < panels; p += width) {
           const Lookahead next{
-              reinterpret_cast<uintptr_t>(weights[p]) + (few ? 0 : ahead) + bytes * tile / tiles,
-              few ? 0 : size_t(ceil_div(bytes, tiles * inputs / 4)), weights.stride};
+              reinterpret_cast<uintptr_t>(weights[p]) + ahead + bytes * tile / tiles,
+              size_t(ceil_div(bytes, tiles * inputs / 4)), weights.stride};
           coded_product<height.value, width.value>(coding, rows, expanded + p, inputs, next,
                                                    sums + top * kStrip + p * kPanel);
         }

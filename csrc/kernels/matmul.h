@@ -4,7 +4,7 @@
 template <class Dot, int kRows, int kPanels>
 CHAIRLIFT_INLINE void float_product(Runs rows, Runs panels, int padded, Lookahead ahead,
                                     float* out) {
-  constexpr int kInputsPerLine = __is_same(Dot, FloatDot) ? 1 : 2;
+  constexpr int kInputsPerLine = std::is_same_v<Dot, FloatDot> ? 1 : 2;
   Tile<Dot, kRows, kPanels> tile;
   tile.accumulate(rows, panels, padded / kInputsPerLine, &ahead);
   tile.each([&](int r, int c, Floats sum) { store(out + r * kStrip + c * kLanes, sum); });
@@ -127,7 +127,7 @@ __attribute__((noinline)) void multiply_rows(const StripTask& task, Runs weights
   for (int p = 0; p < panels; p += kPanels) {
     const Lookahead ahead = lookahead<Dot>(task, p, share);
     float* out = sums + p * kPanel;
-    if constexpr (__is_base_of(ByteDot, Dot))
+    if constexpr (std::is_base_of_v<ByteDot, Dot>)
       integer_product<Dot, kRows, kPanels>(rows, weights.from(p), padded, ahead,
                                            copy.first ? copy.from(p) : copy, out);
     else

@@ -70,7 +70,7 @@ struct Attention {
   void attend() const {
     const int dim = layer.head_dim, all = queries.width / dim, group = all / layer.heads;
     const size_t floats = partial_floats(dim), row_bytes = all * floats * sizeof(float);
-    const AttentionTasks plan(space.rows, state, group, space.pool.size(), row_bytes);
+    const AttentionTasks plan(space.rows, state, layer.causal, group, space.pool.size(), row_bytes);
     space.temporary.reserve(plan.partials * row_bytes);
     const auto partial = [&](int r, int head, int span) {
       const auto& [first, spans, place] = plan.splits[r];
@@ -95,7 +95,7 @@ struct Attention {
         const int r = task->rows[i];
         const float* angles = rotary(r, queries).angles;
         for (int head = first_head; head < first_head + heads; ++head)
-          *query++ = {queries.raw(r) + head * dim, angles, space.rows[r].position, sinks[head],
+          *query++ = {queries.raw(r) + head * dim, angles, plan.last_seen(r), sinks[head],
                       task->partial ? partial(r, head, task->first_span) : out.row(r) + head * dim};
       }
       AttentionTask work{cache(task->rows[0], first_head / group),
@@ -132,7 +132,8 @@ Op attention(Workspace& space, Input queries, std::optional<std::pair<Input, Inp
   require(dim > 0 && dim <= kMaxHeadDim, "a head has at most 512 dimensions");
   const auto reader = [&](const Input& input, int heads) {
     const Reader made(space, input);
-    require(made.width == heads * dim && (!made.norm_size || made.norm_size == dim),
+    require(made.width == heads * dim && (!made.norm_size || made.norm_size == dim) &&
+                made.activation == Activation::kNone,
             "the buffers do not fit the heads");
     return made;
   };
@@ -156,6 +157,8 @@ Op attention(Workspace& space, Input queries, std::optional<std::pair<Input, Inp
       sinks.empty() ? Floats(heads, -std::numeric_limits<float>::infinity()) : padded(sinks, heads);
   const State state =
       space.state(layer.place, layer.heads * head_block_bytes(dim, layer.format), false);
+  require(layer.causal || (fresh && state.pool.window == kMaxPosition),
+          "attention in both directions has keys of its own, and no window");
   return Attention{space, q, k, v, layer, state, rope, scale, sinks, buffer};
 }
 

@@ -29,21 +29,27 @@ class AttentionTasks {
   };
 
   // `group` query heads share a KV head, and a row's partial results take `bytes` for each span.
-  AttentionTasks(const std::vector<Row>& rows, const State& state, int group, int threads,
-                 size_t bytes)
+  AttentionTasks(const std::vector<Row>& rows, const State& state, bool causal, int group,
+                 int threads, size_t bytes)
       : splits(rows.size()),
         rows_(rows),
+        causal_(causal),
         table_(state.group),
         window_(state.pool.window),
         most_(std::max(kQueries / group, 1)) {
     for (size_t top = 0; top < rows.size(); top += rows[top].length) {
       const int length = rows[top].length, spans = end_span(top + length - 1) - first_span(top);
       const bool room = (partials + size_t(length) * spans) * bytes <= kMostPartialBytes;
-      if (length <= most_ && spans > 1 && room)
+      if (causal && length <= most_ && spans > 1 && room)
         cut_by_spans(top, length);
       else
         cut_by_queries(top, length, threads);
     }
+  }
+
+  int last_seen(int row) const {
+    const Row& own = rows_[row];
+    return own.position + (causal_ ? 0 : own.length - 1 - own.index);
   }
 
   std::vector<Task> tasks;
@@ -54,7 +60,7 @@ class AttentionTasks {
   static constexpr size_t kMostPartialBytes = 32 << 20;
 
   int first_span(int row) const { return std::max(rows_[row].position + 1 - window_, 0) / kSpan; }
-  int end_span(int row) const { return rows_[row].position / kSpan + 1; }
+  int end_span(int row) const { return last_seen(row) / kSpan + 1; }
 
   // Even a short chunk is cut for every thread: five KV heads alone would keep two unevenly busy.
   void cut_by_queries(int top, int length, int threads) {
@@ -94,6 +100,7 @@ class AttentionTasks {
   }
 
   const std::vector<Row>& rows_;
+  const bool causal_;
   const int table_, window_, most_;              // rows in a task
   std::unordered_map<int32_t, size_t> sharing_;  // a span's latest task, by its last block
 };

@@ -3,17 +3,32 @@
 #include "operands.h"
 
 namespace chairlift {
+namespace {
 
-Op embed(Workspace& space, Weights table, int column, float scale, int out) {
+void check_table(const Workspace& space, size_t rows, Index index) {
+  require(rows >= size_t(index == Index::kToken ? space.vocabulary : 1),
+          "a table has a row for each token");
+}
+
+// Positions past a table's end take its last row.
+int row_in_table(const Row& row, Index index, int rows) {
+  if (index == Index::kToken) return row.token();
+  return std::min(index == Index::kPart ? row.in_second_part() : row.position, rows - 1);
+}
+
+}  // namespace
+
+Op embed(Workspace& space, Weights table, int column, float scale, int out, Index index) {
   const Buffer& buffer = space.buffer(out);
   const bool coded = table && table->format == Format::kCoded;
   check_matrix(space, table, coded ? table->inputs : buffer.width);
-  require(table->outputs >= space.vocabulary && table->format != Format::kInt4,
-          "an embedding has a row for each token, and is not int4");
+  check_table(space, table->outputs, index);
+  require(table->format != Format::kInt4, "an embedding is not int4");
   require(column >= 0 && column <= table->inputs - buffer.width, "the table has no such columns");
   return [=, &space, &buffer] {
     space.each_row(space.rows.size(), [&](int r, int) {
-      const int token = space.rows[r].token(), end = column + buffer.width;
+      const int token = row_in_table(space.rows[r], index, table->outputs);
+      const int end = column + buffer.width;
       const char* panel = table->panel(token);
       float *row = buffer.row(r), run[kRun];
       if (!coded) space.kernels.unpack(table->format, panel, token % kPanel, table->inputs, row);
@@ -29,11 +44,13 @@ Op embed(Workspace& space, Weights table, int column, float scale, int out) {
   };
 }
 
-Op lookup(Workspace& space, StoredTable table, bool leads, float scale, int out) {
+Op lookup(Workspace& space, StoredTable table, bool leads, float scale, int out, Index index) {
   const Buffer& buffer = space.buffer(out);
-  require(table.rows >= size_t(space.vocabulary), "a table has a row for each token");
+  check_table(space, table.rows, index);
   return [=, &space, &buffer] {
-    const auto stored = [&](int r) { return table.data + space.rows[r].token() * table.row_bytes; };
+    const auto stored = [&](int r) {
+      return table.data + row_in_table(space.rows[r], index, table.rows) * table.row_bytes;
+    };
     space.each_row(leads ? space.rows.size() : 0,
                    [&](int r, int) { read_ahead(stored(r), table.row_bytes); });
     space.each_row(space.rows.size(), [&](int r, int) {

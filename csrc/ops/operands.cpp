@@ -16,10 +16,14 @@ Reader::Reader(Workspace& space, const Input& input)
       column(input.column),
       width(input.width ? input.width : buffer.width),
       norm_size(input.norm.gain.size()),
-      norm{padded(input.norm.gain, norm_size), input.norm.epsilon} {
+      norm{padded(input.norm.gain, norm_size), input.norm.epsilon,
+           padded(input.norm.bias, norm_size)},
+      activation(input.activation) {
   require(column >= 0 && width > 0 && width <= buffer.width - column, "no such columns");
   require(!norm_size || norm_size == width || (width % norm_size == 0 && norm_size <= kMaxHeadDim),
           "a gain has the wrong length");
+  require(activation == Activation::kNone || (!norm_size && activation != Activation::kClamped),
+          "an input cannot take this activation");
 }
 
 // A buffer's padding may hold another request's NaN, left by an op that used the buffer earlier.
@@ -27,6 +31,11 @@ const float* Reader::row(int index, int thread, int scratch) const {
   const int whole = round_up(width, kStrip);
   const float* row = raw(index);
   float* own = space.scratch(thread, scratch);
+  if (activation != Activation::kNone) {
+    space.kernels.combine({row, activation, nullptr, 1, nullptr, own, width});
+    std::fill(own + width, own + whole, 0.f);
+    return own;
+  }
   if (width < whole) {
     std::fill(std::copy_n(row, width, own), own + whole, 0.f);
     row = own;

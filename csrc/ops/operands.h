@@ -16,16 +16,18 @@ struct Reader {
   Reader(Workspace& space, const Input& input);
 
   float* raw(int index) const { return buffer.row(index) + column; }
-  Norm head_norm() const { return {or_null(norm.gain), norm.epsilon}; }
+  Norm head_norm() const { return {or_null(norm.gain), norm.epsilon, or_null(norm.bias)}; }
 
-  // Normalised, and zero up to a whole strip. It may lie in one of the thread's scratch rows.
+  // Normalised or activated, and zero up to a whole strip. It may lie in one of the thread's
+  // scratch rows.
   const float* row(int index, int thread, int scratch = 0) const;
 
   Workspace& space;
   const Buffer& buffer;
   const int column, width;
   const int norm_size;  // or 0
-  const RmsNorm norm;
+  const NormWeights norm;
+  const Activation activation;
 };
 
 struct Writer {

@@ -13,18 +13,20 @@ namespace chairlift {
 using Op = std::function<void()>;
 using Weights = std::shared_ptr<Matrix>;
 
-struct RmsNorm {
+struct NormWeights {
   Floats gain;  // empty for no norm
   float epsilon = 0;
+  Floats bias = {};  // a layer norm has one, and an RMS norm none
 };
 
-// Some columns of a buffer, normalised on their way into an op. A gain that is shorter than they
-// are normalises each head by itself.
+// Some columns of a buffer, normalised on their way into an op, or else activated. A gain that is
+// shorter than they are normalises each head by itself.
 struct Input {
   int buffer;
-  RmsNorm norm = {};
+  NormWeights norm = {};
   int column = 0;
   int width = 0;  // for all
+  Activation activation = Activation::kNone;
 };
 
 // The buffer gets the op's result times `scale`, plus the buffer `base` unless that is -1. The two
@@ -34,6 +36,12 @@ struct Output {
   int base = -1;
   float scale = 1;
 };
+
+// What picks a row of a table. A table with one row serves both parts of a text.
+enum class Index { kToken, kPosition, kPart };
+
+// Which of a text's rows make its vector.
+enum class Pooling { kLast, kFirst, kMean, kMax };
 
 // Rows of a table as they lie in a checkpoint.
 struct StoredTable {
@@ -61,6 +69,7 @@ struct KvLayer {
   Place place;
   KvFormat format;
   int heads, head_dim, rope;
+  bool causal = true;  // or else each chunk is a whole text, and its queries see all of it
 };
 
 struct alignas(kLine) Line {
@@ -82,11 +91,11 @@ struct Adapters {
 };
 
 // Only a coded table may have more columns than `out`.
-Op embed(Workspace&, Weights table, int column, float scale, int out);
+Op embed(Workspace&, Weights table, int column, float scale, int out, Index = Index::kToken);
 
 // As many columns as `out` has, from the start of each row. The op that `leads` has the whole
 // rows read from disk together, so that they are not waited for one by one.
-Op lookup(Workspace&, StoredTable, bool leads, float scale, int out);
+Op lookup(Workspace&, StoredTable, bool leads, float scale, int out, Index = Index::kToken);
 
 // With a `gate`, the matrix alternates 32 gates with their 32 values.
 Op linear(Workspace&, Input, Weights, Floats bias, Activation gate, Output,
@@ -115,6 +124,12 @@ Op experts(Workspace&, Input, int routes, int count, Stacked gate_up, Activation
 
 // Once the last state is written, only the rows that give output matter.
 Op keep_output_rows(Workspace&, std::vector<int> buffers);
+
+// Leaves one row for each chunk with output. It may leave out the first part of each text.
+Op pool_rows(Workspace&, std::vector<int> buffers, Pooling, bool second_part);
+
+// Gives out the rows that are left, in place of picks.
+Op vectors(Workspace&, Input);
 
 // Makes the logits, and picks from them. A `cap` of 0 is none.
 Op logits(Workspace&, Input, Weights table, float scale, float cap);

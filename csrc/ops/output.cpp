@@ -18,7 +18,7 @@ float uniform(uint64_t seed, uint64_t index) {
 }
 
 Pick pick(Sampler& sampler, const Row& row, const float* logits) {
-  const auto& [sampling, seed, adapter, tokens, tables] = *row.slot;
+  const auto& [sampling, seed, adapter, boundary, tokens, tables] = *row.slot;
   const int next = row.position + 1;
   if (!row.sampled) return sampler.score(logits, tokens[next], sampling.prompt_logprobs);
   const bool penalised = sampling.presence_penalty != 0 || sampling.frequency_penalty != 0 ||

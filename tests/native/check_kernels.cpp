@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <cstring>
 #include <map>
 #include <random>
 
@@ -41,7 +42,7 @@ std::unique_ptr<Program> build(const Kernels& kernels, int threads, Format forma
   };
   const auto gain = [&](int width) { return noise(rng, width, 0.3f, 1); };
 
-  const auto norm = [&](int width) { return RmsNorm{gain(width), 1e-5f}; };
+  const auto norm = [&](int width) { return NormWeights{gain(width), 1e-5f}; };
 
   const KvFormat kv = format == Format::kFloat32 ? KvFormat::kFloat32
                       : format == Format::kInt4  ? KvFormat::kInt8
@@ -84,7 +85,8 @@ std::unique_ptr<Program> build(const Kernels& kernels, int threads, Format forma
   program->record(convolution(space, {branch}, noise(rng, kHidden * kTaps, 0.5f), gain(kHidden),
                               kSilu, {2, 0}, branch));
   const auto columns = [&](int first, int width, int size = 0) {
-    return Input{branch, size ? RmsNorm{Floats(size, 0.2f), 1e-5f} : RmsNorm{}, first, width};
+    return Input{branch, size ? NormWeights{Floats(size, 0.2f), 1e-5f} : NormWeights{}, first,
+                 width};
   };
   program->record(delta_rule(space, columns(0, kKeyDim, kKeyDim),
                              columns(kKeyDim, kKeyDim, kKeyDim), columns(2 * kKeyDim, kInner),
@@ -116,6 +118,74 @@ std::unique_ptr<Program> build(const Kernels& kernels, int threads, Format forma
                           Activation::kClamped, down, {x, x, 0.5f}));
   program->record(logits(space, {x, norm(kHidden)}, table, 0.9f, 5));
   return program;
+}
+
+// What the decoder lacks: a coded table and matrix, an adapter, and an encoder's ops.
+std::unique_ptr<Program> build_encoder(const Kernels& kernels, int threads, Coding coding) {
+  std::mt19937 rng(3);
+  const auto device = std::make_shared<Device>(kernels, threads);
+  const auto arena = std::make_shared<Arena>(1 << 20);
+  constexpr int kWide = 2 * kHeads * 24, kWidth = 3 * kKvHeads * kDim, kRank = 5;
+  const auto coded = [&](int outputs) {
+    const auto made =
+        std::make_shared<Matrix>(device, arena, Format::kCoded, outputs, kWide, coding);
+    // Small and positive as a float, as two halves, and as four bytes.
+    std::vector<uint32_t> words(outputs * made->row_bytes(Source::kPacked) / 4);
+    for (uint32_t& word : words) word = (rng() & 0x007f03ff) | 0x3b003800;
+    made->fill(Source::kPacked, reinterpret_cast<const char*>(words.data()), 0, outputs);
+    return made;
+  };
+  const auto down = std::make_shared<Matrix>(device, arena, Format::kInt8, kRank, kWide);
+  const Floats downs = noise(rng, kRank * kWide, 0.1f), ups = noise(rng, 256 * kRank, 0.1f);
+  down->fill(Source::kFloat32, reinterpret_cast<const char*>(downs.data()), 0, kRank);
+  Adapters::Up up{std::vector<Line>(16 * kRank), Ids(16), false};
+  std::memcpy(up.lines.data(), ups.data(), ups.size() * sizeof(float));
+
+  const size_t bytes = kKvHeads * head_block_bytes(kDim, KvFormat::kInt16);
+  auto program = std::make_unique<Program>(device, kVocabulary,
+                                           std::vector<Pool>{{2 * kBlocks, bytes, 0, false}});
+  Workspace& space = program->workspace;
+  const int x = space.add_buffer(kWide), part = space.add_buffer(kWide);
+  const int qkv = space.add_buffer(kWidth), out = space.add_buffer(kKvHeads * kDim);
+  const auto third = [&](int which) { return Input{qkv, {}, which * kWidth / 3, kWidth / 3}; };
+  const NormWeights layer_norm{noise(rng, kWide, 0.01f, 0.05f), 1e-12f, noise(rng, kWide, 0.01f)};
+  program->record(embed(space, coded(kVocabulary), 0, 1, x));
+  program->record(embed(space, coded(2), 0, 1, part, Index::kPart));
+  program->record(elementwise(space, {part}, Activation::kTanh, {}, {x, x}));
+  program->record(elementwise(space, {x, layer_norm}, Activation::kNone, {}, {x}));
+  program->record(linear(space, {x, {}, 0, 0, Activation::kErfGelu}, coded(kWidth), {},
+                         Activation::kNone, {qkv},
+                         std::make_shared<Adapters>(Adapters{{0}, down, kRank, {up}})));
+  program->record(attention(space, third(0), {{third(1), third(2)}},
+                            {{0, 0}, KvFormat::kInt16, kKvHeads, kDim, -1, false}, 0.2f, {}, out));
+  program->record(pool_rows(space, {out}, Pooling::kMean, true));
+  program->record(vectors(space, {out}));
+  return program;
+}
+
+// Every other text takes the adapter.
+Floats embed_texts(Program& program, bool together) {
+  Floats all;
+  Batch batch;
+  int blocks = 0;
+  for (const int length : {1, 2, 7, 33, kTokens}) {
+    const int slot = length % 5 + 5 * (length > 5);
+    program.slots.open(slot, {}, 0, {}, length % 2 - 1, 3);
+    for (int i = 0; i < length; ++i) batch.tokens.push_back(i * 37 % kVocabulary);
+    for (int i = 0; i * kBlock < length; ++i)
+      batch.edits.insert(batch.edits.end(), {slot, 0, i, blocks++});
+    for (const auto& [list, value] : {std::pair{&batch.lengths, length},
+                                      {&batch.starts, 0},
+                                      {&batch.slots, slot},
+                                      {&batch.scored, 0},
+                                      {&batch.sampled, 1}})
+      list->push_back(value);
+    if (together && length < kTokens) continue;
+    const Floats own =
+        program.step(std::exchange(batch, {}), false, {0, [] { return 0.0; }}).logits;
+    all.insert(all.end(), own.begin(), own.end());
+  }
+  return all;
 }
 
 const Sampling kSampling = {0.8f, 0.9f, 0.01f, 40, 0, 0, 1, {{5, 1.f}}, 0, 3, 0};
@@ -236,6 +306,14 @@ int main(int argc, char** argv) {
       expect(run(*program, true) == whole, name + " is the same in chunks on three threads");
       if (format == Format::kInt8) expect(survives_nonsense(*program), name + " survives nonsense");
     }
+  }
+  for (Coding coding : {Coding{8, 32}, {4, 32, true, true}, {6, 16, false, true}, {3, 16}}) {
+    for (int code = 0; code < 16; ++code) coding.levels[code] = code - (1 << (coding.bits - 1));
+    const Floats portable = embed_texts(*build_encoder(*sets["portable"], 1, coding), false);
+    for (const auto& [isa, kernels] : sets)
+      expect(portable[0] != 0 && embed_texts(*build_encoder(*kernels, 3, coding), true) == portable,
+             isa + " encodes as the portable kernels do with " + std::to_string(coding.bits) +
+                 " bits");
   }
   return failures != 0;
 }

@@ -1,9 +1,12 @@
 """Quantised types run with their own values, on every instruction set."""
 
+from functools import partial
+
 import chairlift._native as native
 import gguf
 import numpy as np
 import pytest
+from helpers import raw_logits
 
 from chairlift.backends.native.packing import Stack
 from chairlift.checkpoint.block_types import BLOCK_TYPES
@@ -33,8 +36,8 @@ def logits(isa, threads, table, head):
     )
     program.keep_output_rows([rows])
     program.logits(native.Input(rows), head.pack(device, arena), 1, 0)
-    program.open(0, native.Sampling(0, 1, 0, 0, 0, 0, 1, [], 0, -1, 0), 0, [], -1)
-    return lambda n: program.raw_logits(native.Batch([*range(n)], [n], [0], [0], [0], [n], [], []))
+    program.open(0, native.Sampling(0, 1, 0, 0, 0, 0, 1, [], 0, -1, 0), 0, [], -1, 0)
+    return partial(raw_logits, program)
 
 
 @pytest.mark.parametrize("name", BLOCK_TYPES)

@@ -3,12 +3,12 @@
 import platform
 import shutil
 import subprocess
-from functools import reduce
+from functools import partial, reduce
 
 import chairlift._native as native
 import numpy as np
 import pytest
-from helpers import ROOT, command
+from helpers import ROOT, command, raw_logits
 
 X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 host")
 SANITIZE = "-DCMAKE_CXX_FLAGS=-O1 -fno-sanitize-recover=all -fsanitize="
@@ -79,8 +79,8 @@ def products(isa, precision, x, w):
     program.embed(packed(device, "float32", x), 0, 1, rows := program.buffer(width))
     program.keep_output_rows([rows])
     program.logits(native.Input(rows), packed(device, precision, w), 1, 0)
-    program.open(0, native.Sampling(0, 1, 0, 0, 0, 0, 1, [], 0, -1, 0), 0, [], -1)
-    return lambda n: program.raw_logits(native.Batch([*range(n)], [n], [0], [0], [0], [n], [], []))
+    program.open(0, native.Sampling(0, 1, 0, 0, 0, 0, 1, [], 0, -1, 0), 0, [], -1, 0)
+    return partial(raw_logits, program)
 
 
 @pytest.mark.parametrize("isa", native.supported_isas())
@@ -159,7 +159,7 @@ def test_a_program_that_does_not_fit_together_is_refused():
         ("fit its input", lambda: program.embed(matrix, 0, 1.0, wide)),
         ("fit its input", linear(Input(wide), Output(wide))),
         ("fit its output", linear(Input(narrow), Output(narrow))),
-        ("wrong length", linear(Input(narrow, native.RmsNorm([1.0] * 3, 0)), Output(wide))),
+        ("wrong length", linear(Input(narrow, native.NormWeights([1.0] * 3, 0)), Output(wide))),
         ("no such buffer", linear(Input(narrow), Output(7))),
         ("equal width", linear(Input(narrow), Output(wide, narrow))),
         (
