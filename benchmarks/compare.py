@@ -28,8 +28,9 @@ from chairlift.errors import OptionError
 from chairlift.simulate.plots import figure
 from chairlift.simulate.workload import Workload, named, synthetic
 
+SAME_FILE = {tag: f"{tag}.gguf" for tag in ("Q8_0", "Q4_0", "Q4_K_M", "IQ4_XS")}  # for both engines
 FILES = {
-    "llama.cpp": {"bf16": "bf16.gguf", "int8": "Q8_0.gguf", "int4": "Q4_0.gguf"},
+    "llama.cpp": {"bf16": "bf16.gguf", "int8": "Q8_0.gguf", "int4": "Q4_0.gguf"} | SAME_FILE,
     "llama.cpp K": {"int4": "Q4_K_M.gguf"},
     "OpenVINO": {"bf16": "openvino-fp16", "int8": "openvino-int8", "int4": "openvino-int4"},
 }
@@ -65,36 +66,18 @@ def peak_megabytes(child: subprocess.Popen) -> float:
 def server_command(side: Side, workload: Workload, flags: argparse.Namespace) -> list:
     if side.engine not in FILES:
         python = flags.baseline_python if side.engine == "baseline" else sys.executable
-        options = ["--weights", side.weights, "--threads", flags.threads, "--speculate", "off"]
-        return [
-            python,
-            "-m",
-            "chairlift",
-            "serve",
-            flags.model,
-            *options,
-            "--max-gap-ms",
-            0,
-        ]
+        model = [flags.model, "--weights", side.weights]
+        if side.weights in SAME_FILE:
+            model = [flags.models / SAME_FILE[side.weights]]
+        options = ["--threads", flags.threads, "--speculate", "off", "--max-gap-ms", 0]
+        return [python, "-m", "chairlift", "serve", *model, *options]
     # One slot is llama.cpp's only way to compute a cold shared prefix once.
     slots = (
         1 if workload.name == "shared-prefix" else workload.concurrency or len(workload.requests)
     )
     context = slots * 256 * -(-max(r.input + r.output + 8 for r in workload.requests) // 256)
     model = flags.models / FILES[side.engine][side.weights]
-    options = [
-        "-t",
-        flags.threads,
-        "-np",
-        slots,
-        "-c",
-        context,
-        "-no-kvu",
-        "-fa",
-        "on",
-        "--cache-ram",
-        0,
-    ]
+    options = f"-t {flags.threads} -np {slots} -c {context} -no-kvu -fa on --cache-ram 0".split()
     return [flags.llama_server, "-m", model, *options, "--host", "127.0.0.1", "--offline"]
 
 
@@ -245,7 +228,8 @@ def main() -> None:
     result = {"environment": environment(), "rows": side_by_side(sides), "sides": sides}
     Path(f"{flags.out}.json").write_text(json.dumps(result) + "\n")
     print(table(result["rows"]))
-    draw(sides, Path(f"{flags.out}.png"))
+    if any(side.weights == "int8" for side in runs):
+        draw(sides, Path(f"{flags.out}.png"))
 
 
 if __name__ == "__main__":

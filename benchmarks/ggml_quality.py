@@ -56,15 +56,18 @@ class GgmlInterpreter(Interpreter):
         return super()._project(q8_0(x), weight)
 
 
-def ggml_logits(model: Model, scheme: Callable[[Array], Array], bits: float) -> tuple[Logits, int]:
-    network = GgmlInterpreter(model.graph, scheme)
-
+def interpreted(network: Interpreter) -> Logits:
     def logits(tokens: list[int]) -> Array:
         caches = [BatchingKvCache(1) for _ in range(network.layers)]
         for layer in caches:
             layer.add_request(KvCache(), 0)
         return network.logits(network.forward(np.array([tokens]), np.zeros(1), caches)[0])
 
+    return logits
+
+
+def ggml_logits(model: Model, scheme: Callable[[Array], Array], bits: float) -> tuple[Logits, int]:
+    logits = interpreted(GgmlInterpreter(model.graph, scheme))
     embedding, *layers, head = model.graph.ops
     tables = count_weights([head] if head.table == embedding.table else [head, embedding])
     return logits, int((count_weights(layers) * bits + tables * 8.5) / 8)

@@ -17,9 +17,9 @@ from pathlib import Path
 from tables import report
 
 from chairlift import LLM, SamplingParams
-from chairlift.batch.inputs import Recipe
 from chairlift.batch.job import run_job
 from chairlift.batch.local import LocalRunner
+from chairlift.batch.recipe import Recipe
 from chairlift.bench.experiment import alternate
 from chairlift.config import EngineOptions
 from chairlift.simulate.workload import synthetic

@@ -1,18 +1,21 @@
-"""What `chairlift bench` leaves out: a draft model, int8 KV, the gap under noise, and Python.
+"""What `chairlift bench` leaves out, each as a small study of its own.
 
 python benchmarks/studies.py draft --prompts MT_BENCH_QUESTIONS.jsonl
-python benchmarks/studies.py kv|gap|python
+python benchmarks/studies.py kv|gap|python|mapped|lora|restart
 """
 
 import argparse
 import json
+import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from itertools import cycle
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
 from tables import report
 
@@ -125,8 +128,58 @@ def python(_: argparse.Namespace) -> Iterator[Row]:
             yield {"streams": streams, "step_us": step, "token_us": step / streams}
 
 
+def side_by_side(sides: list[Engine], workload: str, rounds: int) -> list[float]:
+    def run(side: Engine, turn: int) -> Row:
+        return run_on(Local(side), Case({}, named(workload, turn)))
+
+    return [row["output_tokens_per_s"] for row in alternate(sides, rounds, run)]
+
+
+def mapped(_: argparse.Namespace) -> Iterator[Row]:
+    """Weights that were packed at this start, against those that an earlier one has kept."""
+    with TemporaryDirectory(dir=Path.home()) as folder:
+        engine(cache_dir=folder).thing.close()
+        os.sync()
+        with engine(cache_dir="off") as fresh, engine(cache_dir=folder) as kept:
+            for name, rounds in [("single", 9), ("chat", 3)]:
+                a, b = side_by_side([fresh, kept], name, rounds)
+                yield {"workload": name, "fresh": a, "mapped": b, "ratio": b / a}
+
+
+def lora(_: argparse.Namespace) -> Iterator[Row]:
+    """`chat` on the base model, and spread over four adapters of rank 16 on every projection."""
+    import peft
+    import transformers
+
+    with TemporaryDirectory() as root:
+        folders = {name: f"{root}/{name}" for name in "abcd"}
+        base = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL)
+        for folder in folders.values():
+            settings = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+            (tuned := peft.get_peft_model(base, settings)).save_pretrained(folder)
+            base = tuned.unload()
+        with engine() as plain, engine(lora=folders) as adapted:
+            names, job = cycle(folders), adapted.intake.job
+            adapted.intake.job = lambda p, own, *more: job(p, replace(own, lora=next(names)), *more)
+            a, b = side_by_side([plain, adapted], "chat", 5)
+    yield {"base": a, "adapters": b, "ratio": b / a}
+
+
+def restart(_: argparse.Namespace) -> Iterator[Row]:
+    """The first token of a 6,000-token prompt, from cold and from the disk in a new engine."""
+    case, times = Case({}, synthetic(1, (6000, 6000), (1, 1))), []
+    for _turn in range(3):
+        with TemporaryDirectory(dir=Path.home()) as folder:
+            for _start in range(2):
+                with engine(prefix_cache_dir=folder) as own:
+                    times.append(run_on(Local(own), case)["first_token_max_ms"])
+                os.sync()
+    cold, warm = median(times[::2]), median(times[1::2])
+    yield {"cold_ms": cold, "restarted_ms": warm, "gain": cold / warm}
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (draft, kv, gap, python)}
+    parts = {part.__name__: part for part in (draft, kv, gap, python, mapped, lora, restart)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--prompts", type=Path)

@@ -215,7 +215,9 @@ def edited(source, target, file="config.json", drop=(), **changes):
     """A copy of a folder with one JSON file changed. Large files are linked, not copied."""
     target.mkdir(exist_ok=True)
     for path in source.iterdir() if source != target else ():
-        if path.stat().st_size > 2**23:
+        if path.is_dir():
+            shutil.copytree(path, target / path.name)
+        elif path.stat().st_size > 2**23:
             (target / path.name).symlink_to(path.resolve())
         else:
             shutil.copy(path, target)

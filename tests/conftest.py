@@ -41,6 +41,18 @@ def variant(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    """The folder and the sentence-transformers model of a tiny embedder or reranker, by name."""
+    import encoders
+
+    @cache
+    def make(name):
+        return (folder := tmp_path_factory.mktemp(name)), encoders.make(name, folder)
+
+    return make
+
+
+@pytest.fixture(scope="session")
 def tiny(variant):
     return variant("llama3")[0]
 

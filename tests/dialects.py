@@ -112,7 +112,7 @@ class Player:
     def __init__(self, folder):
         self.model = load_model(folder)
         self.tokenizer = self.model.tokenizer
-        self.api = Api(Intake(self.model, 8192))
+        self.api = Api({Intake(self.model, 8192): ()})
 
     def prompt(self, messages, **body):
         (job,) = self.api.open(CHAT, {"messages": messages, **body}).jobs
@@ -144,7 +144,7 @@ class Player:
             if token is None or token in sequence.stop_ids:
                 sequence.finish_reason = "stop" if picks else "length"
             delta = job.absorb(Progress(sequence, [], picks), 0.0)
-            chunks = streamed.absorb([Update(job, delta, None)])
+            chunks = streamed.chunks([Update(job, delta, None)])
             deltas += [chunk["choices"][0]["delta"] for chunk in chunks]
         whole.absorb([Update(job, None, job.result(0.0))])
         (choice,) = whole.reply()["choices"]

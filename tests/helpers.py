@@ -4,6 +4,8 @@ import sys
 import time
 from pathlib import Path
 
+import chairlift._native as native
+
 from chairlift import SamplingParams
 
 APPLE = 11977
@@ -51,3 +53,9 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return value
+
+
+def raw_logits(program, rows):
+    """Of a native program that has slot 0 open, for the tokens 0, 1, 2 and so on."""
+    batch = native.Batch([*range(rows)], [rows], [0], [0], [0], [rows], [], [])
+    return program.step(batch, keep_logits=True)[2].reshape(rows, -1)

@@ -66,10 +66,9 @@ class Server:
         assert [event["type"] for event in events] == [frame[1] for frame in frames]
         return events
 
-    def metric(self, name):
-        return float(
-            re.search(rf"^vllm:{name}{{.*}} (\S+)$", self.http.get("/metrics").text, re.M)[1]
-        )
+    def metric(self, name, model="m"):
+        line = rf'^vllm:{name}{{.*model_name="{model}".*}} (\S+)$'
+        return float(re.search(line, self.http.get("/metrics").text, re.M)[1])
 
     def idle(self):
         names = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
@@ -95,9 +94,9 @@ class Server:
 
 
 @contextmanager
-def serving(model, *flags, before="", key="none", env=None, setup=None):
+def serving(model, *flags, others=(), before="", key="none", env=None, setup=None):
     script = f"{before}\nfrom chairlift.cli import main\nraise SystemExit(main())"
-    arguments = ["serve", model, "--port", 0, "--served-model-name", "m", *flags]
+    arguments = ["serve", model, *others, "--port", 0, "--served-model-name", "m", *flags]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as sink:
         process = subprocess.Popen(
             [sys.executable, "-c", script, *map(str, arguments)],

@@ -41,7 +41,9 @@ def test_every_option_is_documented():
 
 def test_the_library_examples_run(smol_folder, capsys):
     code = "".join(
-        blocks(ROOT / "README.md", "python") + blocks(ROOT / "docs/library.md", "python")
+        blocks(ROOT / "README.md", "python")
+        + blocks(ROOT / "docs/library.md", "python")
+        + blocks(ROOT / "docs/embeddings.md", "python")
     )
     exec(code.replace(DEFAULT_MODEL, SMOL), {"__name__": "example"})
     assert "Paris" in capsys.readouterr().out

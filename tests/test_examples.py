@@ -38,3 +38,16 @@ def test_the_textbook_loop_answers_with_a_real_model():
     expected = batch_generate(SMOL, prompts, batch_size=3, max_seq_len=128, prefill_step=32)
     assert lines[-5:] == [f"{index}: {text!r}" for index, text in expected]
     assert lines[0] == "slots: 0 . ." and lines[-6].startswith("longest decode gap: ")
+
+
+def test_a_question_is_answered_from_a_folder(tmp_path):
+    facts = {
+        "lift.md": "The Zirbel chairlift opens at 7:45.\n\nIts seats are heated.",
+        "pool.txt": "The swimming pool closes at 9 in the evening.",
+        "long.md": (ROOT / "LICENSE").read_text(),
+    }
+    for name, text in facts.items():
+        (tmp_path / name).write_text(text)
+    ask = runpy.run_path(str(ROOT / "examples" / "ask.py"))["ask"]
+    answer, sources = ask(tmp_path, "When does the Zirbel chairlift open?", SMOL)
+    assert "7:45" in answer and sources[0].name == "lift.md"

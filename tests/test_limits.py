@@ -42,6 +42,14 @@ def echoed(tokens):
     return {"prompt": [1] * tokens, "n": 128, "logprobs": 15, "echo": True}
 
 
+def properties(count):
+    return {"guided_json": {"properties": {f"p{i}": {"type": "null"} for i in range(count)}}}
+
+
+def matching(pattern):
+    return {"guided_json": {"type": "string", "pattern": pattern}}
+
+
 def padded(size):
     return {"extra": "x" * (size - len(encode({"extra": ""})))}
 
@@ -60,6 +68,14 @@ REQUESTS = [
     ("echoed logprobs", echoed, 1024, 1025, "2,097,152"),
     ("stop strings", lambda n: {"stop": ["x"] * n}, 64, 65, "64"),
     ("stop strings", lambda n: {"stop": "x" * n}, 1024, 1025, "1,024"),
+    ("`stop_token_ids`", lambda n: {"stop_token_ids": [1] * n}, 4096, 4097, "4,096"),
+    ("`bad_words`", lambda n: {"bad_words": ["x"] * n}, 1024, 1025, "1,024"),
+    ("`bad_words`", lambda n: {"bad_words": ["x" * n]}, 128, 129, "128"),
+    ("`choice`", lambda n: {"cache_salt": "x" * n}, 1024, 1025, "1,024"),
+    ("`choice`", lambda n: {"grammar": 'start: "a"'.ljust(n)}, 65536, 65537, "65,536"),
+    ("the parts of a schema", properties, 2000, 2001, "2,000"),
+    ("a `pattern`", lambda n: matching(f"^[{'x' * (n - 4)}]$"), 4096, 4097, "4,096"),
+    ("a `pattern`", lambda n: matching("(" * n + "x" + ")" * n), 32, 33, "32"),
     ("alternatives in logprobs", lambda n: {"logprobs": n}, 20, 21, "20"),
     ("`temperature`", lambda n: {"temperature": n}, 100, 100.01, "100"),
     ("`temperature`", lambda n: {"temperature": n}, 0, -0.01, "temperature"),
@@ -231,7 +247,7 @@ COMMANDS = [
     ("`slots`", option("--slots"), 4096, 4097, "4,096"),
     ("`slots`", option("--threads"), 1024, 1025, "1,024"),
     ("`slots`", option("--prefill-budget"), 65536, 65537, "65,536"),
-    ("a model's head", model(lambda size: {"head_dim": size}), 256, 258, "256"),
+    ("a model's head", model(lambda size: {"head_dim": size}), 512, 514, "512"),
     ("a model's head", model(sharing), 64, 65, "64"),
     ("a model's layers", model(lambda n: NARROW | {"num_hidden_layers": n}), 1024, 1025, "1024"),
     (
@@ -256,6 +272,10 @@ def test_a_command(tiny, tmp_path_factory, case):
 # Rows that are tried beside the code that they limit.
 ELSEWHERE = (
     *("a call's arguments", "a tool's name", "a message's content"),  # tests/text
+    "a conversation",  # tests/text/test_conversations.py
+    *("texts to embed", "models in one server"),  # tests/server/test_several_models.py
+    *("labels, examples", "a workbook", "a Parquet file"),  # tests/batch and tests/files
+    *("adapters", "a recurrent layer"),  # tests/models and tests/native
     "[`cache_dir`",  # tests/engine/test_disk_caches.py
     "a GGUF file's header",  # tests/models/test_gguf_reader.py
     *("stored responses", "API keys", "bodies that wait"),  # tests/server

@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
@@ -167,8 +167,11 @@ class EngineOptions:
             raise OptionError("prefix_cache_dir keeps prefixes, which prefix_cache=off forbids")
 
     @classmethod
-    def resolve(cls, given: Mapping[str, Any]) -> "EngineOptions":
-        """Takes each option from `given`, else from the environment, else its default."""
+    def resolve(cls, given: Mapping[str, Any], unset: Collection[str] = ()) -> "EngineOptions":
+        """Takes each option from `given`, else from the environment, else its default.
+
+        Those in `unset` have their defaults, whatever is said.
+        """
         for name in given.keys() - SPECS.keys():
             hint = difflib.get_close_matches(name, SPECS, n=1)
             remedy = f"did you mean {hint[0]}?" if hint else f"use one of {', '.join(SPECS)}"
@@ -176,11 +179,12 @@ class EngineOptions:
         values = {
             name: from_environment(name) if given.get(name) is None else given[name]
             for name in SPECS
+            if name not in unset
         }
-        if given.get("speculate") == "off":  # which overrules a draft from the environment
-            values["draft_model"] = given.get("draft_model")
-        if given.get("prefix_cache") is False:  # likewise
-            values["prefix_cache_dir"] = given.get("prefix_cache_dir")
+        if given.get("speculate") == "off" and not given.get("draft_model"):
+            values.pop("draft_model", None)  # the environment's
+        if given.get("prefix_cache") is False and not given.get("prefix_cache_dir"):
+            values.pop("prefix_cache_dir", None)
         return cls(**{name: value for name, value in values.items() if value is not None})
 
 

@@ -201,3 +201,21 @@ def test_options_come_from_keywords_then_the_environment(tiny, monkeypatch):
 def test_an_option_is_never_ignored(tiny, options, named):
     with pytest.raises(OptionError, match=named):
         LLM(tiny, **options)
+
+
+def test_what_other_libraries_lead_people_to_write(tiny):
+    class Table(list):
+        columns = ("text",)
+
+    with LLM(tiny) as llm:
+        params = greedy(3, ignore_eos=True)
+        for call in (llm.chat, llm.generate):
+            assert len(call("Hi", sampling_params=params)[0].token_ids) == 3
+            with pytest.raises(RequestError, match="give one"):
+                call("Hi", params, sampling_params=params)
+            with pytest.raises(RequestError, match="one column"):
+                call(Table(["text"]))
+        conversation = [{"role": "user", "content": "Hi"}]
+        tokens = llm.tokenize(conversation)
+        assert tokens == llm.generate([conversation], params)[0].prompt_token_ids
+        assert llm.detokenize(tokens) == "<user>Hi\n<assistant>"

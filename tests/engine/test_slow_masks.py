@@ -8,7 +8,7 @@ from helpers import answer, eventually, greedy, make_guesses_cheap, random_promp
 
 from chairlift import LLM, SamplingParams
 from chairlift.engine import masker
-from chairlift.engine.llm import Session
+from chairlift.engine.session import Session
 from chairlift.text.guide import GrammarGuide
 
 PATTERN = "(abc[a-z]{2} ){12}"

@@ -49,8 +49,8 @@ def test_longrope(tmp_path):
     path = ggufs.write(
         model := checkpoints.random_model(*checkpoints.LONGROPE), tmp_path / "m.gguf"
     )
-    assert_matches(path, model, random_prompts([70]))
-    assert_matches(path, model, random_prompts([30]), max_model_len=64)
+    assert_matches(path, model, random_prompts([70]), max_model_len=1024)
+    assert_matches(path, model, random_prompts([30]))
 
 
 def test_layers_that_guess_further_tokens_are_passed_over(tmp_path):

@@ -6,7 +6,7 @@ import random
 import pytest
 from ggufs import byte_vocabulary
 
-from chairlift.models.gguf.tokenizer import Vocabulary, templates
+from chairlift.models.gguf.tokenizer import templates, vocabulary_of
 from chairlift.models.model import load_model
 from chairlift.text.tokenizer import Tokenizer
 
@@ -18,7 +18,7 @@ PIECES = (
 
 def vocabulary(architecture="llama", base=(), **keys):
     own = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    return Vocabulary({"general.architecture": architecture} | dict(base) | own)
+    return vocabulary_of({"general.architecture": architecture} | dict(base) | own)
 
 
 def test_smollm2_on_awkward_texts(smol_folder):

@@ -268,6 +268,8 @@ def test_logits_that_are_not_finite_fail_only_their_request(variant, tmp_path, n
         return tensors
 
     rewrite(edited(variant(name)[0], tmp_path), poison)
+    with pytest.raises(ModelError, match=f"{EMBEDDING} has a value that is not a finite"):
+        LLM(tmp_path, weights="int8")
     for options in ({"weights": "float32"}, {"weights": "bf16"}, {"backend": "reference"}):
         with LLM(tmp_path, prefix_cache=False, **options) as llm:
             (before,) = llm.generate([[1, 2]], greedy(3))

@@ -117,7 +117,7 @@ def played(player, text, **body):
         sequence.tokens.append(token)
         sequence.finish_reason = "stop" if token in sequence.stop_ids else None
         delta = job.absorb(Progress(sequence, [], [(token, -1.0, [])]), 0.0)
-        chunks += streamed.absorb([Update(job, delta, None)])
+        chunks += streamed.chunks([Update(job, delta, None)])
         if delta.finish_reason:
             break
     whole.absorb([Update(job, None, job.result(0.0))])

@@ -138,7 +138,7 @@ def test_a_strict_tool_holds_calls_to_its_schema_and_leaves_text_free(smol, monk
     strict = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
 
     def allowed(text):
-        (job,) = Api(intake).open(H, {"messages": HI, "tools": [strict]}).jobs
+        (job,) = Api({intake: ()}).open(H, {"messages": HI, "tools": [strict]}).jobs
         tokens = intake.model.tokenizer.encode(text + "<|im_end|>")
         masks = job.start(intake.model.tokenizer)[0].guide.masks(job.prompt, tokens[:-1])
         return all(

@@ -2,12 +2,13 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from chairlift.cache.layout import Layout
 from chairlift.graph.graph import Graph
-from chairlift.scheduling.batch import Batch, Move, Opening, Outcome, Pick
+from chairlift.scheduling.batch import Batch, Move, Opening, Outcome
 
 ARITHMETIC = 2  # counts the changes to the bits of an answer; stored jobs record it
 
@@ -32,7 +33,16 @@ class Footprint:
     layout: Layout
 
 
+class Turn(NamedTuple):
+    """A step that would take longer stops between two ops, until `next` gives it more seconds."""
+
+    seconds: float
+    next: Callable[[], float]
+
+
 class ModelBackend(ABC):
+    turn: Turn | None = None  # for the coming step, if other models share the threads
+
     @abstractmethod
     def sibling(
         self, graph: Graph, footprint: Footprint, blocks: int, max_model_len: int
@@ -48,15 +58,17 @@ class ModelBackend(ABC):
         moved = time.perf_counter()
         for opening in batch.openings:
             self.open(opening)
-        picks, touched = self.run(batch) if batch.tokens else ([], None)
-        return Outcome(picks, time.perf_counter() - moved, moved - began, failed, touched)
+        outcome = self.run(batch) if batch.tokens else Outcome([], 0.0)
+        outcome.seconds, outcome.move_seconds = time.perf_counter() - moved, moved - began
+        outcome.failed_moves = failed
+        return outcome
 
     @abstractmethod
     def open(self, opening: Opening) -> None: ...
 
     @abstractmethod
-    def run(self, batch: Batch) -> tuple[list[Pick], float | None]:
-        """One pass of the model. Gives the picks, and the share of any experts that it touched."""
+    def run(self, batch: Batch) -> Outcome:
+        """One pass of the model."""
 
     @abstractmethod
     def swap_out(self, move: Move) -> bool: ...

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from chairlift.batch.accuracy import Accuracy, accuracy
 from chairlift.batch.fields import Fields
-from chairlift.batch.generating import Generation, Requests
 from chairlift.batch.inputs import BatchInput, TableInput
 from chairlift.batch.journal import Journal
 from chairlift.batch.labelling import Labelling
@@ -18,6 +17,7 @@ from chairlift.batch.layouts import Layout, failure
 from chairlift.batch.manifest import Manifest
 from chairlift.batch.output import Output
 from chairlift.batch.recipe import Recipe
+from chairlift.batch.requests import Embedding, Generation, Requests
 from chairlift.batch.tasks import Answer, Runner, Task, Work
 from chairlift.errors import OptionError, brief
 from chairlift.files.source import Source
@@ -25,7 +25,7 @@ from chairlift.files.table import plain
 from chairlift.files.text import checked_encoding
 
 _SHOWN_FAILURES = 10
-_LENGTHS = ("max_tokens", "max_model_len")  # which a retry may raise, since rows fail on them
+_LENGTHS = ("max_tokens", "max_model_len", "--truncate")  # a retry may change what rows fail on
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,6 +132,8 @@ def _read(source: Source, recipe: Recipe, how: Handling) -> BatchInput | TableIn
 def _choose_work(recipe: Recipe, version: int | None) -> Work:
     if recipe.prompt is None:
         return Requests(recipe)
+    if recipe.embeds:
+        return Embedding(recipe)
     if recipe.labels:
         return Labelling(recipe)
     schema = recipe.defaults.get("response_format", {}).get("json_schema", {}).get("schema")

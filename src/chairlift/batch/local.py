@@ -20,7 +20,7 @@ from chairlift.protocol.errors import ApiError
 class LocalRunner:
     def __init__(self, model: str, options: EngineOptions, names: Sequence[str]) -> None:
         self._engine = engine = Engine(open_model(model, options), options)
-        self._api = Api(engine.intake, names)
+        self._api = Api({engine.intake: names})
         self.identity = {
             "model": fingerprint(engine.model),
             "precision": engine.footprint.weights,
@@ -28,6 +28,7 @@ class LocalRunner:
             "max_model_len": engine.intake.max_model_len,
             "kv_cache_dtype": options.kv_cache_dtype,
             "adapters": {name: d.hex() for name, d in engine.intake.adapters.items()} or None,
+            "control_tokens_in_messages": options.control_tokens_in_messages or None,
             "arithmetic": ARITHMETIC,
             "instruction set": _instruction_set(engine.footprint),
         }

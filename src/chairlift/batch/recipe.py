@@ -19,6 +19,8 @@ class Recipe:
     names: Sequence[str] = ()  # by which a row may ask for the model
     labels: Mapping[str, str] = field(default_factory=dict)  # with their descriptions
     examples: Sequence[tuple[str, str]] = ()  # prompts and their labels
+    embeds: bool = False
+    truncates: bool = False
 
     @property
     def identity(self) -> Object:
@@ -27,6 +29,8 @@ class Recipe:
             "system prompt": self.system,
             "sampling": self.defaults,
             "seed": self.seed,
+            "--embed": self.embeds or None,
+            "--truncate": self.truncates or None,
             "set of labels": [*map(list, self.labels.items())] or None,
             "way of scoring labels": METHOD if self.labels else None,
             "set of examples": _digest(self.examples).hex() if self.examples else None,

@@ -1,4 +1,4 @@
-"""Work that generates text, through the same code as the server."""
+"""Work that is a request for each row, through the same code as the server."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,7 +11,7 @@ from chairlift.engine.intake import Intake
 from chairlift.engine.job import Update
 from chairlift.engine.rounds import Rounds
 from chairlift.files.json import parse_json
-from chairlift.protocol.api import CHAT, Api
+from chairlift.protocol.api import CHAT, EMBEDDINGS, Api
 from chairlift.protocol.schemas import Object
 
 
@@ -43,7 +43,7 @@ class Requests:
             [Update(job, None, r) for job, r in zip(exchange.jobs, results, strict=True)]
         )
         reply = exchange.reply()
-        flaws = map(_cut_off, reply["choices"] if _wants_json(request[1]) else ())
+        flaws = map(_cut_off, reply.get("choices", ()) if _wants_json(request[1]) else ())
         error, usage = next(filter(None, flaws), None), exchange.usage
         cells = self._cells(reply, whole=not error)
         return Answer(cells, error, usage.prompt, usage.output)
@@ -74,6 +74,27 @@ class Generation(Requests):
         cells = {"answer": message.get("content"), "finish_reason": choice["finish_reason"]}
         cells |= {"reasoning": message["reasoning"]} if "reasoning" in message else {}
         return cells | self._fields.cells(cells["answer"]) if whole else cells
+
+
+class Embedding(Requests):
+    """A row is a text, and its answer a vector."""
+
+    @property
+    def columns(self) -> Sequence[str]:
+        return ("answer",)
+
+    def request(self, text: str, ordinal: int) -> tuple[str, Object]:
+        return EMBEDDINGS, {
+            "input": text,
+            "truncate_prompt_tokens": -1 if self._recipe.truncates else None,
+        }
+
+    def start(self, intake: Intake, api: Api) -> Rounds[Answerer]:
+        api.open(*self.request("Hi", 0))  # only to refuse the wrong model
+        return super().start(intake, api)
+
+    def _cells(self, reply: Object, whole: bool) -> Object:
+        return {"answer": reply["data"][0]["embedding"]}
 
 
 def _wants_json(body: Object) -> bool:

@@ -69,6 +69,7 @@ class Source:
         self.name = os.fspath(model)
         self.folder = Path(model).expanduser()
         self.remote = False
+        self._pinned: Repository | None = None  # a cached model's commit, while the hub answers
         if self.folder.is_file():
             raise ModelError(
                 f"{self.name} is a file, and not GGUF: give the folder that holds config.json"
@@ -87,8 +88,10 @@ class Source:
             raise ModelError(f"there is no folder {brief(self.name)}, and it is not a hub id")
         self._repository = Repository(self.name, revision)
         if cached := self._cached():
-            self.folder = cached
-            self._complete()
+            self.folder, self._pinned = cached, Repository(self.name, cached.name)
+            for name in ("tokenizer_config.json", "generation_config.json", "chat_template.jinja"):
+                if not self._inlined(name):
+                    self.file(name)
         else:
             self.remote = True
             self.folder = self._download("config.json").parent
@@ -98,7 +101,7 @@ class Source:
         if self.remote:
             self._download("tokenizer.json")
             for name in _OPTIONAL:
-                self._repository.download(name, optional=True)
+                self.file(name)
             if not self._repository.download(WHOLE, optional=True):  # an index may be stale
                 self._download(INDEX)
                 for name in weight_files(self.folder):
@@ -117,26 +120,29 @@ class Source:
         needed = ["config.json", "tokenizer.json", *weight_files(folder)]
         return folder if all((folder / name).exists() for name in needed) else None
 
-    def _complete(self) -> None:
-        """Whoever cached the model may have left out small files that change its answers."""
-        pinned = Repository(self.name, self.folder.name)
-        absent = self.folder.parent.with_name(".no_exist") / self.folder.name
-        for name in ("tokenizer_config.json", "generation_config.json", "chat_template.jinja"):
-            if (self.folder / name).exists() or (absent / name).exists() or self._inlined(name):
-                continue
-            if (listed := pinned.has(name)) is None:
+    def file(self, name: str) -> Path:
+        """A small file that the model may lack. Whoever cached the model may have left it out."""
+        path, absent = (
+            self.folder / name,
+            self.folder.parent.with_name(".no_exist") / self.folder.name / name,
+        )
+        if self.remote:
+            self._repository.download(name, optional=True)
+        elif self._pinned and not (path.exists() or absent.exists()):
+            if (listed := self._pinned.has(name)) is None:
+                self._pinned = None
                 log.warning(
                     "%s is taken from the cache, and the hub does not say whether it also has a %s",
                     self.name,
                     name,
                 )
-                return
-            if listed:
-                pinned.download(name)
+            elif listed:
+                self._pinned.download(name)
             else:
                 with suppress(OSError):  # as the hub's client notes it, so as not to ask again
-                    absent.mkdir(parents=True, exist_ok=True)
-                    (absent / name).touch()
+                    absent.parent.mkdir(parents=True, exist_ok=True)
+                    absent.touch()
+        return path
 
     def _inlined(self, name: str) -> bool:
         settings = self.folder / "tokenizer_config.json"

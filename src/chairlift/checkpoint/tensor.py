@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ class Tensor:
     dtype: str
     shape: tuple[int, ...]
     offset: int  # in the file
+    name: str = field(default="a tensor", compare=False, kw_only=True)
 
     def __len__(self) -> int:
         return self.shape[0]

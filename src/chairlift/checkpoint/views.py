@@ -31,7 +31,7 @@ class View(Tensor):
 
 
 def _view(like: Tensor, shape: tuple[int, ...], rows: Rows) -> View:
-    return View(like.path, like.dtype, shape, 0, rows)
+    return View(like.path, like.dtype, shape, 0, rows, name=like.name)
 
 
 def transposed(matrix: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Answer, label or extract from every row of a file. Run the same command again to resume."""
+"""Answer, label or embed every row of a file. Run the same command again to resume."""
 
 import json
 import sys
@@ -35,7 +35,10 @@ if TYPE_CHECKING:
 SOME_ROWS_FAILED = 3
 
 # A flag, and those of which it needs one.
-_NEEDS = dict.fromkeys(("system", "labels", "examples", "fields", "sheet"), ("prompt",)) | {
+_NEEDS = dict.fromkeys(
+    ("system", "labels", "examples", "fields", "embed", "sheet"), ("prompt",)
+) | {
+    "truncate": ("embed",),
     "describe": ("labels", "examples"),
     "truth": ("labels", "examples"),
     "plot": ("truth",),
@@ -77,6 +80,10 @@ def add_flags(parser: Parser) -> None:
     add("--fields", metavar="LIST", help="as in 'name, age:int, mood:happy|sad'; a ? allows null")
     add("--schema", metavar="FILE", help="a JSON Schema that every answer follows")
 
+    add = parser.add_argument_group("vectors").add_argument
+    add("--embed", action="store_true", default=None, help="answer with each prompt's vector")
+    add("--truncate", action="store_true", default=None, help="cut a text that is too long")
+
     add = parser.add_argument_group("files and runs").add_argument
     add("--limit", type=number(int, 1), metavar="N", help="only the first rows, for a trial")
     add("--retry-failed", action="store_true", help="do the rows that failed again")
@@ -117,7 +124,7 @@ def run(flags: Flags) -> int:
             return LocalRunner(flags.model, options, names)
         from chairlift.cluster.connect import connect
 
-        model, options = cleanup.enter_context(connect(flags.ray, flags.model, options))
+        [(model, options)] = cleanup.enter_context(connect(flags.ray, (flags.model, options)))
         from chairlift.cluster.batch import RayRunner
 
         return RayRunner(model, options, names)
@@ -144,6 +151,9 @@ def _check_flags(flags: Flags) -> None:
     unused = [name for name in ("schema", "fields", *sampling_given(flags)) if name in given]
     if unused and given & {"labels", "examples"}:
         raise OptionError(f"labels are scored, not generated, so leave out {flag(unused[0])}")
+    unused += [name for name in ("labels", "examples", "system") if name in given]
+    if unused and flags.embed:
+        raise OptionError(f"--embed gives vectors, not text, so leave out {flag(unused[0])}")
     for path in filter(None, (flags.labels, flags.examples)):
         if len(path) < 256:  # a longer one is a list
             check_paths(Flags(input=path, output=flags.output, plot=flags.plot))
@@ -173,6 +183,8 @@ def _recipe(flags: Flags, names: list[str]) -> "Recipe":
         names=names,
         labels=labels,
         examples=examples,
+        embeds=bool(flags.embed),
+        truncates=bool(flags.truncate),
     )
 
 

@@ -7,9 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from chairlift.cli import traffic
-from chairlift.cli.flags import Flags, Parser, add_engine, add_json, engine_given, number
+from chairlift.cli.flags import (
+    MODEL_HELP,
+    Flags,
+    Parser,
+    add_engine,
+    add_json,
+    default_model,
+    engine_given,
+    number,
+)
 from chairlift.cli.report import Report
-from chairlift.config import DEFAULT_MODEL, MODEL_FORMS, SPECS, EngineOptions, from_environment
+from chairlift.config import SPECS, EngineOptions, from_environment
 from chairlift.errors import OptionError
 from chairlift.files.text import TextFile
 
@@ -27,7 +36,7 @@ def add_flags(parser: Parser) -> None:
         name, text = measure.__name__.strip("_").replace("_", "-"), measure.__doc__
         own: Any = parts.add_parser(name, help=text, description=text)
         own.set_defaults(measure=measure)
-        own.add_argument("--model", help=f"{MODEL_FORMS} (default: {DEFAULT_MODEL})")
+        own.add_argument("--model", help=MODEL_HELP)
         if repeat:
             text = "alternating runs to take medians of (default: %(default)s)"
             own.add_argument(
@@ -243,7 +252,8 @@ def _model(flags: Flags) -> Any:
     from chairlift.models.model import load_model
 
     revision = flags.revision or from_environment("revision")
-    return load_model(flags.model or DEFAULT_MODEL, revision=revision)
+    (model := load_model(flags.model or default_model(), revision=revision)).require("generate")
+    return model
 
 
 def _unspeculative(flags: Flags) -> dict[str, Any]:

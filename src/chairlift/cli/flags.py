@@ -109,6 +109,7 @@ def check_paths(flags: Flags) -> None:
 
     taken = paths("input", "file", "text", "trace", "profile", "schema", "chat_template")
     taken += [*paths("model", "draft_model"), *getattr(flags, "records", [])]
+    taken += map(Path, getattr(flags, "models", []))
     manifests = [Path(f"{path}.job") for path in paths("output")]
     for path in paths("output", "plot", "record", "save_profile") + manifests:
         if not path.parent.is_dir():

@@ -1,9 +1,9 @@
-"""Serve a model through OpenAI's and Anthropic's HTTP interfaces."""
+"""Serve models through OpenAI's and Anthropic's HTTP interfaces."""
 
 import argparse
 import os
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 from chairlift.cli import vllm
@@ -20,12 +20,13 @@ from chairlift.cli.flags import (
     number,
 )
 from chairlift.cli.keys import read_keys
+from chairlift.cli.offers import read_offers
 from chairlift.cli.startup import without_collections
-from chairlift.config import EngineOptions, Spec
+from chairlift.config import Spec
 from chairlift.errors import OptionError
 from chairlift.files.json import parse_json
 from chairlift.files.text import TextFile
-from chairlift.server.settings import Settings
+from chairlift.server.settings import Offer, Settings
 
 
 class _Setting(NamedTuple):
@@ -63,6 +64,7 @@ _SETTINGS = {
         "text|json", "of every line", checked(Spec("", choices=("text", "json")))
     ),
     "log_requests": _Setting("", "a line for each request", checked(Spec("", bool)), _SWITCH),
+    "embed_token_ids": _Setting("", "take ids in /v1/embeddings", checked(Spec("", bool)), _SWITCH),
     "max_queue": _Setting("N", "most requests that wait for a slot; more get 429", number(int, 0)),
     "keep_alive": _Setting("N", "seconds for which an idle connection stays", number(float, 1)),
     "grace_period": _Setting("N", "seconds for requests to end after SIGTERM", number(float, 0)),
@@ -72,7 +74,12 @@ VARIABLES = tuple(_SETTINGS)
 
 
 def add_flags(parser: Parser) -> None:
-    parser.add_argument("model", nargs="?", help=MODEL_HELP)
+    parser.add_argument(
+        "models",
+        nargs="*",
+        metavar="MODEL",
+        help=f"{MODEL_HELP}. One of several may end in options of its own: ,weights=int8,name=NAME",
+    )
     group = parser.add_argument_group("server options, also read from CHAIRLIFT_<NAME>")
     for name, (metavar, text, parse, action) in _SETTINGS.items():
         if default := getattr(Settings, name, None):
@@ -92,9 +99,10 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: Flags) -> int:
-    model = _model(flags)
+    models = _models(flags)
     given = {name: value for name in _SETTINGS if (value := _setting(flags, name)) is not None}
-    options, settings = EngineOptions.resolve(engine_given(flags)), _settings(given)
+    names, template = given.get("served_model_name", ()), _template(given.get("chat_template"))
+    offers, settings = read_offers(models, engine_given(flags), names, template), _settings(given)
     with without_collections():
         from chairlift.server.logs import format_log
         from chairlift.server.run import serve
@@ -106,29 +114,29 @@ def run(flags: Flags) -> int:
 
         if not settings.port:
             raise OptionError("with --ray the port cannot be 0")
-        settings = replace(settings, served_model_name=settings.served_model_name or [model])
-        with connect(flags.ray, model, options) as (model, options):
+        with connect(flags.ray, *(offer[:2] for offer in offers)) as portable:
             from chairlift.cluster.serve import serve_replicas
 
-            serve_replicas(model, options, settings, flags.replicas)
+            offers = [Offer(*named, *o[2:]) for named, o in zip(portable, offers, strict=True)]
+            serve_replicas(offers, settings, flags.replicas)
     elif flags.replicas:
         raise OptionError("--replicas goes with --ray")
     else:
-        serve(model, options, settings)
+        serve(offers, settings)
     return 0
 
 
-def _model(flags: Flags) -> str:
+def _models(flags: Flags) -> list[str]:
     """With no other, a model that follows a flag of several values is taken back from it."""
-    if flags.model and flags.named_model:
+    if flags.models and flags.named_model:
         raise OptionError("the model is given twice: leave --model out")
-    if model := flags.model or flags.named_model:
-        return model
+    if flags.models or flags.named_model:
+        return flags.models or [flags.named_model]
     several = (getattr(flags, n) or [] for n, each in _SETTINGS.items() if each.action == "several")
     long = [values for uses in several for values in uses if len(values) > 1]
     if len(long) > 1:
         raise OptionError("it is unclear which value is the model: give the model first")
-    return long[0].pop() if long else default_model()
+    return [long[0].pop() if long else default_model()]
 
 
 def _setting(flags: Flags, name: str) -> Any:
@@ -149,7 +157,11 @@ def _setting(flags: Flags, name: str) -> Any:
 def _settings(given: dict[str, Any]) -> Settings:
     own = {field.name: given[field.name] for field in fields(Settings) if field.name in given}
     own["keys"] = read_keys(given.get("api_key", ()), given.get("named_key", ()))
-    if (template := own.get("chat_template")) and "{" not in template:
-        with TextFile(template) as file:
-            own["chat_template"] = "".join(file.lines())
     return Settings(**own)
+
+
+def _template(given: str | None) -> str | None:
+    if not given or "{" in given:
+        return given
+    with TextFile(given) as file:
+        return "".join(file.lines())

@@ -7,8 +7,8 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from chairlift.cli.flags import Flags, Parser, flag, listed, number
-from chairlift.config import DEFAULT_MODEL, SPECS, EngineOptions
+from chairlift.cli.flags import Flags, Parser, default_model, flag, listed, number
+from chairlift.config import SPECS, EngineOptions
 from chairlift.errors import OptionError
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ def add_profile(parser: Parser) -> None:
         "--profile", type=Path, metavar="FILE", help="from `chairlift bench profile`"
     )
     source.add_argument(
-        "--model", default=DEFAULT_MODEL, help="measure a profile of this model first"
+        "--model", default=default_model(), help="measure a profile of this model first"
     )
 
 
@@ -167,7 +167,8 @@ def profile(flags: Flags) -> "Profile":
     from chairlift.models.model import load_model
 
     options = replace(EngineOptions.resolve(fixed), record=None)
-    return measure_profile(load_model(flags.model, revision=options.revision), options)
+    (model := load_model(flags.model, revision=options.revision)).require("generate")
+    return measure_profile(model, options)
 
 
 def _workload(name: str) -> str:

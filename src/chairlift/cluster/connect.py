@@ -14,6 +14,8 @@ from chairlift.checkpoint.gguf_source import locate
 from chairlift.config import OFF, EngineOptions
 from chairlift.errors import OptionError
 
+Named = tuple[str, EngineOptions]
+
 
 @contextmanager
 def private_environment() -> Iterator[dict[str, str]]:
@@ -35,16 +37,15 @@ def private_environment() -> Iterator[dict[str, str]]:
 
 
 @contextmanager
-def connect(
-    address: str, model: str, options: EngineOptions
-) -> Iterator[tuple[str, EngineOptions]]:
-    """Yields the models' names as the nodes have to say them, from another working directory."""
-    if options.record or options.save_profile:
-        raise OptionError("record and save_profile are files of one engine, so not for --ray")
-    if address == "local":
-        locate(model, options.revision).fetch_rest()  # here, where the user sees the progress
-        if options.draft_model:
-            locate(options.draft_model).fetch_rest()
+def connect(address: str, *models: Named) -> Iterator[list[Named]]:
+    """Yields the models as the nodes have to name them, from another working directory."""
+    for model, options in models:
+        if options.record or options.save_profile:
+            raise OptionError("record and save_profile are files of one engine, so not for --ray")
+        if address == "local":
+            locate(model, options.revision).fetch_rest()  # here, where the user sees the progress
+            if options.draft_model:
+                locate(options.draft_model).fetch_rest()
     with ExitStack() as cleanup:
         settings: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -66,11 +67,15 @@ def connect(
             cause = str(error).strip().splitlines()[0]
             raise OptionError(f"there is no Ray cluster at {address}: {cause}") from None
         cleanup.callback(ray.shutdown)
-        draft = options.draft_model and _absolute(options.draft_model)
-        lora = options.lora and {name: _absolute(path) for name, path in options.lora.items()}
-        given = {name: getattr(options, name) for name in ("cache_dir", "prefix_cache_dir")}
-        folders = {name: at.absolute() for name, at in given.items() if at not in (None, OFF)}
-        yield _absolute(model), replace(options, draft_model=draft, lora=lora, **folders)
+        yield [_portable(*named) for named in models]
+
+
+def _portable(model: str, options: EngineOptions) -> Named:
+    draft = options.draft_model and _absolute(options.draft_model)
+    lora = options.lora and {name: _absolute(path) for name, path in options.lora.items()}
+    given = {name: getattr(options, name) for name in ("cache_dir", "prefix_cache_dir")}
+    folders = {name: at.absolute() for name, at in given.items() if at not in (None, OFF)}
+    return _absolute(model), replace(options, draft_model=draft, lora=lora, **folders)
 
 
 def _absolute(model: str) -> str:

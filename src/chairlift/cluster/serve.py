@@ -4,6 +4,7 @@ import logging
 import signal
 import threading
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,14 +13,13 @@ from ray import serve
 from ray.exceptions import RayError
 
 from chairlift.cluster.connect import nodes, on_this_node
-from chairlift.config import EngineOptions
 from chairlift.errors import EngineError, OptionError
 from chairlift.protocol.responses.store import LocalStore
 from chairlift.server import logs
 from chairlift.server.app import create_app
 from chairlift.server.run import announce, prepare_process
 from chairlift.server.service import Service
-from chairlift.server.settings import Settings
+from chairlift.server.settings import Offer, Settings
 
 log = logging.getLogger("chairlift")
 
@@ -59,10 +59,9 @@ class _HubStore:
 
 
 class Replica:
-    def __init__(
-        self, model: str, options: EngineOptions, settings: Settings, cpus: int, hub: Any
-    ) -> None:
-        self._service = Service(model, on_this_node(options, cpus), settings, _HubStore(hub))
+    def __init__(self, offers: Sequence[Offer], settings: Settings, cpus: int, hub: Any) -> None:
+        offers = [offer._replace(options=on_this_node(offer.options, cpus)) for offer in offers]
+        self._service = Service(offers, settings, _HubStore(hub))
         self._report = hub.report.remote
         prepare_process()
 
@@ -76,13 +75,11 @@ class Replica:
             raise RuntimeError(str(fault))
 
 
-def serve_replicas(
-    model: str, options: EngineOptions, settings: Settings, replicas: int | None
-) -> None:
+def serve_replicas(offers: Sequence[Offer], settings: Settings, replicas: int | None) -> None:
     """One replica a node, or `replicas` that share the nodes' CPUs evenly."""
-    sizes = list(nodes().values())
+    sizes, threads = list(nodes().values()), offers[0].options.threads
     replicas = replicas or len(sizes)
-    shares = range(options.threads or max(sizes, default=0), (options.threads or 1) - 1, -1)
+    shares = range(threads or max(sizes, default=0), (threads or 1) - 1, -1)
     cpus = next((n for n in shares if sum(size // n for size in sizes) >= max(replicas, 1)), 0)
     if not cpus:
         raise OptionError(f"the cluster's {sum(sizes)} CPUs are too few for {replicas} replicas")
@@ -91,7 +88,7 @@ def serve_replicas(
         num_replicas=replicas,
         ray_actor_options={"num_cpus": cpus},
         # More than its queue ever holds, so that 429 is ours to give.
-        max_ongoing_requests=2 * (options.slots + settings.max_queue) + 64,
+        max_ongoing_requests=2 * sum(o.options.slots + settings.max_queue for o in offers) + 64,
         graceful_shutdown_timeout_s=settings.grace_period,
         health_check_period_s=2,
         logging_config={"enable_access_log": False},
@@ -105,7 +102,7 @@ def serve_replicas(
     hub = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=1)(Hub).remote()
     try:
         serve.start(http_options=http)
-        serve.run(deployment.bind(model, options, settings, cpus, hub), name="chairlift")
+        serve.run(deployment.bind(offers, settings, cpus, hub), name="chairlift")
     except RuntimeError as error:
         serve.delete("chairlift")
         raise EngineError(

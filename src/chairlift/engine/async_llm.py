@@ -1,78 +1,19 @@
 """The asyncio interface."""
 
 import asyncio
-import math
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from contextlib import aclosing, closing
 from typing import Self
-from weakref import WeakValueDictionary
 
-from chairlift.engine.engine import Engine
+import numpy as np
+from numpy.typing import NDArray
+
+from chairlift.engine.classify import Classification, Examples, Labels, classify_async
 from chairlift.engine.job import Job, Update
 from chairlift.engine.llm import BaseLLM
-from chairlift.errors import RequestError
+from chairlift.engine.session import AsyncSession
+from chairlift.engine.texts import Ranked, Truncation, checked_top_n
 from chairlift.request import Delta, Prompt, Result, SamplingParams
-
-
-class AsyncSession:
-    """One caller's jobs. Closing it aborts those that are left."""
-
-    def __init__(self, engine: Engine, jobs: list[Job], backlog: float = math.inf) -> None:
-        self.open = set(jobs)
-        self._backlog = backlog
-        self._engine = engine
-        self._pending: list[Update] = []
-        self._arrived = asyncio.Event()
-        loop = asyncio.get_running_loop()
-        self._dispatcher = _DISPATCHERS.setdefault(loop, _LoopDispatcher(loop))
-        engine.submit(jobs, self._dispatcher.receive)
-        self._dispatcher.sessions.update(dict.fromkeys(jobs, self))
-
-    def put(self, update: Update) -> None:
-        self._pending.append(update)
-        if len(self._pending) == self._backlog:
-            self._engine.abort(self.open, RequestError("the stream was not read for too long"))
-        self._arrived.set()
-
-    def wake(self) -> None:
-        self._arrived.set()
-
-    async def updates(self) -> list[Update]:
-        """All that have come since the last call. There may be none after `wake`."""
-        await self._arrived.wait()
-        self._arrived.clear()
-        updates, self._pending = self._pending, []
-        self.open.difference_update(update.job for update in updates if update.result)
-        return updates
-
-    def close(self) -> None:
-        self._engine.abort(self.open)
-        for job in self.open:
-            self._dispatcher.sessions.pop(job, None)
-
-
-class _LoopDispatcher:
-    """Wakes an event loop once a step, however many of its requests have news."""
-
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.sessions: dict[Job, AsyncSession] = {}
-        self._loop = loop
-
-    def receive(self, updates: list[Update]) -> None:
-        with suppress(RuntimeError):  # the loop has closed, and nobody is waiting
-            self._loop.call_soon_threadsafe(self._dispatch, updates)
-
-    def _dispatch(self, updates: list[Update]) -> None:
-        for update in updates:
-            if session := self.sessions.get(update.job):
-                session.put(update)
-            if update.result:
-                self.sessions.pop(update.job, None)
-
-
-_DISPATCHERS: WeakValueDictionary[asyncio.AbstractEventLoop, _LoopDispatcher] = (
-    WeakValueDictionary()
-)
 
 
 class AsyncLLM(BaseLLM):
@@ -90,6 +31,41 @@ class AsyncLLM(BaseLLM):
             async for update in updates:
                 if update.delta:
                     yield update.delta
+
+    async def embed(
+        self, texts: Iterable[str] | str, *, prompt_name: str | None = None, truncate: bool = False
+    ) -> NDArray[np.float32]:
+        own, cut = self._engine.intake.texts, Truncation() if truncate else None
+        jobs = await asyncio.to_thread(own.to_embed, texts, prompt_name, cut)
+        return own.vectors(await self._completed(jobs))
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        top_n: int | None = None,
+        *,
+        instruction: str | None = None,
+        truncate: bool = False,
+    ) -> list[Ranked]:
+        own, cut, top_n = (
+            self._engine.intake.texts,
+            Truncation() if truncate else None,
+            checked_top_n(top_n),
+        )
+        jobs = await asyncio.to_thread(own.to_rerank, query, documents, instruction, cut)
+        return own.ranking(await self._completed(jobs), top_n)
+
+    async def classify(
+        self, prompts: Iterable[str] | str, labels: Labels, *, examples: Examples | None = None
+    ) -> list[Classification]:
+        return await classify_async(self._engine, prompts, labels, examples)
+
+    async def _completed(self, jobs: list[Job]) -> list[Job]:
+        with closing(AsyncSession(self._engine, jobs)) as session:
+            while session.open:
+                await session.updates()
+        return jobs
 
     async def _updates(
         self, prompt: Prompt, params: SamplingParams | None, streaming: bool

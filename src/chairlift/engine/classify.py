@@ -58,6 +58,7 @@ class Classifier:
         frame: Callable[[str], str] = str,
         lora: str | None = None,
     ) -> None:
+        intake.model.require("generate")
         self._intake, self._frame, self._lora = intake, frame, lora
         described = checked_labels(labels)
         self._labels, self._examples = [*described], _checked_examples(examples, described)

@@ -6,19 +6,21 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from queue import SimpleQueue
 
 from chairlift.config import EngineOptions
 from chairlift.engine.intake import Intake
 from chairlift.engine.job import Job, Mailbox
 from chairlift.engine.jobs import OpenJobs
-from chairlift.engine.loading import load
+from chairlift.engine.loading import Host, load
 from chairlift.engine.profile import Profile
 from chairlift.engine.record import Recorder
 from chairlift.engine.reports import profile_of, stats_of, summary_of
 from chairlift.engine.stats import Stats
 from chairlift.engine.stepper import clock
-from chairlift.errors import ChairliftError, EngineError
+from chairlift.engine.turns import Member, Turns
+from chairlift.errors import ChairliftError, EngineError, OptionError
 from chairlift.models.lora import load_adapter
 from chairlift.models.model import Model
 
@@ -28,15 +30,25 @@ log = logging.getLogger("chairlift")
 class Engine:
     """The public methods may be called from any thread. All else runs on the engine's own."""
 
-    def __init__(self, model: Model, options: EngineOptions, serving: bool = False) -> None:
+    def __init__(
+        self,
+        model: Model,
+        options: EngineOptions,
+        serving: bool = False,
+        host: Host | None = None,
+        turns: Turns | None = None,
+    ) -> None:
+        if options.lora and model.task != "generate":
+            raise OptionError(f"lora does not work with {model.name}, which does not generate")
         if options.lora:
             adapters = (load_adapter(*named, model.graph) for named in options.lora.items())
             model = replace(model, graph=model.graph.with_adapters(adapters))
         self.model, self.options = model, options
-        self.loaded = loaded = load(model, options, serving)
+        self.loaded = loaded = load(model, options, serving, host)
         self.footprint, self.backend, self.meter = loaded.footprint, loaded.backend, loaded.meter
         self.stepper, self.scheduler = loaded.stepper, loaded.stepper.scheduler
-        self.intake = Intake(model, loaded.size.max_model_len)
+        self.intake = Intake(model, loaded.size.max_model_len, options.control_tokens_in_messages)
+        self._member = Member(turns, self.stepper) if turns else None
         try:
             self._recorder = options.record and Recorder(options.record, self.stepper, model.name)
             self._save_profile()  # now too, so that a bad path shows at once
@@ -92,7 +104,10 @@ class Engine:
         try:
             while not self.failure:
                 if not self.scheduler.busy:
+                    self._leave_turns()
                     self._inbox.get()()
+                if self._member:
+                    self.backend.turn = self._member.begin_step()
                 self._read_inbox()
                 if self.scheduler.busy:
                     self._step()
@@ -101,14 +116,19 @@ class Engine:
             if not self.failure:
                 log.exception("the engine failed")
             self._fail(EngineError(f"the engine failed: {type(error).__name__}: {error}"))
+        self._leave_turns()
         self._shut_down()
+
+    def _leave_turns(self) -> None:
+        if self._member:
+            self._member.leave()
 
     def _step(self) -> None:
         self.step_began = clock()
         step = self.stepper.step()
         self.step_began = None
-        for progress in step.progress:
-            self._jobs.absorb(progress, step.end)
+        for progress, vector in zip_longest(step.progress, step.vectors):
+            self._jobs.absorb(progress, step.end, vector)
         if not self._warned_of_gap and not self.scheduler.pacer.attainable:
             self._warned_of_gap = True
             log.warning(
@@ -120,7 +140,8 @@ class Engine:
     def _start(self, jobs: list[Job], mailbox: Mailbox, arrived_at: float) -> None:
         self._jobs.register(jobs, mailbox, arrived_at)
         for job in jobs if not self.failure else ():
-            self._jobs.start(job)
+            if not job.follows:
+                self._jobs.start(job)
 
     def _abort(self, job: Job, failure: ChairliftError | None) -> None:
         if not self.failure:

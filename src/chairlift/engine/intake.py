@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chairlift.engine.job import Job
+from chairlift.engine.texts import Texts
 from chairlift.errors import RequestError, brief
 from chairlift.models.model import Model
 from chairlift.request import Prompt, SamplingParams, altered
@@ -46,6 +47,7 @@ class Intake:
         self.max_model_len = max_model_len
         self.adapters = {adapter.name: adapter.digest for adapter in model.graph.adapters}
         self._control_tokens = control_tokens
+        self.texts = Texts(self)
         self._eos_ids = _eos_ids(model)
         self.compiler = Compiler(model.tokenizer, model.graph.vocabulary, self._eos_ids)
         self._bad_words = lru_cache(32)(partial(BadWords.spell, tokenizer=model.tokenizer))
@@ -62,6 +64,7 @@ class Intake:
         Besides the template's own, `variables` may have `continue_final_message` and
         `add_special_tokens`.
         """
+        self.model.require("generate")
         params, variables = self._complete(params), variables or {}
         read = self._truncated(self._read(prompt, variables), params)
         length = len(read.tokens)
@@ -86,6 +89,10 @@ class Intake:
     def tokenize(self, prompt: Prompt, variables: Variables | None = None) -> list[int]:
         """The tokens that `job` would run, even where the context could not hold them."""
         return self._read(prompt, variables or {}).tokens
+
+    def quote(self, text: str, own: bool = False) -> str:
+        """A caller's text, on its way into a template."""
+        return text if self._control_tokens else self.model.tokenizer.quote(text, own)
 
     def detokenize(self, ids: Iterable[int]) -> str:
         if not isinstance(ids, Iterable) or isinstance(ids, str | bytes | Mapping):
@@ -118,7 +125,7 @@ class Intake:
             nonlocal size  # counted on the way in, so that no huge prompt is rendered
             if (size := size + len(text)) > 2 * self._most_characters:  # old reasoning is dropped
                 raise self._too_long(f"over {size} characters")
-            return text if self._control_tokens else self.model.tokenizer.quote(text, own)
+            return self.quote(text, own)
 
         text, dialect = template.render(messages, variables, quote), template.dialect(variables)
         tokens = self.encode(text, switch(variables, "add_special_tokens"))

@@ -47,6 +47,10 @@ class Job:
         self.index = 0
         self.streaming = False
         self.client = ANYONE
+        self.successor: Job | None = None  # which starts when this one ends
+        self.follows = False  # whether it is another's successor
+        self.boundary = 0  # as a sequence's
+        self.vector: object = None  # from a model that does not generate
         self.prompt = prompt
         self.params = params
         self.failure: ChairliftError | None = None
@@ -74,6 +78,7 @@ class Job:
                 arrived_at=self.arrived_at,
                 namespace=self._namespace,
                 client=self.client,
+                boundary=self.boundary,
                 guide=next(self._guides, None),
             )
             if choice:

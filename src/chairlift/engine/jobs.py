@@ -30,7 +30,7 @@ class OpenJobs:
         for sequence in others:
             self._scheduler.add(sequence, twin=first)
 
-    def absorb(self, progress: Progress, now: float) -> None:
+    def absorb(self, progress: Progress, now: float, vector: object = None) -> None:
         sequence = progress.sequence
         if sequence.request_id not in self._jobs:
             return  # another of its choices has failed in this step
@@ -39,6 +39,7 @@ class OpenJobs:
             cause = (sequence.guide and sequence.guide.failure) or "its logits are not finite"
             self.abort(job, RequestError(f"the model gave no usable token: {cause}"))
             return
+        job.vector = vector
         delta = job.absorb(progress, now)
         if delta.finish_reason:
             self._scheduler.abort(sequence, delta.finish_reason)  # after a stop string
@@ -57,7 +58,7 @@ class OpenJobs:
     def fail_all(self, failure: ChairliftError | None) -> None:
         """Leaves the scheduler alone, since it may be what failed."""
         for job, _ in list(self._jobs.values()):
-            job.failure = failure
+            job.failure, job.successor = failure, None
             self._finish(job, None)
 
     def deliver(self) -> None:
@@ -69,4 +70,7 @@ class OpenJobs:
         _, mailbox = self._jobs.pop(job.id)
         self._outbox[mailbox].append(Update(job, delta, job.result(clock())))
         job.writers.clear()
+        successor, job.successor = job.successor, None
+        if successor and successor.id in self._jobs:
+            self.start(successor)
         self._scheduler.masks.forget(job.id)

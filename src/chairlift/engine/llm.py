@@ -2,19 +2,25 @@
 
 import os
 import weakref
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import closing
 from itertools import repeat
 from numbers import Integral
-from queue import SimpleQueue
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from chairlift.config import DEFAULT_MODEL, EngineOptions
+from chairlift.engine.classify import Classification, Examples, Labels, classify
 from chairlift.engine.engine import Engine
-from chairlift.engine.job import Job, Update
+from chairlift.engine.job import Job
 from chairlift.engine.loading import open_model
+from chairlift.engine.session import Session
 from chairlift.engine.stats import Stats
-from chairlift.errors import EngineError, RequestError, brief
+from chairlift.engine.texts import Ranked, Truncation, checked_top_n
+from chairlift.errors import RequestError, brief
 from chairlift.request import Conversation, Delta, Prompt, Result, SamplingParams
 
 Params = SamplingParams | Iterable[SamplingParams] | None
@@ -32,6 +38,13 @@ class BaseLLM:
     def stats(self) -> Stats:
         return self._engine.stats
 
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """The ids that the model would get. A list of messages goes through the chat template."""
+        return self._engine.intake.tokenize(prompt)
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return self._engine.intake.detokenize(ids)
+
     def close(self) -> None:
         """Gives memory and threads back. Requests still running end with an error."""
         self._finalizer()
@@ -46,9 +59,15 @@ class BaseLLM:
 class LLM(BaseLLM):
     """A model behind a continuous-batching scheduler. Calls from several threads share steps."""
 
-    def generate(self, prompts: Iterable[Prompt] | Prompt, params: Params = None) -> list[Result]:
+    def generate(
+        self,
+        prompts: Iterable[Prompt] | Prompt,
+        params: Params = None,
+        *,
+        sampling_params: Params = None,
+    ) -> list[Result]:
         """Results in input order. Every prompt is checked before any is run."""
-        return self._run_all(prompts, params, {})
+        return self._run_all(prompts, _either(params, sampling_params), {})
 
     def chat(
         self,
@@ -57,6 +76,8 @@ class LLM(BaseLLM):
         **template_variables: Any,
     ) -> list[Result]:
         """Like `generate`, with variables for the chat template. A text is a user's message."""
+        if isinstance(template_variables.get("sampling_params"), SamplingParams | list | tuple):
+            params = _either(params, template_variables.pop("sampling_params"))
         listed = [as_conversation(item) for item in _each_prompt(conversations)]
         return self._run_all(listed, params, template_variables)
 
@@ -88,6 +109,39 @@ class LLM(BaseLLM):
         job.streaming = True
         return self._deltas(job)
 
+    def embed(
+        self, texts: Iterable[str] | str, *, prompt_name: str | None = None, truncate: bool = False
+    ) -> NDArray[np.float32]:
+        """A row for each text. One that is too long is refused, unless it may be truncated."""
+        own, cut = self._engine.intake.texts, Truncation() if truncate else None
+        return own.vectors(self._completed(own.to_embed(texts, prompt_name, cut)))
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        top_n: int | None = None,
+        *,
+        instruction: str | None = None,
+        truncate: bool = False,
+    ) -> list[Ranked]:
+        """The documents' indices and scores, best first."""
+        texts, cut = self._engine.intake.texts, Truncation() if truncate else None
+        top_n, jobs = checked_top_n(top_n), texts.to_rerank(query, documents, instruction, cut)
+        return texts.ranking(self._completed(jobs), top_n)
+
+    def classify(
+        self, prompts: Iterable[str] | str, labels: Labels, *, examples: Examples | None = None
+    ) -> list[Classification]:
+        """Each prompt's likeliest label, and every label's probability."""
+        return classify(self._engine, prompts, labels, examples)
+
+    def _completed(self, jobs: list[Job]) -> list[Job]:
+        with closing(Session(self._engine)) as session:
+            session.submit(jobs)
+            deque(session.results(), 0)
+        return jobs
+
     def _deltas(self, job: Job) -> Generator[Delta, None, None]:
         with closing(Session(self._engine)) as session:
             session.submit([job])
@@ -116,37 +170,6 @@ class LLM(BaseLLM):
         return job
 
 
-class Session:
-    """One caller's jobs. Closing it aborts those that are left."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._pending: SimpleQueue[list[Update]] = SimpleQueue()
-        self._open: set[Job] = set()
-
-    def submit(self, jobs: list[Job]) -> None:
-        self._engine.submit(jobs, self._pending.put)
-        self._open.update(jobs)
-
-    def updates(self, keep: int = 0) -> Iterator[Update]:
-        """All that have come, waiting for more while over `keep` jobs are open."""
-        while len(self._open) > keep or not self._pending.empty():
-            for update in self._pending.get():
-                if update.result:
-                    self._open.discard(update.job)
-                yield update
-
-    def results(self, keep: int = 0) -> Iterator[Result]:
-        for job, _, result in self.updates(keep):
-            if job.failure and (fatal := self._engine.failure):
-                raise EngineError(str(fatal))
-            if result:
-                yield result
-
-    def close(self) -> None:
-        self._engine.abort(self._open)
-
-
 def as_conversation(prompt: Any) -> Any:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) and prompt else prompt
 
@@ -167,12 +190,21 @@ def batch_generate(
     return [(result.index, result.text) for result in results]
 
 
+def _either(params: Params, sampling_params: Params) -> Params:
+    """The second is vLLM's name for the first."""
+    if params is not None and sampling_params is not None:
+        raise RequestError("params and sampling_params are the same thing: give one")
+    return sampling_params if params is None else params
+
+
 def _each_prompt(prompts: Any) -> Iterable[Any]:
     """One prompt given bare counts as a list of one."""
     if isinstance(prompts, str):
         return [prompts]
     if not isinstance(prompts, Iterable) or isinstance(prompts, bytes | Mapping):
         raise RequestError(f"prompts must be a list, not {brief(prompts)}")
+    if hasattr(prompts, "columns"):  # which would give the names of its columns
+        raise RequestError('prompts must be one column of a table, as in table["text"]')
     if isinstance(prompts, list | tuple) and prompts:
         ids = all(isinstance(item, Integral) for item in prompts)
         if ids or all(isinstance(item, Mapping) for item in prompts):

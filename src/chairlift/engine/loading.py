@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from chairlift import machine
 from chairlift.backends.base import Footprint, ModelBackend
@@ -18,7 +18,7 @@ from chairlift.config import EngineOptions
 from chairlift.engine.calibration import guess_costs, warm_up
 from chairlift.engine.drafter import Drafter
 from chairlift.engine.kept import Kept
-from chairlift.engine.sizing import Size, choose_size, spare_memory
+from chairlift.engine.sizing import Size, choose_size, longest_context, spare_memory
 from chairlift.engine.stats import StepMeter
 from chairlift.engine.stepper import Stepper, clock
 from chairlift.engine.stores import model_store, prefix_store
@@ -56,12 +56,21 @@ def open_model(
     name: str | os.PathLike[str], options: EngineOptions, chat_template: str | None = None
 ) -> Model:
     """A model that will not fit in memory is refused before its weights are downloaded."""
-    return load_model(name, chat_template, lambda g: _spare_memory(g, options), options.revision)
+    check = partial(spare_for, options=options, memory=machine.available_memory())
+    return load_model(name, chat_template, check, options.revision)
 
 
-def load(model: Model, options: EngineOptions, serving: bool) -> Loaded:
-    kind, graph = _BACKENDS[options.backend], model.graph
-    footprint, spare = kind.footprint(graph, options), _spare_memory(graph, options)
+class Host(NamedTuple):
+    """What a model gets of a process that it shares with others."""
+
+    memory: int
+    neighbour: ModelBackend | None  # whose threads it runs on
+
+
+def load(model: Model, options: EngineOptions, serving: bool, host: Host | None = None) -> Loaded:
+    kind, graph, options = _BACKENDS[options.backend], model.graph, _suited(options, model)
+    memory, neighbour = host or Host(machine.available_memory(), None)
+    footprint, spare = kind.footprint(graph, options), spare_for(graph, options, memory)
     if draft := _draft_for(model, options):
         # No answer depends on a draft's precision, and int8 guesses best for its time.
         measure, own = partial(kind.footprint, draft.graph), replace(options, weights="auto")
@@ -74,14 +83,15 @@ def load(model: Model, options: EngineOptions, serving: bool) -> Loaded:
         spare -= small.weight_bytes
         spare = (spare - small.layout.capacity(0)) * footprint.layout.block_bytes
         spare //= footprint.layout.block_bytes + small.layout.block_bytes
-    size = choose_size(options, graph.context, footprint.layout, spare)
+    size = choose_size(options, longest_context(graph, options), footprint.layout, spare)
     store, prefix_files = model_store(options.cache_dir), _prefix_files(options)
 
     with ExitStack() as cleanup:
         start = partial(_start, options, cleanup)
         kept = Kept(store, model, footprint)
         identity = kept.identity.prefixes(size.max_model_len) if prefix_files else b""
-        backend, cost = start(kind, kept, size, bool(serving or options.max_gap_ms or draft))
+        calibrate = bool(serving or options.max_gap_ms or draft) and not graph.pool
+        backend, cost = start(neighbour.sibling if neighbour else kind, kept, size, calibrate)
         backends, prefixes = [backend], None
         if prefix_files:
             prefixes = PrefixBackend(backend, prefix_files, identity)
@@ -90,6 +100,7 @@ def load(model: Model, options: EngineOptions, serving: bool) -> Loaded:
         scheduler = Scheduler(options, size.cache(options), cost, size.scratch_blocks, stored)
         if serving and options.max_gap_ms is None and options.policy == "continuous":
             scheduler.pacer.max_gap = streaming_gap(cost)
+        scheduler.pacer.whole_prompts = graph.needs_whole_texts
         stepper = Stepper(scheduler, prefixes or backend, clock)
         if draft:
             context = min(size.max_model_len, draft.graph.context)
@@ -123,7 +134,10 @@ def _start(
     try:
         backend = make() if packed is None else make(packed=packed)
     except MemoryError:
-        raise ModelError("the system refused the memory for the model and its KV pool") from None
+        raise ModelError(
+            "the system refused the memory for the model and its KV pool: "
+            "lower kv_cache_tokens or max_model_len, or raise ulimit -v"
+        ) from None
     if (cost := kept.costs(structure := structure_of(graph))) is None:
         cost = CostModel(guess_costs(graph, footprint), structure)
         if calibrate:
@@ -146,9 +160,23 @@ def _prefix_files(options: EngineOptions) -> Store | None:
     return store
 
 
-def _spare_memory(graph: Graph, options: EngineOptions) -> int:
-    measure = partial(_BACKENDS[options.backend].footprint, graph)
-    return spare_memory(measure, options, machine.available_memory())
+def spare_for(graph: Graph, options: EngineOptions, memory: int) -> int:
+    return spare_memory(partial(_BACKENDS[options.backend].footprint, graph), options, memory)
+
+
+def _suited(options: EngineOptions, model: Model) -> EngineOptions:
+    """A model that gives vectors has no streams, and its state may not outlast a step."""
+    if model.task == "generate":
+        return options
+    unusable = [
+        "draft_model",
+        "save_profile",
+        *["prefix_cache_dir"] * model.graph.needs_whole_texts,
+    ]
+    for name in (name for name in unusable if getattr(options, name)):
+        raise OptionError(f"{name} does not work with {model.name}, a model to {model.task} with")
+    caching = options.prefix_cache and not model.graph.needs_whole_texts
+    return replace(options, prefix_cache=caching, max_gap_ms=0)
 
 
 def _draft_for(model: Model, options: EngineOptions) -> Model | None:
@@ -158,6 +186,8 @@ def _draft_for(model: Model, options: EngineOptions) -> Model | None:
         draft = load_model(options.draft_model)
     except ModelError as error:
         raise ModelError(f"draft_model: {error}") from None
+    if draft.task != "generate":
+        raise ModelError(f"the draft model {draft.name} does not generate")
     if difference := model.tokenizer.differs_from(draft.tokenizer):
         raise ModelError(
             f"the draft model {draft.name} has another vocabulary than {model.name}: {difference}"

@@ -10,10 +10,9 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from chairlift.engine.async_llm import AsyncSession
 from chairlift.engine.engine import Engine
 from chairlift.engine.job import Job, Update
-from chairlift.engine.llm import Session
+from chairlift.engine.session import AsyncSession, Session
 from chairlift.errors import ChairliftError, EngineError
 from chairlift.request import Result
 

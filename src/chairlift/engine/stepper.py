@@ -1,8 +1,8 @@
 """The whole idea in one method: plan, execute, commit. Real runs and simulations share it."""
 
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from chairlift.backends.base import Backend
 from chairlift.engine.drafter import Drafter
@@ -23,6 +23,7 @@ class Step(NamedTuple):
     progress: list[Progress]
     waiting: int
     kv_usage: float
+    vectors: Iterable[Any] = ()  # for each item of `progress`, from a model that gives those
 
 
 class Stepper:
@@ -33,22 +34,25 @@ class Stepper:
         self.clock = clock
         self.drafter: Drafter | None = None
         self.observers: list[Callable[[Step], None]] = []
+        self.waited = 0.0  # for other models, since the previous step
         self._previous_end: float | None = None
 
     def step(self) -> Step:
         scheduler, now = self.scheduler, self.clock()
         # The time between two busy steps is part of a stream's gap, so it counts as the step's.
-        start = self._previous_end if scheduler.running and self._previous_end else now
+        if not (scheduler.running and (start := self._previous_end)):
+            start, self.waited = now, 0.0
 
         proposal = self.drafter.propose(scheduler, self.clock) if self.drafter else NO_PROPOSAL
         plan, batch = scheduler.plan(now, proposal)
         outcome = self.backend.execute(batch)
         end = self._previous_end = self.clock()
-        outcome.seconds = end - start - outcome.move_seconds - proposal.seconds
+        outcome.seconds = end - start - outcome.move_seconds - proposal.seconds - self.waited
+        self.waited = 0.0
         kv_usage = scheduler.kv_usage
         progress = scheduler.commit(plan, outcome)
 
-        step = Step(start, end, plan, progress, len(scheduler.waiting), kv_usage)
+        step = Step(start, end, plan, progress, len(scheduler.waiting), kv_usage, outcome.vectors)
         for observer in self.observers:
             observer(step)
         return step

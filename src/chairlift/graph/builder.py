@@ -24,11 +24,11 @@ class Builder:
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.inventory
 
-    def layers(self, count: int) -> list["Builder"]:
-        return [replace(self[f"layers.{index}"], layer=index) for index in range(count)]
+    def layers(self, count: int, name: str = "layers") -> list["Builder"]:
+        return [replace(self[f"{name}.{index}"], layer=index) for index in range(count)]
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        return self.inventory.take(self.prefix + name, *shape)
+        return replace(self.inventory.take(self.prefix + name, *shape), name=self.prefix + name)
 
     def codes(self, name: str, *shape: int) -> Tensor:
         return self.inventory.take(self.prefix + name, *shape, dtypes=("U8",))
@@ -40,6 +40,12 @@ class Builder:
     def norm(self, name: str, x: Op, size: int | None = None) -> Op:
         gain = self.tensor(f"{name}.weight", size or x.width)
         return Norm(x, len(gain), gain, self.epsilon, self.gain_offset)
+
+    def layer_norm(self, name: str, x: Op) -> Op:
+        old = f"{name}.gamma" in self
+        parts = ("gamma", "beta") if old else ("weight", "bias")
+        gain, bias = (self.tensor(f"{name}.{part}", x.width) for part in parts)
+        return Norm(x, x.width, gain, self.epsilon, bias=bias)
 
     def linear(
         self, name: str, x: Op, outputs: int, bias: bool = False, min_precision: Precision = "int4"

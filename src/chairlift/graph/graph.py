@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from chairlift.cache.layout import Group, Layout
 from chairlift.graph.adapter import Adapter
-from chairlift.graph.ops import Attention, Conv, DeltaRule, Logits, Op
+from chairlift.graph.ops import Attention, Conv, DeltaRule, Embed, Logits, Lookup, Op, Pool, Vector
 
 AnyOp = TypeVar("AnyOp", bound=Op)
 
@@ -19,16 +19,27 @@ class Place(NamedTuple):
 
 
 class Graph:
-    def __init__(self, output: Logits, positions: int) -> None:
+    def __init__(self, output: Logits | Vector, positions: int) -> None:
         self.output = output
         self.ops = _inputs_first(output)
-        self.vocabulary = output.width
+        tables = [op.table for op in self.each(Embed)]
+        tables += [op.table for op in self.each(Lookup) if op.by == "token"]
+        self.vocabulary = len(tables[0])
+        self.pool = pool = next(iter(self.each(Pool)), None)
+        causal = all(op.causal for op in self.each(Attention))
+        self.needs_whole_texts = not causal or (pool is not None and pool.how != "last")
         reaches = (op.rope.reach for op in self.each(Attention) if op.rope)
         self.context = max([positions, *reaches])
         self.adapters: tuple[Adapter, ...] = ()
         self.writers = [op for op in self.ops if _writes_state(op)]
-        split = self.ops.index(self.writers[-1]) + 1
-        self.body, self.tail = self.ops[:split], self.ops[split:]  # only outputs need the tail
+        split = self.body_length(self.ops)
+        self.body, self.tail = self.ops[:split], self.ops[split:]
+
+    def body_length(self, ops: list[Op]) -> int:
+        """How many of these have to see every row. Only the rows with output need the rest."""
+        if self.pool and self.pool.how in ("mean", "max"):
+            return ops.index(self.pool)
+        return max(map(ops.index, self.writers)) + 1
 
     def with_adapters(self, adapters: Iterable[Adapter]) -> "Graph":
         adapted = copy(self)
@@ -44,8 +55,9 @@ class Graph:
         kinds = sorted(set(needs.values()), key=lambda kind: (kind.recurrent, kind.window or 0))
         sizes, places = dict.fromkeys(kinds, 0), {}
         for op, kind in needs.items():
-            places[op] = Place(kinds.index(kind), sizes[kind])
-            sizes[kind] += block_bytes(op)
+            offset = sizes[kind] if not isinstance(op, Attention) or op.causal else 0
+            places[op] = Place(kinds.index(kind), offset)
+            sizes[kind] = max(sizes[kind], offset + block_bytes(op))
         places |= {op: places[op.owner] for op in self.each(Attention) if op.owner}
         return Layout(tuple(k._replace(block_bytes=size) for k, size in sizes.items())), places
 

@@ -8,9 +8,10 @@ from typing import Literal, NamedTuple, dataclass_transform
 from chairlift.checkpoint.tensor import Tensor
 from chairlift.graph.rope import RopeSpec
 
-Activation = Literal["silu", "gelu", "sigmoid"]  # GELU in its tanh form
+Activation = Literal["silu", "gelu", "erf_gelu", "sigmoid", "tanh"]  # "gelu" is the tanh form
 Gating = Literal[Activation, "clamped"]  # gpt-oss's (up + 1) * gate * sigmoid(1.702 * gate), to 7
-Precision = Literal["int4", "int8"]
+Precision = Literal["int4", "int8", "float32"]
+Pooling = Literal["first", "last", "mean", "max"]
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -56,11 +57,15 @@ class Embed(Op):
 
 
 class Lookup(Op):
-    """Some columns of a token's row in a table that is too large to pack, and stays in its file."""
+    """Some columns of a row in a table that no product reads, so that it stays in its file.
+
+    A text has two parts: those of a pair, or a prompt and the rest. One row serves both.
+    """
 
     table: Tensor
     columns: range
-    scale: float
+    scale: float = 1.0
+    by: Literal["token", "position", "part"] = "token"
 
     @cached_property
     def width(self) -> int:
@@ -75,6 +80,7 @@ class Norm(Op):
     gain: Tensor | None
     epsilon: float
     gain_offset: float = 0.0
+    bias: Tensor | None = None  # makes it a layer norm, which takes the mean out first
 
 
 class Origin(NamedTuple):
@@ -124,7 +130,7 @@ class Add(Op):
 
 
 class Attention(Op):
-    """Causal attention, with keys and values in the cache. Query heads share KV heads evenly."""
+    """Attention, with keys and values in the cache. Query heads share KV heads evenly."""
 
     q: Op
     k: Op
@@ -135,6 +141,7 @@ class Attention(Op):
     window: int | None  # positions that a query sees, its own included
     sinks: Tensor | None = None  # for each head, a score that joins the softmax and has no value
     owner: "Attention | None" = None  # an earlier op that has cached the same keys and values
+    causal: bool = True  # or else a text is computed whole, and nothing outlasts the op
 
     @cached_property
     def inputs(self) -> tuple[Op, ...]:
@@ -220,6 +227,20 @@ class Experts(Op):
     @property
     def matrices(self) -> tuple[Tensor, ...]:
         return self.gate + self.up + self.down
+
+
+class Pool(Op):
+    """One row for each text."""
+
+    x: Op
+    how: Pooling
+    second_part: bool = False  # leaves out the first
+
+
+class Vector(Op):
+    """The output of a model that embeds or scores."""
+
+    x: Op
 
 
 class Logits(Op):

@@ -16,7 +16,7 @@ class Work(NamedTuple):
     dense: int  # for each row, in the matrices that all rows share
     routed: int  # for each row, in its own experts
     recurrent: int  # for each row, in its own state
-    pair: int  # for each query and a position that it attends to
+    pair: int  # for each query and a position up to its own
 
 
 def count_work(ops: list[Op]) -> Work:
@@ -25,7 +25,7 @@ def count_work(ops: list[Op]) -> Work:
         dense=count_weights(op for op in ops if isinstance(op, Linear | Route | Logits)),
         routed=sum(count_weights([op]) * op.routes.top_k // len(op.gate) for op in mixtures),
         recurrent=sum(4 * op.key_dim * op.width for op in ops if isinstance(op, DeltaRule)),
-        pair=sum(2 * op.width for op in ops if isinstance(op, Attention)),
+        pair=sum((2 if op.causal else 4) * op.width for op in ops if isinstance(op, Attention)),
     )
 
 

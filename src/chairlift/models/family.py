@@ -10,10 +10,11 @@ from chairlift.checkpoint.inventory import Inventory
 from chairlift.errors import ModelError, brief
 from chairlift.graph.builder import Builder
 from chairlift.graph.graph import Graph
-from chairlift.graph.ops import Attention, Logits
+from chairlift.graph.ops import Attention, Logits, Lookup, Op
 from chairlift.models.config import Config
+from chairlift.models.head import Head, classifies
 
-Build = TypeVar("Build", bound=Callable[[Builder, Any], Logits])
+Build = TypeVar("Build", bound=Callable[[Builder, Any], Op])
 
 # Each of these changes what a model computes, so a family that does not read it must refuse it.
 _MUST_BE_READ = (
@@ -28,13 +29,14 @@ _MUST_BE_READ = (
     "llama_4_scaling_beta",
     "rope_interleaved",
 )
+_ENDINGS = ("Model", "ForSequenceClassification", "ForMaskedLM", "ForPreTraining")
 
 
 @dataclass(frozen=True)
 class Family:
     architecture: str
     config: type[Config]
-    build: Callable[[Builder, Any], Logits]
+    build: Callable[[Builder, Any], Op]
 
 
 FAMILIES: dict[str, Family] = {}
@@ -48,18 +50,28 @@ def family(model_type: str, architecture: str, config: type[Config]) -> Callable
     return register
 
 
-def build_graph(given: Mapping[str, Any], inventory: Inventory) -> Graph:
+def build_graph(given: Mapping[str, Any], inventory: Inventory, head: Head | None = None) -> Graph:
+    """Without a `head`, a decoder generates and an encoder takes the mean."""
     try:
         found, settings = _identify(given)
+        if classifies(given.get("architectures")):
+            head = head or Head(task="rerank")
+            if (labels := _labels(given)) != 1:
+                raise ModelError(f"a reranker has one label, and this classifier has {labels}")
+        if head and "lm_head.weight" not in inventory:
+            settings = {**settings, "tie_word_embeddings": True}
         config = found.config.model_validate(settings)
         for key in _MUST_BE_READ:
             places = (given, settings, config.rope_parameters or {})
             if key not in found.config.model_fields and any(place.get(key) for place in places):
                 raise ModelError(f"config.json sets {key}, which chairlift does not implement")
-        output = found.build(
-            Builder(inventory, inventory.decoder_prefix, config.rms_norm_eps), config
-        )
+        builder = Builder(inventory, inventory.decoder_prefix, config.rms_norm_eps)
+        output = found.build(builder, config)
+        if head or not isinstance(output, Logits):
+            output = (head or Head(task="embed")).build(builder, output)
         graph = Graph(output, config.max_position_embeddings)
+        sizes = (len(op.table) for op in graph.each(Lookup) if op.by == "position")
+        graph.context = min(graph.context, *sizes, (head and head.max_length) or graph.context)
         if not graph.each(Attention):
             raise ModelError("config.json has no attention layer, and chairlift needs one")
     except ValidationError as error:
@@ -77,6 +89,10 @@ def build_graph(given: Mapping[str, Any], inventory: Inventory) -> Graph:
     return graph
 
 
+def _labels(config: Mapping[str, Any]) -> int:
+    return len(config.get("id2label") or ()) or config.get("num_labels", 2)
+
+
 def _identify(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
     """The family and its settings. A model that also sees images keeps those in text_config."""
     kind, names = config.get("model_type", ""), config.get("architectures") or []
@@ -84,8 +100,8 @@ def _identify(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
         tied = {"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}
         return found, config["text_config"] | tied
     if found := FAMILIES.get(kind):
-        headless = found.architecture.replace("ForCausalLM", "Model")
-        if not names or {found.architecture, headless} & set(names):
+        stem = found.architecture.removesuffix("ForCausalLM").removesuffix("Model")
+        if not names or {found.architecture, *(stem + ending for ending in _ENDINGS)} & set(names):
             return found, config
     known = ", ".join(sorted(each.architecture for each in FAMILIES.values()))
     name = names[0] if found else f"{kind} ({', '.join(names)})"

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,9 @@ from chairlift.graph.graph import Graph
 from chairlift.models.family import build_graph
 from chairlift.models.gguf.config import sampling_of
 from chairlift.models.gguf.graph import graph_of
-from chairlift.models.gguf.tokenizer import Vocabulary, templates
+from chairlift.models.gguf.tokenizer import templates, vocabulary_of
+from chairlift.models.head import Head, Task
+from chairlift.models.sentence_transformers import read_head
 from chairlift.request import SamplingParams
 from chairlift.text.chat import ChatTemplate
 from chairlift.text.tokenizer import Tokenizer
@@ -38,6 +40,17 @@ class Model:
     template: ChatTemplate
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
+    head: Head | None = None  # of a model that does not generate
+
+    @property
+    def task(self) -> Task:
+        return self.head.task if self.head else "generate"
+
+    def require(self, task: Task) -> None:
+        if task != self.task:
+            raise RequestError(
+                f"{self.name} cannot {task}: it is a model to {self.task} with", param="model"
+            )
 
 
 def load_model(
@@ -57,14 +70,14 @@ def _from_gguf(source: GgufSource, chat_template: str | None, check: Check | Non
     if source.remote and (header := source.preview()):
         with _blaming(source.name):
             outline = graph_of(header, outline=True)[0]
-            Vocabulary(header.metadata)
+            vocabulary_of(header.metadata)
         if check:
             check(outline)
     source.fetch_rest()
     header = source.header()
     with _blaming(source.name):
-        graph, config = graph_of(header)
-        vocabulary = Vocabulary(header.metadata)
+        graph, config, head = graph_of(header)
+        vocabulary = vocabulary_of(header.metadata)
         sources = {"default": chat_template} if chat_template else templates(header.metadata)
         template = ChatTemplate(sources, vocabulary.special_tokens())
         return Model(
@@ -75,6 +88,7 @@ def _from_gguf(source: GgufSource, chat_template: str | None, check: Check | Non
             template,
             frozenset(i for i in vocabulary.stop_ids() if i < graph.vocabulary),
             _defaults(sampling_of(header.metadata)),
+            head,
         )
 
 
@@ -94,15 +108,22 @@ def _from_folder(source: Source, chat_template: str | None, check: Check | None)
     outline = build_graph(config, Placeholders(_stored_as(config)))
     if check and source.remote:
         check(outline)
+    # A cached decoder starts without asking the hub whether it is an embedder after all.
+    asks = source.remote or outline.pool or (folder / "modules.json").exists()
+    head = read_head(source.name, config, source.file if asks else folder.joinpath)
+    if outline.pool and not head:
+        head = Head(task="embed")
     source.fetch_rest()
-    graph = build_graph(config, Inventory(list_tensors(folder), folder))
     generation = read_json(folder / "generation_config.json", optional=True)
     settings = read_json(folder / "tokenizer_config.json", optional=True)
+    if head and not head.max_length and type(stated := settings.get("model_max_length")) is int:
+        head = replace(head, max_length=max(stated, 0))
+    graph = build_graph(config, Inventory(list_tensors(folder), folder), head)
     special = _special_tokens(read_json(folder / "special_tokens_map.json", optional=True))
     special |= _special_tokens(settings)
     sources = {"default": chat_template} if chat_template else _templates(folder, settings)
     template = ChatTemplate(sources, special)
-    tokenizer = Tokenizer(read_text(folder / "tokenizer.json"), template.markup)
+    tokenizer = Tokenizer(read_text(folder / "tokenizer.json"), template.markup, settings)
 
     eos = [tokenizer.token_id(special["eos_token"])] if "eos_token" in special else []
     for part in (generation, config, config.get("text_config") or {}):
@@ -116,6 +137,7 @@ def _from_folder(source: Source, chat_template: str | None, check: Check | None)
         template,
         eos_ids,
         _defaults(generation),
+        head,
     )
 
 

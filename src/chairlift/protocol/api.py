@@ -1,17 +1,24 @@
-"""The APIs of one engine."""
+"""The APIs, over the models that answer them."""
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from chairlift.chat.prompt import ChatPrompt
 from chairlift.engine.intake import Intake
 from chairlift.errors import ChairliftError, OptionError, RequestError, brief
+from chairlift.models.head import Task
 from chairlift.protocol import chat
 from chairlift.protocol.caller import Caller, Target
 from chairlift.protocol.completions import CompletionExchange
+from chairlift.protocol.embeddings import (
+    EmbeddingsBody,
+    EmbeddingsExchange,
+    RerankBody,
+    RerankExchange,
+)
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.exchange import Exchange
 from chairlift.protocol.messages import request as messages
@@ -32,6 +39,7 @@ log = logging.getLogger("chairlift")
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+EMBEDDINGS, RERANK = "/v1/embeddings", ("/v1/rerank", "/v2/rerank", "/rerank")
 
 MAX_DETOKENIZED = 2**18  # ids, unless the context is longer. Decoding holds the GIL
 
@@ -51,45 +59,63 @@ def _refusing() -> Iterator[None]:
 
 
 class Api:
-    """It answers to each of `names`, and calls itself by the first. Adapters' names come last.
+    """A model answers to each of its names, and calls itself by the first.
 
     Methods that take a body can take a while: keep them off an event loop.
     """
 
     def __init__(
-        self, intake: Intake, names: Sequence[str] = (), store: Store | None = None
+        self,
+        models: Mapping[Intake, Sequence[str]],
+        store: Store | None = None,
+        embeds_ids: bool = False,
     ) -> None:
-        self.names = list(names) or [intake.model.name]
-        for name in intake.adapters.keys() & self.names:
-            raise OptionError(f"{name} names both the model and an adapter")
-        self._targets = dict.fromkeys(self.names, Target(intake, self.names[0]))
-        self._targets |= {name: Target(intake, name, name) for name in intake.adapters}
-        self.names += intake.adapters
-        self._store = store or LocalStore()
+        self._targets: dict[str, Target] = {}
+        self.own_names: dict[Intake, str] = {}
+        for intake, given in models.items():
+            names = [*dict.fromkeys(given or [intake.model.name])]
+            for name in intake.adapters.keys() & names:
+                raise OptionError(f"{name} names both the model and an adapter")
+            targets = dict.fromkeys(names, Target(intake, names[0]))
+            targets |= {name: Target(intake, name, name) for name in intake.adapters}
+            for name in targets.keys() & self._targets.keys():
+                raise OptionError(f"{name} names two models: add ,name=NAME after one of them")
+            self._targets |= targets
+            self.own_names[intake] = names[0]
+        self.names = list(self._targets)
+        self._store, self._embeds_ids = store or LocalStore(), embeds_ids
         self._created = int(time.time())
 
-    def resolve(self, name: str | None) -> Target:
+    def resolve(self, name: str | None, task: Task | None = None) -> Target:
         """The one place that knows what a request's `model` means."""
-        if not (target := self._targets.get(name or self.names[0])):
-            message = f"the model {brief(name)} is not served here: use {self.names[0]}"
+        able = [own for intake, own in self.own_names.items() if task in (None, intake.model.task)]
+        remedy = f"use {' or '.join(able)}" if able else f"no model here can {task}"
+        if not (target := self._targets.get(name or (able or self.names)[0])):
+            message = f"the model {brief(name)} is not served here: {remedy}"
             raise ApiError(404, message, param="model", code="model_not_found")
+        if task not in (None, target.intake.model.task):
+            raise RequestError(f"{target.name} cannot {task}: {remedy}", param="model")
         return target
 
     @_refusing()
     def open(self, url: Any, body: Any, caller: Caller | None = None) -> Exchange:
-        """With no `caller` it is a row of a batch, which takes only the APIs made of choices."""
+        """With no `caller` it is a row of a batch, which cannot use the APIs for agents."""
         if url == CHAT:
-            return chat.ChatExchange(*self._parse(ChatBody, body))
+            return chat.ChatExchange(*self._parse(ChatBody, body, "generate"))
         if url == COMPLETIONS:
-            return CompletionExchange(*self._parse(CompletionBody, body), caller or Caller())
+            parsed = self._parse(CompletionBody, body, "generate")
+            return CompletionExchange(*parsed, caller or Caller())
+        if url == EMBEDDINGS:
+            return EmbeddingsExchange(*self._parse(EmbeddingsBody, body, "embed"), self._embeds_ids)
+        if url in RERANK:
+            return RerankExchange(*self._parse(RerankBody, body, "rerank"))
         if url == RESPONSES and caller:
             history = History(self._store, caller.name)
-            return ResponsesExchange(*self._parse(ResponsesBody, body), history)
+            return ResponsesExchange(*self._parse(ResponsesBody, body, "generate"), history)
         if url == MESSAGES and caller:
-            return MessagesExchange(*self._parse(messages.MessagesBody, body))
-        raise ApiError(
-            404, f"the url must be {CHAT} or {COMPLETIONS}, not {brief(url)}", param="url"
-        )
+            return MessagesExchange(*self._parse(messages.MessagesBody, body, "generate"))
+        known = f"{CHAT}, {COMPLETIONS}, {EMBEDDINGS} or {RERANK[0]}"
+        raise ApiError(404, f"the url must be {known}, not {brief(url)}", param="url")
 
     def model(self, name: str) -> Object:
         intake, _, adapter = self.resolve(name)
@@ -99,8 +125,9 @@ class Api:
             "created": self._created,
             "owned_by": "chairlift",
             "root": adapter or intake.model.name,
-            "parent": self.names[0] if adapter else None,
+            "parent": self.own_names[intake] if adapter else None,
             "max_model_len": intake.max_model_len,
+            "task": intake.model.task,
         }
 
     @_refusing()
@@ -121,7 +148,7 @@ class Api:
 
     @_refusing()
     def count_tokens(self, given: Any) -> Object:
-        target, body = self._parse(messages.CountBody, given)
+        target, body = self._parse(messages.CountBody, given, "generate")
         prompt = ChatPrompt(target.intake, messages.chat_request(target, body))
         return {"input_tokens": len(prompt.tokens())}
 
@@ -135,6 +162,6 @@ class Api:
         template = self.resolve(None).intake.model.template
         return {**template.special_tokens, "chat_template": template.sources.get("default")}
 
-    def _parse(self, schema: type[B], given: Any) -> tuple[Target, B]:
+    def _parse(self, schema: type[B], given: Any, task: Task | None = None) -> tuple[Target, B]:
         body = schema.parse(given)
-        return self.resolve(body.model), body
+        return self.resolve(body.model, task), body

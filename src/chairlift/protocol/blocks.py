@@ -7,14 +7,14 @@ from chairlift.chat.request import ChatRequest
 from chairlift.engine.job import Job
 from chairlift.files.json import to_json
 from chairlift.protocol.caller import Target
-from chairlift.protocol.exchange import Encode, Exchange
+from chairlift.protocol.exchange import Encode, Streamable
 from chairlift.protocol.schemas import Object
 from chairlift.request import Choice
 
 Block = Reasoning | Text | Call
 
 
-class BlocksExchange(Exchange):
+class BlocksExchange(Streamable):
     """A whole reply is the blocks that its stream would have left."""
 
     def __init__(self, target: Target, request: ChatRequest, stream: bool) -> None:

@@ -9,12 +9,12 @@ from chairlift.engine.job import Job
 from chairlift.files.json import to_json
 from chairlift.protocol.caller import Target
 from chairlift.protocol.errors import ApiError
-from chairlift.protocol.exchange import Encode, Exchange
+from chairlift.protocol.exchange import Encode, Streamable
 from chairlift.protocol.schemas import ChoicesBody, Object
 from chairlift.request import Choice
 
 
-class ChoicesExchange(Exchange):
+class ChoicesExchange(Streamable):
     prefix: ClassVar[str]
     reply_kind: ClassVar[str]
     chunk_kind: ClassVar[str]

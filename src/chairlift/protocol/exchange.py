@@ -24,36 +24,25 @@ class Usage(NamedTuple):
 
 
 class Exchange(ABC):
-    """A stream is `opening`, then `absorb` until it is `done`, then `closing` and `ending`."""
-
-    ending = ""
-
-    def __init__(self, target: Target, jobs: list[Job], stream: bool) -> None:
+    def __init__(self, target: Target, jobs: list[Job]) -> None:
         self.target = target
         self.jobs = jobs
-        self.stream = stream
         self.sequences = sum(job.params.n for job in jobs)
         self.results: dict[Job, Result] = {}
         for index, job in enumerate(jobs):
-            job.index, job.streaming = index, stream
+            job.index = index
 
-    def opening(self) -> list[Object]:
-        return []
+    def places(self, capacity: int) -> int:
+        """How many it takes in a queue of that size."""
+        return self.sequences
 
-    def absorb(self, updates: Iterable[Update]) -> list[Object]:
-        """Takes the engine's news, and gives the chunks to send. Raises if a job has failed."""
-        chunks = []
-        for job, delta, result in updates:
-            if delta:
-                chunks += self._chunks(job, job.index * job.params.n + delta.choice, delta)
+    def absorb(self, updates: Iterable[Update]) -> None:
+        """Takes the engine's news. Raises if a job has failed."""
+        for job, _, result in updates:
             if result and job.failure:
                 raise job.failure
             if result:
                 self.results[job] = result
-        return chunks
-
-    @abstractmethod
-    def closing(self) -> list[Object]: ...
 
     @property
     def done(self) -> bool:
@@ -66,17 +55,6 @@ class Exchange(ABC):
     @abstractmethod
     def lazy_reply(self) -> Object:
         """A field may be an iterator, so that a huge reply never has to exist as objects."""
-
-    @abstractmethod
-    def frame(self, chunk: Object, encode: Encode = to_json) -> str: ...
-
-    @abstractmethod
-    def ping(self) -> str:
-        """What tells this API's clients that a silent stream is alive."""
-
-    @abstractmethod
-    def failure(self, error: ApiError) -> str:
-        """The last frame of a stream that cannot go on."""
 
     @property
     def usage(self) -> Usage:
@@ -92,6 +70,45 @@ class Exchange(ABC):
     def size(self, tokens: int) -> int:
         """Roughly the bytes that so many more output tokens will add to the reply."""
         return tokens * (1 + (self.jobs[0].params.logprobs or 0)) * _BYTES_PER_ENTRY
+
+
+class Streamable(Exchange):
+    """A stream is `opening`, then `chunks` until it is `done`, then `closing` and `ending`."""
+
+    ending = ""
+
+    def __init__(self, target: Target, jobs: list[Job], stream: bool) -> None:
+        super().__init__(target, jobs)
+        self.stream = stream
+        for job in jobs:
+            job.streaming = stream
+
+    def opening(self) -> list[Object]:
+        return []
+
+    def chunks(self, updates: Iterable[Update]) -> list[Object]:
+        """Absorbs them, and gives what to send."""
+        chunks = []
+        for update in updates:
+            job, delta, _ = update
+            if delta:
+                chunks += self._chunks(job, job.index * job.params.n + delta.choice, delta)
+            self.absorb([update])
+        return chunks
+
+    @abstractmethod
+    def closing(self) -> list[Object]: ...
+
+    @abstractmethod
+    def frame(self, chunk: Object, encode: Encode = to_json) -> str: ...
+
+    @abstractmethod
+    def ping(self) -> str:
+        """What tells this API's clients that a silent stream is alive."""
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> str:
+        """The last frame of a stream that cannot go on."""
 
     @abstractmethod
     def _chunks(self, job: Job, index: int, delta: Choice) -> list[Object]: ...

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from chairlift.cache.layout import Layout, blocks_for
 from chairlift.request import SamplingParams
@@ -20,6 +20,7 @@ class Opening(NamedTuple):
     seed: int
     tokens: list[int]
     prompt_length: int
+    boundary: int = 0  # where the second part of its text begins
 
 
 @dataclass(eq=False, frozen=True)
@@ -86,6 +87,7 @@ class Outcome:
     failed_moves: list[Move] = field(default_factory=list)
     touched: float | None = None  # the share of the experts that was read
     reads: dict[Read, float | None] = field(default_factory=dict)  # ended: seconds, or it failed
+    vectors: Iterable[Any] = ()  # in place of picks, from a model that does not generate
 
 
 def trial_batch(

@@ -21,6 +21,8 @@ class Pacer:
         self.cost = cost
         self.budget = budget or THROUGHPUT_BUDGET
         self.max_gap = (max_gap_ms or 0.0) / 1000
+        self.turn = math.inf  # the seconds that other models leave for the coming step
+        self.whole_prompts = False  # for a model that cannot take one in chunks
         self._recent = self._worst = cost.slowdown  # slowdowns, each over about one gap's time
 
     def observe(self, shape: Shape, seconds: float) -> None:
@@ -42,7 +44,8 @@ class Pacer:
         if not self.max_gap:
             return math.inf
         aim = min(_AIM, self.cost.slowdown / self._worst)  # a slow spell returns unannounced
-        return max(aim * self.max_gap, _FLOOR * self.cost.predict(self.cost.lone_decode))
+        floor = _FLOOR * self.cost.predict(self.cost.lone_decode)
+        return max(min(aim * self.max_gap, self.turn), floor)
 
     def can_carry(self, decodes: Shape) -> bool:
         """Whether so many could decode together within the target."""
@@ -53,6 +56,8 @@ class Pacer:
     def prefill_rows(self, step: Shape, decodes: int, sequence: Sequence, spent: float) -> int:
         """How many of a sequence's pending tokens can join a step that has these decodes."""
         most = min(sequence.pending, self.budget - (step.rows - decodes))
+        if self.whole_prompts:
+            return sequence.pending if most == sequence.pending or not step.rows else 0
         if not decodes or not self.max_gap:
             return most
 

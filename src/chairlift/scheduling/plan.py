@@ -52,7 +52,7 @@ def flatten(plan: Plan, cache: Cache, spare_slot: int) -> Batch:
         if sequence.opened_in != slot:
             sequence.opened_in = slot
             state = (sequence.params, sequence.seed, sequence.tokens[:], sequence.prompt_length)
-            batch.openings.append(Opening(slot, *state))
+            batch.openings.append(Opening(slot, *state, sequence.boundary))
         batch.add(slot, start, tokens, scored, sampled)
         if sampled and sequence.guide:
             masks = sequence.masks[:sampled]

@@ -46,6 +46,7 @@ class Sequence:
     arrived_at: float = 0.0
     namespace: bytes = b""  # of its cached state
     client: Client = ANYONE
+    boundary: int = 0  # where a pair's second text begins, or what follows an embedder's prompt
 
     prompt_length: int = field(init=False)
     computed: int = 0  # tokens whose KV is in the pool

@@ -15,7 +15,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from chairlift.errors import ChairliftError, brief
 from chairlift.protocol import schemas
-from chairlift.protocol.api import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from chairlift.protocol.api import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RERANK, RESPONSES
+from chairlift.protocol.embeddings import EmbeddingsBody, RerankBody
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.messages.request import CountBody, MessagesBody
 from chairlift.protocol.responses.request import ResponsesBody
@@ -29,6 +30,14 @@ from chairlift.server.origins import RefuseOutsiders
 from chairlift.server.reply import Lookup, Reply
 from chairlift.server.service import Service
 
+_ANSWERED: dict[str, tuple[str, type[schemas.Body]]] = {
+    CHAT: ("chat_completion", schemas.ChatBody),
+    COMPLETIONS: ("completion", schemas.CompletionBody),
+    RESPONSES: ("response", ResponsesBody),
+    MESSAGES: ("message", MessagesBody),
+    EMBEDDINGS: ("embeddings", EmbeddingsBody),
+    **dict.fromkeys(RERANK, ("rerank", RerankBody)),
+}
 _PAGE_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'; "
     "script-src 'unsafe-inline'; style-src 'unsafe-inline'"
@@ -50,12 +59,7 @@ def create_app(service: Service, report: logs.Report = logs.report) -> FastAPI:
         async def route(request: Request) -> Response:
             return reply(service, request.scope, await read_body(request))
 
-    for url, name, body in (
-        (CHAT, "chat_completion", schemas.ChatBody),
-        (COMPLETIONS, "completion", schemas.CompletionBody),
-        (RESPONSES, "response", ResponsesBody),
-        (MESSAGES, "message", MessagesBody),
-    ):
+    for url, (name, body) in _ANSWERED.items():
         post(url, name, body, partial(Generation, url=url))
     for url, handle, asked in (
         (f"{MESSAGES}/count_tokens", api.count_tokens, CountBody),

@@ -8,11 +8,11 @@ from typing import Any
 
 from starlette.types import Scope, Send
 
-from chairlift.engine.async_llm import AsyncSession
 from chairlift.engine.job import Update
+from chairlift.engine.session import AsyncSession
 from chairlift.errors import ChairliftError
 from chairlift.protocol.errors import ApiError
-from chairlift.protocol.exchange import Exchange
+from chairlift.protocol.exchange import Exchange, Streamable
 from chairlift.protocol.schemas import Object
 from chairlift.server.codec import encode, parts
 from chairlift.server.reply import INLINE, Reply, start
@@ -42,39 +42,55 @@ class Generation(Reply):
     async def _answer(self, send: Send) -> None:
         exchange, opening = await self._read(self._open)
         self._visit.model = exchange.target.name
+        if isinstance(exchange, Streamable) and exchange.stream:
+            return await self._stream(exchange, opening, send)
+        with self._running(exchange) as session:
+            while not exchange.done:
+                exchange.absorb(await self._updates(session))
+        whole = await self._work(
+            "reply",
+            exchange.size(exchange.usage.output),
+            lambda: parts(encode(exchange.lazy_reply()), self._caller),
+        )
+        await self._send_json(send, whole)
+
+    async def _stream(self, exchange: Streamable, opening: list[bytes], send: Send) -> None:
         try:
             with self._running(exchange) as session:
-                if exchange.stream:
-                    await start(send, _STREAM_HEADERS)
-                    await self._write(send, opening)
-                await self._follow(session, exchange, send)
+                await start(send, _STREAM_HEADERS)
+                await self._write(send, opening)
+                while not exchange.done:
+                    content = await self._chunks(exchange, await self._updates(session))
+                    if any(content) or self._ping_due:
+                        self._ping_due = False
+                        await self._write(
+                            send, content if any(content) else [exchange.ping().encode()]
+                        )
         except ChairliftError as error:
-            if not (exchange.stream and self._session):
+            if not self._session:
                 raise
             self._visit.fail(error := ApiError.of(error))
             return await self._write(send, [exchange.failure(error).encode()], last=True)
-        size = exchange.size(exchange.usage.output)
-        if exchange.stream:
-            ending = await self._work(
-                "reply", size, lambda: self._frames(exchange, exchange.closing(), exchange.ending)
-            )
-            return await self._write(send, ending, last=True)
-        whole = await self._work(
-            "reply", size, lambda: parts(encode(exchange.lazy_reply()), self._caller)
+        ending = await self._work(
+            "reply",
+            exchange.size(exchange.usage.output),
+            lambda: self._frames(exchange, exchange.closing(), exchange.ending),
         )
-        await self._send_json(send, whole)
+        await self._write(send, ending, last=True)
 
     def _open(self, body: Any) -> tuple[Exchange, list[bytes]]:
         exchange = self._service.api.open(self._url, body, self._caller)
         for job in exchange.jobs:
             job.client = self._service.clients[self._caller.name]
-        return exchange, self._frames(exchange, exchange.opening() if exchange.stream else [])
+        if isinstance(exchange, Streamable) and exchange.stream:
+            return exchange, self._frames(exchange, exchange.opening())
+        return exchange, []
 
     @contextmanager
     def _running(self, exchange: Exchange) -> Iterator[AsyncSession]:
         self._service.check_open()
         served = self._service.served[exchange.target.intake]
-        with served.queue.reserve(self._caller.name, exchange.sequences):
+        with served.queue.reserve(self._caller.name, exchange.places(served.queue.capacity)):
             self._session = AsyncSession(served.engine, exchange.jobs, UNREAD_CHUNKS)
             try:
                 yield self._session
@@ -82,28 +98,20 @@ class Generation(Reply):
                 self._account(served, exchange)
                 self._session.close()
 
-    async def _follow(self, session: AsyncSession, exchange: Exchange, send: Send) -> None:
-        while not exchange.done:
-            if self._error:
-                raise self._error
-            updates = await session.updates()
-            if not exchange.stream:
-                exchange.absorb(updates)
-                continue
-            content = await self._render(exchange, updates)
-            if any(content) or self._ping_due:
-                self._ping_due = False
-                await self._write(send, content if any(content) else [exchange.ping().encode()])
+    async def _updates(self, session: AsyncSession) -> list[Update]:
+        if self._error:
+            raise self._error
+        return await session.updates()
 
-    async def _render(self, exchange: Exchange, updates: list[Update]) -> list[bytes]:
+    async def _chunks(self, exchange: Streamable, updates: list[Update]) -> list[bytes]:
         size = exchange.size(sum(len(update.delta.token_ids) for update in updates if update.delta))
         if size <= INLINE:
-            return ["".join(map(exchange.frame, exchange.absorb(updates))).encode()]
+            return ["".join(map(exchange.frame, exchange.chunks(updates))).encode()]
         return await self._work(
-            "reply", size, lambda: self._frames(exchange, exchange.absorb(updates))
+            "reply", size, lambda: self._frames(exchange, exchange.chunks(updates))
         )
 
-    def _frames(self, exchange: Exchange, chunks: Iterable[Object], *rest: str) -> list[bytes]:
+    def _frames(self, exchange: Streamable, chunks: Iterable[Object], *rest: str) -> list[bytes]:
         frame = partial(exchange.frame, encode=lambda chunk: "".join(encode(chunk)))
         return parts(chain(map(frame, chunks), rest), self._caller)
 

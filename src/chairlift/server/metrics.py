@@ -124,29 +124,34 @@ class EngineMetrics:
 
     def count(self, results: Mapping[Job, Result], aborted: int) -> None:
         self._ended["abort"].inc(aborted)
+        generates = self._engine.model.task == "generate"
         for job, result in results.items():
-            times, made = result.timings, len(result.token_ids)
-            decoding = times.total - times.first_token
-            room = self._engine.intake.max_model_len - len(result.prompt_token_ids)
-            for key, value in {
-                "time_to_first_token_seconds": times.first_token,
-                "request_time_per_output_token_seconds": decoding / max(made - 1, 1),
+            times = result.timings
+            values = {
                 "e2e_request_latency_seconds": times.total,
                 "request_queue_time_seconds": times.queued,
-                "request_prefill_time_seconds": times.first_token - times.queued,
-                "request_decode_time_seconds": decoding,
-                "request_inference_time_seconds": times.total - times.queued,
                 "request_prompt_tokens": len(result.prompt_token_ids),
-                "request_generation_tokens": made,
-                "request_max_num_generation_tokens": max(len(c.token_ids) for c in result.choices),
-                "request_params_n": job.params.n,
-                "request_params_max_tokens": (
-                    room if job.params.max_tokens is None else job.params.max_tokens
-                ),
-            }.items():
+            } | (self._of_generation(job, result) if generates else {})
+            for key, value in values.items():
                 self._histograms[key].observe(value)
             for choice in result.choices:
-                self._ended[choice.finish_reason or "abort"].inc()
+                self._ended[(choice.finish_reason or "abort") if generates else "stop"].inc()
+
+    def _of_generation(self, job: Job, result: Result) -> dict[str, float]:
+        times, made, asked = result.timings, len(result.token_ids), job.params.max_tokens
+        decoding = times.total - times.first_token
+        room = self._engine.intake.max_model_len - len(result.prompt_token_ids)
+        return {
+            "time_to_first_token_seconds": times.first_token,
+            "request_time_per_output_token_seconds": decoding / max(made - 1, 1),
+            "request_prefill_time_seconds": times.first_token - times.queued,
+            "request_decode_time_seconds": decoding,
+            "request_inference_time_seconds": times.total - times.queued,
+            "request_generation_tokens": made,
+            "request_max_num_generation_tokens": max(len(c.token_ids) for c in result.choices),
+            "request_params_n": job.params.n,
+            "request_params_max_tokens": room if asked is None else asked,
+        }
 
     def readings(self) -> Iterator[tuple[str, float, dict[str, str]]]:
         """Each with its name, and any labels of its own."""

@@ -14,7 +14,7 @@ class Queue:
     """
 
     def __init__(self, capacity: int, weights: Mapping[str, float]) -> None:
-        self._capacity = capacity
+        self.capacity = capacity
         total = sum(weights.values())
         self._shares = {key: max(int(capacity * w / total), 1) for key, w in weights.items()}
         self._held = Counter[str]()
@@ -22,12 +22,10 @@ class Queue:
     @contextmanager
     def reserve(self, key: str, places: int) -> Iterator[None]:
         """Holds room, or refuses at once."""
-        if places > self._capacity:
-            raise ApiError(
-                400, f"{places} choices are more than the queue holds ({self._capacity})"
-            )
+        if places > self.capacity:
+            raise ApiError(400, f"{places} choices are more than the queue holds ({self.capacity})")
         within_share = self._held[key] + places <= self._shares[key]
-        if not within_share and self._held.total() + places > self._capacity:
+        if not within_share and self._held.total() + places > self.capacity:
             raise ApiError(429, "the queue is full: try again shortly", code="queue_full")
         self._held[key] += places
         try:

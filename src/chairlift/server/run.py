@@ -6,27 +6,27 @@ import logging
 import resource
 import socket
 import sys
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from types import FrameType
 
 import uvicorn
 
-from chairlift.config import EngineOptions
 from chairlift.errors import OptionError
 from chairlift.server.app import create_app
 from chairlift.server.origins import is_loopback
 from chairlift.server.service import Service
-from chairlift.server.settings import Settings
+from chairlift.server.settings import Offer, Settings
 
 log = logging.getLogger("chairlift")
 
 _TICK_SECONDS = 0.25
 
 
-def serve(model: str, options: EngineOptions, settings: Settings) -> None:
+def serve(offers: Sequence[Offer], settings: Settings) -> None:
     with _bind(settings) as listener:  # first, so that a port in use shows before a long load
-        service = Service(model, options, settings)
-        with closing(service.engine):
+        service = Service(offers, settings)
+        with closing(service):
             prepare_process()
             config = uvicorn.Config(
                 create_app(service),
@@ -56,7 +56,8 @@ class _Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         service = self._service
-        if gap := service.engine.scheduler.pacer.max_gap:
+        gaps = (engine.scheduler.pacer.max_gap for engine in service.engines)
+        if gap := min(filter(None, gaps), default=None):
             log.info("holding gaps between tokens to %.0f ms", gap * 1000)
         announce(service.settings, *self.servers[0].sockets[0].getsockname()[:2])
         while service.deadline is None:

@@ -1,12 +1,13 @@
 """The server's state: whether it takes requests, and which ones it holds."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
-from chairlift.config import EngineOptions
 from chairlift.engine.engine import Engine
 from chairlift.engine.loading import open_model
+from chairlift.engine.registry import start_engines
 from chairlift.engine.stepper import clock
 from chairlift.errors import RequestError
 from chairlift.protocol.api import Api
@@ -15,7 +16,7 @@ from chairlift.protocol.responses.store import Store
 from chairlift.scheduling.client import Client
 from chairlift.server.metrics import EngineMetrics, Metrics
 from chairlift.server.queue import Queue
-from chairlift.server.settings import Settings
+from chairlift.server.settings import Offer, Settings
 from chairlift.server.workers import Workers
 
 log = logging.getLogger("chairlift")
@@ -41,35 +42,45 @@ class Service:
     """Used from the event loop only."""
 
     def __init__(
-        self, model: str, options: EngineOptions, settings: Settings, store: Store | None = None
+        self, offers: Sequence[Offer], settings: Settings, store: Store | None = None
     ) -> None:
         self.settings = settings
-        self.engine = Engine(
-            open_model(model, options, settings.chat_template), options, serving=True
+        self.engines = start_engines(
+            [(open_model(o.model, o.options, o.chat_template), o.options) for o in offers]
         )
-        self.api = Api(self.engine.intake, settings.served_model_name, store)
+        names = {engine.intake: o.names for engine, o in zip(self.engines, offers, strict=True)}
+        self.api = Api(names, store, settings.embed_token_ids)
         self.metrics = Metrics(settings.weights)
         self.workers = Workers()
         self.clients = {name: Client(name, weight) for name, weight in settings.weights.items()}
         self.unread = Queue(MAX_UNREAD, settings.weights)
-        capacity = options.slots + settings.max_queue
-        watched = self.metrics.watch(self.engine, self.api.names[0])
         self.served = {
-            self.engine.intake: Served(self.engine, Queue(capacity, settings.weights), watched)
+            engine.intake: Served(
+                engine,
+                Queue(engine.options.slots + settings.max_queue, settings.weights),
+                self.metrics.watch(engine, self.api.own_names[engine.intake]),
+            )
+            for engine in self.engines
         }
         self.replies: set[Interruptible] = set()
         self.watchers = 0  # of the live page
         self.deadline: float | None = None  # set once it is shutting down
-        self._reported = clock(), self.engine.stats
+        self._reported = clock(), [engine.stats for engine in self.engines]
         self._prepared = False
 
+    def close(self) -> None:
+        for engine in self.engines:
+            engine.close()
+
     def fault(self) -> ApiError | None:
-        if self.engine.failure:
-            return ApiError.of(self.engine.failure)
-        began, timeout = self.engine.step_began, self.settings.stall_timeout
-        if began is not None and clock() - began > timeout:
-            message = f"the engine has been stuck in one step for over {timeout:g} s"
-            return ApiError(503, message, code="engine_unavailable")
+        """The engines run on the same threads, so one's fault is the whole server's."""
+        for engine in self.engines:
+            if engine.failure:
+                return ApiError.of(engine.failure)
+            began, timeout = engine.step_began, self.settings.stall_timeout
+            if began is not None and clock() - began > timeout:
+                message = f"the engine has been stuck in one step for over {timeout:g} s"
+                return ApiError(503, message, code="engine_unavailable")
         return None
 
     def check_open(self) -> None:
@@ -95,21 +106,25 @@ class Service:
             self._report()
         if not (self._prepared or self.replies):
             self._prepared = True
-            with suppress(RequestError):  # a request with a constraint will be told why
-                self.engine.intake.compiler.prepare()
+            for intake in (intake for intake in self.served if intake.model.task == "generate"):
+                with suppress(RequestError):  # a request with a constraint will be told why
+                    intake.compiler.prepare()
 
     def _report(self) -> None:
-        (then, before), (now, stats) = self._reported, (clock(), self.engine.stats)
-        self._reported = now, stats
-        if stats.steps > before.steps:
-            log.info(
-                "%d running, %d waiting, KV %.0f%% used, %.0f prompt and %.0f output tokens/s",
-                stats.running,
-                stats.waiting,
-                100 * stats.kv_usage,
-                (stats.prompt_tokens - before.prompt_tokens) / (now - then),
-                (stats.generated_tokens - before.generated_tokens) / (now - then),
-            )
+        then, earlier = self._reported
+        now, latest = self._reported = clock(), [engine.stats for engine in self.engines]
+        for name, before, stats in zip(self.api.own_names.values(), earlier, latest, strict=True):
+            if stats.steps > before.steps:
+                log.info(
+                    "%s%d running, %d waiting, KV %.0f%% used, "
+                    "%.0f prompt and %.0f output tokens/s",
+                    f"{name}: " * (len(latest) > 1),
+                    stats.running,
+                    stats.waiting,
+                    100 * stats.kv_usage,
+                    (stats.prompt_tokens - before.prompt_tokens) / (now - then),
+                    (stats.generated_tokens - before.generated_tokens) / (now - then),
+                )
 
 
 def _shutting_down() -> ApiError:

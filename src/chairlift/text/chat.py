@@ -116,6 +116,19 @@ class ChatTemplate:
     def dialect(self, variables: Mapping[str, Any]) -> Dialect:
         return dialect_of(self.source(variables)) or FALLBACK
 
+    @property
+    def takes_pairs(self) -> bool:
+        source = self.sources.get("default", "").replace("'", '"')
+        return '"query"' in source and '"document"' in source
+
+    def render_pair(self, instruction: str, query: str, document: str) -> str:
+        roles = {"system": instruction} if instruction else {}
+        roles |= {"query": query, "document": document}
+        messages = [{"role": role, "content": text} for role, text in roles.items()]
+        return self._programs[self.sources["default"]].run(
+            {**self.special_tokens, "messages": messages}
+        )
+
     def source(self, variables: Mapping[str, Any]) -> str:
         name = "tool_use" if variables.get("tools") and "tool_use" in self.sources else "default"
         if name not in self.sources:

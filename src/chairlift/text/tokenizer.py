@@ -83,6 +83,9 @@ class Tokenizer:
         """Such that `encode` finds no control token in it, apart from a model's `own` tags."""
         return self._breaker.broken(text, own)
 
+    def encode_pair(self, first: str, second: str) -> list[int]:
+        return self._inner.encode_batch([(first, second)])[0].ids
+
     def decode(self, ids: list[int]) -> str:
         return self._inner.decode(ids, skip_special_tokens=False)
 

@@ -21,7 +21,9 @@ from chairlift.errors import OptionError
 from chairlift.graph.graph import Graph
 from chairlift.graph.ops import Embed, Experts, Linear, Lookup, Op, Route
 from chairlift.graph.work import count_weights
-from chairlift.scheduling.batch import Batch, Opening, Pick
+from chairlift.scheduling.batch import Batch, Opening, Outcome
+
+_ENDLESS = native.Turn()
 
 
 class NativeBackend(HostBackend):
@@ -83,6 +85,7 @@ class NativeBackend(HostBackend):
         self._program, self._recorded = lowering.program, lowering.recorded
         self._adapters: dict[str | None, int] = {a.name: i for i, a in enumerate(graph.adapters)}
         self._experts = sum(len(op.gate) for op in graph.each(Experts))
+        self._width = graph.output.width
         layout = footprint.layout
         pools = [self._program.cache(i).reshape(n, -1) for i, n in enumerate(layout.counts(blocks))]
         super().__init__(pools, layout.swap_bytes)
@@ -103,7 +106,7 @@ class NativeBackend(HostBackend):
         return self._arena.contents.data
 
     def open(self, opening: Opening) -> None:
-        slot, params, seed, tokens, prompt_length = opening
+        slot, params, seed, tokens, prompt_length, boundary = opening
         sampling = native.Sampling(
             params.temperature or 0.0,
             params.top_p or 1.0,
@@ -117,17 +120,21 @@ class NativeBackend(HostBackend):
             -1 if params.logprobs is None else params.logprobs,
             params.prompt_logprobs or 0,
         )
-        self._program.open(slot, sampling, seed, tokens, self._adapters.get(params.lora, -1))
+        adapter = self._adapters.get(params.lora, -1)
+        self._program.open(slot, sampling, seed, tokens, adapter, boundary)
 
-    def run(self, batch: Batch) -> tuple[list[Pick], float | None]:
-        picks, touched = self._program.step(_native(batch))
-        return picks, touched / self._experts if self._experts else None
+    def run(self, batch: Batch) -> Outcome:
+        turn = native.Turn(*self.turn) if self.turn else _ENDLESS
+        picks, touched, floats = self._program.step(_native(batch), turn)
+        share = touched / self._experts if self._experts else None
+        vectors = () if floats is None else floats.reshape(-1, self._width)
+        return Outcome(picks, 0.0, touched=share, vectors=vectors)
 
     def logits(self, batch: Batch) -> NDArray[np.float32]:
         """The raw logits of every row with output, for measuring quality."""
         for opening in batch.openings:
             self.open(opening)
-        return self._program.raw_logits(_native(batch))
+        return self._program.step(_native(batch), keep_logits=True)[2].reshape(-1, self._width)
 
     def latest_calls(self) -> list[tuple[Call, float, int]]:
         """Each call of the latest step, with its seconds and the tasks that it was cut into."""

@@ -1,6 +1,7 @@
 """Groups a graph's ops into the fewer, larger calls that the kernels offer.
 
-A call normalises its input on the way in, and scales its result and adds a base on the way out.
+A call normalises or activates its input on the way in. On the way out, it scales its result and
+adds a base.
 """
 
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from chairlift.graph.ops import (
     Op,
     Route,
     Scale,
+    Vector,
 )
 
 
@@ -28,6 +30,7 @@ from chairlift.graph.ops import (
 class Input:
     value: Op
     norm: Norm | None = None
+    activation: str = "none"
 
     @classmethod
     def of(cls, op: Op, size: int | None = None) -> "Input":
@@ -54,7 +57,7 @@ class Call:
 
 class Calls(NamedTuple):
     body: list[Call]
-    tail: list[Call]  # for the rows with logits only
+    tail: list[Call]  # for the rows with output only
 
 
 def fuse(graph: Graph) -> Calls:
@@ -66,8 +69,7 @@ def fuse(graph: Graph) -> Calls:
             calls.append(_with_epilogue(op))
             needed.update(calls[-1].reads)
     calls.reverse()
-    writers, bases = set(graph.writers), {call.base for call in calls}
-    split = max(index for index, call in enumerate(calls) if call.core in writers) + 1
+    split, bases = graph.body_length([call.core for call in calls]), {call.base for call in calls}
     return Calls(_side_by_side(calls[:split], bases), _side_by_side(calls[split:], bases))
 
 
@@ -86,6 +88,8 @@ def _core(op: Op) -> Call:
         return Call((op,), op, inputs, parts, activation)
 
     match op:
+        case Linear(Activate(x, kind) as a) if not _is_conv(a):
+            return call(Input(x, activation=kind), parts=(op,))
         case Linear(x):
             return call(Input.of(x), parts=(op,))
         case Multiply(Activate(Linear() as gate, kind), Linear() as up) if _alike(gate, up):
@@ -104,7 +108,7 @@ def _core(op: Op) -> Call:
             return call(*(Input.of(x, size) for x in op.inputs))
         case Experts(x, routes):
             return call(Input.of(x), Input(routes), activation=op.activation)
-        case Route(x) | Logits(x):
+        case Route(x) | Logits(x) | Vector(x):
             return call(Input.of(x))
     return call(*map(Input, op.inputs))
 

@@ -26,6 +26,7 @@ from chairlift.graph.ops import (
     Norm,
     Op,
     Route,
+    Vector,
 )
 
 
@@ -103,6 +104,9 @@ class Lowering:
             if call:
                 self._record(call, out := buffers.for_output(call))
                 buffers.advance(call, out)
+            elif pool := graph.pool:  # which leaves nothing for the op itself to do
+                how = native.Pooling[pool.how]
+                self.program.pool_rows(sorted(buffers.live), how, pool.second_part)
             else:
                 self.program.keep_output_rows(sorted(buffers.live))
         self._record(tail[-1], -1)
@@ -119,10 +123,14 @@ class Lowering:
             case Embed():
                 program.embed(*matrices, 0, op.scale, out)
             case Lookup(_, columns) if matrices:
-                program.embed(*matrices, columns.start, op.scale, out)
+                program.embed(*matrices, columns.start, op.scale, out, native.Index[op.by])
             case Lookup(table, columns):
                 rows = self._mapped(table)[:, columns.start : columns.stop].view(np.uint8)
-                program.lookup(native.Source[table.dtype], rows, columns.start == 0, op.scale, out)
+                source, leads = (
+                    native.Source[table.dtype],
+                    columns.start == 0 < table.shape[1] - op.width,
+                )
+                program.lookup(source, rows, leads, op.scale, out, native.Index[op.by])
             case Attention():
                 self._attention(op, call.inputs, out)
             case Conv(_, taps, bias):
@@ -144,6 +152,8 @@ class Lowering:
                 )
             case Logits():
                 program.logits(x, *matrices, op.scale, op.cap or 0.0)
+            case Vector():
+                program.vectors(x)
             case _ if call.parts:
                 adapters = Adapted(call, self._adapters, self._precision).pack(
                     stacks[0], *self._adapter_memory
@@ -154,13 +164,16 @@ class Lowering:
 
     def _input(self, source: Input) -> Any:
         buffer, column = self._buffers.places[source.value]
-        return native.Input(buffer, _norm(source.norm), column, source.value.width)
+        activation = native.Activation[source.activation]
+        return native.Input(buffer, _norm(source.norm), column, source.value.width, activation)
 
     def _attention(self, op: Attention, inputs: tuple[Input, ...], out: int) -> None:
         queries, *fresh = map(self._input, inputs)
         angles = op.rope and op.rope.build(self._context)
         rope = self._rope(angles.frequencies, angles.amplitude) if angles else -1
-        layer = native.KvLayer(self._places[op], self._kv, op.kv_heads, op.head_dim, rope)
+        layer = native.KvLayer(
+            self._places[op], self._kv, op.kv_heads, op.head_dim, rope, op.causal
+        )
         self.program.attention(queries, fresh or None, layer, op.scale, _floats(op.sinks), out)
 
     def _delta_rule(self, op: DeltaRule, inputs: tuple[Input, ...], out: int) -> None:
@@ -168,7 +181,9 @@ class Lowering:
         (buffer, column), size = self._buffers.places[op.qkv], op.key_dim
         width = op.key_heads * size
         q, k = (
-            native.Input(buffer, native.RmsNorm([gain] * size, 1e-6 / size), column + first, width)
+            native.Input(
+                buffer, native.NormWeights([gain] * size, 1e-6 / size), column + first, width
+            )
             for gain, first in [(1 / size, 0), (size**-0.5, width)]
         )
         v = native.Input(buffer, column=column + 2 * width, width=op.width)
@@ -179,9 +194,9 @@ class Lowering:
 
 def _norm(norm: Norm | None) -> Any:
     if not norm:
-        return native.RmsNorm([], 0.0)
+        return native.NormWeights([], 0.0)
     gain = norm.gain.read() + np.float32(norm.gain_offset) if norm.gain else np.ones(norm.size)
-    return native.RmsNorm(gain.tolist(), norm.epsilon)
+    return native.NormWeights(gain.tolist(), norm.epsilon, _floats(norm.bias))
 
 
 def _floats(tensor: Tensor | None) -> list[float]:

@@ -58,6 +58,9 @@ class Stack:
                 source, rows = "F32", np.concatenate([tensor.read() for tensor in tensors])
             else:
                 source, rows = tensors[0].dtype, np.ascontiguousarray(tensors[0].raw())
+            if self.precision in ("int8", "int4") and not _finite(rows):
+                names = " or ".join(dict.fromkeys(tensor.name for tensor in tensors))
+                raise ModelError(f"{names} has a value that is not a finite number")
             matrix.fill(native.Source[source], rows.view(np.uint8), first, self.gated)
 
         for index, tensors in enumerate(self.groups):
@@ -122,11 +125,20 @@ def stacks_of(call: Call, precision: str) -> list[Stack]:
 
 def precision_of(tensor: Tensor, wanted: str, floor: Precision) -> str:
     """Nothing is quantised twice. Beside quantised tensors, the others are kept as they are too."""
-    if tensor.block_type and wanted != "float32":
+    if "float32" in (wanted, floor):
+        return "float32"
+    if tensor.block_type:
         return tensor.dtype
     if wanted in BLOCK_TYPES:
         return exact_precision(tensor.dtype)
     return floor if wanted == "int4" else wanted
+
+
+def _finite(rows: NDArray[Any]) -> bool:
+    """Rounding to integers would hide a value that is not. bf16 comes as its bits."""
+    if rows.dtype != np.uint16:
+        return bool(np.isfinite(rows).all())
+    return bool(rows.view(np.int16).max() < 0x7F80 and rows.max() < 0xFF80)
 
 
 def exact_precision(dtype: str) -> str:

@@ -19,7 +19,7 @@ from chairlift.errors import OptionError
 from chairlift.graph.graph import Graph
 from chairlift.graph.ops import Attention, Conv, DeltaRule, Embed, Experts, Op
 from chairlift.graph.work import count_weights, count_work
-from chairlift.scheduling.batch import Batch, Opening, Pick
+from chairlift.scheduling.batch import Batch, Opening, Outcome, Pick
 
 
 @dataclass
@@ -59,7 +59,9 @@ class ReferenceBackend(HostBackend):
             )
         body, tail = count_work(graph.body), count_work(graph.tail)
         experts = count_weights(graph.each(Experts))
-        untied = count_weights(op for op in graph.each(Embed) if op.table != graph.output.table)
+        untied = count_weights(
+            op for op in graph.each(Embed) if op.matrices != graph.output.matrices
+        )
         return Footprint(
             weights="float32",
             kv="float32",
@@ -80,6 +82,7 @@ class ReferenceBackend(HostBackend):
         )
         self._interpreter = Interpreter(graph, max_model_len)
         self._adapters = {adapter.name: adapter for adapter in graph.adapters}
+        self._pools = bool(graph.pool)
         self._slots: dict[int, _Slot] = {}
         self._kept: dict[Op, _Kept] = {}
         for op in graph.writers:
@@ -97,15 +100,19 @@ class ReferenceBackend(HostBackend):
     def open(self, opening: Opening) -> None:
         self._slots[opening.slot] = _Slot(opening)
 
-    def run(self, batch: Batch) -> tuple[list[Pick], None]:
+    def run(self, batch: Batch) -> Outcome:
         """A dense batch has one length: one-token decodes go together, and all else goes alone."""
         chunks, masks = self._unpack(batch), dict(batch.masks)
         picks: list[Pick] = []
+        vectors = []
         with np.errstate(invalid="ignore", over="ignore"):  # shows as logits that are not finite
             for _, group in groupby(chunks, lambda c: _is_decode(c) or id(c)):
                 for chunk, states in self._forward(list(group)):
-                    self._pick(chunk, states, masks, picks)
-        return picks, None
+                    if self._pools:
+                        vectors += [states[-1]] * chunk.sampled
+                    else:
+                        self._pick(chunk, states, masks, picks)
+        return Outcome(picks, 0.0, vectors=vectors)
 
     def close(self) -> None:
         super().close()
@@ -158,7 +165,8 @@ class ReferenceBackend(HostBackend):
         }
         tokens, starts = np.array([c.tokens for c in chunks]), np.array([c.start for c in chunks])
         adapters = [self._adapters.get(chunk.slot.opening.params.lora or "") for chunk in chunks]
-        hidden = self._interpreter.forward(tokens, starts, batched, states, adapters)
+        boundary = chunks[0].slot.opening.boundary
+        hidden = self._interpreter.forward(tokens, starts, batched, states, adapters, boundary)
         for kept, caches in zip(layers.values(), own, strict=True):
             for chunk, cache in zip(chunks, caches, strict=True):
                 _scatter(kept, chunk, cache)
@@ -170,7 +178,7 @@ class ReferenceBackend(HostBackend):
     def _pick(
         self, chunk: _Chunk, states: Array, masks: dict[int, bytes], picks: list[Pick]
     ) -> None:
-        _, params, seed, tokens, prompt_length = chunk.slot.opening
+        _, params, seed, tokens, prompt_length, _ = chunk.slot.opening
         end, outputs = chunk.start + len(states), chunk.scored + chunk.sampled
         rows = self._interpreter.logits(states[len(states) - outputs :])
         for position, logits in enumerate(rows, end - outputs + 1):  # of the token that follows

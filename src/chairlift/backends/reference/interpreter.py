@@ -14,6 +14,7 @@ from chairlift.backends.reference.maths import (
     gated,
     narrow,
     normalise,
+    pool,
     rotate,
     sigmoid,
 )
@@ -43,8 +44,14 @@ class Interpreter:
         caches: list[BatchingKvCache],
         states: States | None = None,
         adapters: Sequence[Adapter | None] = (),
+        boundary: int = 0,
     ) -> Array:
-        """From `B, L` token ids, with one cache for each layer, to `B, L, hidden` states."""
+        """From `B, L` token ids, with one cache for each layer, to `B, L, hidden` states.
+
+        A text's second part begins at `boundary`. Pooling leaves an L of 1.
+        """
+        positions = offsets[:, None].astype(int) + np.arange(tokens.shape[1])
+        indices = {"token": tokens, "position": positions, "part": positions >= boundary}
         results: dict[ops.Op, Array] = {}
         fetched: dict[ops.Op, tuple[Array, Array, Array]] = {}  # keys, values and mask, to share
         for op in self._graph.ops[:-1]:
@@ -52,11 +59,15 @@ class Interpreter:
             match op:
                 case ops.Embed(table, scale):
                     results[op] = self._read(table)[tokens] * scale
-                case ops.Lookup(table, columns, scale):
-                    rows = [table[token].read()[columns] for token in tokens.flat]
+                case ops.Lookup(table, columns, scale, by):
+                    chosen = np.minimum(indices[by], len(table) - 1).flat
+                    rows = [table[index].read()[columns] for index in chosen]
                     results[op] = np.reshape(rows, (*tokens.shape, -1)) * scale
                 case ops.Attention():
                     results[op] = self._attention(op, inputs, offsets, caches, fetched)
+                case ops.Pool(_, how, second_part):
+                    first = min(boundary, tokens.shape[1] - 1) if second_part else 0
+                    results[op] = pool(inputs[0][:, first:], how)[:, None]
                 case ops.Conv() | ops.DeltaRule():
                     if not states:
                         raise ValueError("a model with recurrent layers needs their states")
@@ -74,13 +85,16 @@ class Interpreter:
 
     def logits(self, states: Array) -> Array:
         head = self._graph.output
+        assert isinstance(head, ops.Logits)
         logits = self._project(states, head.table) * head.scale
         return np.tanh(logits / head.cap) * head.cap if head.cap else logits
 
     def _stateless(self, op: ops.Op, x: Array, *others: Array) -> Array:
         match op:
-            case ops.Norm(_, size, gain, epsilon, offset):
-                return normalise(x, size, self._read(gain) + offset if gain else 1, epsilon)
+            case ops.Norm(_, size, gain, epsilon, offset, bias):
+                x = x - x.mean(-1, keepdims=True) if bias else x
+                scaled = normalise(x, size, self._read(gain) + offset if gain else 1, epsilon)
+                return scaled + self._optional(bias)
             case ops.Linear(_, weight, bias):
                 return self._project(x, weight) + self._optional(bias)
             case ops.Activate(_, kind):
@@ -117,6 +131,8 @@ class Interpreter:
             )
         if op in self._owners:
             fetched[op] = keys, values, mask
+        if not op.causal:
+            mask = np.zeros_like(mask)
         if op.window:
             mask = narrow(mask, op.window)
         sinks = self._read(op.sinks) if op.sinks else None

@@ -4,6 +4,8 @@ B is the batch, L the new positions, S all positions, H the heads, D a head's di
 channels.
 """
 
+import math
+
 import numpy as np
 
 from chairlift.backends.reference.cache import Array
@@ -51,9 +53,11 @@ def sigmoid(x: Array) -> Array:
 
 
 def activate(x: Array, name: str) -> Array:
-    """SiLU, and GELU in its tanh form, are x times a smooth step."""
-    if name == "sigmoid":
-        return sigmoid(x)
+    """SiLU and GELU are x times a smooth step."""
+    if name in ("sigmoid", "tanh"):
+        return sigmoid(x) if name == "sigmoid" else np.tanh(x)
+    if name == "erf_gelu":
+        return x * (1 + np.vectorize(math.erf, [np.float32])(x / 2**0.5)) / 2
     return x * sigmoid(x if name == "silu" else (8 / np.pi) ** 0.5 * (x + 0.044715 * x**3))
 
 
@@ -68,6 +72,13 @@ def normalise(x: Array, size: int, gain: Array | float, epsilon: float) -> Array
     runs = x.reshape(*x.shape[:-1], -1, size)
     scaled = runs / np.sqrt(np.mean(runs * runs, -1, keepdims=True) + epsilon)
     return (scaled * gain).reshape(x.shape)
+
+
+def pool(x: Array, how: str) -> Array:
+    """From `B, L, C` to `B, C`."""
+    if how in ("first", "last"):
+        return x[:, 0 if how == "first" else -1]
+    return x.mean(1) if how == "mean" else x.max(1)
 
 
 def convolve(x: Array, taps: Array, state: Array) -> Array:

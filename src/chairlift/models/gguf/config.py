@@ -17,7 +17,7 @@ ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_s
 # These only repeat the shapes of tensors, which are checked. Text has one position in all sections.
 _REDUNDANT = re.compile(
     r"vocab_size|attention\.value_length(_swa)?|(expert_(shared_)?)?feed_forward_length|ssm\.\w+"
-    r"|rope\.dimension_sections|full_attention_interval"
+    r"|rope\.dimension_sections|full_attention_interval|classifier\.output_labels"
 )
 # The values at which a key that no family reads changes nothing. For any other key that is 0.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -56,6 +56,7 @@ class Decoder(Keys):
             )
         super().__init__(header.metadata, self.architecture)
         self.tensors, self._outline = header.tensors, outline
+        self.encodes = self.architecture == "bert"
         self.blocks = self.get("block_count", int)
         self.depth = self.blocks - self.get("nextn_predict_layers", int, 0)
         if not 0 < self.depth <= self.blocks <= 1024:
@@ -109,7 +110,7 @@ def config_of(d: Decoder) -> Settings:
         "num_key_value_heads": d.size("attention.head_count_kv", d.heads),
         "head_dim": d.head_size,
         "max_position_embeddings": d.get("context_length", int),
-        "rms_norm_eps": d.get("attention.layer_norm_rms_epsilon", float),
+        "rms_norm_eps": d.get(f"attention.layer_norm{'_rms' * (not d.encodes)}_epsilon", float),
         "tie_word_embeddings": "output.weight" not in d.tensors,
         "attention_bias": d.has("attn_output.bias"),
         "mlp_bias": d.has("ffn_down.bias"),
@@ -284,6 +285,25 @@ def _lfm2(d: Decoder, config: Settings) -> Settings:
     }
 
 
+def _bert(d: Decoder, config: Settings) -> Settings:
+    """XLM-RoBERTa's too: the converter cuts off the positions that it does not use."""
+    if d.get("attention.causal", bool, False):
+        raise d.refusal("attention.causal", "false")
+    scores = "cls.output.weight" in d.tensors
+    if scores and "cls.weight" not in d.tensors:
+        raise ModelError(
+            "the converter has left out the pooler of this reranker, without which its scores are "
+            "wrong: use the model's own folder"
+        )
+    parts = d.tensors.get("token_types.weight")
+    return {
+        "architectures": ["BertForSequenceClassification" if scores else "BertModel"],
+        "num_labels": 1,
+        "layer_norm_eps": config["rms_norm_eps"],
+        "type_vocab_size": len(parts) if parts and len(parts.shape) == 2 else 1,
+    }
+
+
 def _lfm2_moe(d: Decoder, _: Settings) -> Settings:
     if d.get("expert_gating_func", int) != _SIGMOID:
         raise d.refusal("expert_gating_func", f"{_SIGMOID}, for the sigmoid")
@@ -309,6 +329,7 @@ _ARCHITECTURES: dict[str, tuple[str, list[Callable[[Decoder, Settings], Settings
     "gpt-oss": ("gpt_oss", [_experts, _gpt_oss]),
     "granite": ("granite", [_granite]),
     "granitemoe": ("granitemoe", [_experts, _granite]),
+    "bert": ("bert", [_bert]),
     "lfm2": ("lfm2", [_lfm2]),
     "lfm2moe": ("lfm2_moe", [_experts, _lfm2, _lfm2_moe]),
 }

@@ -36,6 +36,7 @@ _LLAMA = _mlps("mlp", "mlp.experts") | {
     "ffn_norm": "post_attention_layernorm",
     "post_attention_norm": "post_attention_layernorm",
     "ffn_gate_inp": "mlp.gate",
+    "cls.output.weight": "answers",
 }
 _GEMMA = {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
 _GEMMA4 = {
@@ -84,6 +85,20 @@ _LFM2 = {
 _GRANITE_MOE = _mlps("mlp", "block_sparse_moe.experts") | {
     "ffn_gate_inp": "block_sparse_moe.router"
 }
+_BERT = {
+    "token_embd": "embeddings.word_embeddings",
+    "token_types": "embeddings.token_type_embeddings",
+    "position_embd": "embeddings.position_embeddings",
+    "token_embd_norm": "embeddings.LayerNorm",
+    **{f"attn_{name[0]}": f"attention.self.{name}" for name in ("query", "key", "value")},
+    "attn_output": "attention.output.dense",
+    "attn_output_norm": "attention.output.LayerNorm",
+    "ffn_up": "intermediate.dense",
+    "ffn_down": "output.dense",
+    "layer_output_norm": "output.LayerNorm",
+    "cls": "bert.pooler.dense",
+    "cls.output": "classifier",
+}
 _UNLIKE_LLAMA = {
     "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
     "gemma3": _GEMMA,
@@ -102,17 +117,18 @@ _NAME = re.compile(r"(?:blk\.(\d{1,4})\.)?(.*?)(\.weight|\.bias|)", re.S)
 
 
 def tensors_of(d: Decoder) -> dict[str, Tensor]:
-    names, found = _LLAMA | _UNLIKE_LLAMA.get(d.architecture, {}), {}
+    names = _BERT if d.encodes else _LLAMA | _UNLIKE_LLAMA.get(d.architecture, {})
+    layers, found = "encoder.layer" if d.encodes else "model.layers", {}
     for stored, whole in d.tensors.items():
         layer, fused, suffix = _NAME.fullmatch(stored).groups()  # type: ignore[union-attr]
         if stored in ROPE_TENSORS or (layer and d.depth <= int(layer) < d.blocks):
             continue  # the config has those, and these layers only guess further tokens
-        prefix = f"model.layers.{layer}." if layer else ""
+        prefix = f"{layers}.{layer}." if layer else ""
         for part, expert, tensor in _pieces(d, layer, fused, suffix, whole):
             name = names.get(part + suffix) or (part in names and names[part] + suffix)
             if not name or (name := prefix + name.format(expert)) in found:
                 raise ModelError(f"the tensor {brief(stored)} has no place in {d.architecture}")
-            found[name] = _restored(d, part, tensor)
+            found[name] = _restored(d, part, suffix, tensor)
     return found
 
 
@@ -142,7 +158,7 @@ def _pieces(
         yield part, None, tensor
 
 
-def _restored(d: Decoder, part: str, tensor: Tensor) -> Tensor:
+def _restored(d: Decoder, part: str, suffix: str, tensor: Tensor) -> Tensor:
     if part in ("attn_q", "attn_k") and d.architecture in _ROTATED_PAIRS_ARE_NEIGHBOURS:
         return unpaired(tensor, d.head_size)
     if part.endswith("_norm") and part != "ssm_norm" and d.architecture in _GAINS_INCLUDE_ONE:
@@ -152,8 +168,8 @@ def _restored(d: Decoder, part: str, tensor: Tensor) -> Tensor:
     # Dimensions of size 1 are not stored.
     if part in ("ssm_conv1d", "shortconv.conv") and len(tensor.shape) == 2:
         return replace(tensor, shape=(len(tensor), 1, tensor.shape[1]))
-    if part == "ffn_gate_inp_shexp" and len(tensor.shape) == 1:
-        return replace(tensor, shape=(1, len(tensor)))
+    if part in ("ffn_gate_inp_shexp", "token_types", "cls.output") and suffix == ".weight":
+        return replace(tensor, shape=(1, len(tensor))) if len(tensor.shape) == 1 else tensor
     return tensor
 
 

@@ -1,74 +1,15 @@
-"""From a file's vocabulary to a tokenizer.json, with its chat templates and stop tokens."""
+"""A file's vocabulary and chat templates."""
 
-import json
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from chairlift.errors import ModelError, brief
+from chairlift.models.gguf.byte_pairs import BytePairs
 from chairlift.models.gguf.metadata import Keys
+from chairlift.models.gguf.pieces import Unigrams, WordPieces
+from chairlift.models.gguf.vocabulary import Vocabulary
 
-Json = dict[str, Any]
-
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
-_LONGEST_PIECE = 512  # likewise
-
-# A file names one or two of its stop tokens, so the others are known by their spelling.
-_STOPS = (
-    *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
-    *("<end_of_turn>", "<eos>", "<turn|>", "<|return|>", "<|call|>"),
-)
-_ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
-
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-
-
-def _split(*alternatives: str) -> list[Json]:
-    pattern = {"Regex": "|".join([*alternatives, _BLANKS])}
-    split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
-    return [split, _BYTE_LEVEL | {"use_regex": False}]
-
-
-def _by_letters(digits: str, letters: str = r"\p{L}") -> list[Json]:
-    signs = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
-    return _split(_CONTRACTION, f"{_LEAD}[{letters}]+", digits, signs)
-
-
-def _by_case(digits: str, ending: str = "") -> list[Json]:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}", f"{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return _split(*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*")
-
-
-class _Scheme(NamedTuple):
-    """What a file leaves to the name of its byte-level tokenizer."""
-
-    pre_tokenizers: list[Json]
-    composes: bool = False  # to NFC
-    ignores_merges: bool = False  # for a word that is a token
-    adds_bos: bool = False  # unless the file says otherwise
-
-
-_GPT2 = [_BYTE_LEVEL | {"use_regex": True}]
-_ONE, _THREE = r"\p{N}", r"\p{N}{1,3}"
-_SCHEMES = {
-    name: scheme
-    for names, scheme in {
-        "gpt-2": _Scheme(_GPT2),
-        "smollm starcoder refact": _Scheme([{"type": "Digits", "individual_digits": True}, *_GPT2]),
-        "llama-bpe llama3 llama-v3 lfm2": _Scheme(_by_letters(_THREE), False, True, True),
-        "dbrx smaug-bpe": _Scheme(_by_letters(_THREE)),
-        "qwen2 deepseek-r1-qwen": _Scheme(_by_letters(_ONE), composes=True),
-        "qwen35": _Scheme(_by_letters(_ONE, r"\p{L}\p{M}"), composes=True),
-        "gpt-4o": _Scheme(_by_case(_THREE, f"{_CONTRACTION}?")),
-        "tekken": _Scheme(_by_case(_ONE), ignores_merges=True, adds_bos=True),
-    }.items()
-    for name in names.split()
-}
+_KINDS: dict[str, type[Vocabulary]] = {"bert": WordPieces, "t5": Unigrams}
 
 
 def templates(metadata: Mapping[str, Any]) -> dict[str, str]:
@@ -77,130 +18,6 @@ def templates(metadata: Mapping[str, Any]) -> dict[str, str]:
     return {match[1] or "default": keys.get(match[0], str) for match in named if match}
 
 
-class Vocabulary:
-    def __init__(self, metadata: Mapping[str, Any]) -> None:
-        self._architecture = Keys(metadata, "general").get("architecture", str)
-        self._keys = keys = Keys(metadata, "tokenizer.ggml")
-        self._model, self._scheme = keys.get("model", str), None
-        if self._model not in ("gpt2", "llama", "gemma4"):
-            raise keys.refusal("model", "gpt2, llama or gemma4")
-        if self._model == "gpt2":
-            name = keys.get("pre", str)
-            if name == "refact" and self._architecture.startswith("granite"):
-                name = "gpt-2"  # the converter cannot tell that Granite leaves digits together
-            self._scheme = _SCHEMES.get(name)
-            if not self._scheme:
-                raise keys.refusal("pre", f"one of {', '.join(sorted(_SCHEMES))}")
-        for key in ("remove_extra_whitespaces", "precompiled_charsmap", "normalizer.lowercase"):
-            if keys.unread.get(key):
-                raise keys.refusal(key, "unset")
-        self._tokens = keys.array("tokens", str)
-        self._types = keys.array("token_type", int, len(self._tokens))
-        if not self._scheme:  # the converter spells added tokens with real spaces
-            self._tokens = [token.replace(" ", _SPACE) for token in self._tokens]
-
-    def special_tokens(self) -> dict[str, str]:
-        """As a chat template names them."""
-        ids = {f"{ours}_token": self._id(theirs) for theirs, ours in _ROLES.items()}
-        return {name: self._tokens[index] for name, index in ids.items() if index is not None}
-
-    def stop_ids(self) -> set[int]:
-        stops = set(_STOPS) - ({"<|end|>"} if self._architecture == "gpt-oss" else set())
-        named = {i for i in self._of_type(_CONTROL) if self._tokens[i] in stops}
-        return named | {i for role in ("eos", "eot", "eom") if (i := self._id(role)) is not None}
-
-    def definition(self) -> str:
-        # The converter fills the ids that the tokenizer does not have.
-        ids = {t: i for i, t in enumerate(self._tokens) if t[:4] != "[PAD" or t != f"[PAD{i}]"}
-        merges = self._derived_merges(ids) if self._model == "llama" else self._stored_merges(ids)
-        parts = self._byte_level(self._scheme) if self._scheme else self._sentence_piece()
-        parts["model"] |= {"type": "BPE", "vocab": ids, "merges": merges}
-        parts |= {"added_tokens": self._added(ids), "post_processor": self._framing()}
-        return json.dumps({"version": "1.0"} | parts, ensure_ascii=False)
-
-    def _byte_level(self, scheme: _Scheme) -> Json:
-        return {
-            "normalizer": {"type": "NFC"} if scheme.composes else None,
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": scheme.pre_tokenizers},
-            "model": {"ignore_merges": scheme.ignores_merges},
-            "decoder": _GPT2[0],
-        }
-
-    def _sentence_piece(self) -> Json:
-        normalizers: list[Json] = [_replace(" ", _SPACE)]
-        decoders: list[Json] = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-        if self._keys.get("add_space_prefix", bool, self._model == "llama"):
-            normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
-            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-        unknown = self.special_tokens().get("unk_token")
-        return {
-            "normalizer": {"type": "Sequence", "normalizers": normalizers},
-            "model": {"byte_fallback": True, "fuse_unk": True, "unk_token": unknown},
-            "decoder": {"type": "Sequence", "decoders": decoders},
-        }
-
-    def _stored_merges(self, ids: dict[str, int]) -> list[str]:
-        merges = self._keys.array("merges", str)
-        for merge in merges:
-            if merge.replace(" ", "") not in ids:  # on which the tokenizers library can panic
-                raise ModelError(f"the merge {brief(merge)} makes no token")
-        return merges
-
-    def _derived_merges(self, ids: dict[str, int]) -> list[tuple[str, str]]:
-        """Every cut of a token into two others, by its score. User-defined ones go first."""
-        scores = self._keys.array("scores", float, len(self._tokens))
-        if len({scores[i] for i in self._of_type(_NORMAL)}) == 1:  # the converter did not have them
-            scores = [-1.0 - index for index in range(len(scores))]
-        ranked = sorted(
-            (-scores[i] if self._types[i] == _NORMAL else 0, -cut, -len(token), token)
-            for token, i in ids.items()
-            if self._types[i] in (_NORMAL, _USER_DEFINED) and len(token) <= _LONGEST_PIECE
-            for cut in range(1, len(token))
-            if token[:cut] in ids and token[cut:] in ids
-        )
-        return [(token[:-cut], token[-cut:]) for _, cut, _, token in ranked]
-
-    def _added(self, ids: dict[str, int]) -> list[Json]:
-        # Phi-3's markers swallow the white space after them, which the file does not say.
-        strips = self._architecture == "phi3" and self._model == "llama"
-        return [
-            {
-                "id": index,
-                "content": token,
-                "special": self._types[index] != _USER_DEFINED,
-                "rstrip": strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
-                **dict.fromkeys(("lstrip", "single_word", "normalized"), False),
-            }
-            for index in self._of_type(_UNKNOWN, _CONTROL, _USER_DEFINED)
-            if ids.get(token := self._tokens[index]) == index
-        ]
-
-    def _framing(self) -> Json | None:
-        """The tokens around a raw text. A chat template writes its own."""
-        usual = {"bos": self._scheme.adds_bos if self._scheme else True, "eos": False}
-        ends = {}
-        for role, default in usual.items():
-            index = self._id(role)
-            if self._keys.get(f"add_{role}_token", bool, default) and index is not None:
-                ends[role] = {"id": role, "ids": [index], "tokens": [self._tokens[index]]}
-        if not ends:
-            return None
-        before, after = ([{"SpecialToken": {"id": r, "type_id": 0}}] * (r in ends) for r in usual)
-        first, second = ([*before, {"Sequence": {"id": s, "type_id": 0}}, *after] for s in "AB")
-        framing = {"single": first, "pair": first + second, "special_tokens": ends}
-        return {"type": "TemplateProcessing"} | framing
-
-    def _id(self, role: str) -> int | None:
-        index = self._keys.get(key := f"{role}_token_id", int, -1)
-        if index in (-1, 2**32 - 1):
-            return None
-        if not 0 <= index < len(self._tokens):
-            raise self._keys.refusal(key, f"under {len(self._tokens):,}")
-        return index
-
-    def _of_type(self, *types: int) -> list[int]:
-        return [index for index, kind in enumerate(self._types) if kind in types]
-
-
-def _replace(old: str, new: str) -> Json:
-    return {"type": "Replace", "pattern": {"String": old}, "content": new}
+def vocabulary_of(metadata: Mapping[str, Any]) -> Vocabulary:
+    model = Keys(metadata, "tokenizer.ggml").get("model", str)
+    return _KINDS.get(model, BytePairs)(metadata)

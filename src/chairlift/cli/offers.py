@@ -1,0 +1,48 @@
+"""The models that `serve` is given, each as MODEL or MODEL,OPTION=VALUE,..."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from chairlift.config import EngineOptions
+from chairlift.errors import OptionError, brief
+from chairlift.server.settings import Offer
+
+MAX_MODELS = 16
+
+# These describe one model, so a flag or a variable sets them for the first alone.
+_OF_ONE = {"revision", "draft_model", "lora", "max_model_len", "kv_cache_tokens"}
+_OF_ONE |= {"prefix_cache_dir", "record", "save_profile"}
+_SETTING = re.compile(r",\s*([A-Za-z_-]+)=")
+
+
+def read_offers(
+    models: Sequence[str], given: Mapping[str, Any], names: Sequence[str], template: str | None
+) -> list[Offer]:
+    """`given` has the engine's flags. The names and the chat template are the first model's."""
+    if len(models) > MAX_MODELS:
+        raise OptionError(f"{len(models)} models are too many: the limit is {MAX_MODELS}")
+    offers: list[Offer] = []
+    for text in models:
+        model, own = _split(text)
+        named = [own.pop("name")] if "name" in own else []
+        if not offers:
+            options = EngineOptions.resolve({**given, **own})
+            offers.append(Offer(model, options, [*named, *names] or [model], template))
+            continue
+        options = EngineOptions.resolve({**given, **own}, unset=_OF_ONE - own.keys())
+        offers.append(Offer(model, options, named or [model]))
+    return offers
+
+
+def _split(text: str) -> tuple[str, dict[str, str]]:
+    if len(text) < 256 and Path(text).exists():
+        return text, {}
+    model, *parts = _SETTING.split(text)
+    own: dict[str, str] = {}
+    for key, value in zip(parts[::2], parts[1::2], strict=True):
+        if (name := key.replace("-", "_")) in own or not value:
+            raise OptionError(f"{brief(text)} must give {key} one value")
+        own[name] = value
+    return model, own

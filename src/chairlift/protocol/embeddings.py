@@ -1,0 +1,149 @@
+"""OpenAI's embeddings, and reranking as Cohere, Jina and vLLM have it."""
+
+import secrets
+from base64 import b64encode
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from chairlift.engine.texts import WINDOW, Truncation
+from chairlift.errors import RequestError
+from chairlift.protocol.caller import Target
+from chairlift.protocol.exchange import Exchange
+from chairlift.protocol.schemas import Body, Neutral, Object, example, loose
+
+MAX_TEXTS = 2048
+
+_BYTES_PER_VALUE = 20
+
+
+class _Truncating(Body):
+    truncate_prompt_tokens: int | None = Field(None, ge=-1, description="-1 for what fits")
+    truncation_side: Literal["left", "right"] = "right"
+
+    def truncation(self, own: int | None = None) -> Truncation | None:
+        if (total := self.truncate_prompt_tokens) == 0:
+            raise RequestError("truncate_prompt_tokens cannot be 0", param="truncate_prompt_tokens")
+        if total is None and own is None:
+            return None
+        return Truncation(None if total == -1 else total, own, self.truncation_side == "left")
+
+
+class EmbeddingsBody(_Truncating):
+    model_config = example({"input": ["A chairlift never stops to load."]})
+    not_honoured: ClassVar[Neutral] = {
+        "messages": (),
+        "embed_dtype": ("float32",),
+        "endianness": ("native", "little"),
+        "normalize": (True,),
+        "use_activation": (True,),
+    }
+
+    input: Annotated[Any, loose("string", "array")]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1)
+    prompt_name: str | None = None
+    add_special_tokens: bool = True
+
+
+class RerankBody(_Truncating):
+    model_config = example({"query": "Where can I ski?", "documents": ["In Tyrol.", "At noon."]})
+    not_honoured: ClassVar[Neutral] = {
+        "rank_fields": ([], ["text"]),
+        "relevant_spans": (False,),
+        "use_activation": (True,),
+    }
+
+    query: str
+    documents: list[Annotated[Any, loose("string", "object")]]
+    top_n: int = Field(0, ge=0)
+    return_documents: bool = True
+    max_tokens_per_doc: int | None = Field(None, ge=1)
+    instruction: str | None = None
+
+
+class _VectorExchange(Exchange):
+    def places(self, capacity: int) -> int:
+        return min(self.sequences, WINDOW, capacity)
+
+    def _framed(self, **fields: Any) -> Object:
+        tokens = self.usage.prompt
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return {"model": self.target.name, **fields, "usage": usage}
+
+
+class EmbeddingsExchange(_VectorExchange):
+    def __init__(self, target: Target, body: EmbeddingsBody, takes_ids: bool) -> None:
+        self._body, width = body, target.intake.model.graph.output.width
+        self._width = body.dimensions or width
+        if self._width > width:
+            raise RequestError(f"dimensions is over this model's {width}", param="dimensions")
+        bare = not isinstance(body.input, list) or any(type(i) is int for i in body.input[:1])
+        texts = _counted([body.input] if bare else body.input, "input")
+        if not takes_ids and any(isinstance(text, list) for text in texts):
+            raise RequestError(
+                "input has token ids, which are seldom this model's: send text (in LangChain, set "
+                "check_embedding_ctx_length=False), or serve with --embed-token-ids",
+                param="input",
+            )
+        if "" in texts:
+            raise RequestError(f"text {texts.index('')}: it is empty", param="input")
+        cut, framed = body.truncation(), body.add_special_tokens
+        super().__init__(target, target.intake.texts.to_embed(texts, body.prompt_name, cut, framed))
+
+    def lazy_reply(self) -> Object:
+        vectors = self.target.intake.texts.vectors(self.jobs)[:, : self._width]
+        data = (
+            {"object": "embedding", "index": index, "embedding": self._encoded(vector)}
+            for index, vector in enumerate(vectors)
+        )
+        return self._framed(object="list", data=data)
+
+    def size(self, tokens: int) -> int:
+        per_value = 6 if self._body.encoding_format == "base64" else _BYTES_PER_VALUE
+        return len(self.jobs) * self._width * per_value
+
+    def _encoded(self, vector: NDArray[np.float32]) -> Any:
+        """Of length 1. One that is so already keeps its bits."""
+        head = self.target.intake.model.head
+        if not (head and head.normalises) or self._body.dimensions:
+            vector = vector / np.float32(np.linalg.norm(vector.astype(float)) or 1)
+        if self._body.encoding_format == "base64":
+            return b64encode(vector.astype("<f4").tobytes()).decode()
+        return vector.tolist()
+
+
+class RerankExchange(_VectorExchange):
+    def __init__(self, target: Target, body: RerankBody) -> None:
+        given = _counted(body.documents, "documents")
+        self._body = body
+        self._texts = [each.get("text", each) if isinstance(each, dict) else each for each in given]
+        cut = body.truncation(body.max_tokens_per_doc)
+        jobs = target.intake.texts.to_rerank(body.query, self._texts, body.instruction, cut)
+        super().__init__(target, jobs)
+
+    def lazy_reply(self) -> Object:
+        ranking = self.target.intake.texts.ranking(self.jobs, self._body.top_n or None, True)
+        results = (
+            {"index": item.index, "relevance_score": item.score}
+            | (
+                {"document": {"text": self._texts[item.index]}}
+                if self._body.return_documents
+                else {}
+            )
+            for item in ranking
+        )
+        return self._framed(id=f"rerank-{secrets.token_hex(12)}", results=results)
+
+    def size(self, tokens: int) -> int:
+        return sum(len(text) + 4 * _BYTES_PER_VALUE for text in self._texts)
+
+
+def _counted(texts: list[Any], param: str) -> list[Any]:
+    if not 0 < len(texts) <= MAX_TEXTS:
+        raise RequestError(
+            f"{param} must have from 1 to {MAX_TEXTS:,} texts, not {len(texts):,}", param=param
+        )
+    return texts

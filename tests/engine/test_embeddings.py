@@ -1,0 +1,193 @@
+"""Embedders and rerankers against sentence-transformers, and against their solo runs."""
+
+import asyncio
+import json
+import random
+
+import chairlift._native as native
+import numpy as np
+import pytest
+from checkpoints import edited
+from encoders import E5, EMBEDDERS, LIMIT, MARCO, MINILM, RERANKERS
+from helpers import ROOT
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+from chairlift import LLM, AsyncLLM, ModelError, OptionError, RequestError
+
+BACKENDS = ["native", "reference"]
+QUERY = "how do i reset my pin?"
+
+
+def texts_of(lengths, seed=0):
+    rng = random.Random(seed)
+    return ["".join(rng.choices("abcdefghij ", k=length)).strip() or "a" for length in lengths]
+
+
+TEXTS = texts_of([1, 5, 31, 32, 33, 100, 240])
+LONG = texts_of([900])
+
+
+def scores_of(ranking):
+    return [item.score for item in sorted(ranking, key=lambda item: item.index)]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", EMBEDDERS)
+def test_vectors_match(encoder, name, backend):
+    folder, oracle = encoder(name)
+    with LLM(folder, backend=backend, prefill_budget=64) as llm:
+        for prompt in (None, "query"):
+            got = llm.embed(TEXTS + LONG, prompt_name=prompt, truncate=True)
+            assert got.dtype == np.float32
+            expected = oracle.encode(TEXTS + LONG, prompt_name=prompt, batch_size=1)
+            np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", RERANKERS)
+def test_scores_match(encoder, name, backend):
+    folder, oracle = encoder(name)
+    documents = TEXTS[:-1] + LONG * ("qwen3" not in name)
+    with LLM(folder, backend=backend) as llm:
+        for prompt in (None, "be strict. "):
+            ranking = llm.rerank(QUERY, documents, instruction=prompt, truncate=True)
+            expected = oracle.predict(
+                [(QUERY, text) for text in documents], prompt=prompt, batch_size=1
+            )
+            np.testing.assert_allclose(scores_of(ranking), expected, atol=1e-4)
+        assert [item.index for item in ranking] == np.argsort(-expected).tolist()
+        best = llm.rerank(QUERY, documents, 2, instruction=prompt, truncate=True)
+        assert [item.index for item in best] == [item.index for item in ranking[:2]]
+
+
+def test_a_cut_document_keeps_the_end_of_its_template(encoder):
+    with LLM(encoder("qwen3-yes-no")[0]) as llm:
+        room = LIMIT - len(f"<query>{QUERY}<document><answer>")
+        assert llm.rerank(QUERY, LONG, truncate=True) == llm.rerank(QUERY, [LONG[0][:room]])
+        assert llm.stats.cached_tokens > 0
+
+
+@pytest.mark.parametrize("name", [MINILM, MARCO, pytest.param(E5, marks=pytest.mark.slow)])
+def test_real_models_match(name):
+    texts = [
+        *(ROOT / "LICENSE").read_text().split("\n\n")[:12],
+        "",
+        "Caf\u00e9 \u4f60\u597d [SEP] x",
+    ]
+    with LLM(name) as llm, LLM(name, weights="int8") as small:
+        if name == MARCO:
+            expected = CrossEncoder(name).predict(
+                [("who may copy it?", text) for text in texts if text]
+            )
+            got = scores_of(llm.rerank("who may copy it?", filter(None, texts)))
+        else:
+            expected, got = SentenceTransformer(name).encode(texts), llm.embed(texts)
+            assert np.sum(got * small.embed(texts), 1).min() > 0.998
+    np.testing.assert_allclose(got, expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("weights", ["float32", "int8", "int4"])
+@pytest.mark.parametrize("name", ["bert-mean", "bert-pairs", "qwen3-last"])
+def test_the_same_bits_in_any_batch(encoder, name, weights):
+    rng, folder = random.Random(name + weights), encoder(name)[0]
+    texts = texts_of(rng.choices([1, 2, 30, 33, 70, 260], k=20), 1)
+    texts += [text + " end" for text in texts[:6]]
+
+    def run(llm, some):
+        if name in RERANKERS:
+            return scores_of(llm.rerank(QUERY, some))
+        return llm.embed(some).tolist()
+
+    with LLM(folder, weights=weights, threads=1, prefix_cache=False) as llm:
+        alone = [run(llm, [text])[0] for text in texts]
+    for isa in native.supported_isas()[: 1 if weights == "float32" else None]:
+        options = {"slots": rng.choice([2, 7, 32]), "prefill_budget": rng.choice([17, 1000])}
+        options |= {"threads": rng.choice([2, 5]), "kv_cache_tokens": rng.choice([320, 4096])}
+        with LLM(folder, weights=weights, isa=isa, **options) as llm:
+            got = run(llm, texts)
+        if name in RERANKERS and isa != native.supported_isas()[0]:  # its head is float32
+            np.testing.assert_allclose(got, alone, atol=1e-5)
+        else:
+            assert got == alone, (isa, options)
+
+
+def test_asyncio_gives_the_same(encoder):
+    async def run():
+        async with AsyncLLM(embedder, slots=2) as a, AsyncLLM(reranker) as b:
+            return await asyncio.gather(a.embed(TEXTS * 3), b.rerank(QUERY, TEXTS, 3))
+
+    embedder, reranker = encoder("bert-mean")[0], encoder("bert-pairs")[0]
+    vectors, ranking = asyncio.run(run())
+    with LLM(embedder) as a, LLM(reranker) as b:
+        assert np.array_equal(vectors, a.embed(iter(TEXTS * 3)))
+        assert ranking == b.rerank(QUERY, TEXTS, 3)
+        assert a.embed([]).shape == (0, 72)
+        assert np.array_equal(a.embed(TEXTS[1]), vectors[1:2])
+
+
+def test_bad_requests_are_refused_by_name(encoder, tiny):
+    with LLM(encoder("bert-mean")[0]) as a, LLM(encoder("bert-pairs")[0]) as b, LLM(tiny) as c:
+        with pytest.raises(RequestError, match=r"text 1: it is too long.*limit is 300") as caught:
+            a.embed(["fine", *LONG])
+        assert (caught.value.index, a.stats.steps) == (1, 0)
+        for message, call in [
+            ("text 1: input takes text, not None", lambda: a.embed(["a", None])),
+            ("text 0: .*lone surrogate", lambda: a.embed(["\ud83d"])),
+            ("text 0: .*limit is 1,048,576", lambda: a.embed(["a" * (2**20 + 1)])),
+            ("must be a list", lambda: a.embed(3)),
+            ("no prompt 'x'; these are: .*query", lambda: a.embed("a", prompt_name="x")),
+            ("document 0: it is too long", lambda: b.rerank(QUERY, LONG)),
+            ("leaves no room", lambda: b.rerank(LONG[0], ["a"], truncate=True)),
+            ("query takes text", lambda: b.rerank(None, ["a"])),
+            ("top_n must be a count", lambda: b.rerank(QUERY, ["a"], -1)),
+            ("cannot generate: it is a model to embed", lambda: a.generate("a")),
+            ("cannot rerank", lambda: a.rerank(QUERY, ["a"])),
+            ("cannot embed: it is a model to rerank", lambda: b.embed("a")),
+            ("cannot embed: it is a model to generate", lambda: c.embed("a")),
+        ]:
+            with pytest.raises(RequestError, match=message):
+                call()
+
+
+@pytest.mark.parametrize(
+    "options", [{"draft_model": "x"}, {"lora": {"a": "x"}}, {"prefix_cache_dir": "x"}]
+)
+def test_options_that_an_encoder_cannot_use_are_refused(encoder, options):
+    with pytest.raises(OptionError, match=f"{next(iter(options))} does not work with"):
+        LLM(encoder("bert-mean")[0], **options)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("1_Pooling/config.json", {"pooling_mode": "weightedmean"}, "pooling 'weightedmean'"),
+        ("1_Pooling/config.json", {"pooling_mode": ["cls", "mean"]}, "the pooling"),
+        ("2_Dense/config.json", {"activation_function": "torch.nn.ReLU"}, "'ReLU'"),
+        ("2_Dense/config.json", {"use_residual": True}, "a residual"),
+        ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "SparseEncoder"),
+        ("config_sentence_transformers.json", {"prompts": [1]}, "makes no sense"),
+        ("config.json", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ("config.json", {"architectures": ["BertForTokenClassification"]}, "not supported"),
+        (
+            "config.json",
+            {"architectures": ["BertForSequenceClassification"], "id2label": {0: "a", 1: "b"}},
+            "this classifier has 2",
+        ),
+    ],
+)
+def test_a_folder_that_cannot_be_followed_is_refused(encoder, tmp_path, file, change, message):
+    with pytest.raises(ModelError, match=message):
+        LLM(edited(encoder("bert-cls-dense")[0], tmp_path, file, **change))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"type": "x.LSTM"}, "'LSTM' as step 1"), ({"path": "../other"}, "outside the folder")],
+)
+def test_an_unknown_module_is_refused(encoder, tmp_path, change, message):
+    folder = edited(encoder("bert-mean")[0], tmp_path)
+    modules = json.loads((folder / "modules.json").read_text())
+    modules[1] |= change
+    (folder / "modules.json").write_text(json.dumps(modules))
+    with pytest.raises(ModelError, match=message):
+        LLM(folder)
