@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -19,10 +20,14 @@ def prompts_of(report):
 
 
 def test_the_built_in_set(smol_folder):
-    done = chairlift("generate", "--model", SMOL, "--max-tokens", 12, "--temperature", 0)
-    assert "Paris" in done.stdout and done.stdout.count("\n[") == 11
+    done = chairlift("generate", "--model", SMOL, "--max-tokens", 24, "--weights", "int8")
+    assert "Paris" in done.stdout and done.stdout.count("\n[") == 14
     for figure in ("tokens/s", "of 5 slots", "first token", "longest decode gap", "threads"):
         assert figure in done.stderr
+    steps = dict(re.findall(r"\| (static|continuous) +\| \S+ +\| (\d+)", done.stderr))
+    assert int(steps["continuous"]) < int(steps["static"]) and "were the same" in done.stderr
+    (line,) = (line for line in done.stderr.splitlines() if " simulate " in line)
+    assert "slot 2" in subprocess.check_output(line, shell=True, text=True)
 
 
 @pytest.mark.parametrize(

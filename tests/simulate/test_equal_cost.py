@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chairlift import simulate_continuous, simulate_static, with_arrivals
+from chairlift.cli import main
 
 
 @pytest.mark.parametrize(
@@ -54,3 +55,15 @@ def test_the_command():
     assert lines[2:4] == ["slot 1 A A C C . . E", "slot 2 B . D D D D ."]
     assert lines[8:10] == ["slot 1 A A D D D D", "slot 2 B C C E . ."]
     assert json.loads(chairlift(*flags, "--json").stdout)["static"]["iterations"] == 7
+
+
+def test_the_table_shows_chunks_beside_decodes(capsys):
+    flags = (
+        "simulate --lengths 7,7,2 --prompts 1,1,32 --arrivals 0,0,1 --slots 3 --prefill-budget 8"
+    )
+    assert main(flags.split()) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert [line for line in lines if line.startswith(("slot 3", "tokens"))] == [
+        *("slot 3 . C+32 C . . . .", "tokens 2 34 3 2 2 2 2"),
+        *("slot 3 . C+8 C+8 C+8 C+8 C .", "tokens 2 10 10 10 10 3 2"),
+    ]

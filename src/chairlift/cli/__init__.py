@@ -5,12 +5,12 @@ import os
 import sys
 from collections.abc import Sequence
 
-from chairlift.cli import batch, bench, cache, generate, plan, serve, simulate, timeline
+from chairlift.cli import batch, bench, cache, chat, generate, plan, serve, simulate, timeline
 from chairlift.cli.environment import check_environment
 from chairlift.cli.flags import Parser, check_paths
 from chairlift.errors import ChairliftError
 
-COMMANDS = (generate, serve, batch, simulate, plan, timeline, bench, cache)
+COMMANDS = (generate, chat, serve, batch, simulate, plan, timeline, bench, cache)
 
 
 def build_parser() -> Parser:

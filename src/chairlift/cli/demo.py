@@ -1,9 +1,27 @@
-"""The built-in prompts, each with the most tokens that its answer may have."""
+"""The first run: built-in prompts, the same under two policies, and what to try next."""
+
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from chairlift.cli.output import table
 
 SLOTS = 5
+SAMPLING = {"temperature": 0, "max_tokens": 400}  # far more than any of these answers needs
+
+_NEXT = {
+    "chat": "talk to the model",
+    "serve": "serve it, with a live page at http://127.0.0.1:8000",
+    "simulate --lengths 2,1,2,4,1 --slots 2": "see the two policies step by step",
+    "batch --help": "label or extract from a spreadsheet",
+}
 
 _REPORT = """\
-Summarise this report in two sentences.
+Why did the lift open late, according to this report?
 
 The north chairlift opened at half past eight, twenty minutes late, because ice had formed on the \
 haul rope overnight and had to be knocked off at each of the eleven towers. By nine the queue \
@@ -22,16 +40,51 @@ carried 9,400 riders, the most of any day this season. The supervisor recommends
 for single riders open every day, and ordering a second de-icing pole before next winter."""
 
 PROMPTS = [
-    ("What is the capital of France?", 16),
-    ("Write a short poem about snow.", 64),
-    ("Name three primary colours.", 24),
-    ("Explain what a queue is to a child.", 96),
-    ("Say good morning in Spanish.", 16),
-    ("Write a Python function that reverses a string.", 80),
-    (_REPORT, 72),
-    ("Which planet is closest to the Sun?", 20),
-    ("Give two tips for a first day of skiing.", 88),
-    ("What do bees make?", 24),
-    ("Why is the sky blue?", 56),
-    ("Suggest a name for a mountain cafe.", 24),
+    "What is the capital of France?",
+    "Write a Python function that reverses a string.",
+    "What do bees make?",
+    "Which planet is closest to the Sun?",
+    "How do you say thank you in French?",
+    _REPORT,
+    "Who wrote Romeo and Juliet?",
+    "Why is the sky blue?",
+    "What is the capital of Italy?",
+    "What is the largest ocean?",
+    "Give two tips for a first day of skiing.",
+    "What is the currency of Japan?",
+    "What is frozen water called?",
+    "Which is the highest mountain on Earth?",
+    "What language is spoken in Brazil?",
 ]
+
+
+def comparison(summaries: Mapping[str, Mapping[str, Any]], same: bool) -> str:
+    rows = [
+        {
+            "batching": policy,
+            "seconds": own["seconds"],
+            "steps": own["steps"],
+            "slots in use": f"{own['slot_utilization']:.0%}",
+            "median wait for a first token, s": own["median_first_token"],
+        }
+        for policy, own in summaries.items()
+    ]
+    return (
+        f"\n{table(rows)}\n\nThe answers {'were the same' if same else 'differed'}. A static batch "
+        "waits for its longest answer, while continuous batching refills a slot at once."
+    )
+
+
+def next_steps() -> str:
+    """Under the name that reaches this installation from the user's shell."""
+    program, found = Path(sys.argv[0]), shutil.which("chairlift")
+    if program.name != "chairlift":
+        name = f"{shlex.quote(sys.executable)} -m chairlift"
+    elif found and program.samefile(found):
+        name = "chairlift"
+    else:
+        with suppress(ValueError):
+            program = program.relative_to(Path.cwd())
+        name = shlex.quote(str(program) if program.parent.parts else f"./{program}")
+    width = max(map(len, _NEXT))
+    return "\n".join(["\nTry next:", *(f"  {name} {c:{width}}  # {w}" for c, w in _NEXT.items())])

@@ -5,7 +5,7 @@ import os
 import stat
 import sys
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from chairlift.cli import demo
@@ -22,7 +22,7 @@ from chairlift.cli.flags import (
 )
 from chairlift.cli.output import printable
 from chairlift.cli.startup import without_collections
-from chairlift.config import from_environment
+from chairlift.config import EngineOptions, from_environment
 from chairlift.errors import OptionError
 from chairlift.files.prompts import read_prompts
 from chairlift.request import Result, SamplingParams
@@ -43,39 +43,58 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: Flags) -> int:
+    options, sampling = engine_given(flags), sampling_given(flags)
+    sampling["lora"] = only_adapter(flags)
+    params, prompts = SamplingParams(**sampling), _prompts(flags)
+    if prompts:
+        return min(_generate(flags, prompts, params, options)[1]["failed"], 1)
+
+    params = SamplingParams(**demo.SAMPLING | sampling)
+    options["slots"] = flags.slots or from_environment("slots") or demo.SLOTS
+    results, summary = _generate(flags, demo.PROMPTS, params, options)
+    resolved = EngineOptions.resolve(options)
+    kept = resolved.record or resolved.save_profile or resolved.prefix_cache_dir
+    if not (flags.json or kept or flags.policy or resolved.policy != "continuous"):
+        print("\nThe same prompts again, in static batches:", file=sys.stderr)
+        options |= {"policy": "static", "max_gap_ms": 0}
+        again, static = _generate(flags, demo.PROMPTS, params, options, shown=False)
+        same = [result.text for result in results] == [result.text for result in again]
+        print(demo.comparison({"continuous": summary, "static": static}, same), file=sys.stderr)
+        print(demo.next_steps(), file=sys.stderr)
+    return min(summary["failed"], 1)
+
+
+def _generate(
+    flags: Flags,
+    prompts: list[Any],
+    params: SamplingParams,
+    options: dict[str, Any],
+    shown: bool = True,
+) -> tuple[list[Result], dict[str, Any]]:
     with without_collections():
         from chairlift.engine.llm import LLM, as_conversation
         from chairlift.engine.stepper import clock
 
-    params, options = (
-        SamplingParams(**sampling_given(flags), lora=only_adapter(flags)),
-        engine_given(flags),
-    )
-    prompts = _prompts(flags)
-    each = [params] * len(prompts)
-    if not prompts:
-        prompts = [prompt for prompt, _ in demo.PROMPTS]
-        lengths = (n if params.max_tokens is None else params.max_tokens for _, n in demo.PROMPTS)
-        each = [replace(params, max_tokens=length) for length in lengths]
-        options["slots"] = flags.slots or from_environment("slots") or demo.SLOTS
-
     results: list[Result] = []
     with LLM(flags.model, **options) as llm, _watched(llm._engine, len(prompts)) as pause:
+        llm._engine.model.require("generate")
         began = clock()
         sent = prompts if flags.raw else list(map(as_conversation, prompts))
         try:
-            for result in llm.as_completed(sent, each):
+            for result in llm.as_completed(sent, params):
                 results.append(result)
-                with pause():
-                    _show(result, prompts, flags.json)
+                if shown:
+                    with pause():
+                        _show(result, prompts, flags.json)
         finally:  # after Ctrl-C too, what has finished is kept
+            results.sort(key=lambda result: result.index)
             summary = _summary(results, llm.stats, clock() - began)
             if flags.json:
-                rows = [asdict(result) for result in sorted(results, key=lambda r: r.index)]
                 with pause():
-                    print(json.dumps({"results": rows, "summary": summary}))
-    print(_SUMMARY.format(**summary), file=sys.stderr)
-    return 1 if summary["failed"] else 0
+                    print(json.dumps({"results": list(map(asdict, results)), "summary": summary}))
+    if shown:
+        print(_SUMMARY.format(**summary), file=sys.stderr)
+    return results, summary
 
 
 def _watched(engine: Any, total: int) -> AbstractContextManager[Any]:

@@ -53,16 +53,15 @@ def _picture(engine: Engine, total: int) -> Table:
             continue
         made = len(sequence.tokens) - sequence.prompt_length
         phase, colour = ("decode", "green") if made else ("prefill", "yellow")
-        done = made or sequence.computed
-        goal = sequence.limit - sequence.prompt_length if made else sequence.prompt_length
+        done = sequence.computed
         tail = engine.model.tokenizer.decode(
             [t for t in sequence.tokens[sequence.prompt_length :][-8:] if t >= 0]
         )
         grid.add_row(
             f"slot {slot + 1}",
             Text(phase, colour),
-            ProgressBar(goal, done, width=16, complete_style=colour),
-            f"{done}/{goal}",
+            "" if made else ProgressBar(sequence.prompt_length, done, 16, complete_style=colour),
+            f"{made} out" if made else f"{done}/{sequence.prompt_length}",
             Text(printable(" ".join(tail.split()))),
         )
     grid.caption = f"step {stats.steps}, {stats.running} running, {stats.waiting} waiting"

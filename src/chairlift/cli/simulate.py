@@ -1,9 +1,7 @@
 """Run the real scheduler with no model: on equal-cost steps, or on a cost profile."""
 
 import argparse
-import json
 import logging
-import shutil
 from typing import Any
 
 from chairlift.cli import traffic
@@ -31,6 +29,9 @@ def add_flags(parser: Parser) -> None:
     group = parser.add_argument_group("equal-cost tables")
     group.add_argument("--lengths", type=listed(number(int, 1)), help="output lengths, as 2,1,2")
     group.add_argument("--arrivals", type=listed(number(int, 0)), help="the step of each arrival")
+    group.add_argument(
+        "--prompts", type=listed(number(int, 1)), help="their lengths, to see chunks"
+    )
     traffic.add_traffic(parser)
     parser.add_argument(
         "--clients",
@@ -50,8 +51,10 @@ def run(flags: Flags) -> int:
     from chairlift.simulate.plots import check_plot
     from chairlift.simulate.run import simulate_range
 
-    if flags.lengths is not None or flags.arrivals is not None:
-        return _equal_cost(flags)
+    if (flags.lengths, flags.arrivals, flags.prompts) != (None, None, None):
+        from chairlift.cli import slot_tables
+
+        return slot_tables.run(flags)
     check_plot(flags.plot)
     workloads = [w.dealt(flags.clients) if flags.clients else w for w in traffic.workloads(flags)]
     runs = [(w, v) for w in workloads for v in traffic.variations(flags)]
@@ -78,37 +81,3 @@ def _client(text: str) -> Client:
     if not name:
         raise argparse.ArgumentTypeError("write it as ann=3,bob")
     return Client(name, number(float, *WEIGHTS)(weight or "1"))
-
-
-def _equal_cost(flags: Flags) -> int:
-    from chairlift.simulate.equal_cost import schedule
-    from chairlift.simulate.table import MAX_COLUMNS, letter, slot_table
-
-    changed = {
-        name for name, value in vars(flags).items() if value not in (flags.default_of(name), False)
-    }
-    if not flags.lengths or changed - {"lengths", "arrivals", "slots", "json", "run"}:
-        raise OptionError(
-            "equal-cost tables take --lengths, and beside it only --arrivals, --slots and --json"
-        )
-    slots = EngineOptions.resolve(engine_given(flags)).slots
-    schedules = {
-        p: schedule(p, flags.lengths, flags.arrivals, slots) for p in ("static", "continuous")
-    }
-    if flags.json:
-        print(json.dumps({policy: made.figures() for policy, made in schedules.items()}))
-        return 0
-    for policy, made in schedules.items():
-        figures = made.figures()
-        cells = {
-            (slot, step): letter(request)
-            for request, (slot, steps) in enumerate(made.placements)
-            for step in range(steps.start, min(steps.stop, MAX_COLUMNS))
-        }
-        width = shutil.get_terminal_size().columns
-        print(f"{policy}\n{slot_table(cells, slots, range(figures['iterations']), width)}")
-        print(
-            "{iterations} iterations, {active} / {capacity} active, utilization {utilization:.1%}, "
-            "finish {finish}\n".format(**figures)
-        )
-    return 0

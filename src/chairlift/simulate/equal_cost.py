@@ -1,9 +1,10 @@
-"""Schedules in which every iteration costs the same and prefill is free."""
+"""Schedules in which every iteration costs the same."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from numbers import Integral
+from operator import add
 from typing import Any
 
 from chairlift.backends.simulated import SimulatedBackend
@@ -13,11 +14,13 @@ from chairlift.engine.sizing import Size
 from chairlift.engine.stepper import Stepper
 from chairlift.errors import OptionError, brief
 from chairlift.scheduling.cost import Costs, KnownCosts
+from chairlift.scheduling.plan import Chunk
 from chairlift.scheduling.scheduler import Scheduler
 from chairlift.scheduling.sequence import Sequence
 from chairlift.scheduling.shape import Structure
 
 MAX_TOKENS = 1_000_000
+MAX_PROMPT = 65536  # the largest prefill budget
 
 
 @dataclass(frozen=True)
@@ -38,38 +41,52 @@ class Schedule:
         }
 
 
-def schedule(
-    policy: str, lengths: Iterable[int], arrivals: Iterable[int] | None, slots: int
-) -> Schedule:
-    """A prompt of one token makes prefill free: its step already gives the first output."""
+def steps(
+    policy: str,
+    lengths: Iterable[int],
+    arrivals: Iterable[int] | None,
+    slots: int,
+    prompts: Iterable[int] | None = None,
+    budget: int = MAX_PROMPT,
+) -> Iterator[tuple[int, list[Chunk]]]:
+    """Each with its number. A prompt of one token is free: its step gives the first output."""
     lengths = _whole_numbers("lengths", lengths, 1)
     arrivals = [0] * len(lengths) if arrivals is None else _whole_numbers("arrivals", arrivals, 0)
-    if len(arrivals) != len(lengths):
-        raise OptionError(f"there are {len(lengths)} lengths but {len(arrivals)} arrivals")
-    if sum(lengths) > MAX_TOKENS:
+    prompts = [1] * len(lengths) if prompts is None else _whole_numbers("prompts", prompts, 1)
+    for name, values in (("arrivals", arrivals), ("prompts", prompts)):
+        if len(values) != len(lengths):
+            raise OptionError(f"there are {len(lengths)} lengths but {len(values)} {name}")
+    if sum(lengths) + sum(prompts) - len(prompts) > MAX_TOKENS:
         raise OptionError(f"the lengths add up to more than {MAX_TOKENS:,}")
     options = EngineOptions(
-        policy=policy, slots=slots, prefill_budget=65536, prefix_cache=False, speculate="off"
+        policy=policy, slots=slots, prefill_budget=budget, prefix_cache=False, speculate="off"
     )
-    blocks = options.slots * (blocks_for(max(lengths, default=0)) + 1)
+    blocks = options.slots * (blocks_for(max(map(add, lengths, prompts), default=0)) + 1)
     cost = KnownCosts(Costs(*[1.0] * len(Costs._fields)), Structure())
     scheduler = Scheduler(options, Size(blocks, blocks * BLOCK).cache(options), cost)
     backend = SimulatedBackend(lambda shape: 1.0)
     stepper = Stepper(scheduler, backend, backend.clock)
 
-    coming = deque(sorted(range(len(lengths)), key=arrivals.__getitem__))
-    placements, now = [(0, range(0))] * len(lengths), 0
+    coming, now = deque(sorted(range(len(lengths)), key=arrivals.__getitem__)), 0
     while coming or scheduler.busy:
         now = now if scheduler.busy else max(now, arrivals[coming[0]])
         while coming and arrivals[coming[0]] <= now:
-            index = coming.popleft()
-            scheduler.add(Sequence([0], limit=1 + lengths[index], request_id=index))
-        for chunk in stepper.step().plan.chunks:
+            i = coming.popleft()
+            scheduler.add(Sequence([0] * prompts[i], limit=prompts[i] + lengths[i], request_id=i))
+        yield now, stepper.step().plan.chunks
+        now += 1
+
+
+def schedule(
+    policy: str, lengths: Iterable[int], arrivals: Iterable[int] | None, slots: int
+) -> Schedule:
+    lengths, placements = list(lengths), {}
+    for now, chunks in steps(policy, lengths, arrivals, slots):
+        for chunk in chunks:
             if not chunk.decode:
                 index = chunk.sequence.request_id
-                placements[index] = (chunk.slot or 0, range(now, now + lengths[index]))
-        now += 1
-    return Schedule(options.slots, placements)
+                placements[index] = (chunk.slot or 0, range(now, now + int(lengths[index])))
+    return Schedule(int(slots), [placements[index] for index in sorted(placements)])
 
 
 def simulate_static(lengths: Iterable[int], slots: int) -> dict[str, Any]:

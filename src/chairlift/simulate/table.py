@@ -12,10 +12,18 @@ def letter(request: int) -> str:
     return (letter(rest - 1) if rest else "") + ascii_uppercase[last]
 
 
-def slot_table(cells: Mapping[tuple[int, int], str], slots: int, steps: range, width: int) -> str:
+def slot_table(
+    cells: Mapping[tuple[int, int], str],
+    slots: int,
+    steps: range,
+    width: int,
+    totals: Mapping[int, int] = {},
+) -> str:
     """`cells` is keyed by slot and step. Long schedules wrap, and very long ones are cut off."""
     shown = steps[:MAX_COLUMNS]
-    size = max([len(str(shown.stop)), *map(len, cells.values())]) + 1
+    size = (
+        max([len(str(shown.stop)), *(len(str(x)) for x in [*cells.values(), *totals.values()])]) + 1
+    )
     across = max((width - 10) // size, 1)
 
     def block(columns: range) -> Iterator[str]:
@@ -23,6 +31,8 @@ def slot_table(cells: Mapping[tuple[int, int], str], slots: int, steps: range, w
         for slot in range(slots):
             row = "".join(f"{cells.get((slot, step), '.'):>{size}}" for step in columns)
             yield f"{f'slot {slot + 1}':<10}{row}"
+        if totals:
+            yield f"{'tokens':<10}" + "".join(f"{totals.get(step, 0):>{size}}" for step in columns)
 
     blocks = ["\n".join(block(shown[at : at + across])) for at in range(0, len(shown), across)]
     if len(shown) < len(steps):
