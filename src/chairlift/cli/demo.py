@@ -11,7 +11,10 @@ from typing import Any
 from chairlift.cli.output import table
 
 SLOTS = 5
-SAMPLING = {"temperature": 0, "max_tokens": 400}  # far more than any of these answers needs
+SAMPLING: dict[str, Any] = {
+    "temperature": 0,
+    "max_tokens": 400,
+}  # far more than any of these answers needs
 
 _NEXT = {
     "chat": "talk to the model",
