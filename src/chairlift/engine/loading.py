@@ -83,7 +83,8 @@ def load(model: Model, options: EngineOptions, serving: bool, host: Host | None 
         spare -= small.weight_bytes
         spare = (spare - small.layout.capacity(0)) * footprint.layout.block_bytes
         spare //= footprint.layout.block_bytes + small.layout.block_bytes
-    size = choose_size(options, longest_context(graph, options), footprint.layout, spare)
+    longest = longest_context(graph, options)
+    size = choose_size(options, longest, footprint.layout, spare, graph.needs_whole_texts)
     store, prefix_files = model_store(options.cache_dir), _prefix_files(options)
 
     with ExitStack() as cleanup:

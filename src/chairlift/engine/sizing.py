@@ -27,10 +27,12 @@ class Size(NamedTuple):
     max_model_len: int
     scratch_blocks: int = 0
     layout: Layout = Layout((Group(1),))
+    whole_texts: bool = False  # whether a step has to take all of a prompt
 
     def cache(self, options: EngineOptions) -> Cache:
         caching = options.prefix_cache, options.prefix_cache_tokens
-        return Cache(self.layout, self.blocks, _longest_chunk(options), *caching)
+        chunk = self.max_model_len if self.whole_texts else _longest_chunk(options)
+        return Cache(self.layout, self.blocks, chunk, *caching)
 
 
 def spare_memory(
@@ -92,8 +94,11 @@ def longest_context(graph: Graph, options: EngineOptions) -> int:
     return min([graph.context, *(r.original for r in ropes if r.kind == "longrope")])
 
 
-def choose_size(options: EngineOptions, context: int, layout: Layout, spare: int) -> Size:
-    wanted, chunk = options.max_model_len or context, _longest_chunk(options)
+def choose_size(
+    options: EngineOptions, context: int, layout: Layout, spare: int, whole_texts: bool = False
+) -> Size:
+    wanted = options.max_model_len or context
+    chunk = wanted if whole_texts else _longest_chunk(options)
     if wanted > context:
         raise OptionError(f"max_model_len is {wanted:,}, but the model's context is {context:,}")
 
@@ -118,7 +123,7 @@ def choose_size(options: EngineOptions, context: int, layout: Layout, spare: int
     if options.max_model_len and wanted > longest:
         raise OptionError(f"max_model_len is {wanted:,}, but kv_cache_tokens is only {longest:,}")
     scratch = options.swap_space_mb * 2**20 // layout.swap_bytes
-    return Size(blocks, min(wanted, longest), scratch, layout)
+    return Size(blocks, min(wanted, longest), scratch, layout, whole_texts)
 
 
 def _longest_chunk(options: EngineOptions) -> int:
