@@ -179,6 +179,8 @@ class Texts:
     def _job(self, index: int, tokens: list[int], boundary: int = 0) -> Job:
         if not tokens:
             raise RequestError("it is empty")
+        param = "input" if self._model.task == "embed" else "documents"
+        tokens = self._intake.checked_ids(tokens, param)  # a tokenizer may know more than its model
         job = Job(tokens, _PROMPT_ONLY, len(tokens), frozenset(), _NO_TEXT)
         job.index, job.boundary = index, boundary
         return job
