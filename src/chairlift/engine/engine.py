@@ -77,9 +77,9 @@ class Engine:
             self._inbox.put(partial(self._start, list(jobs), mailbox, clock()))
 
     def abort(self, jobs: Iterable[Job], failure: ChairliftError | None = None) -> None:
-        """Jobs that have already ended are left alone."""
-        for job in jobs:
-            self._inbox.put(partial(self._abort, job, failure))
+        """They end between the same two steps. Those that have already ended are left alone."""
+        if listed := list(jobs):
+            self._inbox.put(partial(self._abort, listed, failure))
 
     def close(self) -> None:
         if os.getpid() != self._pid:
@@ -139,13 +139,15 @@ class Engine:
 
     def _start(self, jobs: list[Job], mailbox: Mailbox, arrived_at: float) -> None:
         self._jobs.register(jobs, mailbox, arrived_at)
-        for job in jobs if not self.failure else ():
+        if self.failure:
+            return  # they are registered, so the shutdown gives each its result
+        for job in jobs:
             if not job.follows:
                 self._jobs.start(job)
 
-    def _abort(self, job: Job, failure: ChairliftError | None) -> None:
+    def _abort(self, jobs: list[Job], failure: ChairliftError | None) -> None:
         if not self.failure:
-            self._jobs.abort(job, failure)
+            self._jobs.abort(jobs, failure)
 
     def _read_inbox(self) -> None:
         for _ in range(self._inbox.qsize()):

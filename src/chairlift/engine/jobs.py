@@ -37,7 +37,7 @@ class OpenJobs:
         job, mailbox = self._jobs[sequence.request_id]
         if sequence.finish_reason == "error":
             cause = (sequence.guide and sequence.guide.failure) or "its logits are not finite"
-            self.abort(job, RequestError(f"the model gave no usable token: {cause}"))
+            self.abort([job], RequestError(f"the model gave no usable token: {cause}"))
             return
         job.vector = vector
         delta = job.absorb(progress, now)
@@ -45,20 +45,25 @@ class OpenJobs:
             self._scheduler.abort(sequence, delta.finish_reason)  # after a stop string
         if delta.finish_reason and job.finished:
             self._finish(job, delta if job.streaming else None)
+            self._start_successor(job)
         elif job.streaming and (delta.token_ids or delta.finish_reason):
             self._outbox[mailbox].append(Update(job, delta, None))
 
-    def abort(self, job: Job, failure: ChairliftError | None) -> None:
-        if job.id in self._jobs:
-            job.failure = failure
-            for sequence in job.writers:
-                self._scheduler.abort(sequence, "error" if failure else "abort")
-            self._finish(job, None)
+    def abort(self, jobs: list[Job], failure: ChairliftError | None) -> None:
+        """All of them end before any successor starts, since that may be one of them."""
+        for job in jobs:
+            if job.id in self._jobs:
+                job.failure = failure
+                for sequence in job.writers:
+                    self._scheduler.abort(sequence, "error" if failure else "abort")
+                self._finish(job, None)
+        for job in jobs:
+            self._start_successor(job)
 
     def fail_all(self, failure: ChairliftError | None) -> None:
         """Leaves the scheduler alone, since it may be what failed."""
         for job, _ in list(self._jobs.values()):
-            job.failure, job.successor = failure, None
+            job.failure = failure
             self._finish(job, None)
 
     def deliver(self) -> None:
@@ -70,7 +75,9 @@ class OpenJobs:
         _, mailbox = self._jobs.pop(job.id)
         self._outbox[mailbox].append(Update(job, delta, job.result(clock())))
         job.writers.clear()
+        self._scheduler.masks.forget(job.id)
+
+    def _start_successor(self, job: Job) -> None:
         successor, job.successor = job.successor, None
         if successor and successor.id in self._jobs:
             self.start(successor)
-        self._scheduler.masks.forget(job.id)
