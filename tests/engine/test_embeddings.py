@@ -3,16 +3,21 @@
 import asyncio
 import json
 import random
+from functools import partial
 
 import chairlift._native as native
 import numpy as np
 import pytest
 from checkpoints import edited
 from encoders import E5, EMBEDDERS, LIMIT, MARCO, MINILM, RERANKERS
-from helpers import ROOT
+from helpers import ROOT, eventually
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from tokenizers import Tokenizer
 
 from chairlift import LLM, AsyncLLM, ModelError, OptionError, RequestError
+from chairlift.engine.texts import WINDOW
+from chairlift.models.fingerprint import fingerprint
+from chairlift.models.model import load_model
 
 BACKENDS = ["native", "reference"]
 QUERY = "how do i reset my pin?"
@@ -191,3 +196,56 @@ def test_an_unknown_module_is_refused(encoder, tmp_path, change, message):
     (folder / "modules.json").write_text(json.dumps(modules))
     with pytest.raises(ModelError, match=message):
         LLM(folder)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_whole_text_may_be_longer_than_a_window_and_a_chunk(encoder, tmp_path, backend):
+    folder = encoder("qwen3-mean")[0]
+    layers = json.loads((folder / "config.json").read_text())["num_hidden_layers"]
+    windows = {"use_sliding_window": True, "sliding_window": 16}
+    folder = edited(folder, tmp_path, **windows, layer_types=["sliding_attention"] * layers)
+    expected = SentenceTransformer(str(folder), device="cpu").encode(TEXTS, batch_size=1)
+    with LLM(folder, backend=backend, prefill_budget=8) as llm:
+        np.testing.assert_allclose(llm.embed(TEXTS), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3-last", "bert-pairs"])
+def test_a_token_that_the_model_lacks_fails_only_its_request(encoder, tmp_path, name):
+    folder = edited(encoder(name)[0], tmp_path)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens([f"extra{number}x" for number in range(1000)])
+    (folder / "tokenizer.json").unlink()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with LLM(folder) as llm:
+        run = partial(llm.rerank, QUERY) if name in RERANKERS else llm.embed
+        with pytest.raises(RequestError, match=r" 1: .* has the token id"):
+            run(["a", "extra999x"])
+        assert len(run(["a"])) == 1
+
+
+def test_an_abort_starts_none_of_the_texts_that_wait_their_turn(encoder):
+    with LLM(encoder("bert-mean")[0]) as llm:
+        engine, ended, updates = llm._engine, [], []
+        jobs = engine.intake.texts.to_embed(["a"] * 4 * WINDOW)
+        engine.scheduler.on_end.append(ended.append)
+        engine.stepper.observers.append(lambda _: engine.abort(jobs))
+        engine.submit(jobs, updates.extend)
+        eventually(lambda: len(updates) == len(jobs))
+        done = [job for job in jobs if job.vector is not None]
+        assert len(ended) == WINDOW + len(done)
+        assert {update.job for update in updates} == set(jobs)
+
+
+def test_the_fingerprint_covers_the_head(encoder, tmp_path):
+    folder = encoder("bert-mean")[0]
+    changes = [
+        ("1_Pooling/config.json", {"pooling_mode": "max"}),
+        ("config_sentence_transformers.json", {"default_prompt_name": "query"}),
+        ("config_sentence_transformers.json", {}),
+    ]
+    same = []
+    for index, (file, change) in enumerate(changes):
+        (place := tmp_path / str(index)).mkdir()
+        other = load_model(edited(folder, place, file, **change))
+        same.append(fingerprint(other) == fingerprint(load_model(folder)))
+    assert same == [False, False, True]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import replace
 
 from chairlift.models.model import Model
 
@@ -15,8 +16,11 @@ def fingerprint(model: Model) -> str:
         model.sampling_defaults,
     )
     digest = hashlib.sha256(json.dumps(about, sort_keys=True).encode() + model.config_text.encode())
-    embedding, *layers, head = model.graph.ops
-    for op in (embedding, head, *layers):
+    if head := model.head:  # the graph has its layers' matrices, and their paths must not count
+        activations = [layer.activation for layer in head.layers]
+        digest.update(repr((replace(head, layers=()), activations)).encode())
+    embedding, *layers, output = model.graph.ops
+    for op in (embedding, output, *layers):
         for matrix in op.matrices:
             digest.update(matrix[0].raw().tobytes())
     return digest.hexdigest()
