@@ -43,6 +43,7 @@ class Loaded:
     model: Model
     footprint: Footprint
     spare_memory: int  # what the weights left for KV
+    extra_bytes: int  # beyond its own weights: KV, adapters and a draft
     size: Size
     first_guess: Costs
     backend: ModelBackend
@@ -72,19 +73,11 @@ def load(model: Model, options: EngineOptions, serving: bool, host: Host | None 
     memory, neighbour = host or Host(machine.available_memory(), None)
     footprint, spare = kind.footprint(graph, options), spare_for(graph, options, memory)
     if draft := _draft_for(model, options):
-        # No answer depends on a draft's precision, and int8 guesses best for its time.
-        measure, own = partial(kind.footprint, draft.graph), replace(options, weights="auto")
-        if options.backend == "native" and measure(own).weights not in BLOCK_TYPES:
-            own = replace(options, weights="int8")
-        if (small := measure(own)).weight_bytes + small.layout.capacity(2) > spare:
-            raise ModelError(
-                f"the draft_model {draft.name} does not fit in memory beside the model"
-            )
-        spare -= small.weight_bytes
-        spare = (spare - small.layout.capacity(0)) * footprint.layout.block_bytes
-        spare //= footprint.layout.block_bytes + small.layout.block_bytes
+        small = _draft_footprint(draft, options)
+        spare = _spare_beside(draft, small, footprint, spare)
     longest = longest_context(graph, options)
     size = choose_size(options, longest, footprint.layout, spare, graph.needs_whole_texts)
+    extra = footprint.adapter_bytes + footprint.layout.capacity(size.blocks)
     store, prefix_files = model_store(options.cache_dir), _prefix_files(options)
 
     with ExitStack() as cleanup:
@@ -108,6 +101,7 @@ def load(model: Model, options: EngineOptions, serving: bool, host: Host | None 
             own_size = size._replace(max_model_len=context, layout=small.layout)
             sibling, own_cost = start(backend.sibling, Kept(store, draft, small), own_size, True)
             backends.append(sibling)
+            extra += small.weight_bytes + small.layout.capacity(size.blocks)
             vocabulary = min(graph.vocabulary, draft.graph.vocabulary)
             stepper.drafter = Drafter(
                 sibling, own_size.cache(options), own_cost, context, vocabulary
@@ -115,7 +109,7 @@ def load(model: Model, options: EngineOptions, serving: bool, host: Host | None 
         stepper.observers.append(meter := StepMeter(scheduler))
         guess, flush = guess_costs(graph, footprint), cleanup.pop_all().close
     return Loaded(
-        model, footprint, spare, size, guess, backend, stepper, meter, tuple(backends), flush
+        model, footprint, spare, extra, size, guess, backend, stepper, meter, tuple(backends), flush
     )
 
 
@@ -169,13 +163,11 @@ def _suited(options: EngineOptions, model: Model) -> EngineOptions:
     """A model that gives vectors has no streams, and its state may not outlast a step."""
     if model.task == "generate":
         return options
-    unusable = [
-        "draft_model",
-        "save_profile",
-        *["prefix_cache_dir"] * model.graph.needs_whole_texts,
-    ]
-    for name in (name for name in unusable if getattr(options, name)):
-        raise OptionError(f"{name} does not work with {model.name}, a model to {model.task} with")
+    unusable = ["draft_model", "save_profile"]
+    if model.graph.needs_whole_texts:
+        unusable.append("prefix_cache_dir")
+    if given := next((name for name in unusable if getattr(options, name)), None):
+        raise OptionError(f"{given} does not work with {model.name}, a model to {model.task} with")
     caching = options.prefix_cache and not model.graph.needs_whole_texts
     return replace(options, prefix_cache=caching, max_gap_ms=0)
 
@@ -194,3 +186,21 @@ def _draft_for(model: Model, options: EngineOptions) -> Model | None:
             f"the draft model {draft.name} has another vocabulary than {model.name}: {difference}"
         )
     return draft
+
+
+def _draft_footprint(draft: Model, options: EngineOptions) -> Footprint:
+    """No answer depends on a draft's precision, and int8 guesses best for its time."""
+    measure = partial(_BACKENDS[options.backend].footprint, draft.graph)
+    stored = measure(replace(options, weights="auto"))
+    if options.backend == "native" and stored.weights not in BLOCK_TYPES:
+        return measure(replace(options, weights="int8"))
+    return stored
+
+
+def _spare_beside(draft: Model, small: Footprint, footprint: Footprint, spare: int) -> int:
+    """What is left for the model's KV, when the draft has its weights and as many blocks."""
+    if small.weight_bytes + small.layout.capacity(2) > spare:
+        raise ModelError(f"the draft_model {draft.name} does not fit in memory beside the model")
+    shared = spare - small.weight_bytes - small.layout.capacity(0)
+    own = footprint.layout.block_bytes
+    return shared * own // (own + small.layout.block_bytes)

@@ -29,17 +29,16 @@ def start_engines(models: Sequence[tuple[Model, EngineOptions]]) -> list[Engine]
             raise ModelError(f"{model.name}, beside the models before it: {error}") from None
         free -= needs[-1]
 
+    # Those that keep no KV take next to nothing, so they go first.
+    order = sorted(range(len(models)), key=lambda i: not models[i][0].graph.needs_whole_texts)
     engines: dict[int, Engine] = {}
     turns, neighbour = Turns(), None
     with ExitStack() as cleanup:
-        # Those that keep no KV take next to nothing, so they go first.
-        for index in sorted(
-            range(len(models)), key=lambda i: not models[i][0].graph.needs_whole_texts
-        ):
+        for index in order:
             host = Host(needs[index] + free // (len(models) - len(engines)), neighbour)
-            engines[index] = engine = Engine(*models[index], True, host, turns)
+            engines[index] = engine = Engine(*models[index], serving=True, host=host, turns=turns)
             cleanup.callback(engine.close)
-            free -= engine.footprint.layout.capacity(engine.loaded.size.blocks)
+            free -= engine.loaded.extra_bytes
             neighbour = engine.backend
         cleanup.pop_all()
     return [engines[index] for index in range(len(models))]
