@@ -2,6 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from threading import Event
 
 import numpy as np
 import pytest
@@ -104,3 +106,49 @@ def test_the_models_divide_one_memory(tiny, monkeypatch):
         start_engines([(load_model(tiny), EngineOptions())] * 3)
     with pytest.raises(OptionError, match="the same threads"):
         start_engines([(load_model(tiny), EngineOptions(threads=n)) for n in (1, 2)])
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_closing_does_not_wait_for_another_models_step(encoder, tiny, busy):
+    with together(tiny, encoder("bert-mean")[0]) as (chat, embedder), ThreadPoolExecutor(1) as pool:
+        inside, release, updates = Event(), Event(), []
+        embedder._engine.stepper.observers.append(lambda _: inside.set() or release.wait())
+        embedding, engine = pool.submit(embedder.embed, "a"), chat._engine
+        try:
+            inside.wait()
+            if busy:
+                engine.submit([engine.intake.job("a", None)], updates.extend)
+                eventually(lambda: engine.scheduler.busy)
+            engine.close()
+            assert not engine._thread.is_alive()
+            assert [update.result.error for update in updates] == ["the engine is closed"] * busy
+        finally:
+            release.set()
+        assert np.isfinite(embedding.result()).all()
+
+
+@pytest.mark.parametrize("gap", [0, 100])
+def test_a_prefill_that_no_target_sizes_can_give_way(tiny, gap):
+    with together(tiny, tiny, max_gap_ms=gap, prefill_budget=64) as (llm, _):
+        backend, beside_a_stream = llm._engine.backend, set()
+
+        def note(step):
+            if len({chunk.decode for chunk in step.plan.chunks}) == 2:
+                beside_a_stream.add(backend.turn is not None)
+
+        llm._engine.stepper.observers.append(note)
+        llm.generate(random_prompts([3, 250]), greedy(20, ignore_eos=True))
+    assert beside_a_stream == {gap == 0}
+
+
+def test_a_drafts_memory_is_not_given_to_the_next_model(tiny, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 210 * 2**20)
+    first = EngineOptions(draft_model=tiny, kv_cache_tokens=1024)
+    spare = []
+    for options in (first, replace(first, draft_model=None)):
+        engines = start_engines([(load_model(tiny), own) for own in (options, EngineOptions())])
+        spare.append(engines[1].loaded.spare_memory)
+        for engine in engines:
+            engine.close()
+    footprint = engines[0].footprint
+    assert spare[1] - spare[0] > footprint.weight_bytes // 4

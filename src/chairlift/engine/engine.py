@@ -103,14 +103,11 @@ class Engine:
     def _run(self) -> None:
         try:
             while not self.failure:
-                if not self.scheduler.busy:
+                if self.scheduler.busy:
+                    self._take_turn()
+                else:
                     self._leave_turns()
                     self._inbox.get()()
-                if self._member:
-                    self.backend.turn = self._member.begin_step()
-                self._read_inbox()
-                if self.scheduler.busy:
-                    self._step()
                 self._jobs.deliver()
         except Exception as error:
             if not self.failure:
@@ -118,6 +115,14 @@ class Engine:
             self._fail(EngineError(f"the engine failed: {type(error).__name__}: {error}"))
         self._leave_turns()
         self._shut_down()
+
+    def _take_turn(self) -> None:
+        if self._member:
+            self._member.wait()
+        self._read_inbox()
+        if self.scheduler.busy and not self.failure:
+            self.backend.turn = self._member.turn() if self._member else None
+            self._step()
 
     def _leave_turns(self) -> None:
         if self._member:
@@ -159,6 +164,8 @@ class Engine:
                 self.failure = failure
                 for backend in self.loaded.backends:
                     backend.interrupt()
+                if self._member:
+                    self._member.interrupt()
                 self._inbox.put(lambda: None)  # wakes an idle engine
 
     def _shut_down(self) -> None:

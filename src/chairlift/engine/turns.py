@@ -23,21 +23,32 @@ class Turns:
 class Member:
     """One model's place among them, used on its engine's thread.
 
-    With streams, its turn is one step, which is sized to fit. With none, it is a span of time, at
-    whose end even a step that has begun gives way.
+    With streams, its turn is one step. With none, it is a span of time. A step that was not sized
+    to fit gives way at the end of its turn.
     """
 
     def __init__(self, turns: Turns, stepper: Stepper) -> None:
         self._turns, self._stepper = turns, stepper
         self._scheduler, self._pacer = stepper.scheduler, stepper.scheduler.pacer
         self._ends = 0.0
+        self._interrupted = False
 
-    def begin_step(self) -> Turn | None:
-        """Waits until it may take one."""
-        streaming = bool(self._decodes())
-        if streaming or clock() >= self._ends:
+    def wait(self) -> None:
+        """Until it may take a step."""
+        if self._decodes() or clock() >= self._ends:
             self._next()
-        return None if streaming else Turn(self._ends - clock(), self._next)
+
+    def turn(self) -> Turn | None:
+        """For the coming step, unless that fits as it is. Only a gap target sizes a prefill."""
+        if self._decodes() and (self._pacer.max_gap or not self._has_prompts()):
+            return None
+        return Turn(self._ends - clock(), self._next)
+
+    def interrupt(self) -> None:
+        """Ends its waiting for good, from any thread. No step can follow."""
+        with self._turns.changed:
+            self._interrupted = True
+            self._turns.changed.notify_all()
 
     def leave(self) -> None:
         with self._turns.changed:
@@ -51,7 +62,7 @@ class Member:
         with self._turns.changed:
             self.leave()
             queue.append(self)
-            self._turns.changed.wait_for(lambda: queue[0] is self)
+            self._turns.changed.wait_for(lambda: queue[0] is self or self._interrupted)
             members = list(queue)
         self._stepper.waited += (waited := clock() - began)
         gaps = [member._pacer.max_gap for member in members if member._pacer.max_gap]
