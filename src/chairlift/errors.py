@@ -1,6 +1,8 @@
 """The errors that a user can cause or has to know about. Each message is one line."""
 
 import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class ChairliftError(Exception):
@@ -34,6 +36,16 @@ class RequestError(ChairliftError, ValueError):
         self.param = param
         self.code = code
         self.index = index
+
+
+@contextmanager
+def blaming(what: str, index: int) -> Iterator[None]:
+    """A RequestError inside it says which of a caller's items is at fault."""
+    try:
+        yield
+    except RequestError as error:
+        error.index, error.args = index, (f"{what} {index}: {error}",)
+        raise
 
 
 def brief(value: object) -> str:

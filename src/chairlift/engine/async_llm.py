@@ -48,11 +48,8 @@ class AsyncLLM(BaseLLM):
         instruction: str | None = None,
         truncate: bool = False,
     ) -> list[Ranked]:
-        own, cut, top_n = (
-            self._engine.intake.texts,
-            Truncation() if truncate else None,
-            checked_top_n(top_n),
-        )
+        own, cut = self._engine.intake.texts, Truncation() if truncate else None
+        top_n = checked_top_n(top_n)
         jobs = await asyncio.to_thread(own.to_rerank, query, documents, instruction, cut)
         return own.ranking(await self._completed(jobs), top_n)
 
@@ -72,13 +69,10 @@ class AsyncLLM(BaseLLM):
     ) -> AsyncGenerator[Update, None]:
         job = await asyncio.to_thread(self._engine.intake.job, prompt, params)
         job.streaming = streaming
-        session = AsyncSession(self._engine, [job])
-        try:
+        with closing(AsyncSession(self._engine, [job])) as session:
             while session.open:
                 for update in await session.updates():
                     yield update
-        finally:
-            session.close()
         if job.failure:
             raise job.failure
 

@@ -14,7 +14,7 @@ from chairlift.engine.intake import Intake
 from chairlift.engine.job import Job
 from chairlift.engine.label_tree import Edge, Evidence, LabelTree, Tokens, common_start
 from chairlift.engine.rounds import Rounds, await_one, run_each, run_one, together
-from chairlift.errors import ChairliftError, RequestError, brief
+from chairlift.errors import ChairliftError, RequestError, blaming, brief
 from chairlift.request import MAX_IDS, SamplingParams, altered
 from chairlift.text.reasoning import Thinking, thinking_after
 
@@ -220,11 +220,8 @@ def _prepare(
         raise RequestError(f"prompts must be a list of texts, not a {type(prompts).__name__}")
     classifier, encoded = Classifier(intake, labels, examples), []
     for index, prompt in enumerate([prompts] if isinstance(prompts, str) else prompts):
-        try:
+        with blaming("prompt", index):
             encoded.append(classifier.encode(prompt))
-        except RequestError as error:
-            error.index, error.args = index, (f"prompt {index}: {error}",)
-            raise
     return classifier, encoded
 
 

@@ -2,7 +2,6 @@
 
 import os
 import weakref
-from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import closing
 from itertools import repeat
@@ -20,7 +19,7 @@ from chairlift.engine.loading import open_model
 from chairlift.engine.session import Session
 from chairlift.engine.stats import Stats
 from chairlift.engine.texts import Ranked, Truncation, checked_top_n
-from chairlift.errors import RequestError, brief
+from chairlift.errors import RequestError, blaming, brief
 from chairlift.request import Conversation, Delta, Prompt, Result, SamplingParams
 
 Params = SamplingParams | Iterable[SamplingParams] | None
@@ -114,7 +113,9 @@ class LLM(BaseLLM):
     ) -> NDArray[np.float32]:
         """A row for each text. One that is too long is refused, unless it may be truncated."""
         own, cut = self._engine.intake.texts, Truncation() if truncate else None
-        return own.vectors(self._completed(own.to_embed(texts, prompt_name, cut)))
+        jobs = own.to_embed(texts, prompt_name, cut)
+        self._results(jobs)
+        return own.vectors(jobs)
 
     def rerank(
         self,
@@ -126,9 +127,11 @@ class LLM(BaseLLM):
         truncate: bool = False,
     ) -> list[Ranked]:
         """The documents' indices and scores, best first."""
-        texts, cut = self._engine.intake.texts, Truncation() if truncate else None
-        top_n, jobs = checked_top_n(top_n), texts.to_rerank(query, documents, instruction, cut)
-        return texts.ranking(self._completed(jobs), top_n)
+        own, cut = self._engine.intake.texts, Truncation() if truncate else None
+        top_n = checked_top_n(top_n)
+        jobs = own.to_rerank(query, documents, instruction, cut)
+        self._results(jobs)
+        return own.ranking(jobs, top_n)
 
     def classify(
         self, prompts: Iterable[str] | str, labels: Labels, *, examples: Examples | None = None
@@ -136,11 +139,11 @@ class LLM(BaseLLM):
         """Each prompt's likeliest label, and every label's probability."""
         return classify(self._engine, prompts, labels, examples)
 
-    def _completed(self, jobs: list[Job]) -> list[Job]:
+    def _results(self, jobs: list[Job]) -> list[Result]:
+        """In the order in which they finish."""
         with closing(Session(self._engine)) as session:
             session.submit(jobs)
-            deque(session.results(), 0)
-        return jobs
+            return list(session.results())
 
     def _deltas(self, job: Job) -> Generator[Delta, None, None]:
         with closing(Session(self._engine)) as session:
@@ -155,14 +158,9 @@ class LLM(BaseLLM):
     def _finishing(self, prompts: Any, params: Params, variables: dict[str, Any]) -> list[Result]:
         jobs = []
         for index, (prompt, own) in enumerate(_paired(list(_each_prompt(prompts)), params)):
-            try:
+            with blaming("prompt", index):
                 jobs.append(self._job(index, prompt, own, variables))
-            except RequestError as error:
-                error.index, error.args = index, (f"prompt {index}: {error}",)
-                raise
-        with closing(Session(self._engine)) as session:
-            session.submit(jobs)
-            return list(session.results())
+        return self._results(jobs)
 
     def _job(self, index: int, prompt: Prompt, params: Any, variables: dict[str, Any]) -> Job:
         job = self._engine.intake.job(prompt, params, variables)

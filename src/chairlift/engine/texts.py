@@ -1,8 +1,7 @@
 """From a caller's texts to jobs that give a vector each, and from the vectors to an answer."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chairlift.engine.job import Job
-from chairlift.errors import RequestError, brief
+from chairlift.errors import RequestError, blaming, brief
 from chairlift.models.head import Head, Task
 from chairlift.request import SamplingParams
 from chairlift.text.reasoning import ReasoningSplitter, Thinking
@@ -68,7 +67,7 @@ class Texts:
         opening, closing = self._frame if framed else ([], [])
         boundary = len(opening) + len(self._encode(prefix)) if prefix else 0
         for index, text in enumerate(_listed(texts, "texts")):
-            with _blaming("text", index):
+            with blaming("text", index):
                 if isinstance(text, list | tuple | np.ndarray):
                     ids = self._intake.checked_ids(text, "input")
                     jobs.append(self._job(index, self._fitted(ids, 0, cut)))
@@ -96,7 +95,7 @@ class Texts:
             opening, between, closing = self._pair_frame
             first = opening + self._encode(prompt + query) + between
         for index, given in enumerate(_listed(documents, "documents")):
-            with _blaming("document", index):
+            with blaming("document", index):
                 document = _checked(given, "documents", cut)
                 if templated:
                     jobs.append(self._job(index, self._templated(prompt, query, document, cut)))
@@ -113,7 +112,7 @@ class Texts:
         rows = np.array([job.vector for job in jobs], np.float32)
         rows = rows.reshape(len(jobs), self._model.graph.output.width)
         for row in np.flatnonzero(~np.isfinite(rows).all(1)):
-            with _blaming("text", jobs[row].index):
+            with blaming("text", jobs[row].index):
                 raise RequestError("the model gave a value that is not finite")
         return rows
 
@@ -229,12 +228,3 @@ def _checked(text: Any, param: str, cut: Truncation | None = None) -> str:
             code="context_length_exceeded",
         )
     return cut(text, MAX_CHARACTERS) if cut else text
-
-
-@contextmanager
-def _blaming(what: str, index: int) -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        error.index, error.args = index, (f"{what} {index}: {error}",)
-        raise
