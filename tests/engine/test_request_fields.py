@@ -8,7 +8,7 @@ from checkpoints import SMOL
 from helpers import APPLE, answer, greedy, make_guesses_cheap, random_prompts
 
 from chairlift import LLM, OptionError, RequestError, SamplingParams
-from chairlift.scheduling.shares import Client
+from chairlift.scheduling.client import Client
 
 END = 2  # <|im_end|>
 HI = [{"role": "user", "content": "Hi"}]

@@ -45,7 +45,7 @@ class PrefixBackend:
         self._reads: SimpleQueue[Read | None] = SimpleQueue()
         self._ended: deque[tuple[Read, float | None]] = deque()
         self._wanted: set[Read] = set()
-        self._turn = threading.Condition()  # guards `_filling`, and signals `_ended`
+        self._changed = threading.Condition()  # guards `_filling`, and signals `_ended`
         self._filling: Read | None = None
         self._threads = [
             threading.Thread(target=work, name="chairlift-prefixes", daemon=True)
@@ -62,8 +62,8 @@ class PrefixBackend:
             self._wanted.add(read)
             self._reads.put(read)
         if self._wanted and not batch.tokens:
-            with self._turn:
-                self._turn.wait_for(lambda: self._ended, _IDLE_WAIT)
+            with self._changed:
+                self._changed.wait_for(lambda: self._ended, _IDLE_WAIT)
         while self._ended:
             read, seconds = self._ended.popleft()
             outcome.reads[read] = seconds
@@ -82,9 +82,9 @@ class PrefixBackend:
     def _cancel(self, reads: set[Read]) -> None:
         """Returns once their blocks are safe to use again."""
         if reads:
-            with self._turn:
+            with self._changed:
                 self._wanted -= reads
-                self._turn.wait_for(lambda: self._filling not in reads)
+                self._changed.wait_for(lambda: self._filling not in reads)
 
     def _copy(self, saves: list[Keyed]) -> None:
         """The writer gets copies, so the pool is free to overwrite a block at once."""
@@ -100,13 +100,13 @@ class PrefixBackend:
         while read := self._reads.get():
             began = time.perf_counter()
             whole = all(self._fill(read, *each) for each in read.blocks)
-            with self._turn:
+            with self._changed:
                 self._filling = None
                 self._ended.append((read, time.perf_counter() - began if whole else None))
-                self._turn.notify_all()
+                self._changed.notify_all()
 
     def _fill(self, read: Read, group: int, block: int, key: bytes) -> bool:
-        with self._turn:
+        with self._changed:
             if read not in self._wanted:
                 return False
             self._filling = read

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from chairlift.scheduling.pacing import Pacer
-from chairlift.scheduling.policies import Turn
+from chairlift.scheduling.policies import Chosen
 from chairlift.scheduling.sequence import Sequence
 from chairlift.scheduling.shares import Shares
 
@@ -24,7 +24,7 @@ class Divider:
         self._shares, self._pacer = shares, pacer
         self._rests: Counter[Sequence] = Counter()  # how many steps each has sat out in a row
 
-    def divide(self, decoding: list[Sequence], prefilling: list[Sequence]) -> Turn:
+    def divide(self, decoding: list[Sequence], prefilling: list[Sequence]) -> Chosen:
         groups = sorted(filter(None, self._shares.grouped(prefilling).values()), key=self._had)
         prefilling = [sequence for own in groups for sequence in own]
         crowded = self._pacer.max_gap and decoding and prefilling

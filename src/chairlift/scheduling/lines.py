@@ -86,19 +86,23 @@ class ByShare:
 
     def first(self) -> Sequence | None:
         wanting = (a for a in self._slots if a.waiting or self._has_enough(a))
-        account = min(wanting, key=lambda a: (not a.prompt, self._standing(a)), default=None)
+        account = min(
+            wanting, key=lambda a: (not a.starts_at_once, self._standing(a)), default=None
+        )
         return None if account is None or self._has_enough(account) else account.waiting[0]
 
     def victim(self, sequence: Sequence) -> Sequence | None:
         own = self._shares.of(sequence)
         others = [account for account, some in self._settled.items() if some and account is not own]
-        if own.prompt:  # but a client that asks for no more than one slot keeps it
+        if own.starts_at_once:  # but a client that asks for no more than one slot keeps it
             others = [a for a in others if a.waiting or self._slots[a] > 1]
         if (other := max(others, key=self._standing, default=None)) is None:
             return None
         victim = self._settled[other][-1]
         lead = (self._standing(other, -1) - self._standing(own, +1)) * other.weight
-        if not own.prompt and (lead <= 0 or lead <= _PAYBACK * self._preemptor.price(victim)):
+        if not own.starts_at_once and (
+            lead <= 0 or lead <= _PAYBACK * self._preemptor.price(victim)
+        ):
             return None
         self._slots[other] -= 1
         return self._settled[other].pop()

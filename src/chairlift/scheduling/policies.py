@@ -4,7 +4,7 @@ from chairlift.scheduling.sequence import Sequence
 
 SHORT_PROMPT = 256  # lengths count in these units, so that short prompts keep their order
 
-Turn = tuple[list[Sequence], list[Sequence]]  # those that decode, and those that prefill
+Chosen = tuple[list[Sequence], list[Sequence]]  # those that decode, and those that prefill
 
 
 class Continuous:
@@ -19,7 +19,7 @@ class Continuous:
     def admits(self, running: list[Sequence], slots: int, newcomers: int) -> bool:
         return len(running) < slots
 
-    def turn(self, decoding: list[Sequence], prefilling: list[Sequence]) -> Turn:
+    def choose(self, decoding: list[Sequence], prefilling: list[Sequence]) -> Chosen:
         return decoding, prefilling
 
 
@@ -38,7 +38,7 @@ class Static(InOrder):
     def admits(self, running: list[Sequence], slots: int, newcomers: int) -> bool:
         return newcomers == len(running) < slots
 
-    def turn(self, decoding: list[Sequence], prefilling: list[Sequence]) -> Turn:
+    def choose(self, decoding: list[Sequence], prefilling: list[Sequence]) -> Chosen:
         return ([], prefilling) if prefilling else (decoding, [])
 
 
@@ -54,7 +54,7 @@ class Interleaved(InOrder):
     def admits(self, running: list[Sequence], slots: int, newcomers: int) -> bool:
         return len(running) <= slots and all(sequence.decoding for sequence in running)
 
-    def turn(self, decoding: list[Sequence], prefilling: list[Sequence]) -> Turn:
+    def choose(self, decoding: list[Sequence], prefilling: list[Sequence]) -> Chosen:
         self._just_prefilled = bool(prefilling) and not (decoding and self._just_prefilled)
         return ([], prefilling[:1]) if self._just_prefilled else (decoding, [])
 

@@ -110,7 +110,7 @@ class Scheduler:
         if guided := [sequence for sequence in ready if sequence.guide]:
             self._make_masks(guided, idle=len(guided) == len(ready))
             ready = [sequence for sequence in ready if not sequence.late]
-        decoding, prefilling = self.policy.turn(
+        decoding, prefilling = self.policy.choose(
             [sequence for sequence in ready if sequence.decoding and sequence.slot is not None],
             [sequence for sequence in ready if not sequence.decoding],
         )

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
-from chairlift.scheduling.client import Client as Client
 from chairlift.scheduling.cost import CostModel
 from chairlift.scheduling.plan import Chunk
 from chairlift.scheduling.sequence import Sequence, by_rank, remove_ranked
@@ -20,7 +19,7 @@ class Account:
     waiting: list[Sequence] = field(default_factory=list)  # in order of rank
     raise_at: int = 0  # the work after which aging may raise another
     open: int = 0  # waiting or running
-    prompt: bool = False  # it is within its share and had no queue, so its request starts at once
+    starts_at_once: bool = False  # it is within its share, and had no queue
 
 
 def divided(seconds: float, chunks: list[Chunk], cost: CostModel) -> list[tuple[Sequence, float]]:
@@ -68,7 +67,7 @@ class Shares:
             )
         account.weight = weight
         account.open += 1
-        account.prompt |= not account.waiting and account.spent <= self._level
+        account.starts_at_once |= not account.waiting and account.spent <= self._level
         self.put(sequence)
 
     def leave(self, sequence: Sequence) -> None:
@@ -87,7 +86,7 @@ class Shares:
     def take(self, sequence: Sequence) -> None:
         account = self.of(sequence)
         remove_ranked(account.waiting, sequence)
-        account.prompt = False
+        account.starts_at_once = False
         self._waiting -= 1
 
     def charge(self, chunks: list[Chunk], seconds: float, running: list[Sequence]) -> None:

@@ -82,7 +82,7 @@ class ReferenceBackend(HostBackend):
         )
         self._interpreter = Interpreter(graph, max_model_len)
         self._adapters = {adapter.name: adapter for adapter in graph.adapters}
-        self._pools = bool(graph.pool)
+        self._gives_vectors = bool(graph.pool)
         self._slots: dict[int, _Slot] = {}
         self._kept: dict[Op, _Kept] = {}
         for op in graph.writers:
@@ -108,7 +108,7 @@ class ReferenceBackend(HostBackend):
         with np.errstate(invalid="ignore", over="ignore"):  # shows as logits that are not finite
             for _, group in groupby(chunks, lambda c: _is_decode(c) or id(c)):
                 for chunk, states in self._forward(list(group)):
-                    if self._pools:
+                    if self._gives_vectors:
                         vectors += [states[-1]] * chunk.sampled
                     else:
                         self._pick(chunk, states, masks, picks)
