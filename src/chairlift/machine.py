@@ -65,14 +65,14 @@ def available_memory(root: Path = ROOT) -> int:
         limits = (_number(_read(group / f"memory.{name}")) for name in _MEMORY_LIMITS)
         used = _number(_read(group / "memory.current") or _read(group / "memory.usage_in_bytes"))
         if limit := min(filter(None, limits), default=0):
-            stat = _table(
-                group / "memory.stat"
-            )  # in v1, only the totals include a group's children
-            files = (
-                stat.get(f"total_{n}", stat.get(n, 0)) for n in ("active_file", "inactive_file")
-            )
-            free.append(limit - max((used or 0) - sum(files), 0))
+            free.append(limit - max((used or 0) - _page_cache(group), 0))
     return max(min(free), 0)
+
+
+def _page_cache(group: Path) -> int:
+    """In v1, only the totals include a group's children."""
+    stat = _table(group / "memory.stat")
+    return sum(stat.get(f"total_{n}", stat.get(n, 0)) for n in ("active_file", "inactive_file"))
 
 
 def address_space(root: Path = ROOT) -> int | None:

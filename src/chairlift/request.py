@@ -118,7 +118,9 @@ class SamplingParams:
                 except ValueError as error:
                     raise RequestError(str(error), param=own.name) from None
         given = [name for name in CONSTRAINTS if values[name] is not None]
-        if given and len(given := given + ["ignore_eos"] * self.ignore_eos) > 1:
+        if given and self.ignore_eos:
+            given.append("ignore_eos")
+        if len(given) > 1:
             raise RequestError(f"{' and '.join(given)} cannot be used together", param=given[0])
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(

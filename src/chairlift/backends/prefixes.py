@@ -134,7 +134,8 @@ class PrefixBackend:
             if time.monotonic() >= looked + _RESCAN:
                 looked = time.monotonic()
                 with suppress(OSError):
-                    if changed != (changed := self._store.folder.stat().st_mtime_ns):
+                    if (modified := self._store.folder.stat().st_mtime_ns) != changed:
+                        changed = modified
                         self._rescan()
 
     def _rescan(self) -> None:

@@ -95,9 +95,8 @@ class Cache:
         flat: list[int] = []
         for group, kind in enumerate(self._kinds):
             if (table := kind.tables[keys]).edits or everything:
-                for index, block in (
-                    table.blocks | table.edits if everything else table.edits
-                ).items():
+                entries = table.blocks | table.edits if everything else table.edits
+                for index, block in entries.items():
                     flat += slot, group, index, block
                 table.edits = {}
         return flat

@@ -60,13 +60,10 @@ def spare_memory(
     )
     if fitting := next((weights for weights, size in others.items() if size <= memory), None):
         remedy = f"With weights={fitting} (--weights {fitting}) it needs {_gib(others[fitting])}"
+    elif others:
+        remedy = f"Even int4 needs {_gib(others['int4'])}: use a smaller model"
     else:
-        remedy = f"Even int4 needs {_gib(others['int4'])}: " if others else ""
-        remedy += (
-            "use a smaller model"
-            if others
-            else "Use a smaller model or file, on the native backend"
-        )
+        remedy = "Use a smaller model or file, on the native backend"
     raise ModelError(
         f"the model does not fit in memory: it needs {_gib(need(own))} with {own.weights} "
         f"weights, and {_gib(memory)} is available{cause}. {remedy}"

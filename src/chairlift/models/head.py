@@ -59,11 +59,12 @@ class Head:
         """`output` is a decoder's logits, an encoder's states, or a cross-encoder's score."""
         if isinstance(output, Logits) and self.task == "rerank" and not self.pooling:
             x = self._decoder_score(replace(b, prefix=""), output)
+        elif isinstance(output, Logits):
+            x = Pool(output.x, self.pooling or "last", self.skips_prompt)
         elif output.width == 1:
             x = output
         else:
-            states, usual = (output.x, "last") if isinstance(output, Logits) else (output, "mean")
-            x = Pool(states, self.pooling or usual, self.skips_prompt)  # type: ignore[arg-type]
+            x = Pool(output, self.pooling or "mean", self.skips_prompt)
         for layer in self.layers:
             x = layer(x)
         if self.task == "rerank" and x.width != 1:

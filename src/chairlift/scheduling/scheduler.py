@@ -137,8 +137,9 @@ class Scheduler:
             self.shares.charge(plan.chunks, outcome.seconds, self.running)
         progress, first = [], 0
         for chunk in plan.chunks:
-            picks = outcome.picks[first : (first := first + chunk.scored + chunk.sampled)]
-            progress.append(self._advance(chunk, picks))
+            end = first + chunk.scored + chunk.sampled
+            progress.append(self._advance(chunk, outcome.picks[first:end]))
+            first = end
         return [p for p in progress if p.scored or p.sampled or p.sequence.finish_reason]
 
     def _make_room(self, plan: Plan) -> None:

@@ -31,7 +31,8 @@ class Adapted:
         if not self._downs:
             return 0
         terms = (a.terms[part] for a in self._adapters for part in self._parts if part in a.terms)
-        return self._stack.bytes + sum(len(t.rows) * len(t.down) for t in terms) * (4 >> self._bf16)
+        ups = sum(len(term.rows) * len(term.down) for term in terms)
+        return self._stack.bytes + ups * (2 if self._bf16 else 4)
 
     def pack(self, product: Stack, device: Any, arena: Any) -> Any:
         if not self._downs:

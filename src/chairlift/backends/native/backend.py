@@ -47,6 +47,10 @@ class NativeBackend(HostBackend):
             routers = 4 * count_weights(call.core for call in own if isinstance(call.core, Route))
             return routers + sum(s.bytes for s in {s for c in own for s in stacks_of(c, precision)})
 
+        def read_whole(calls: list[Call]) -> int:
+            """A step reads only some experts, and only some rows of a table."""
+            return packed(calls) - sum(packed(calls, kind) for kind in (Experts, Embed, Lookup))
+
         kv = options.kv_cache_dtype
         if kv == "auto":
             kv = "float32" if precision == "float32" else "int16"
@@ -56,11 +60,8 @@ class NativeBackend(HostBackend):
             isa=supported[0] if options.isa == "auto" else options.isa,
             threads=options.threads or machine.usable_cores(),
             weight_bytes=packed(body + tail),
-            head_bytes=packed(tail) - packed(tail, Experts) - packed(tail, Lookup),
-            layer_bytes=packed(body)
-            - packed(body, Experts)
-            - packed(body, Embed)
-            - packed(body, Lookup),
+            head_bytes=read_whole(tail),
+            layer_bytes=read_whole(body),
             expert_bytes=packed(body + tail, Experts),
             adapter_bytes=sum(
                 Adapted(c, graph.adapters, precision).bytes for c in body + tail if c.parts

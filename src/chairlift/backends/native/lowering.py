@@ -126,10 +126,8 @@ class Lowering:
                 program.embed(*matrices, columns.start, op.scale, out, native.Index[op.by])
             case Lookup(table, columns):
                 rows = self._mapped(table)[:, columns.start : columns.stop].view(np.uint8)
-                source, leads = (
-                    native.Source[table.dtype],
-                    columns.start == 0 < table.shape[1] - op.width,
-                )
+                source = native.Source[table.dtype]
+                leads = columns.start == 0 and op.width < table.shape[1]
                 program.lookup(source, rows, leads, op.scale, out, native.Index[op.by])
             case Attention():
                 self._attention(op, call.inputs, out)

@@ -50,10 +50,8 @@ class Stack:
 
         def fill(tensors: Sequence[Tensor], first: int) -> None:
             if kind := BLOCK_TYPES.get(self.precision):
-                source, rows = (
-                    "packed",
-                    packed_rows(kind, np.concatenate([t.raw() for t in tensors])),
-                )
+                blocks = np.concatenate([tensor.raw() for tensor in tensors])
+                source, rows = "packed", packed_rows(kind, blocks)
             elif len(tensors) > 1 or tensors[0].block_type:
                 source, rows = "F32", np.concatenate([tensor.read() for tensor in tensors])
             else:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from chairlift.checkpoint.tensor import Tensor
 from chairlift.graph.builder import Builder
-from chairlift.graph.ops import Activate, Attention, Lookup, Op, Pool
+from chairlift.graph.ops import Activate, Activation, Attention, Lookup, Op, Pool
 from chairlift.models.config import Config, Count, Factor, Positions
 from chairlift.models.family import family
 from chairlift.models.head import classifies
@@ -19,6 +19,10 @@ class Bert(Config):
     position_embedding_type: Literal["absolute"] = "absolute"
     is_decoder: Literal[False] = False
     architectures: list[str] | None = None
+
+    @property
+    def activation(self) -> Activation:
+        return "erf_gelu" if self.hidden_act == "gelu" else super().activation
 
     @property
     def first_position(self) -> int:
@@ -58,11 +62,7 @@ def encoder(b: Builder, c: Bert, pairs: bool = False) -> Op:
         attended = Attention(q, k, v, c.head_size, c.attention_scale, None, None, causal=False)
         x = add(layer["attention.output"], x, attended)
         inner = layer.linear("intermediate.dense", x, c.intermediate_size, bias=True)
-        x = add(
-            layer["output"],
-            x,
-            Activate(inner, "erf_gelu" if c.hidden_act == "gelu" else c.activation),
-        )
+        x = add(layer["output"], x, Activate(inner, c.activation))
     return x
 
 

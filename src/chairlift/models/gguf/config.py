@@ -61,10 +61,8 @@ class Decoder(Keys):
         self.depth = self.blocks - self.get("nextn_predict_layers", int, 0)
         if not 0 < self.depth <= self.blocks <= 1024:
             raise self.refusal("block_count", "from 1 to 1,024")
-        self.width, self.heads = (
-            self.get("embedding_length", int),
-            self.size("attention.head_count"),
-        )
+        self.width = self.get("embedding_length", int)
+        self.heads = self.size("attention.head_count")
         self.head_size = self.get("attention.key_length", int, self.width // max(self.heads, 1))
 
     def each_layer(self, key: str, default: int | None = None) -> list[int]:
