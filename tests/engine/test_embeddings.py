@@ -171,6 +171,11 @@ def test_options_that_an_encoder_cannot_use_are_refused(encoder, options):
         ("2_Dense/config.json", {"use_residual": True}, "a residual"),
         ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "SparseEncoder"),
         ("config_sentence_transformers.json", {"prompts": [1]}, "makes no sense"),
+        ("config_sentence_transformers.json", {"truncate_dim": 16}, "sets truncate_dim"),
+        ("sentence_bert_config.json", {"modality_config": {"message": {}}}, "chat template"),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {}}}, "processing_kwargs"),
+        ("sentence_bert_config.json", {"max_seq_length": -1}, "max_seq_length"),
+        ("sentence_bert_config.json", {"max_seq_length": float("inf")}, "max_seq_length"),
         ("config.json", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("config.json", {"architectures": ["BertForTokenClassification"]}, "not supported"),
         (
@@ -183,6 +188,12 @@ def test_options_that_an_encoder_cannot_use_are_refused(encoder, options):
 def test_a_folder_that_cannot_be_followed_is_refused(encoder, tmp_path, file, change, message):
     with pytest.raises(ModelError, match=message):
         LLM(edited(encoder("bert-cls-dense")[0], tmp_path, file, **change))
+
+
+def test_a_decoder_that_looks_both_ways_is_refused(encoder, tmp_path):
+    with pytest.raises(ModelError, match="is_causal"):
+        LLM(edited(encoder("qwen3-mean")[0], tmp_path / "decoder", is_causal=False))
+    LLM(edited(encoder("bert-mean")[0], tmp_path / "encoder", is_causal=False)).close()
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,9 @@ def build_graph(given: Mapping[str, Any], inventory: Inventory, head: Head | Non
         graph.context = min(graph.context, *sizes, (head and head.max_length) or graph.context)
         if not graph.each(Attention):
             raise ModelError("config.json has no attention layer, and chairlift needs one")
+        causal = any(op.causal for op in graph.each(Attention))
+        if causal and any(place.get("is_causal") is False for place in (given, settings)):
+            raise ModelError("config.json turns is_causal off, which chairlift does not implement")
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"])) or "text_config"

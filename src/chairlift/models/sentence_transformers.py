@@ -1,5 +1,6 @@
 """Reads a head from the files that sentence-transformers keeps beside a model."""
 
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -39,7 +40,7 @@ def read_head(name: str, config: Mapping[str, Any], fetch: Fetch) -> Head | None
         return Head(task="rerank", raw_scores=_raw_scores(config, {})) if scores else None
     try:
         return _from_modules(parse_json(read_text(listing)), config, fetch, scores)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         cause = f"{type(error).__name__}: {error}"
         raise ModelError(f"{listing} or a module's config makes no sense ({cause})") from None
 
@@ -56,7 +57,7 @@ def _from_modules(modules: Any, config: Mapping[str, Any], fetch: Fetch, scores:
         "prompts": prompts,
         "default_prompt": prompts.get(general.get("default_prompt_name") or "", ""),
         "lowercase": bool(own.get("do_lower_case")),
-        "max_length": int(own.get("max_seq_length") or 0) or None,
+        "max_length": _max_length(own),
     }
     for index, module in enumerate(modules):
         kind, folder = module["type"].rpartition(".")[2], PurePosixPath(module["path"])
@@ -75,7 +76,25 @@ def _from_modules(modules: Any, config: Mapping[str, Any], fetch: Fetch, scores:
             raise ModelError(
                 f"modules.json has {brief(kind)} as step {index}, which is not supported"
             )
+    if head["task"] == "embed":
+        _refuse_other_vectors(general, own)
     return Head(**head)
+
+
+def _max_length(own: Settings) -> int | None:
+    length = float(own.get("max_seq_length") or 0)
+    if not 0 <= length < math.inf:
+        raise ModelError(f"max_seq_length must be a count, not {brief(own['max_seq_length'])}")
+    return int(length) or None
+
+
+def _refuse_other_vectors(general: Settings, own: Settings) -> None:
+    """Each of these changes a text's tokens or its vector."""
+    if "message" in (own.get("modality_config") or ()):
+        raise ModelError("an embedder whose texts go through a chat template is not supported")
+    for settings, key in ((general, "truncate_dim"), (own, "processing_kwargs")):
+        if settings.get(key):
+            raise ModelError(f"the embedder sets {key}, which chairlift does not implement")
 
 
 def _pooling(settings: Settings) -> Settings:
@@ -108,9 +127,10 @@ def _dense(folder: PurePosixPath, fetch: Fetch) -> Dense:
 
 def _raw_scores(config: Mapping[str, Any], general: Settings) -> bool:
     """Three versions of the library name the last function in three places."""
+    section = config.get("sentence_transformers")
     named = (
         general.get("activation_fn")
-        or (config.get("sentence_transformers") or {}).get("activation_fn")
+        or (section.get("activation_fn") if isinstance(section, dict) else None)
         or config.get("sbert_ce_default_activation_function")
     )
     if (name := str(named or "Sigmoid").rpartition(".")[2]) not in ("Identity", "Sigmoid"):
