@@ -136,7 +136,11 @@ def test_a_batch_job_is_tied_to_its_file(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("metadata", "tensors", "named"),
     [
-        ({"general.architecture": "mamba"}, {}, "'mamba' is not supported; these are: gemma3"),
+        (
+            {"general.architecture": "mamba"},
+            {},
+            "'mamba' is not supported; these are: bert, gemma3",
+        ),
         ({"general.type": "adapter"}, {}, "general.type must be model"),
         ({"llama.expert_count": 8}, {}, "'llama.expert_count' is 8"),
         ({"llama.attention.causal": False}, {}, "'llama.attention.causal' is False"),
@@ -146,7 +150,7 @@ def test_a_batch_job_is_tied_to_its_file(tmp_path, capsys):
         ({"llama.attention.head_count_kv": [2]}, {}, "has 1 items, not 2"),
         ({"llama.feed_forward_length": 208}, {}, "but the metadata means (208, 72)"),
         ({"tokenizer.ggml.pre": "bloom"}, {}, "tokenizer.ggml.pre must be one of dbrx"),
-        ({"tokenizer.ggml.model": "bert"}, {}, "tokenizer.ggml.model must be gpt2"),
+        ({"tokenizer.ggml.model": "rwkv"}, {}, "tokenizer.ggml.model must be gpt2"),
         ({"tokenizer.ggml.merges": ["a b"]}, {}, "the merge 'a b' makes no token"),
         ({"tokenizer.ggml.eos_token_id": 300}, {}, "eos_token_id must be under 300"),
         ({"general.sampling.top_p": 2.0}, {}, "in the metadata, top_p"),
