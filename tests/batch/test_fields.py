@@ -41,6 +41,13 @@ def test_a_schema_that_multiplies_its_fields_is_refused():
         Fields(level(0) | {"$defs": {str(n): level(n) for n in range(1, 9)}})
 
 
+def test_a_schema_may_have_1024_columns_and_no_more():
+    names = [f"p{i}" for i in range(1025)]
+    assert len(Fields(schema_of(",".join(names[1:]))).columns) == 1024
+    with pytest.raises(OptionError, match="1,024 fields"):
+        Fields(schema_of(",".join(names)))
+
+
 def test_fields_named_in_a_list():
     assert schema_of("full name, age: Integer?, mood:ok|sad,")["properties"] == {
         "full name": {"type": "string"},
@@ -78,9 +85,11 @@ def test_a_cut_off_answer_fails_until_it_is_retried_with_room(batch):
     assert "by a stop string" in rows[0]["error"]
 
 
-def test_a_cut_off_answer_to_a_request_fails_too(batch):
-    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-    body["response_format"] = {"type": "json_object"}
+@pytest.mark.parametrize(
+    "asked", [{"response_format": {"type": "json_object"}}, {"json_schema": {"type": "object"}}]
+)
+def test_a_cut_off_answer_to_a_request_fails_too(batch, asked):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1} | asked
     line = json.dumps({"custom_id": "a", "url": "/v1/chat/completions", "body": body})
     for _ in range(2):
         (row,) = batch(line, name="in.jsonl", status=3)

@@ -65,3 +65,10 @@ def test_batch_lines_embed_and_rerank(batch, encoder):
     results = sorted(run("bert-pairs")[1]["results"], key=lambda item: item["index"])
     expected = encoder("bert-pairs")[1].predict([("a", text) for text in TEXTS[::2]], batch_size=1)
     np.testing.assert_allclose([item["relevance_score"] for item in results], expected, atol=1e-4)
+
+
+def test_a_field_for_generating_means_nothing_to_a_line_that_embeds(batch, encoder):
+    body = {"input": "a", "response_format": "float", "structured_outputs": 1}
+    line = json.dumps({"custom_id": "a", "url": "/v1/embeddings", "body": body})
+    (row,) = batch(line, "--model", encoder("bert-mean")[0], name="in.jsonl")
+    assert row["response"]["body"]["data"][0]["embedding"]

@@ -43,7 +43,8 @@ class Requests:
             [Update(job, None, r) for job, r in zip(exchange.jobs, results, strict=True)]
         )
         reply = exchange.reply()
-        flaws = map(_cut_off, reply.get("choices", ()) if _wants_json(request[1]) else ())
+        wants_json = exchange.jobs[0].params.json_schema is not None
+        flaws = map(_cut_off, reply["choices"] if wants_json else ())
         error, usage = next(filter(None, flaws), None), exchange.usage
         cells = self._cells(reply, whole=not error)
         return Answer(cells, error, usage.prompt, usage.output)
@@ -95,15 +96,6 @@ class Embedding(Requests):
 
     def _cells(self, reply: Object, whole: bool) -> Object:
         return {"answer": reply["data"][0]["embedding"]}
-
-
-def _wants_json(body: Object) -> bool:
-    form, structured = body.get("response_format") or {}, body.get("structured_outputs") or {}
-    return (
-        form.get("type") in ("json_schema", "json_object")
-        or body.get("guided_json") is not None
-        or bool(structured.get("json") or structured.get("json_object"))
-    )
 
 
 def _cut_off(choice: Object) -> str | None:
