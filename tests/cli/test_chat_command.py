@@ -3,6 +3,7 @@ import pty
 import re
 import select
 import signal
+import subprocess
 
 from checkpoints import SMOL
 from helpers import chairlift, command
@@ -22,6 +23,17 @@ def test_a_conversation_remembers_and_uses_the_cache(smol_folder):
 def test_a_turn_that_does_not_fit_loses_nothing(tiny):
     done = chairlift("chat", "--model", tiny, "--max-tokens", 2, stdin=f"a\n{'b' * 2000}\nc\n")
     assert "too long" in done.stderr and done.stderr.count("cut off at the limit") == 2
+
+
+def test_a_line_that_is_not_text_loses_no_other(tiny):
+    done = subprocess.run(
+        command("chat", "--model", tiny, "--max-tokens", 2),
+        input=b"a\ncaf\xe9\nc\n",
+        capture_output=True,
+        env=os.environ | {"PYTHONIOENCODING": "utf-8:strict"},
+        check=True,
+    )
+    assert b"not valid Unicode" in done.stderr and done.stderr.count(b"cut off at the limit") == 2
 
 
 def test_ctrl_c_stops_an_answer_and_the_arrow_recalls_a_line(smol_folder):

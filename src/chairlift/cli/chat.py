@@ -1,7 +1,9 @@
 """Talk to a model in the terminal."""
 
+import io
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -22,10 +24,12 @@ from chairlift.request import SamplingParams
 
 if TYPE_CHECKING:
     from chairlift.engine.llm import LLM
+    from chairlift.engine.stats import Stats
 
 Message = dict[str, str]
 
 _HELP = "Ctrl-C stops an answer, /clear starts again, and Ctrl-D or /exit leaves."
+_DIM = "\x1b[2m{}\x1b[0m"
 
 
 def add_flags(parser: Parser) -> None:
@@ -41,6 +45,8 @@ def run(flags: Flags) -> int:
 
         from chairlift.engine.llm import LLM
 
+    if isinstance(sys.stdin, io.TextIOWrapper):  # so that a bad byte spoils only its own line
+        sys.stdin.reconfigure(errors="surrogateescape")
     params = SamplingParams(**sampling_given(flags), lora=only_adapter(flags))
     opening = [{"role": "system", "content": flags.system}] if flags.system else []
     with LLM(flags.model, **engine_given(flags)) as llm:
@@ -74,34 +80,39 @@ def _read() -> str:
 
 def _answer(llm: "LLM", messages: list[Message], params: SamplingParams) -> Message:
     """What was said before an interruption stays in the conversation."""
-    before, began, times = llm.stats, time.perf_counter(), []
+    before, began = llm.stats, time.perf_counter()
+    waits: list[float] = []  # for each token, from the start
     text = reasoning = ending = ""
     deltas = llm.stream(messages, params)
     with suppress(KeyboardInterrupt):
         for delta in deltas:
-            times += [time.perf_counter()] * len(delta.token_ids)
-            thought = printable(delta.reasoning)
-            if thought and sys.stderr.isatty():
-                print(f"\x1b[2m{thought}\x1b[0m", end="", file=sys.stderr, flush=True)
-            gap = "\n" * bool(reasoning and delta.text and not text)
-            print(gap + printable(delta.text), end="", flush=True)
-            text, reasoning = text + delta.text, reasoning + delta.reasoning
+            waits += [time.perf_counter() - began] * len(delta.token_ids)
+            if sys.stderr.isatty() and delta.reasoning:
+                print(_DIM.format(printable(delta.reasoning)), end="", file=sys.stderr, flush=True)
+            reasoning += delta.reasoning
+            if sys.stderr.isatty() and reasoning and delta.text and not text:
+                _note("")
+            text += delta.text
+            print(printable(delta.text), end="", flush=True)
             ending = delta.finish_reason or ""
     del deltas  # which aborts the request
     print(flush=True)
-
-    after = llm.stats
-    read, cached = (
-        getattr(after, n) - getattr(before, n) for n in ("prompt_tokens", "cached_tokens")
-    )
-    figures = [f"{read} tokens in, {cached} of them cached", f"{len(times)} out"]
-    if times:
-        figures.append(f"the first after {times[0] - began:.2f} s")
-    if times and times[-1] - times[0] > 1e-3:
-        figures.append(f"{(len(times) - 1) / (times[-1] - times[0]):.0f} a second")
-    figures += {"": ["stopped"], "length": ["cut off at the limit"]}.get(ending, [])
-    _note(f"[{'; '.join(figures)}]")
+    _note(f"[{'; '.join(_figures(before, llm.stats, waits, ending))}]")
     return {"role": "assistant", "content": text} | ({"reasoning": reasoning} if reasoning else {})
+
+
+def _figures(before: "Stats", after: "Stats", waits: list[float], ending: str) -> Iterator[str]:
+    read = after.prompt_tokens - before.prompt_tokens
+    yield f"{read} tokens in, {after.cached_tokens - before.cached_tokens} of them cached"
+    yield f"{len(waits)} out"
+    if waits:
+        yield f"the first after {waits[0]:.2f} s"
+    if waits and waits[-1] - waits[0] > 1e-3:
+        yield f"{(len(waits) - 1) / (waits[-1] - waits[0]):.0f} a second"
+    if not ending:
+        yield "stopped"
+    elif ending == "length":
+        yield "cut off at the limit"
 
 
 def _note(text: str) -> None:
