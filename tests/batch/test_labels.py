@@ -62,6 +62,20 @@ def test_labels_descriptions_and_examples_reach_the_prompt(batch, tmp_path):
     assert [*json.loads(batch.out)["labels"]] == ["Up Town", "up_town", "DOWN"]
 
 
+def test_a_job_resumes_with_a_list_of_labels_that_is_too_long_for_a_file_name(batch):
+    flags = "--prompt", "{text}", "--labels", ",".join(letter * 50 for letter in "好坏")
+    assert batch("text\na\n", *flags) == batch("text\na\n", *flags)
+
+
+def test_files_of_labels_and_examples_are_not_cut_short_at_their_limits(batch, tmp_path):
+    (labels := tmp_path / "labels.txt").write_text("\n".join(map(str, range(1025))))
+    batch(ROWS, "--prompt", "{text}", "--labels", labels, status=1)
+    assert "from 2 to 1,024 labels" in batch.printed
+    (examples := tmp_path / "shown.csv").write_text("text,label\n" + "a,+1\n" * 4097)
+    batch(ROWS, *LABELS, "--examples", examples, status=1)
+    assert "more than 4,096 examples" in batch.printed
+
+
 def test_the_report_counts_what_it_says():
     cases = [
         ("a", "a", 0.95),

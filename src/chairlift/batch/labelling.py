@@ -1,10 +1,10 @@
 """Work that picks one of a list of labels, and the files that give labels and examples."""
 
 import csv
+import os
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from unicodedata import normalize
 
 from chairlift.batch.recipe import Recipe
@@ -69,14 +69,14 @@ class Spellings:
 
 def read_labels(given: str) -> dict[str, str]:
     """A list with commas, or else a file: a label a line, or a table with descriptions."""
-    if "," in given and not _is_file(given):
-        names = next(csv.reader([given.replace("\n", " ")], skipinitialspace=True))
-        pairs = [(name.strip(), "") for name in names]
-    elif not _is_file(given):
-        raise OptionError(f"--labels needs a list such as yes,no, or a file, not {brief(given)}")
-    else:
+    if os.path.lexists(given):  # unlike Path.exists, it takes a text of any length
         with Source(given) as source:
             pairs = [*islice(_listed(source), MAX_LABELS + 1)]
+    elif "," in given:
+        names = next(csv.reader([given.replace("\n", " ")], skipinitialspace=True))
+        pairs = [(name.strip(), "") for name in names]
+    else:
+        raise OptionError(f"--labels needs a list such as yes,no, or a file, not {brief(given)}")
     labels: dict[str, str] = {}
     for name, description in pairs:
         if name in labels:
@@ -122,10 +122,6 @@ def _rows(source: Source, columns: Sequence[str]) -> Iterator[Row]:
         if row.problem:
             raise OptionError(f"{source.name}, line {row.line}: {row.problem}")
         yield row
-
-
-def _is_file(name: str) -> bool:
-    return len(name.encode(errors="replace")) < 256 and Path(name).exists()
 
 
 def _loosely(label: str) -> str:

@@ -15,7 +15,6 @@ from chairlift.cli.flags import (
     add_model,
     add_ray,
     add_sampling,
-    check_paths,
     engine_given,
     flag,
     number,
@@ -154,9 +153,6 @@ def _check_flags(flags: Flags) -> None:
     unused += [name for name in ("labels", "examples", "system") if name in given]
     if unused and flags.embed:
         raise OptionError(f"--embed gives vectors, not text, so leave out {flag(unused[0])}")
-    for path in filter(None, (flags.labels, flags.examples)):
-        if len(path) < 256:  # a longer one is a list
-            check_paths(Flags(input=path, output=flags.output, plot=flags.plot))
 
 
 def _recipe(flags: Flags, names: list[str]) -> "Recipe":

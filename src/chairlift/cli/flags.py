@@ -100,31 +100,6 @@ def listed(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
     return lambda text: [parse(item) for item in text.replace(",", " ").split()]
 
 
-def check_paths(flags: Flags) -> None:
-    """No command writes over a file that it reads, or finds out late that it cannot write."""
-
-    def paths(*names: str) -> list[Path]:
-        given = (getattr(flags, name) or from_environment(name) for name in names if name in flags)
-        return [Path(path) for path in given if isinstance(path, str | Path)]
-
-    taken = paths("input", "file", "text", "trace", "profile", "schema", "chat_template")
-    taken += [*paths("model", "draft_model"), *getattr(flags, "records", [])]
-    taken += map(Path, getattr(flags, "models", []))
-    manifests = [Path(f"{path}.job") for path in paths("output")]
-    for path in paths("output", "plot", "record", "save_profile") + manifests:
-        if not path.parent.is_dir():
-            raise OptionError(f"there is no folder {path.parent} for {path.name}")
-        if any(_same_file(path, other) for other in taken):
-            raise OptionError(f"{path} is the input, or another output: choose another name")
-        taken.append(path)
-
-
-def _same_file(one: Path, other: Path) -> bool:
-    if one.exists() and other.exists():
-        return one.samefile(other)  # a hard link too
-    return os.path.realpath(one) == os.path.realpath(other)
-
-
 def add_model(parser: Parser) -> None:
     parser.add_argument("--model", default=default_model(), help=MODEL_HELP)
 

@@ -1,8 +1,8 @@
 """The models that `serve` is given, each as MODEL or MODEL,OPTION=VALUE,..."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from chairlift.config import EngineOptions
@@ -27,17 +27,17 @@ def read_offers(
     for text in models:
         model, own = _split(text)
         named = [own.pop("name")] if "name" in own else []
-        if not offers:
+        if offers:
+            options = EngineOptions.resolve({**given, **own}, unset=_OF_ONE - own.keys())
+            offers.append(Offer(model, options, named or [model]))
+        else:
             options = EngineOptions.resolve({**given, **own})
             offers.append(Offer(model, options, [*named, *names] or [model], template))
-            continue
-        options = EngineOptions.resolve({**given, **own}, unset=_OF_ONE - own.keys())
-        offers.append(Offer(model, options, named or [model]))
     return offers
 
 
 def _split(text: str) -> tuple[str, dict[str, str]]:
-    if len(text) < 256 and Path(text).exists():
+    if os.path.lexists(text):  # unlike Path.exists, it takes a text of any length
         return text, {}
     model, *parts = _SETTING.split(text)
     own: dict[str, str] = {}

@@ -21,6 +21,7 @@ from chairlift.cli.flags import (
 )
 from chairlift.cli.keys import read_keys
 from chairlift.cli.offers import read_offers
+from chairlift.cli.paths import check_outputs
 from chairlift.cli.startup import without_collections
 from chairlift.config import Spec
 from chairlift.errors import OptionError
@@ -103,6 +104,7 @@ def run(flags: Flags) -> int:
     given = {name: value for name in _SETTINGS if (value := _setting(flags, name)) is not None}
     names, template = given.get("served_model_name", ()), _template(given.get("chat_template"))
     offers, settings = read_offers(models, engine_given(flags), names, template), _settings(given)
+    _check_outputs(offers, given.get("chat_template"))
     with without_collections():
         from chairlift.server.logs import format_log
         from chairlift.server.run import serve
@@ -114,16 +116,25 @@ def run(flags: Flags) -> int:
 
         if not settings.port:
             raise OptionError("with --ray the port cannot be 0")
-        with connect(flags.ray, *(offer[:2] for offer in offers)) as portable:
+        with connect(flags.ray, *((offer.model, offer.options) for offer in offers)) as portable:
             from chairlift.cluster.serve import serve_replicas
 
-            offers = [Offer(*named, *o[2:]) for named, o in zip(portable, offers, strict=True)]
+            offers = [
+                offer._replace(model=model, options=options)
+                for offer, (model, options) in zip(offers, portable, strict=True)
+            ]
             serve_replicas(offers, settings, flags.replicas)
     elif flags.replicas:
         raise OptionError("--replicas goes with --ray")
     else:
         serve(offers, settings)
     return 0
+
+
+def _check_outputs(offers: list[Offer], template_file: str | None) -> None:
+    written = [path for o in offers for path in (o.options.record, o.options.save_profile)]
+    read = [path for o in offers for path in (o.model, o.options.draft_model)]
+    check_outputs(written, [*read, template_file])
 
 
 def _models(flags: Flags) -> list[str]:
