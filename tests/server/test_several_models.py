@@ -11,8 +11,12 @@ from langchain_openai import OpenAIEmbeddings
 from servers import HI, SLOW, C, H, M, R, serving
 
 from chairlift import LLM
+from chairlift.cli import main
 from chairlift.cli.offers import read_offers
 from chairlift.errors import OptionError
+from chairlift.protocol.api import Api
+from chairlift.protocol.caller import Caller
+from chairlift.protocol.errors import ApiError
 
 E, RERANK = "/v1/embeddings", "/v1/rerank"
 TEXTS = ["a cab", "if a big badge", "j", "face " * 40]
@@ -96,6 +100,7 @@ def test_the_fields_of_each_route(trio, vectors):
         (RERANK, {"query": "a", "documents": ["b"], "model": "e"}, "e cannot rerank: use r"),
         (RERANK, {"query": "a", "documents": [{"title": "b"}]}, "document 0"),
         (RERANK, {"query": "a", "documents": ["b"], "rank_fields": ["title"]}, "rank_fields"),
+        (RERANK, {"query": " " * 4097, "documents": ["b"] * 2048}, "8,388,608 characters"),
         (C, {"prompt": "a", "model": "r"}, "r cannot generate: use m"),
         (H, {"messages": HI, "model": "e"}, "e cannot generate: use m"),
         (R, {"input": "a", "model": "e"}, "e cannot generate: use m"),
@@ -179,3 +184,41 @@ def test_flags_that_describe_one_model_go_to_the_first(monkeypatch, tmp_path):
 )
 def test_models_that_cannot_share_a_server_are_refused(tiny, own, cause):
     assert cause in chairlift("serve", tiny, f"{tiny}{own}", "--port", 0, status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["a.gguf,record=a.gguf"], "is the input"),
+        (["a.gguf,name=a", "--record", "a.gguf"], "is the input"),
+        (["--model", "a.gguf", "--record", "a.gguf"], "is the input"),
+        (["a.gguf", "b,record=steps", "--record", "steps"], "another output"),
+        (["a.gguf", "b,save_profile=nowhere/costs"], "no folder nowhere"),
+    ],
+)
+def test_a_models_own_outputs_are_checked_like_flags(
+    tmp_path, monkeypatch, capsys, arguments, cause
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.gguf").write_text("weights")
+    assert main(["serve", *arguments, "--port", "0"]) == 1
+    assert cause in capsys.readouterr().err
+
+
+def test_with_no_model_named_the_tokens_are_those_of_the_first_that_generates(tiny, folders):
+    with LLM(folders[0]) as embedder, LLM(tiny) as llm:
+        api = Api({embedder._engine.intake: ["e"], llm._engine.intake: ["m"]})
+        for body in {"prompt": "a cab"}, {"messages": HI}:
+            assert api.tokenize(body) == api.tokenize(body | {"model": "m"})
+        assert api.detokenize({"tokens": llm.tokenize("a cab")})["prompt"].endswith("a cab")
+        assert api.tokenizer_info()["chat_template"]
+
+
+@pytest.mark.parametrize(
+    ("model", "url", "body"),
+    [(0, E, {"input": TEXTS}), (1, RERANK, {"query": QUERY, "documents": TEXTS})],
+)
+def test_texts_are_not_tokenised_for_a_client_that_left(folders, model, url, body):
+    (caller := Caller()).gone.set()
+    with LLM(folders[model]) as llm, pytest.raises(ApiError, match="has left"):
+        Api({llm._engine.intake: ()}).open(url, body, caller)

@@ -87,14 +87,16 @@ class Api:
         self._created = int(time.time())
 
     def resolve(self, name: str | None, task: Task | None = None) -> Target:
-        """The one place that knows what a request's `model` means."""
-        able = [own for intake, own in self.own_names.items() if task in (None, intake.model.task)]
-        remedy = f"use {' or '.join(able)}" if able else f"no model here can {task}"
-        if not (target := self._targets.get(name or (able or self.names)[0])):
-            message = f"the model {brief(name)} is not served here: {remedy}"
+        """The one place that knows what a request's `model` means.
+
+        With neither a name nor a task it is the model of completions, where tokens will be sent.
+        """
+        name = name or (self._able_to(task or "generate") or self.names)[0]
+        if not (target := self._targets.get(name)):
+            message = f"the model {brief(name)} is not served here: {self._remedy(task)}"
             raise ApiError(404, message, param="model", code="model_not_found")
         if task not in (None, target.intake.model.task):
-            raise RequestError(f"{target.name} cannot {task}: {remedy}", param="model")
+            raise RequestError(f"{target.name} cannot {task}: {self._remedy(task)}", param="model")
         return target
 
     @_refusing()
@@ -106,9 +108,10 @@ class Api:
             parsed = self._parse(CompletionBody, body, "generate")
             return CompletionExchange(*parsed, caller or Caller())
         if url == EMBEDDINGS:
-            return EmbeddingsExchange(*self._parse(EmbeddingsBody, body, "embed"), self._embeds_ids)
+            asked = self._parse(EmbeddingsBody, body, "embed")
+            return EmbeddingsExchange(*asked, caller or Caller(), self._embeds_ids)
         if url in RERANK:
-            return RerankExchange(*self._parse(RerankBody, body, "rerank"))
+            return RerankExchange(*self._parse(RerankBody, body, "rerank"), caller or Caller())
         if url == RESPONSES and caller:
             history = History(self._store, caller.name)
             return ResponsesExchange(*self._parse(ResponsesBody, body, "generate"), history)
@@ -161,6 +164,13 @@ class Api:
     def tokenizer_info(self) -> Object:
         template = self.resolve(None).intake.model.template
         return {**template.special_tokens, "chat_template": template.sources.get("default")}
+
+    def _able_to(self, task: Task | None) -> list[str]:
+        return [own for intake, own in self.own_names.items() if task in (None, intake.model.task)]
+
+    def _remedy(self, task: Task | None) -> str:
+        able = self._able_to(task)
+        return f"use {' or '.join(able)}" if able else f"no model here can {task}"
 
     def _parse(self, schema: type[B], given: Any, task: Task | None = None) -> tuple[Target, B]:
         body = schema.parse(given)

@@ -1,11 +1,14 @@
 """Who a request comes from, and which model it means."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from threading import Event
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from chairlift.engine.intake import Intake
 from chairlift.protocol.errors import ApiError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,12 @@ class Caller:
         """Long work calls this now and then, so that it ends when nobody waits for it."""
         if self.gone.is_set():
             raise ApiError(499, "the client has left")
+
+    def checking(self, items: Iterable[T]) -> Iterator[T]:
+        """With a check before each."""
+        for item in items:
+            self.check()
+            yield item
 
 
 class Target(NamedTuple):

@@ -38,10 +38,10 @@ class CompletionExchange(ChoicesExchange):
         )
         if len(self._prompts) * params.n > MAX_SEQUENCES:
             raise RequestError(f"prompts times n must be at most {MAX_SEQUENCES:,}", param="prompt")
-        jobs = []
-        for prompt in self._prompts:
-            caller.check()
-            jobs.append(target.intake.job(_ids(target.intake, prompt, body), params))
+        jobs = [
+            target.intake.job(_ids(target.intake, prompt, body), params)
+            for prompt in caller.checking(self._prompts)
+        ]
         repeats = params.n * (body.echo or body.return_token_ids)
         self._repeated = repeats * sum(len(job.prompt) for job in jobs)
         if self._repeated * (1 + (params.prompt_logprobs or 0)) > MAX_ECHOED:

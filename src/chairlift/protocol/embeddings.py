@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from chairlift.engine.texts import WINDOW, Truncation
+from chairlift.engine.texts import WINDOW, Ranked, Truncation
 from chairlift.errors import RequestError
-from chairlift.protocol.caller import Target
+from chairlift.protocol.caller import Caller, Target
 from chairlift.protocol.exchange import Exchange
 from chairlift.protocol.schemas import Body, Neutral, Object, example, loose
 
 MAX_TEXTS = 2048
+MAX_REPEATED = 2**23  # characters of a query, times the documents: what a body could have held
 
 _BYTES_PER_VALUE = 20
 
@@ -75,7 +76,9 @@ class _VectorExchange(Exchange):
 
 
 class EmbeddingsExchange(_VectorExchange):
-    def __init__(self, target: Target, body: EmbeddingsBody, takes_ids: bool) -> None:
+    def __init__(
+        self, target: Target, body: EmbeddingsBody, caller: Caller, takes_ids: bool
+    ) -> None:
         self._body, width = body, target.intake.model.graph.output.width
         self._width = body.dimensions or width
         if self._width > width:
@@ -91,7 +94,8 @@ class EmbeddingsExchange(_VectorExchange):
         if "" in texts:
             raise RequestError(f"text {texts.index('')}: it is empty", param="input")
         cut, framed = body.truncation(), body.add_special_tokens
-        super().__init__(target, target.intake.texts.to_embed(texts, body.prompt_name, cut, framed))
+        jobs = target.intake.texts.to_embed(caller.checking(texts), body.prompt_name, cut, framed)
+        super().__init__(target, jobs)
 
     def lazy_reply(self) -> Object:
         vectors = self.target.intake.texts.vectors(self.jobs)[:, : self._width]
@@ -116,29 +120,33 @@ class EmbeddingsExchange(_VectorExchange):
 
 
 class RerankExchange(_VectorExchange):
-    def __init__(self, target: Target, body: RerankBody) -> None:
+    def __init__(self, target: Target, body: RerankBody, caller: Caller) -> None:
         given = _counted(body.documents, "documents")
+        if (len(body.query) + len(body.instruction or "")) * len(given) > MAX_REPEATED:
+            raise RequestError(
+                "the query and the instruction, repeated for each document, come to over "
+                f"{MAX_REPEATED:,} characters: send fewer documents at a time",
+                param="documents",
+            )
         self._body = body
         self._texts = [each.get("text", each) if isinstance(each, dict) else each for each in given]
-        cut = body.truncation(body.max_tokens_per_doc)
-        jobs = target.intake.texts.to_rerank(body.query, self._texts, body.instruction, cut)
+        documents, cut = caller.checking(self._texts), body.truncation(body.max_tokens_per_doc)
+        jobs = target.intake.texts.to_rerank(body.query, documents, body.instruction, cut)
         super().__init__(target, jobs)
 
     def lazy_reply(self) -> Object:
-        ranking = self.target.intake.texts.ranking(self.jobs, self._body.top_n or None, True)
-        results = (
-            {"index": item.index, "relevance_score": item.score}
-            | (
-                {"document": {"text": self._texts[item.index]}}
-                if self._body.return_documents
-                else {}
-            )
-            for item in ranking
-        )
+        texts, top_n = self.target.intake.texts, self._body.top_n or None
+        results = map(self._result, texts.ranking(self.jobs, top_n, bounded=True))
         return self._framed(id=f"rerank-{secrets.token_hex(12)}", results=results)
 
     def size(self, tokens: int) -> int:
         return sum(len(text) + 4 * _BYTES_PER_VALUE for text in self._texts)
+
+    def _result(self, item: Ranked) -> Object:
+        result: Object = {"index": item.index, "relevance_score": item.score}
+        if self._body.return_documents:
+            result["document"] = {"text": self._texts[item.index]}
+        return result
 
 
 def _counted(texts: list[Any], param: str) -> list[Any]:
