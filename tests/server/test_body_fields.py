@@ -79,6 +79,7 @@ def test_a_refusal_is_what_the_assistant_said(tiny):
 
     part = {"type": "refusal", "refusal": "No."}
     assert prompt(content=[part]) == prompt(content=None, refusal="No.") == prompt(content="No.")
+    assert prompt(content="", refusal="No.") == prompt(content="No.")
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def chat_request(target: Target, body: ChatBody) -> ChatRequest:
     tools = checked_tools(body.tools or [])
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
     return ChatRequest(
-        messages=list(map(_refusal_as_text, body.messages)),
+        messages=body.messages,
         params=sampling_params(target, body, logprobs=logprobs),
         tools=tools,
         calling=_calling(body.tool_choice, tools, body.parallel_tool_calls),
@@ -110,23 +110,6 @@ def _variables(body: ChatBody) -> Object:
     switches = ("continue_final_message", "add_special_tokens")
     variables = {name: True for name in switches if getattr(body, name)}
     return variables | {"add_generation_prompt": opens} | (body.chat_template_kwargs or {})
-
-
-def _refusal_as_text(message: Object) -> Object:
-    """OpenAI sets a refusal apart, in a field or a part. To a template it is what was said."""
-
-    def as_text(part: Any) -> Any:
-        match part:
-            case {"type": "refusal", "refusal": str(text)}:
-                return {"type": "text", "text": text}
-        return part
-
-    match message:
-        case {"refusal": str(text)} if not message.get("content"):
-            return message | {"content": text}
-        case {"content": list(parts)}:
-            return message | {"content": list(map(as_text, parts))}
-    return message
 
 
 def _calling(choice: Any, tools: Sequence[Tool], several: bool) -> Calling:

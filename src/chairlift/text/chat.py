@@ -16,8 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from chairlift.errors import ModelError, RequestError, brief
 from chairlift.request import Conversation
 from chairlift.text.habits import Habits
-from chairlift.text.messages import check_text, each_text
-from chairlift.text.messages import normalise as normalise
+from chairlift.text.messages import check_text, each_text, normalise
 from chairlift.text.tools.dialect import Dialect
 from chairlift.text.tools.dialects import FALLBACK, dialect_of
 from chairlift.text.tools.history import Message, Messages

@@ -5,9 +5,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from chairlift.text.tools.history import Message, Messages, joined, one_call_each
-
-_SYSTEM = ("system", "developer")
+from chairlift.text.tools.history import SYSTEM_ROLES, Message, Messages, joined, one_call_each
 
 
 class Habits:
@@ -25,10 +23,14 @@ class Habits:
     def with_roles_kept(self, messages: Messages) -> Messages:
         if not self._keeps("user"):  # then nothing that it does with a probe says anything
             return messages
-        lead = next((i for i, m in enumerate(messages) if m["role"] not in _SYSTEM), len(messages))
+        lead = next(
+            (i for i, m in enumerate(messages) if m["role"] not in SYSTEM_ROLES), len(messages)
+        )
         system, rest = messages[:lead], messages[lead:]
-        if any(m["role"] in _SYSTEM for m in rest) and self._loses("user assistant system user"):
-            rest = [m | {"role": "user"} if m["role"] in _SYSTEM else m for m in rest]
+        if any(m["role"] in SYSTEM_ROLES for m in rest) and self._loses(
+            "user assistant system user"
+        ):
+            rest = [m | {"role": "user"} if m["role"] in SYSTEM_ROLES else m for m in rest]
         if len(system) > 1 and self._loses("system system user"):
             system = [_merged(system)]
         if rest and rest[0]["role"] == "assistant" and not self._keeps("assistant user"):

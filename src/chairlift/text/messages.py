@@ -39,9 +39,11 @@ def normalise(conversation: Conversation, keep_developer: bool = False) -> Messa
             _refuse(f"{where} has the field {media}, and only text is supported")
         if message["role"] == "developer" and not keep_developer:
             message["role"] = "system"
+        if message.get("refusal") and not message.get("content"):  # OpenAI sets it apart
+            message["content"] = message["refusal"]
         if "content" not in message and message["role"] == "user":
             _refuse(f"{where} has no content")
-        message["content"] = _text(message.get("content", message.get("refusal", "")), where)
+        message["content"] = _text(message.get("content", ""), where)
         check_text(message["content"], where)
         if "tool_calls" in message:
             message["tool_calls"] = _calls(message["tool_calls"], where)

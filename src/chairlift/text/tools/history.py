@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 Message = dict[str, Any]
 Messages = list[Message]
 
-_INSTRUCTING = ("system", "developer")
+SYSTEM_ROLES = ("system", "developer")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -77,14 +77,14 @@ def as_text(message: Message, role: str, content: str) -> Message:
 
 
 def with_notice(messages: Messages, notice: str) -> Messages:
-    if messages[0]["role"] in _INSTRUCTING:
+    if messages[0]["role"] in SYSTEM_ROLES:
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{notice}"}, *messages[1:]]
     return [{"role": "system", "content": notice}, *messages]
 
 
 def with_one_system_message(messages: Messages) -> Messages:
-    said = [message["content"] for message in messages if message["role"] in _INSTRUCTING]
-    others = [message for message in messages if message["role"] not in _INSTRUCTING]
+    said = [message["content"] for message in messages if message["role"] in SYSTEM_ROLES]
+    others = [message for message in messages if message["role"] not in SYSTEM_ROLES]
     return [{"role": "system", "content": joined(*said)}, *others] if said else others
 
 
