@@ -11,6 +11,7 @@ from langchain_openai import OpenAIEmbeddings
 from servers import HI, SLOW, C, H, M, R, serving
 
 from chairlift import LLM
+from chairlift.bench.drivers import Remote
 from chairlift.cli import main
 from chairlift.cli.offers import read_offers
 from chairlift.errors import OptionError
@@ -222,3 +223,8 @@ def test_texts_are_not_tokenised_for_a_client_that_left(folders, model, url, bod
     (caller := Caller()).gone.set()
     with LLM(folders[model]) as llm, pytest.raises(ApiError, match="has left"):
         Api({llm._engine.intake: ()}).open(url, body, caller)
+
+
+def test_a_benchmark_takes_the_first_model_that_generates(tiny, folders):
+    with serving(folders[0], others=[f"{tiny},name=g"]) as server:
+        assert Remote(server.url).model == "g"

@@ -103,8 +103,8 @@ class Remote:
             raise OptionError(f"the URL must start with http:// or https://, unlike {url}")
         try:
             with self._open("models") as response:
-                self.model = model or json.load(response)["data"][0]["id"]
-        except (OSError, ValueError, LookupError, TypeError) as error:
+                self.model = model or _first_generating(json.load(response)["data"])
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise OptionError(f"{self._url}/models does not list a model: {error}") from None
 
     def send(self, submissions: list[Submission]) -> None:
@@ -142,3 +142,11 @@ class Remote:
             error = str(failure)
         self._connections.release()
         self.events.put(Event(index, 0.0, ended=True, error=error, total=total))
+
+
+def _first_generating(listed: list[dict[str, Any]]) -> str:
+    """Other servers state no task."""
+    able = [each["id"] for each in listed if each.get("task") not in ("embed", "rerank")]
+    if not able:
+        raise LookupError("none of them generates")
+    return able[0]
