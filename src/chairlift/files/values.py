@@ -1,6 +1,7 @@
 """A table's values, written as text or as JSON with nothing lost."""
 
 import json
+import math
 from datetime import date, time
 from decimal import Decimal
 from typing import Any
@@ -33,6 +34,8 @@ def as_json(value: Any, ascii_only: bool = True) -> str:
     match value:
         case Numeral() | Decimal():
             return as_text(value)
+        case float() if math.isfinite(value):  # json.dumps is slow for a vector's many values
+            return repr(float(value))
         case None | str() | int() | float():
             return json.dumps(value, ensure_ascii=ascii_only)
         case dict():
