@@ -9,6 +9,9 @@ import pytest
 from checkpoints import SMOL
 from helpers import chairlift, command
 
+from chairlift.cli.demo import next_steps
+from chairlift.cli.flags import default_model
+
 
 def generate(tiny, *flags, **options):
     done = chairlift("generate", "--model", tiny, "--max-tokens", 4, "--json", *flags, **options)
@@ -28,6 +31,11 @@ def test_the_built_in_set(smol_folder):
     assert int(steps["continuous"]) < int(steps["static"]) and "were the same" in done.stderr
     (line,) = (line for line in done.stderr.splitlines() if " simulate " in line)
     assert "slot 2" in subprocess.check_output(line, shell=True, text=True)
+
+
+def test_the_next_steps_keep_to_a_chosen_model():
+    assert "--model" not in next_steps(default_model())
+    assert re.findall(r"(\w+) --model 'my model'", next_steps("my model")) == ["chat", "serve"]
 
 
 @pytest.mark.parametrize(

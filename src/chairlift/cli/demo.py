@@ -8,20 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from chairlift.cli.flags import default_model
 from chairlift.cli.output import table
 
 SLOTS = 5
-SAMPLING: dict[str, Any] = {
-    "temperature": 0,
-    "max_tokens": 400,
-}  # far more than any of these answers needs
-
-_NEXT = {
-    "chat": "talk to the model",
-    "serve": "serve it, with a live page at http://127.0.0.1:8000",
-    "simulate --lengths 2,1,2,4,1 --slots 2": "see the two policies step by step",
-    "batch --help": "label or extract from a spreadsheet",
-}
+SAMPLING: dict[str, Any] = {"temperature": 0, "max_tokens": 400}  # far more than an answer needs
 
 _REPORT = """\
 Why did the lift open late, according to this report?
@@ -78,16 +69,27 @@ def comparison(summaries: Mapping[str, Mapping[str, Any]], same: bool) -> str:
     )
 
 
-def next_steps() -> str:
-    """Under the name that reaches this installation from the user's shell."""
+def next_steps(model: str) -> str:
+    """A model that was chosen is named again, or these would download the default one."""
+    chosen = "" if model == default_model() else f" --model {shlex.quote(model)}"
+    steps = {
+        f"chat{chosen}": "talk to the model",
+        f"serve{chosen}": "serve it, with a live page at http://127.0.0.1:8000",
+        "simulate --lengths 2,1,2,4,1 --slots 2": "see the two policies step by step",
+        "batch --help": "label or extract from a spreadsheet",
+    }
+    program, width = _program(), max(map(len, steps))
+    lines = [f"  {program} {command:{width}}  # {purpose}" for command, purpose in steps.items()]
+    return "\n".join(["\nTry next:", *lines])
+
+
+def _program() -> str:
+    """The words that reach this installation from the user's shell."""
     program, found = Path(sys.argv[0]), shutil.which("chairlift")
     if program.name != "chairlift":
-        name = f"{shlex.quote(sys.executable)} -m chairlift"
-    elif found and program.samefile(found):
-        name = "chairlift"
-    else:
-        with suppress(ValueError):
-            program = program.relative_to(Path.cwd())
-        name = shlex.quote(str(program) if program.parent.parts else f"./{program}")
-    width = max(map(len, _NEXT))
-    return "\n".join(["\nTry next:", *(f"  {name} {c:{width}}  # {w}" for c, w in _NEXT.items())])
+        return f"{shlex.quote(sys.executable)} -m chairlift"
+    if found and program.samefile(found):
+        return "chairlift"
+    with suppress(ValueError):
+        program = program.relative_to(Path.cwd())
+    return shlex.quote(str(program) if program.parent.parts else f"./{program}")

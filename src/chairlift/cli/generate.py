@@ -47,12 +47,17 @@ def run(flags: Flags) -> int:
     sampling["lora"] = only_adapter(flags)
     params, prompts = SamplingParams(**sampling), _prompts(flags)
     if prompts:
-        return min(_generate(flags, prompts, params, options)[1]["failed"], 1)
+        _, summary = _generate(flags, prompts, params, options)
+    else:
+        summary = _demonstrate(flags, SamplingParams(**demo.SAMPLING | sampling), options)
+    return 1 if summary["failed"] else 0
 
-    params = SamplingParams(**demo.SAMPLING | sampling)
+
+def _demonstrate(flags: Flags, params: SamplingParams, options: dict[str, Any]) -> dict[str, Any]:
     options["slots"] = flags.slots or from_environment("slots") or demo.SLOTS
     results, summary = _generate(flags, demo.PROMPTS, params, options)
     resolved = EngineOptions.resolve(options)
+    # A second run would write over these, or find the first one's prompts there.
     kept = resolved.record or resolved.save_profile or resolved.prefix_cache_dir
     if not (flags.json or kept or flags.policy or resolved.policy != "continuous"):
         print("\nThe same prompts again, in static batches:", file=sys.stderr)
@@ -60,8 +65,8 @@ def run(flags: Flags) -> int:
         again, static = _generate(flags, demo.PROMPTS, params, options, shown=False)
         same = [result.text for result in results] == [result.text for result in again]
         print(demo.comparison({"continuous": summary, "static": static}, same), file=sys.stderr)
-        print(demo.next_steps(), file=sys.stderr)
-    return min(summary["failed"], 1)
+        print(demo.next_steps(flags.model), file=sys.stderr)
+    return summary
 
 
 def _generate(
