@@ -33,10 +33,11 @@ class Output:
             raise OptionError(f"OpenAI's batch results are JSON lines, so name {name} .jsonl")
         if not escape and self._suffix not in _DELIMITED:
             raise OptionError("--no-escape is for .csv and .tsv: no other format is escaped")
-        for path in (
-            path for path in (self.path, self.rows) if path.exists() and not path.is_file()
-        ):
-            raise OptionError(f"{path} is not a regular file, so a job could not resume from it")
+        for path in (self.path, self.rows):
+            if path.exists() and not path.is_file():
+                raise OptionError(
+                    f"{path} is not a regular file, so a job could not resume from it"
+                )
         if self._exported:
             require_library(self._exported)
 

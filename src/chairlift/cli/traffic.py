@@ -114,24 +114,20 @@ def add_profile(parser: Parser) -> None:
     )
 
 
-def workloads(flags: Flags, count: int = 100, seed: int | None = None) -> list["Workload"]:
+def workloads(flags: Flags) -> list["Workload"]:
     from chairlift.simulate.traces import read_trace
     from chairlift.simulate.workload import named, synthetic
 
-    seed = flags.seed if seed is None else seed
     if sum(map(bool, (flags.trace, flags.workload, flags.input or flags.output))) > 1:
         raise OptionError("give only one of --trace, --workload, and --input with --output")
     if flags.trace:
-        trace = read_trace(flags.trace, seed)
+        trace = read_trace(flags.trace, flags.seed)
         made = [replace(trace, requests=trace.requests[: flags.requests])]
     elif flags.input or flags.output or (flags.rate and not flags.workload):
-        made = [
-            synthetic(
-                flags.requests or count, flags.input or (32, 128), flags.output or (16, 128), seed
-            )
-        ]
+        inputs, outputs = flags.input or (32, 128), flags.output or (16, 128)
+        made = [synthetic(flags.requests or 100, inputs, outputs, flags.seed)]
     else:
-        made = [named(name, seed, flags.requests) for name in flags.workload or ["chat"]]
+        made = [named(name, flags.seed, flags.requests) for name in flags.workload or ["chat"]]
     if flags.rate and flags.time_scale != 1:
         raise OptionError("give either --rate or --time-scale")
     made = [workload.scaled(flags.time_scale, flags.length_scale) for workload in made]
@@ -155,10 +151,9 @@ def profile(flags: Flags) -> "Profile":
     from chairlift.engine.profile import Profile
 
     fixed = {name: value for name in _FIXED_BY_PROFILE if (value := getattr(flags, name))}
-    for name in dict(getattr(flags, "compare", ())).keys() - (
-        set(SIMULATED) - set(_FIXED_BY_PROFILE)
-    ):
-        raise OptionError(f"a simulation cannot vary {name}")
+    for name, _ in getattr(flags, "compare", ()):
+        if name in (*_NEED_A_MODEL, *_FIXED_BY_PROFILE):
+            raise OptionError(f"a simulation cannot vary {name}")
     if flags.profile:
         for name in fixed:
             raise OptionError(f"{flag(name)} is part of the profile: measure another one with it")

@@ -142,8 +142,11 @@ class Store:
                 raise OSError(f"it has room for {limit >> 20:,} MiB, and not for {size >> 20:,}")
             wanted = max(size, limit // 32)
             for used, path, kind, freed in entries:
-                unfinished = kind in ("part", "lock")
-                if used < time.time() - _ABANDONED if unfinished else taken + wanted > limit:
+                if kind in ("part", "lock"):
+                    goes = used < time.time() - _ABANDONED
+                else:
+                    goes = taken + wanted > limit
+                if goes:
                     path.unlink(missing_ok=True)
                     taken -= freed
             self._room = wanted

@@ -33,7 +33,7 @@ class RequireKey:
 
     def _holder(self, headers: Headers) -> str | None:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        for given in (bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", "")):
+        for given in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
             for name, secret in self._secrets:
                 if hmac.compare_digest(given.encode("latin-1"), secret):
                     return name

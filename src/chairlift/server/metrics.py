@@ -93,8 +93,9 @@ class Metrics:
 
     def count(self, visit: Visit) -> None:
         self._replies.labels(visit.key or "", visit.status).inc()
-        for field, tokens in self._tokens.items() if visit.model else ():
-            tokens.labels(visit.key, visit.model).inc(getattr(visit, field) or 0)
+        if visit.model:
+            for field, tokens in self._tokens.items():
+                tokens.labels(visit.key, visit.model).inc(getattr(visit, field) or 0)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

@@ -100,12 +100,13 @@ class Reply(Response, ABC):
         await self._write(send, content, last=True)
 
     async def _write(self, send: Send, content: list[bytes], last: bool = False) -> None:
-        for left, part in enumerate(content, 1 - len(content)):
-            self._writing_since, self._complete = clock(), last and not left
+        for number, part in enumerate(content, 1):
+            more = number < len(content)
+            self._writing_since, self._complete = clock(), last and not more
             await send(
                 {"type": "http.response.body", "body": part, "more_body": not self._complete}
             )
-            if left:
+            if more:
                 await asyncio.sleep(0)  # `send` returns at once while the client keeps up
         self._writing_since = None
 

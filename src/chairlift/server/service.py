@@ -106,9 +106,10 @@ class Service:
             self._report()
         if not (self._prepared or self.replies):
             self._prepared = True
-            for intake in (intake for intake in self.served if intake.model.task == "generate"):
-                with suppress(RequestError):  # a request with a constraint will be told why
-                    intake.compiler.prepare()
+            for intake in self.served:
+                if intake.model.task == "generate":
+                    with suppress(RequestError):  # a request with a constraint will be told why
+                        intake.compiler.prepare()
 
     def _report(self) -> None:
         then, earlier = self._reported

@@ -88,7 +88,8 @@ def _from_table(file: TextFile) -> Iterator[Arrival]:
     # 01/02 and 1.200 can each be read in two ways. That matters only if the traces then differ.
     readings = []
     for times in [when.european for _, when, _ in rows], [when.american for _, when, _ in rows]:
-        if known := [time for time in times if time is not None] if None not in times else None:
+        known = [time for time in times if time is not None]
+        if known and len(known) == len(times):
             readings.append([round(time - known[0], 6) for time in known])
     if rows and (not readings or readings[0] != readings[-1]):
         line, when, _ = next(row for row in rows if row[1].european != row[1].american)

@@ -74,8 +74,8 @@ class _Graph:
             raise Refused(f"at {cause.path}, {cause.obstacle or 'no value can be written'}")
         for node in nodes:
             node.options = [o for option in node.options if (o := pruned(option, possible))]
-        for node in [node for node in nodes if node.obstacle][:1]:
-            log.warning("Answers will do without a part of %s: %s", node.path, node.obstacle)
+        if first := next((node for node in nodes if node.obstacle), None):
+            log.warning("Answers will do without a part of %s: %s", first.path, first.obstacle)
         return root
 
     def _node(self, schemas: Iterable[Any], path: str) -> Node:

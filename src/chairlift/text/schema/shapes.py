@@ -4,11 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from chairlift.text.schema.scalars import (
-    Constants,
-    Number,
-    Text,
-)
+from chairlift.text.schema.scalars import Constants, Number, Text
 
 
 @dataclass(eq=False)
