@@ -13,6 +13,7 @@ import openai
 import psutil
 from helpers import chairlift, command, eventually
 
+from chairlift import LLM
 from chairlift.cluster.connect import private_environment
 
 NODE = {"num_cpus": 1, "object_store_memory": 2**27}
@@ -65,12 +66,13 @@ def node_killed(model, folder):
     assert output.read_bytes() == expected.read_bytes()
 
 
-def replicas(model, folder):
+def replicas(model, folder, embedder):
     log, url = Path(folder, "log"), "http://127.0.0.1:8000"
     with two_nodes() as (cluster, _), log.open("w") as sink:
         flags = [
             "serve",
             model,
+            f"{embedder},name=e",
             "--ray",
             cluster.address,
             "--served-model-name",
@@ -98,6 +100,12 @@ def replicas(model, folder):
 
             expected = client.chat.completions.create(**ask).choices[0].message.content
             assert streamed() == expected
+
+            with LLM(embedder) as llm:
+                vectors = llm.embed(["a cab", "j"]).tolist()
+            for _ in range(6):  # on either replica, and with no model named
+                reply = client.embeddings.create(model="", input=["a cab", "j"])
+                assert (reply.model, [item.embedding for item in reply.data]) == ("e", vectors)
 
             said = {"model": "m", "max_output_tokens": 40, "extra_body": {"seed": 0}}
             first = client.responses.create(input="Hi", **said)

@@ -19,7 +19,7 @@ ISOLATED = [
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("scenario", ["local", "node_killed", "replicas"])
-def test_on_ray(tiny, tmp_path, scenario):
-    subprocess.run(
-        [*ISOLATED, sys.executable, clusters.__file__, scenario, tiny, tmp_path], check=True
-    )
+def test_on_ray(tiny, encoder, tmp_path, scenario):
+    more = [encoder("bert-mean")[0]] if scenario == "replicas" else []
+    script = [sys.executable, clusters.__file__, scenario, tiny, tmp_path, *more]
+    subprocess.run([*ISOLATED, *script], check=True)
