@@ -109,17 +109,6 @@ def test_the_live_feed_goes_by_the_models_name(team):
     assert team.http.get("/live?model=other").status_code == 404
 
 
-def test_the_examples_of_the_docs_page_run(team):
-    description = team.http.get("/openapi.json").json()
-    assert description["security"] == [{"key": []}] and "$ref" not in json.dumps(
-        description["paths"][M]
-    )
-    posts = {path: item["post"] for path, item in description["paths"].items() if "post" in item}
-    assert len(posts) >= 7
-    for path, post in posts.items():
-        team.post(path, **post["requestBody"]["content"]["application/json"]["example"])
-
-
 def test_text_in_the_log_cannot_forge_a_line(server):
     server.http.get("/x%0Arequest%20status=200", headers={"X-Request-Id": 'a"=b'})
     line = r'id="a\"=b" method=GET path="/x\nrequest status=200" status=404 key=anonymous error=not'
@@ -171,7 +160,7 @@ def started(monkeypatch):
 
 
 def test_a_command_line_of_vllms(started, caplog):
-    model, options, settings = started(
+    (offer,), settings = started(
         "owner/name --dtype half --max_model_len 2K --max-num-seqs 9 --served-model-name a b "
         "--api-key k l --no-enable-prefix-caching --max-num-batched-tokens 99 --swap-space 0.5 "
         "--gpu-memory-utilization 0.9 --enforce-eager --trust-remote-code -tp 1 "
@@ -179,8 +168,9 @@ def test_a_command_line_of_vllms(started, caplog):
         '--enable-chunked-prefill --disable-log-requests --allowed-origins \'["x", "y"]\''
     )
     expected = {"weights": "float32", "max_model_len": 2048, "slots": 9, "prefix_cache": False}
-    assert vars(options) == vars(options) | expected | {"prefill_budget": 99, "swap_space_mb": 512}
-    assert (model, settings.served_model_name) == ("owner/name", ["a", "b"])
+    options = vars(offer.options)
+    assert options == options | expected | {"prefill_budget": 99, "swap_space_mb": 512}
+    assert (offer.model, offer.names) == ("owner/name", ["a", "b"])
     assert [(key.name, key.secret) for key in settings.keys] == [("key-1", "k"), ("key-2", "l")]
     assert settings.allowed_origins == ["x", "y"] and not settings.log_requests
     assert "--gpu-memory-utilization, --enforce-eager: no effect" in caplog.text
@@ -190,16 +180,21 @@ def test_a_command_line_of_vllms(started, caplog):
     "line", ["--api-key k=1:2 name", "name --api-key k=1:2", "--api-key k=1:2 --model name"]
 )
 def test_the_model_may_follow_a_key(started, line):
-    model, _, settings = started(line, MODEL="other")
-    assert (model, [key.secret for key in settings.keys]) == ("name", ["k=1:2"])
+    (offer,), settings = started(line, MODEL="other")
+    assert (offer.model, [key.secret for key in settings.keys]) == ("name", ["k=1:2"])
 
 
 def test_settings_from_the_environment(started, caplog):
     variables = {"MODEL": "name", "HOST": "::1", "PORT": "81", "API_KEY": "k", "WEIGTHS": "int8"}
-    model, options, settings = started("--port 82", **variables, MAX_NUM_SEQS="7")
-    assert (model, options.slots, settings.host, settings.port) == ("name", 7, "::1", 82)
-    assert started("")[2].port == 81 and settings.keys[0].secret == "k"
-    assert started("", PORT="tcp://192.0.2.1:80", SERVICE_HOST="192.0.2.1")[2].port == 8000
+    (offer,), settings = started("--port 82", **variables, MAX_NUM_SEQS="7")
+    assert (offer.model, offer.options.slots, settings.host, settings.port) == (
+        "name",
+        7,
+        "::1",
+        82,
+    )
+    assert started("")[1].port == 81 and settings.keys[0].secret == "k"
+    assert started("", PORT="tcp://192.0.2.1:80", SERVICE_HOST="192.0.2.1")[1].port == 8000
     warned = {message for message in caplog.messages if "CHAIRLIFT" in message}
     assert warned == {"'CHAIRLIFT_WEIGTHS' has no effect: did you mean CHAIRLIFT_WEIGHTS?"}
 

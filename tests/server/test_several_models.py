@@ -112,6 +112,17 @@ def test_a_bad_request_names_its_cause(trio, path, body, cause):
     assert cause in trio.post(path, 400, **body)["error"]["message"]
 
 
+def test_the_examples_of_the_docs_page_run(trio):
+    description = trio.http.get("/openapi.json").json()
+    assert description["security"] == [{"key": []}] and "$ref" not in json.dumps(
+        description["paths"][M]
+    )
+    posts = {path: item["post"] for path, item in description["paths"].items() if "post" in item}
+    assert len(posts) >= 11
+    for path, post in posts.items():
+        trio.post(path, **post["requestBody"]["content"]["application/json"]["example"])
+
+
 def test_the_models_are_told_apart(trio):
     listed = trio.http.get("/v1/models").json()["data"]
     assert [(m["id"], m["task"], m["max_model_len"]) for m in listed] == [
