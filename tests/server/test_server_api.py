@@ -228,7 +228,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (H, {"messages": HI, "modalities": ["audio"]}, 400, "modalities"),
         (H, {"messages": HI, "top_logprobs": 2}, 400, "logprobs"),
         ("/detokenize", {"tokens": [-1]}, 400, "-1"),
-        ("/v1/embeddings", {}, 404, "/v1/embeddings"),
+        ("/v1/moderations", {}, 404, "/v1/moderations"),
     ],
     ids=lambda value: str(value)[:30],
 )
