@@ -35,7 +35,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.built: pyproject.toml $(NATIVE) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --editable '.[plot,tables]'
 	touch $@
 
 .venv/.test: pyproject.toml | $(BIN)/pip

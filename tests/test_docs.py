@@ -1,32 +1,49 @@
-"""The manual's links lead somewhere, its commands parse, and its library examples run."""
+"""The manual's links lead somewhere, and its commands and programs run."""
 
 import re
 import runpy
 import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
-from checkpoints import SMOL
+from checkpoints import SMOL, edited
 from helpers import ROOT
+from servers import serving
 
-from chairlift.cli import build_parser
+from chairlift.cli import build_parser, main
 from chairlift.config import DEFAULT_MODEL, SPECS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BENCHMARKS = {path.name for path in ROOT.glob("benchmarks/*.py")} - {"openvino_driver.py"}
+BLOCK = re.compile(r"(<!-- not run: .+ -->\n\n)?^```(sh|python)\n((?s:.*?))^```", re.M)
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_and_commands(page):
-    text = page.read_text()
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
-    for line in re.findall(
-        r"^chairlift ([a-z]+ .*)$", "".join(blocks(page, "sh")).replace("\\\n", ""), re.M
-    ):
-        assert build_parser().parse_args(shlex.split(line, comments=True)).run
+def commands(block):
+    return [
+        shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines() if line
+    ]
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@each_page
+def test_links_lead_somewhere_and_commands_parse(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)
+    for _, language, block in BLOCK.findall(page.read_text()):
+        for program, *arguments in commands(block) if language == "sh" else ():
+            assert program != "./chairlift" or build_parser().parse_args(arguments).run
 
 
 def test_the_performance_tables_are_the_stored_results():
@@ -39,11 +56,56 @@ def test_every_option_is_documented():
     assert [name for name in SPECS if f"`{name}`" not in text] == []
 
 
-def test_the_library_examples_run(smol_folder, capsys):
-    code = "".join(
-        blocks(ROOT / "README.md", "python")
-        + blocks(ROOT / "docs/library.md", "python")
-        + blocks(ROOT / "docs/embeddings.md", "python")
-    )
-    exec(code.replace(DEFAULT_MODEL, SMOL), {"__name__": "example"})
-    assert "Paris" in capsys.readouterr().out
+@pytest.mark.parametrize("name", sorted(BENCHMARKS))
+def test_a_benchmark_imports(name, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    assert runpy.run_path(str(ROOT / "benchmarks" / name))["__doc__"]
+
+
+class Reader:
+    """Follows a page from the top. A server stays up until the page starts another."""
+
+    def __init__(self, model, cleanup):
+        self._model, self._cleanup, self._names = model, cleanup, {"__name__": "example"}
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self._port = probe.getsockname()[1]
+
+    def follow(self, language, block):
+        block = block.replace("127.0.0.1:8000", f"127.0.0.1:{self._port}")
+        if language == "python":
+            return exec(block.replace(DEFAULT_MODEL, SMOL), self._names)
+        for program, *arguments in commands(re.sub(r"HuggingFaceTB/\S+", self._model, block)):
+            if program != "./chairlift":
+                assert b"error" not in subprocess.check_output([program, *arguments])
+            elif arguments[0] == "serve":
+                self._serve(arguments[1:])
+            else:
+                (typed := Path("typed")).write_text("Hi\n" * (arguments[0] == "chat"))
+                with typed.open() as sys.stdin:
+                    assert main(arguments) == 0, arguments
+
+    def _serve(self, arguments):
+        self._cleanup.close()
+        count = next((i for i, word in enumerate(arguments) if word[0] == "-"), len(arguments))
+        model, *others = arguments[:count] or [self._model]
+        flags = *arguments[count:], "--port", self._port, "--served-model-name", SMOL
+        self._cleanup.enter_context(serving(model, *flags, others=others))
+
+
+@pytest.mark.slow
+@each_page
+def test_a_page_runs_as_written(page, tiny, tmp_path, monkeypatch, smol_folder):
+    """These pages' answers have to make sense. The others' commands run long on a real model."""
+    real = page.name in ("README.md", "batch.md", "library.md", "server.md", "embeddings.md")
+    model = SMOL if real else str(edited(tiny, tmp_path / "model", max_position_embeddings=8192))
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    shutil.copy(ROOT / "LICENSE", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdin", sys.stdin)
+    monkeypatch.setenv("CHAIRLIFT_MODEL", model)
+    monkeypatch.setenv("CHAIRLIFT_CACHE_DIR", str(tmp_path / "cache"))
+    with ExitStack() as cleanup:
+        reader = Reader(model, cleanup)
+        for excuse, language, block in BLOCK.findall(page.read_text()):
+            if not excuse:
+                reader.follow(language, block)

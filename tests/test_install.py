@@ -53,12 +53,19 @@ def install_and_use(folder, python, *packages):
     subprocess.run([python, "-c", USE, SMOL], check=True, cwd=folder)
 
 
-def test_a_wheel_from_the_sdist_with_the_oldest_dependencies(tmp_path, smol_folder):
+def test_a_wheel_from_the_sdist_with_the_oldest_dependencies(tmp_path, smol_folder, monkeypatch):
     subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], check=True)
     (wheel,) = tmp_path.glob("*.whl")
     ranges = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     oldest = [re.sub(r">=([\d.]+).*", r"==\1", requirement) for requirement in ranges]
+    for compiler in ("CC", "CXX"):
+        monkeypatch.setenv(compiler, "false")
     install_and_use(tmp_path, sys.executable, wheel, *oldest)
+
+
+def test_the_clones_command_runs_from_anywhere(tmp_path):
+    shown = subprocess.check_output([ROOT / "chairlift", "--version"], cwd=tmp_path, text=True)
+    assert re.fullmatch(r"chairlift [\d.]+\n", shown)
 
 
 def test_a_git_url_on_the_newest_python_with_tokenizers_1(tmp_path, smol_folder, monkeypatch):

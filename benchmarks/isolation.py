@@ -1,0 +1,96 @@
+"""What one client's worst requests do to four streams under a target of 100 ms.
+
+python benchmarks/isolation.py
+"""
+
+import argparse
+import asyncio
+import json
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from embeddings import MINILM, post, server
+from tables import report
+
+from chairlift.bench.experiment import Row
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+C, H, R = "/v1/completions", "/v1/chat/completions", "/v1/responses"
+PATIENCE = 20  # seconds, after which the client leaves
+
+
+def hard_requests() -> Iterator[tuple[str, str, dict, int]]:
+    """Each with its route, and how many go at once."""
+    one, hi = {"prompt": "a", "max_tokens": 1}, [{"role": "user", "content": "Hi"}]
+    many = one | {"prompt": ["a"] * 1024}
+    yield "nothing", C, one, 1
+    yield "1,024 prompts, 100,000 stop ids", C, many | {"stop_token_ids": [5] * 100_000}, 6
+    yield "1,024 prompts, 4,096 stop ids", C, many | {"stop_token_ids": [5] * 4096}, 3
+    yield "a slow regex, n=32", C, one | {"max_tokens": 3, "n": 32, "guided_regex": "a{200000}"}, 1
+    for count in (2000, 9000):
+        schema = {"properties": {f"p{i}": {"type": "null"} for i in range(count)}}
+        yield f"a schema of {count:,} properties", C, one | {"guided_json": schema}, 1
+    echo = {"prompt": [5] * 780, "n": 128, "echo": True, "logprobs": 20}
+    yield "2 million echoed logprobs", C, one | echo, 1
+    yield "8 MB of empty lists", C, one | {"extra": [[]] * 2_000_000}, 1
+    yield "a million numbers", C, one | {"extra": [0] * 1_000_000}, 1
+    yield "a prompt of 7,000 tokens", C, one | {"prompt": [*range(7000)]}, 1
+    yield "8,192 messages", H, {"messages": hi * 8192}, 1
+    tools = [{"type": "function", "name": f"f{i}", "parameters": {}} for i in range(128)]
+    forced = {"input": "Hi", "tools": tools, "tool_choice": "required", "max_output_tokens": 9}
+    yield "a forced call among 128 tools", R, forced, 1
+    yield "2,048 texts, as floats", "/v1/embeddings", {"input": ["up " * 9] * 2048}, 1
+    long = {"input": ["up " * 340_000] * 8, "truncate_prompt_tokens": -1}
+    yield "8 texts of a million characters", "/v1/embeddings", long, 1
+
+
+async def beside_streams(port: int, path: str, body: bytes, copies: int) -> Row:
+    async def send() -> int:
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        head = f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n"
+        writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+        status = 499
+        with suppress(TimeoutError, ConnectionError):
+            async with asyncio.timeout(PATIENCE):
+                status = int((await reader.readline()).split()[1])
+                while await reader.read(2**20):
+                    pass
+        writer.close()
+        return status
+
+    def stream(times: list[float]) -> asyncio.Task:
+        body = {"prompt": "Once", "max_tokens": 4000, "ignore_eos": True, "stream": True}
+        heard = lambda _: times.append(time.perf_counter())  # noqa: E731
+        return asyncio.create_task(post(port, C, iter([body | {"logprobs": 0}]), heard))
+
+    heard: list[list[float]] = [[] for _ in range(4)]
+    streams, waits = [stream(times) for times in heard], []
+    await asyncio.sleep(1)
+    sent = asyncio.gather(*(send() for _ in range(copies)))
+    while not sent.done() or len(waits) < 5:
+        began = time.perf_counter()
+        await post(port, C, iter([{"prompt": "b", "max_tokens": 1}]))
+        waits.append(time.perf_counter() - began)
+        await asyncio.sleep(0.2)
+    ended = time.perf_counter()
+    for task in streams:
+        task.cancel()
+    gap = max(np.diff([*times, ended]).max() for times in heard)
+    return {"status": max(sent.result()), "gap_ms": 1000 * gap, "wait_ms": 1000 * max(waits)}
+
+
+def measure() -> Iterator[Row]:
+    flags = "--weights", "int8", "--max-gap-ms", 100, "--speculate", "off"
+    with server("-m", "chairlift", "serve", MODEL, MINILM, *flags) as port:
+        for name, path, body, copies in hard_requests():
+            content = json.dumps(body).encode()
+            yield {"request": name} | asyncio.run(beside_streams(port, path, content, copies))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path)
+    report(list(measure()), parser.parse_args().out)
