@@ -80,6 +80,10 @@ def test_the_fields_of_each_route(trio, vectors):
         trio, "ab " * 800, truncate_prompt_tokens=300
     )
     assert embedded(trio, prompt_name="query") != embedded(trio)
+    left = {"prompt_name": "query", "truncate_prompt_tokens": 30, "truncation_side": "left"}
+    room = 30 - trio.post("/tokenize", model="e", prompt="find this: ")["count"]
+    assert embedded(trio, "a " * 99 + "b " * 99, **left) == embedded(trio, "b " * room, **left)
+    assert embedded(trio, "b " * room, **left) == embedded(trio, "b " * room, prompt_name="query")
     objects = [{"text": text} for text in TEXTS]
     results = trio.post("/rerank", query=QUERY, documents=objects)["results"]
     assert [r["document"] for r in results] == [objects[r["index"]] for r in results]
@@ -172,7 +176,9 @@ def test_flags_that_describe_one_model_go_to_the_first(monkeypatch, tmp_path):
     monkeypatch.setenv("CHAIRLIFT_DRAFT_MODEL", "small")
     (odd := tmp_path / "a,slots=1").mkdir()
     given = {"slots": 7, "max_model_len": 99}
-    one, two, three = read_offers(["a", "b,max-model-len=50,name=n", str(odd)], given, ["x"], "{")
+    one, two, three = read_offers(
+        ["a", "b,max-model-len=0.05k,name=n", str(odd)], given, ["x"], "{"
+    )
     assert (one.names, one.chat_template, one.options.draft_model) == (["x"], "{", "small")
     assert (two.model, two.names, two.chat_template, two.options.draft_model) == (
         "b",

@@ -127,8 +127,11 @@ def add_engine(parser: Parser, only: Collection[str] = tuple(SPECS)) -> None:
             placeholders: dict[type, str] = {Path: "FILE", str: spec.names.upper()}
             shape = "|".join(spec.choices) or placeholders.get(spec.kind, "N")
             shape = "FOLDER" if option.name.endswith("_dir") else shape
-            parse = _context if option.name == "max_model_len" else checked(spec)
-            group.add_argument(*names, type=parse, metavar=shape, help=text)
+            group.add_argument(*names, type=reader_of(option.name), metavar=shape, help=text)
+
+
+def reader_of(option: str) -> Callable[[str], Any]:
+    return _context if option == "max_model_len" else checked(SPECS[option])
 
 
 def _context(text: str) -> int | None:

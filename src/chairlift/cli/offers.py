@@ -2,10 +2,12 @@
 
 import os
 import re
+from argparse import ArgumentTypeError
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from chairlift.config import EngineOptions
+from chairlift.cli.flags import reader_of
+from chairlift.config import SPECS, EngineOptions
 from chairlift.errors import OptionError, brief
 from chairlift.server.settings import Offer
 
@@ -36,13 +38,16 @@ def read_offers(
     return offers
 
 
-def _split(text: str) -> tuple[str, dict[str, str]]:
+def _split(text: str) -> tuple[str, dict[str, Any]]:
     if os.path.lexists(text):  # unlike Path.exists, it takes a text of any length
         return text, {}
     model, *parts = _SETTING.split(text)
-    own: dict[str, str] = {}
+    own: dict[str, Any] = {}
     for key, value in zip(parts[::2], parts[1::2], strict=True):
         if (name := key.replace("-", "_")) in own or not value:
             raise OptionError(f"{brief(text)} must give {key} one value")
-        own[name] = value
+        try:
+            own[name] = reader_of(name)(value) if name in SPECS else value
+        except ArgumentTypeError as error:
+            raise OptionError(f"{key} of {brief(model)}: {error}") from None
     return model, own

@@ -65,7 +65,8 @@ class Texts:
             )
         prefix = head.default_prompt if prompt is None else head.prompts[prompt]
         opening, closing = self._frame if framed else ([], [])
-        boundary = len(opening) + len(self._encode(prefix)) if prefix else 0
+        prompt_length = len(self._encode(prefix))
+        boundary = len(opening) + prompt_length if prefix else 0
         for index, text in enumerate(_listed(texts, "texts")):
             with blaming("text", index):
                 if isinstance(text, list | tuple | np.ndarray):
@@ -73,8 +74,9 @@ class Texts:
                     jobs.append(self._job(index, self._fitted(ids, 0, cut)))
                     continue
                 ids = self._encode(prefix + _checked(text, "input", cut))
-                ids = self._fitted(ids, len(opening) + len(closing), cut)
-                jobs.append(self._job(index, opening + ids + closing, boundary))
+                first = opening + ids[:prompt_length]  # which no truncation may take
+                ids = self._fitted(ids[prompt_length:], len(first) + len(closing), cut)
+                jobs.append(self._job(index, first + ids + closing, boundary))
         return _windowed(jobs)
 
     def to_rerank(
