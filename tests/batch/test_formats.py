@@ -164,8 +164,8 @@ def test_damaged_and_enormous_files_are_refused(batch, tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "MAX_ROWS", 98)
     refused("more than 98 rows", table)
     monkeypatch.setattr(readers, "find_spec", lambda name: None)
-    refused("pip install 'chairlift[tables]'", good)
-    refused("pip install 'chairlift[tables]'", "text\na\n", output="out.parquet")
+    refused("tables extra: pip install openpyxl", good)
+    refused("tables extra: pip install pyarrow", "text\na\n", output="out.parquet")
 
 
 @pytest.mark.slow

@@ -184,6 +184,13 @@ def test_the_model_may_follow_a_key(started, line):
     assert (offer.model, [key.secret for key in settings.keys]) == ("name", ["k=1:2"])
 
 
+@pytest.mark.parametrize(
+    "line", ["--api-key k own/a-b c", "c --api-key k own/a-b", "c --api-key k ."]
+)
+def test_a_model_never_becomes_a_key(started, line, capsys):
+    assert not started(line) and "give the models first" in capsys.readouterr().err
+
+
 def test_settings_from_the_environment(started, caplog):
     variables = {"MODEL": "name", "HOST": "::1", "PORT": "81", "API_KEY": "k", "WEIGTHS": "int8"}
     (offer,), settings = started("--port 82", **variables, MAX_NUM_SEQS="7")

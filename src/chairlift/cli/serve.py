@@ -167,8 +167,15 @@ def _setting(flags: Flags, name: str) -> Any:
 
 def _settings(given: dict[str, Any]) -> Settings:
     own = {field.name: given[field.name] for field in fields(Settings) if field.name in given}
+    if any(map(_is_a_model, given.get("api_key", ())[1:])):
+        raise OptionError("a model after --api-key would become a key: give the models first")
     own["keys"] = read_keys(given.get("api_key", ()), given.get("named_key", ()))
     return Settings(**own)
+
+
+def _is_a_model(text: str) -> bool:
+    """No key in base64 has both a slash and a hyphen."""
+    return os.path.lexists(text) or ("/" in text and "-" in text)
 
 
 def _template(given: str | None) -> str | None:

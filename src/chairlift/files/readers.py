@@ -28,7 +28,7 @@ class Opened(NamedTuple):
 def require_library(kind: str) -> None:
     name, library = _LIBRARIES[kind]
     if not find_spec(library):
-        raise OptionError(f"{name} files need {library}: pip install 'chairlift[tables]'")
+        raise OptionError(f"{name} files need the tables extra: pip install {library}")
 
 
 def open_table(
