@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# With threads of their own, NumPy and torch would spin against the other process.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 CPP := $(filter-out CMakeLists.txt,$(NATIVE)) $(wildcard tests/native/*.cpp)
 
@@ -11,10 +13,10 @@ run: .venv/.built
 	$(BIN)/chairlift generate $(ARGS) </dev/null
 
 test: .venv/.test .venv/.built
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-full: .venv/.test .venv/.built
-	$(BIN)/pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/.test .venv/.built
 	$(BIN)/ruff check .
