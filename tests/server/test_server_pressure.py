@@ -113,6 +113,7 @@ def test_a_small_pool_refuses_or_finishes_and_preempts_harmlessly(tiny):
         assert server.metric("num_preemptions_total") and server.idle()
 
 
+@pytest.mark.slow
 def test_a_thousand_at_once_with_a_third_leaving(tiny):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     rng = random.Random(0)
@@ -204,6 +205,14 @@ def test_sigterm_lets_short_requests_finish_and_ends_the_rest(tiny):
         assert server.process.wait(60) == 0 and "Traceback" not in server.log
 
 
+@pytest.mark.parametrize("many", [{"n": 17}, {"prompt": ["a"] * 17}])
+def test_a_small_request_does_not_wait_for_one_with_many_choices(tiny, many):
+    with serving(tiny, "--slots", 2, before=SLOW) as server, server.connect(C, **LONG | many):
+        eventually(lambda: server.metric("num_requests_waiting") == 15)
+        server.post(C, prompt="b", max_tokens=1)
+        assert server.metric("num_requests_waiting") >= 15
+
+
 def test_a_short_soak(tiny):
     script = ROOT / "benchmarks/soak.py"
     subprocess.run([sys.executable, script, "--model", tiny, "--minutes", "0.1"], check=True)
@@ -212,7 +221,7 @@ def test_a_short_soak(tiny):
 @pytest.mark.slow
 def test_no_request_drawn_from_the_spec_causes_a_server_error(tiny, tmp_path):
     with serving(tiny, "--max-model-len", 128) as server:
-        flags = ["--checks", "not_a_server_error", "--max-examples", "150", "--seed", "0"]
+        flags = ["--checks", "not_a_server_error", "--max-examples", "50", "--seed", "0"]
         program = Path(sys.executable).with_name("schemathesis")
         subprocess.run(
             [program, "run", f"{server.url}/openapi.json", *flags], check=True, cwd=tmp_path

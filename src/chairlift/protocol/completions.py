@@ -30,7 +30,7 @@ class CompletionExchange(ChoicesExchange):
         )
         self._prompts = body.prompt if many else [body.prompt]
         self._echo = body.echo
-        own: Object = {"logprobs": body.logprobs}
+        own: Object = {"logprobs": body.logprobs, "prompts": len(self._prompts)}
         if body.max_tokens is None:
             own["max_tokens"] = max(DEFAULT_MAX_TOKENS, body.min_tokens or 0)
         params = sampling_params(

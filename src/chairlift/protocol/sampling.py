@@ -15,15 +15,18 @@ _SAME_NAME = (
     *("skip_special_tokens", "truncate_prompt_tokens", "truncation_side", "thinking_token_budget"),
 )
 ANY_OBJECT = {"type": "object"}
+_BULK = 16  # a request with more choices makes way for its client's smaller ones
 
 
 def sampling_params(
-    target: Target, body: Generation, schema: Any = None, **own: Any
+    target: Target, body: Generation, schema: Any = None, prompts: int = 1, **own: Any
 ) -> SamplingParams:
     """`schema` and `own` are what the body's API has its own way to ask for."""
     values = {name: value for name in _SAME_NAME if (value := getattr(body, name)) is not None}
     values["stop"] = [s for s in body.stop if s != ""] if isinstance(body.stop, list) else body.stop
     values["stop"] = values["stop"] or ()  # clients send "" and [""] for no stop
+    if prompts * values.get("n", 1) > _BULK and body.priority < 2**63 - 1:
+        values["priority"] = body.priority + 1
     values["lora"] = target.adapter
     values["logit_bias"] = {_token(key): bias for key, bias in (body.logit_bias or {}).items()}
     if body.max_tokens == -1:  # llama.cpp's word for no limit
