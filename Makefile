@@ -6,6 +6,8 @@ NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 CPP := $(filter-out CMakeLists.txt,$(NATIVE)) $(wildcard tests/native/*.cpp)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
+# The tests start hundreds of processes, which would each compile all that they import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-full lint format clean
 
@@ -41,5 +43,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.test: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[test,lint]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[test,lint]'
 	touch $@ .venv/.built

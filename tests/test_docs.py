@@ -103,6 +103,7 @@ def test_a_page_runs_as_written(page, tiny, tmp_path, monkeypatch, smol_folder):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "stdin", sys.stdin)
     monkeypatch.setenv("CHAIRLIFT_MODEL", model)
+    monkeypatch.setenv("CHAIRLIFT_WEIGHTS", "int8")
     monkeypatch.setenv("CHAIRLIFT_CACHE_DIR", str(tmp_path / "cache"))
     with ExitStack() as cleanup:
         reader = Reader(model, cleanup)

@@ -35,6 +35,12 @@ subprocess.run([sys.executable, "-m", "chairlift", "generate", "--model", sys.ar
 """
 
 
+@pytest.fixture(autouse=True)
+def quick_builds(monkeypatch):
+    """The installation under test has built the other kernels from the same files."""
+    monkeypatch.setenv("CMAKE_ARGS", "-DCHAIRLIFT_ISAS=portable")
+
+
 def newest_python():
     installed = Path(os.environ.get("PYENV_ROOT", "/nonexistent")).glob(
         "versions/3.1[2-9]*/bin/python"
@@ -49,7 +55,7 @@ def newest_python():
 def install_and_use(folder, python, *packages):
     subprocess.run([python, "-m", "venv", folder / "env"], check=True)
     python = folder / "env/bin/python"
-    subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True, cwd=folder)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *packages], check=True, cwd=folder)
     subprocess.run([python, "-c", USE, SMOL], check=True, cwd=folder)
 
 
@@ -68,6 +74,5 @@ def test_the_clones_command_runs_from_anywhere(tmp_path):
     assert re.fullmatch(r"chairlift [\d.]+\n", shown)
 
 
-def test_a_git_url_on_the_newest_python_with_tokenizers_1(tmp_path, smol_folder, monkeypatch):
-    monkeypatch.setenv("CMAKE_ARGS", "-DCHAIRLIFT_ISAS=portable")  # the wheel has built the rest
+def test_a_git_url_on_the_newest_python_with_tokenizers_1(tmp_path, smol_folder):
     install_and_use(tmp_path, newest_python(), f"git+{ROOT.as_uri()}", "tokenizers>=1")

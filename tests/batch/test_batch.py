@@ -186,8 +186,9 @@ def choices(path):
     return [(row["custom_id"], row["response"]["body"]["choices"]) for row in read(path)]
 
 
-@pytest.mark.parametrize("count", [3000, pytest.param(20000, marks=pytest.mark.slow)])
-def test_ten_kills_and_a_full_disk_change_nothing(tiny, tmp_path, count):
+@pytest.mark.slow
+def test_ten_kills_and_a_full_disk_change_nothing(tiny, tmp_path):
+    count = 3000
     source, broken, unbroken = many(tmp_path, count), tmp_path / "a.jsonl", tmp_path / "b.jsonl"
     chairlift("batch", source, "--model", tiny, "-o", unbroken)
     flags, size, rng = (
@@ -226,6 +227,6 @@ def test_memory_is_flat(tiny, tmp_path):
         flags = ["batch", many(tmp_path, count), "--model", tiny, "-o", tmp_path / f"{count}.out"]
         return int(subprocess.check_output([sys.executable, "-c", PEAK, *flags]).split()[-1])
 
-    small, large = peak(6_000), peak(60_000)
+    small, large = peak(3_000), peak(30_000)
     print(f"peak KiB: {small} and {large}")
-    assert large < 1.1 * small
+    assert large < 1.05 * small

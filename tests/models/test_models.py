@@ -196,7 +196,8 @@ def test_a_head_that_differs_is_not_tied(variant, tmp_path):
     ("changes", "named"),
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "this classifier has 2"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
         (checkpoints.rope("dynamic", factor=2), "dynamic"),
         (checkpoints.rope("axial"), "axial"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),

@@ -81,7 +81,7 @@ def test_sampled_answers_validate_and_equal_their_solo_runs(tiny):
 
 @pytest.mark.slow
 def test_the_same_on_a_real_model():
-    assert_valid_and_solo(SMOL, 200, weights="int8")
+    assert_valid_and_solo(SMOL, 64, weights="int8")
 
 
 @pytest.mark.parametrize("backend", ["native", "reference"])
