@@ -2,11 +2,13 @@
 
 python benchmarks/studies.py draft --prompts MT_BENCH_QUESTIONS.jsonl
 python benchmarks/studies.py kv|gap|python|mapped|lora|restart
+python benchmarks/studies.py large --model FOLDER
 """
 
 import argparse
 import json
 import os
+import resource
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -178,11 +180,22 @@ def restart(_: argparse.Namespace) -> Iterator[Row]:
     yield {"cold_ms": cold, "restarted_ms": warm, "gain": cold / warm}
 
 
+def large(flags: argparse.Namespace) -> Iterator[Row]:
+    """A model that fills the memory, at int4: its start, its size and its speed."""
+    began = time.perf_counter()
+    with engine(flags.model, weights="int4", cache_dir="off", kv_cache_tokens=4096) as own:
+        row = {"start_s": time.perf_counter() - began, "gigabytes": own.footprint.weight_bytes / 1e9}
+        run = run_on(Local(own), Case({}, named("single", 0)))
+    row["peak_gigabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    yield row | {"prefill": 128_000 / run["first_token_max_ms"], "decode": 1000 / run["gap_p50_ms"]}
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (draft, kv, gap, python, mapped, lora, restart)}
+    parts = {part.__name__: part for part in (draft, kv, gap, python, mapped, lora, restart, large)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--prompts", type=Path)
+    parser.add_argument("--model", help="for large")
     parser.add_argument("--out", type=Path)
     given = parser.parse_args()
     report(list(parts[given.part](given)), given.out)
