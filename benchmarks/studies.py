@@ -184,7 +184,10 @@ def large(flags: argparse.Namespace) -> Iterator[Row]:
     """A model that fills the memory, at int4: its start, its size and its speed."""
     began = time.perf_counter()
     with engine(flags.model, weights="int4", cache_dir="off", kv_cache_tokens=4096) as own:
-        row = {"start_s": time.perf_counter() - began, "gigabytes": own.footprint.weight_bytes / 1e9}
+        row = {
+            "start_s": time.perf_counter() - began,
+            "gigabytes": own.footprint.weight_bytes / 1e9,
+        }
         run = run_on(Local(own), Case({}, named("single", 0)))
     row["peak_gigabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     yield row | {"prefill": 128_000 / run["first_token_max_ms"], "decode": 1000 / run["gap_p50_ms"]}

@@ -1,4 +1,4 @@
-"""Rewrites the tables in docs/performance.md from the results in benchmarks/results.
+"""Rewrites the tables in docs/performance.md, and the README's chart, from benchmarks/results.
 
     python benchmarks/tables.py
 
@@ -20,7 +20,7 @@ from chairlift.cli.output import table
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "performance.md"
 RESULTS = ROOT / "benchmarks" / "results"
-MARKED = re.compile(r"^(<!-- (.+?): (.+) -->\n)\n?(?:\|.*\n)*\n*", re.MULTILINE)
+MARKED = re.compile(r"^(<!-- (?!not run)(.+?): (.+) -->\n)\n?(?:\|.*\n)*\n*", re.MULTILINE)
 FORMATS = {"%": "{:.1%}", "x": "{:.2f}\N{MULTIPLICATION SIGN}"}
 
 
@@ -56,4 +56,7 @@ def rewritten() -> str:
 
 
 if __name__ == "__main__":
+    from compare import draw
+
     PAGE.write_text(rewritten())
+    draw(json.loads((RESULTS / "peers.json").read_text())["sides"], ROOT / "docs/images/speed.png")

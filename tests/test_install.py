@@ -55,7 +55,11 @@ def newest_python():
 def install_and_use(folder, python, *packages):
     subprocess.run([python, "-m", "venv", folder / "env"], check=True)
     python = folder / "env/bin/python"
-    subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *packages], check=True, cwd=folder)
+    subprocess.run(
+        [python, "-m", "pip", "install", "--quiet", "--no-compile", *packages],
+        check=True,
+        cwd=folder,
+    )
     subprocess.run([python, "-c", USE, SMOL], check=True, cwd=folder)
 
 

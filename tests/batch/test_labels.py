@@ -140,7 +140,9 @@ def test_refusals(batch, tmp_path, monkeypatch, flags, named):
 
 @pytest.mark.slow
 def test_the_manuals_first_example_gives_the_right_labels(tmp_path, monkeypatch):
-    line = re.search(r"^./chairlift (batch examples/.*)$", (ROOT / "docs/batch.md").read_text(), re.M)
+    line = re.search(
+        r"^./chairlift (batch examples/.*)$", (ROOT / "docs/batch.md").read_text(), re.M
+    )
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     assert main(shlex.split(line[1])) == 0
