@@ -109,6 +109,15 @@ def test_overruns_lower_the_aim_for_a_while():
     assert run(400, 0) == pytest.approx(0.093)
 
 
+def test_one_late_step_does_not_stop_admission():
+    pacer, shape = Pacer(trained(400), None, 100), Shape().plus_decodes([100] * 4)
+    more = shape.plus_decodes([100] * 8)
+    assert pacer.can_carry(more)
+    for delay in [0.14] + [0] * 20:
+        pacer.observe(shape, COSTS.predict(shape) + delay)
+    assert pacer.allowance < COSTS.predict(more) and pacer.can_carry(more)
+
+
 def test_the_target_holds_when_a_neighbour_keeps_coming_back():
     pacer, now, gaps = Pacer(trained(400), None, 100), 0.0, []
     decodes = Shape().plus_decodes([100] * 5)

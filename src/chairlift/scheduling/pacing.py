@@ -43,15 +43,20 @@ class Pacer:
         """The seconds that a step may be predicted to take while someone is streaming."""
         if not self.max_gap:
             return math.inf
-        aim = min(_AIM, self.cost.slowdown / self._worst)  # a slow spell returns unannounced
+        return self._within(min(_AIM, self.cost.slowdown / self._worst))  # a slow spell may return
+
+    def _within(self, aim: float) -> float:
         floor = _FLOOR * self.cost.predict(self.cost.lone_decode)
         return max(min(aim * self.max_gap, self.turn), floor)
 
     def can_carry(self, decodes: Shape) -> bool:
-        """Whether so many could decode together within the target."""
+        """Whether so many could decode together within the target, at the present speed.
+
+        If the memory of a slow spell counted, one late step would stop admission for seconds.
+        """
         if not self.max_gap or decodes.sequences == 1:
             return True
-        return self.cost.predict(decodes) <= _DECODE_SHARE * self.allowance
+        return self.cost.predict(decodes) <= _DECODE_SHARE * self._within(_AIM)
 
     def prefill_rows(self, step: Shape, decodes: int, sequence: Sequence, spent: float) -> int:
         """How many of a sequence's pending tokens can join a step that has these decodes."""
