@@ -33,6 +33,10 @@ def test_the_built_in_set(smol_folder):
     assert "slot 2" in subprocess.check_output(line, shell=True, text=True)
 
 
+def test_a_model_given_as_a_prompt_is_pointed_out(tiny):
+    assert "a model goes after --model" in generate(tiny, "--raw", tiny).stderr
+
+
 def test_the_next_steps_keep_to_a_chosen_model():
     assert "--model" not in next_steps(default_model())
     assert re.findall(r"(\w+) --model 'my model'", next_steps("my model")) == ["chat", "serve"]

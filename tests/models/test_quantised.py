@@ -44,5 +44,5 @@ def test_a_quantised_file_runs_with_its_own_values(tmp_path, name, kind):
         with LLM(path, draft_model=rng.choice([None, path]), **options) as llm:
             make_guesses_cheap(llm)
             assert list(map(answer, llm.generate(prompts, params))) == solo, options
-    with pytest.raises(OptionError, match=f"is {kind} already"):
+    with pytest.raises(OptionError, match=f"is mostly {kind} already"):
         LLM(path, weights="int8")

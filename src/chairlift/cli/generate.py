@@ -111,6 +111,12 @@ def _watched(engine: Any, total: int) -> AbstractContextManager[Any]:
 
 
 def _prompts(flags: Flags) -> list[Any]:
+    for text in flags.prompts:
+        if os.path.lexists(text if text.endswith(".gguf") else f"{text}/config.json"):
+            print(
+                f"chairlift: {text} is taken as a prompt: a model goes after --model",
+                file=sys.stderr,
+            )
     if flags.file:
         if not (prompts := read_prompts(flags.file)):
             raise OptionError(f"{flags.file} has no prompts")

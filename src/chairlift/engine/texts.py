@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 WINDOW = 64  # of one caller's texts that are in the queue, so that others' need not wait for all
 MAX_CHARACTERS = 2**20  # of a text that are looked at
 
+_TRUNCATE = "split it, or give truncate=True, --truncate or over HTTP truncate_prompt_tokens: -1"
 _PROMPT_ONLY = SamplingParams(max_tokens=0, temperature=0, seed=0)
 _NO_TEXT = partial(ReasoningSplitter, Thinking.NO, FALLBACK.markers)
 _FIELD = re.compile(r"\{(query|document|instruction)\}")
@@ -167,9 +168,7 @@ class Texts:
         if cut and (limit := min(limit, cut.total or limit)) > around:
             return cut(ids, min(limit - around, cut.own or limit))
         if len(ids) + around > limit:
-            remedy = (
-                "what surrounds it leaves no room" if cut else "split it, or ask for truncation"
-            )
+            remedy = "what surrounds it leaves no room" if cut else _TRUNCATE
             raise RequestError(
                 f"it is too long: that makes {len(ids) + around:,} tokens, and the limit is "
                 f"{limit:,}: {remedy}",

@@ -38,7 +38,7 @@ class NativeBackend(HostBackend):
             precision = exact_precision(stored)
         elif stored in BLOCK_TYPES and precision != "float32":
             raise OptionError(
-                f"this model is {stored} already, and runs with its own values: leave out "
+                f"this model is mostly {stored} already, and runs with its own values: leave out "
                 f"weights={precision}"
             )
 
