@@ -34,7 +34,8 @@ def test_the_built_in_set(smol_folder):
 
 
 def test_a_model_given_as_a_prompt_is_pointed_out(tiny):
-    assert "a model goes after --model" in generate(tiny, "--raw", tiny).stderr
+    done = chairlift("generate", "--model", tiny, "--max-tokens", 1, "--raw", tiny)
+    assert "a model goes after --model" in done.stderr
 
 
 def test_the_next_steps_keep_to_a_chosen_model():

@@ -30,12 +30,11 @@ class CompletionExchange(ChoicesExchange):
         )
         self._prompts = body.prompt if many else [body.prompt]
         self._echo = body.echo
-        own: Object = {"logprobs": body.logprobs, "prompts": len(self._prompts)}
+        own: Object = {"logprobs": body.logprobs}
+        own["prompt_logprobs"] = body.logprobs if body.echo else None
         if body.max_tokens is None:
             own["max_tokens"] = max(DEFAULT_MAX_TOKENS, body.min_tokens or 0)
-        params = sampling_params(
-            target, body, prompt_logprobs=body.logprobs if body.echo else None, **own
-        )
+        params = sampling_params(target, body, None, len(self._prompts), **own)
         if len(self._prompts) * params.n > MAX_SEQUENCES:
             raise RequestError(f"prompts times n must be at most {MAX_SEQUENCES:,}", param="prompt")
         jobs = [

@@ -19,7 +19,7 @@ _BULK = 16  # a request with more choices makes way for its client's smaller one
 
 
 def sampling_params(
-    target: Target, body: Generation, schema: Any = None, prompts: int = 1, **own: Any
+    target: Target, body: Generation, schema: Any = None, prompts: int = 1, /, **own: Any
 ) -> SamplingParams:
     """`schema` and `own` are what the body's API has its own way to ask for."""
     values = {name: value for name in _SAME_NAME if (value := getattr(body, name)) is not None}
