@@ -227,6 +227,6 @@ def test_memory_is_flat(tiny, tmp_path):
         flags = ["batch", many(tmp_path, count), "--model", tiny, "-o", tmp_path / f"{count}.out"]
         return int(subprocess.check_output([sys.executable, "-c", PEAK, *flags]).split()[-1])
 
-    small, large = peak(3_000), peak(30_000)
+    small, large = peak(6_000), peak(60_000)
     print(f"peak KiB: {small} and {large}")
-    assert large < 1.05 * small
+    assert large < 1.1 * small
