@@ -87,7 +87,7 @@ class Reader:
     def _serve(self, arguments):
         self._cleanup.close()
         count = next((i for i, word in enumerate(arguments) if word[0] == "-"), len(arguments))
-        model, *others = arguments[:count] or [self._model]
+        model, *others = arguments[:count] or [SMOL]
         flags = *arguments[count:], "--port", self._port, "--served-model-name", SMOL
         self._cleanup.enter_context(serving(model, *flags, others=others))
 
