@@ -69,7 +69,7 @@ def server_command(side: Side, workload: Workload, flags: argparse.Namespace) ->
         model = [flags.model, "--weights", side.weights]
         if side.weights in SAME_FILE:
             model = [flags.models / SAME_FILE[side.weights]]
-        options = ["--threads", flags.threads, "--speculate", "off", "--max-gap-ms", 0]
+        options = ["--threads", flags.threads, "--speculate", "off", "--max-gap-ms", flags.gap]
         return [python, "-m", "chairlift", "serve", *model, *options]
     # One slot is llama.cpp's only way to compute a cold shared prefix once.
     slots = (
@@ -197,6 +197,7 @@ def main() -> None:
     parser.add_argument("--openvino-python", type=Path)
     parser.add_argument("--baseline-python", type=Path, help="has another release of chairlift")
     parser.add_argument("--threads", type=int, default=machine.usable_cores())
+    parser.add_argument("--gap", type=float, default=0, help="chairlift's target, in ms")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, required=True, help="writes OUT.json and OUT.png")
     usual = ["single:bf16,int8,int4", "chat:bf16,int8,int4", "documents:int8", "shared-prefix:int8"]

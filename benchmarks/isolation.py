@@ -30,6 +30,19 @@ def hard_requests() -> Iterator[tuple[str, str, dict, int]]:
     yield "1,024 prompts, 100,000 stop ids", C, many | {"stop_token_ids": [5] * 100_000}, 6
     yield "1,024 prompts, 4,096 stop ids", C, many | {"stop_token_ids": [5] * 4096}, 3
     yield "a slow regex, n=32", C, one | {"max_tokens": 3, "n": 32, "guided_regex": "a{200000}"}, 1
+    slow = one | {"max_tokens": 3, "guided_regex": "(a|ab|abc){1,3000}b{100000}"}
+    yield "another slow regex, 8 times", C, slow, 8
+    lark = "start: x\nx: x x x | x x | /[a-z ]/"
+    yield "an ambiguous grammar", C, one | {"max_tokens": 200, "guided_grammar": lark}, 2
+    yield "30,000 choices", C, one | {"guided_choice": [*map(str, range(30_000))]}, 1
+    stops = [f"{'a' * 1020}{i}" for i in range(64)]
+    yield "1,024 prompts, 64 long stop strings", C, many | {"stop": stops}, 1
+    words = {"bad_words": [f"{'a b' * 40}{i}" for i in range(1024)], "n": 128, "max_tokens": 8}
+    yield "1,024 bad words, n=128", C, one | words, 1
+    biased = many | {"logit_bias": dict.fromkeys(range(4096), 1)}
+    yield "1,024 prompts, 4,096 biases", C, biased, 1
+    yield "262,144 ids to detokenize", "/detokenize", {"tokens": [1000] * 2**18}, 4
+    yield "262,144 characters to tokenize", "/tokenize", {"prompt": "\N{SNOWMAN}" * 2**18}, 4
     for count in (2000, 9000):
         schema = {"properties": {f"p{i}": {"type": "null"} for i in range(count)}}
         yield f"a schema of {count:,} properties", C, one | {"guided_json": schema}, 1
@@ -39,6 +52,12 @@ def hard_requests() -> Iterator[tuple[str, str, dict, int]]:
     yield "a million numbers", C, one | {"extra": [0] * 1_000_000}, 1
     yield "a prompt of 7,000 tokens", C, one | {"prompt": [*range(7000)]}, 1
     yield "8,192 messages", H, {"messages": hi * 8192}, 1
+    yield (
+        "8,192 messages for Anthropic's API",
+        "/v1/messages",
+        {"messages": hi * 8192, "max_tokens": 1},
+        1,
+    )
     tools = [{"type": "function", "name": f"f{i}", "parameters": {}} for i in range(128)]
     forced = {"input": "Hi", "tools": tools, "tool_choice": "required", "max_output_tokens": 9}
     yield "a forced call among 128 tools", R, forced, 1

@@ -76,3 +76,9 @@ def test_a_grammar_that_fails_midway_gives_its_own_reason(tiny):
     with LLM(tiny) as llm:
         (result,) = llm.generate("a", SamplingParams(regex="[ab]a{2000000}"))
     assert "constraint cannot be followed" in result.error and "lexer" in result.error
+
+
+def test_the_vocabulary_is_indexed_before_any_stream_that_has_a_target(tiny, monkeypatch):
+    with LLM(tiny, max_gap_ms=100) as llm:
+        monkeypatch.delattr("chairlift.text.grammar.faithful")
+        assert llm.generate("a", greedy(4, choice=["b"]))[0].text == "b"

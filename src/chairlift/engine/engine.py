@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
@@ -20,7 +21,7 @@ from chairlift.engine.reports import profile_of, stats_of, summary_of
 from chairlift.engine.stats import Stats
 from chairlift.engine.stepper import clock
 from chairlift.engine.turns import Member, Turns
-from chairlift.errors import ChairliftError, EngineError, OptionError
+from chairlift.errors import ChairliftError, EngineError, OptionError, RequestError
 from chairlift.models.lora import load_adapter
 from chairlift.models.model import Model
 
@@ -48,6 +49,9 @@ class Engine:
         self.footprint, self.backend, self.meter = loaded.footprint, loaded.backend, loaded.meter
         self.stepper, self.scheduler = loaded.stepper, loaded.stepper.scheduler
         self.intake = Intake(model, loaded.size.max_model_len, options.control_tokens_in_messages)
+        if model.task == "generate" and (self.scheduler.pacer.max_gap or turns):
+            with suppress(RequestError):  # a request with a constraint will be told why
+                self.intake.compiler.prepare()  # later, it would stall the streams
         self._member = Member(turns, self.stepper) if turns else None
         try:
             self._recorder = options.record and Recorder(options.record, self.stepper, model.name)

@@ -2,14 +2,12 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from chairlift.engine.engine import Engine
 from chairlift.engine.loading import open_model
 from chairlift.engine.registry import start_engines
 from chairlift.engine.stepper import clock
-from chairlift.errors import RequestError
 from chairlift.protocol.api import Api
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.responses.store import Store
@@ -66,7 +64,6 @@ class Service:
         self.watchers = 0  # of the live page
         self.deadline: float | None = None  # set once it is shutting down
         self._reported = clock(), [engine.stats for engine in self.engines]
-        self._prepared = False
 
     def close(self) -> None:
         for engine in self.engines:
@@ -104,12 +101,6 @@ class Service:
                 reply.interrupt(error)
         if clock() - self._reported[0] >= _REPORT_EVERY:
             self._report()
-        if not (self._prepared or self.replies):
-            self._prepared = True
-            for intake in self.served:
-                if intake.model.task == "generate":
-                    with suppress(RequestError):  # a request with a constraint will be told why
-                        intake.compiler.prepare()
 
     def _report(self) -> None:
         then, earlier = self._reported

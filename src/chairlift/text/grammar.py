@@ -86,7 +86,7 @@ class Compiler:
         self.compile = lru_cache(maxsize=32)(self._compile)
 
     def prepare(self) -> None:
-        """Indexes the vocabulary. That does hold the GIL, so a server does it when first idle."""
+        """Indexes the vocabulary. That does hold the GIL, for 10 microseconds a token."""
         from llguidance import LLTokenizer
 
         size, eos_ids = self._arguments
