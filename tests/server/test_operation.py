@@ -100,7 +100,8 @@ def test_a_waiting_stream_is_kept_alive_in_its_apis_way(team, path, body, ping):
 def test_cors_for_every_origin_and_a_prefix_left_on_the_path(team):
     asking = {"Origin": "http://a.example", "Access-Control-Request-Method": "POST"}
     assert httpx.options(team.url + H, headers=asking, trust_env=False).status_code == 200
-    for path, status in (("/llm/health", 200), ("/llm/v1/models", 401), ("/llmx/health", 401)):
+    paths = {"/llm": 200, "/llm/health": 200, "/llm/v1/models": 401, "/llmx/health": 401}
+    for path, status in paths.items():
         assert httpx.get(team.url + path, trust_env=False).status_code == status
     assert team.post(f"/llm{M}", 400)["type"] == "error"
 

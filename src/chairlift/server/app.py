@@ -154,7 +154,8 @@ def _under(app: ASGIApp, root_path: str) -> ASGIApp:
     """Routes then match with the prefix and without it."""
 
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
-        await app({**scope, "root_path": root_path}, receive, send)
+        path = f"{root_path}/" if scope.get("path") == root_path else scope.get("path")
+        await app({**scope, "root_path": root_path, "path": path}, receive, send)
 
     return call
 
