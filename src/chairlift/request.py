@@ -1,11 +1,11 @@
 """What a caller asks for, and what comes back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Annotated, Any, Literal
 
-from chairlift.errors import RequestError
+from chairlift.errors import RequestError, brief
 from chairlift.validation import Rule, number
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -136,6 +136,17 @@ class SamplingParams:
             raise RequestError(
                 "truncation_side needs truncate_prompt_tokens", param="truncation_side"
             )
+
+
+def listed(items: Any, name: str) -> Iterable[Any]:
+    """A caller's prompts or texts. One text given bare counts as a list of one."""
+    if isinstance(items, str):
+        return [items]
+    if not isinstance(items, Iterable) or isinstance(items, bytes | Mapping):
+        raise RequestError(f"{name} must be a list, not {brief(items)}", param=name)
+    if hasattr(items, "columns"):  # which would give the names of its columns
+        raise RequestError(f'{name} must be one column of a table, as in table["text"]', param=name)
+    return items
 
 
 def altered(params: SamplingParams, **trusted: Any) -> SamplingParams:

@@ -71,9 +71,9 @@ def test_files_of_labels_and_examples_are_not_cut_short_at_their_limits(batch, t
     (labels := tmp_path / "labels.txt").write_text("\n".join(map(str, range(1025))))
     batch(ROWS, "--prompt", "{text}", "--labels", labels, status=1)
     assert "from 2 to 1,024 labels" in batch.printed
-    (examples := tmp_path / "shown.csv").write_text("text,label\n" + "a,+1\n" * 4097)
+    (examples := tmp_path / "shown.csv").write_text("text,label\n" + "a,+1\n" * 4001)
     batch(ROWS, *LABELS, "--examples", examples, status=1)
-    assert "more than 4,096 examples" in batch.printed
+    assert "more than 4,000 examples" in batch.printed
 
 
 def test_the_report_counts_what_it_says():

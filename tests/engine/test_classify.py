@@ -101,11 +101,11 @@ def test_reasoning_that_the_template_opens_is_closed_before_the_label(tiny, tmp_
         (["a"], ["yes", " "], None, "must be text"),
         (["a"], {"yes": 1, "no": None}, None, "must be text, not 1"),
         (["a"], ["yes", "no"], [("b", "maybe")], "one of the labels"),
-        (["a"], ["yes", "no"], [("b", "no")] * 4097, "4,096"),
+        (["a"], ["yes", "no"], [("b", "no")] * 4001, "4,000"),
         (["a"], ["yes", "no"], [("b" * 2000, "no")], "with these labels and examples"),
         (["a", "b" * 2000], ["yes", "no"], None, "prompt 1: the prompt is too long"),
         (["a", 5], ["yes", "no"], None, "prompt 1: a prompt to label must be text"),
-        ({"text": ["a"]}, ["yes", "no"], None, "a list of texts"),
+        ({"text": ["a"]}, ["yes", "no"], None, "must be a list"),
     ],
 )
 def test_refusals(engine, prompts, labels, examples, named):

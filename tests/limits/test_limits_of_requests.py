@@ -1,22 +1,14 @@
-"""Every row of docs/limits.md, at its limit and just past it, with memory and time capped."""
+"""Requests at each limit and just past it, to a server whose memory and time are capped."""
 
 import json
-import re
-import resource
 from contextlib import ExitStack
 
 import checkpoints
 import pytest
-from helpers import ROOT, SAMPLES, chairlift
-from servers import HI, C, H, serving
+from caps import cap
+from servers import HI, C, H, R, serving
 
 CONTEXT = 8192
-
-
-def cap():
-    resource.setrlimit(resource.RLIMIT_DATA, (3 * 2**30,) * 2)
-    resource.setrlimit(resource.RLIMIT_CPU, (120,) * 2)
-    resource.setrlimit(resource.RLIMIT_STACK, (2**20,) * 2)  # threads' stacks count as data
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +42,20 @@ def matching(pattern):
     return {"guided_json": {"type": "string", "pattern": pattern}}
 
 
+def unfolding(count):
+    """Every part has to be met with every choice before it."""
+    parts = [{"anyOf": [{"required": [f"{c}{i}"]} for c in "ab"]} for i in range(count)]
+    return {"guided_json": {"type": "object", "allOf": parts}}
+
+
+def array(**keywords):
+    return {"guided_json": {"type": "array", **keywords}}
+
+
+def said(content, count=1):
+    return {"messages": [{"role": "user", "content": content}] * count, "truncate_prompt_tokens": 9}
+
+
 def padded(size):
     return {"extra": "x" * (size - len(encode({"extra": ""})))}
 
@@ -69,11 +75,17 @@ REQUESTS = [
     ("stop strings", lambda n: {"stop": ["x"] * n}, 64, 65, "64"),
     ("stop strings", lambda n: {"stop": "x" * n}, 1024, 1025, "1,024"),
     ("`stop_token_ids`", lambda n: {"stop_token_ids": [1] * n}, 4096, 4097, "4,096"),
+    ("a conversation", lambda n: said("", n), 8192, 8193, "8,192"),
+    ("a conversation", lambda n: said("x" * n), 2**17, 2**19 + 1, "characters"),
+    ("a message's", lambda kind: said([{"type": kind, "text": "a"}]), "text", "image_url", "image"),
     ("`bad_words`", lambda n: {"bad_words": ["x"] * n}, 1024, 1025, "1,024"),
     ("`bad_words`", lambda n: {"bad_words": ["x" * n]}, 128, 129, "128"),
     ("`choice`", lambda n: {"cache_salt": "x" * n}, 1024, 1025, "1,024"),
     ("`choice`", lambda n: {"grammar": 'start: "a"'.ljust(n)}, 65536, 65537, "65,536"),
     ("the parts of a schema", properties, 2000, 2001, "2,000"),
+    ("the parts of a schema", lambda n: array(prefixItems=[{"const": 0}] * n), 2000, 2001, "2,000"),
+    ("the parts of a schema", lambda n: array(minItems=n), 65536, 65537, "65,536"),
+    ("the parts of a schema", unfolding, 2, 20, "100,000"),
     ("a `pattern`", lambda n: matching(f"^[{'x' * (n - 4)}]$"), 4096, 4097, "4,096"),
     ("a `pattern`", lambda n: matching("(" * n + "x" + ")" * n), 32, 33, "32"),
     ("alternatives in logprobs", lambda n: {"logprobs": n}, 20, 21, "20"),
@@ -166,131 +178,14 @@ def test_live_pages(capped):
         assert "32 live pages" in capped.http.get("/live").text
 
 
-def trace(folder, text):
-    (path := folder / "trace.csv").write_text(text)
-    return (
-        "simulate",
-        "--profile",
-        SAMPLES / "profile-1.json",
-        "--trace",
-        path,
-    )
-
-
-def long_line(folder, model, size):
-    return trace(folder, "arrival,input,output,note\n" + "0,1,1,".ljust(size, "x") + "\n")
-
-
-def title_rows(folder, model, count):
-    return trace(folder, "A title\n" * count + "arrival,input,output\n0,1,1\n")
-
-
-def columns(folder, model, count):
-    (path := folder / "in.csv").write_text(",".join(f"c{i}" for i in range(count)) + "\nhi\n")
-    flags = ["--prompt", "{c0}", "--max-tokens", 1, "--kv-cache-tokens", 1024]
-    return "batch", path, "-o", folder / "out.csv", "--model", model, *flags
-
-
-def steps(folder, model, count):
-    header, step = (SAMPLES / "record-1.jsonl").read_text().splitlines()[:2]
-    (path := folder / "record").write_text(header + f"\n{step}" * count)
-    return "timeline", path
-
-
-def equal_cost(folder, model, tokens):
-    lengths = [tokens - 999_000] + [1000] * 999
-    return "simulate", "--slots", 1000, "--json", "--lengths", ",".join(map(str, lengths))
-
-
-def option(name):
-    def command(folder, model, value):
-        return (
-            "generate",
-            "--model",
-            model,
-            "--max-tokens",
-            2,
-            "--kv-cache-tokens",
-            64,
-            name,
-            value,
-            "hi",
-        )
-
-    return command
-
-
-def model(settings, family="llama"):
-    def command(folder, _, size):
-        checkpoints.save(checkpoints.random_model(family, settings(size)), folder)
-        return option("--slots")(folder, folder, 1)
-
-    return command
-
-
-def sharing(count):
-    return {
-        "hidden_size": count,
-        "num_attention_heads": count,
-        "num_key_value_heads": 1,
-        "head_dim": 8,
-    }
-
-
-NARROW = {"hidden_size": 12, "intermediate_size": 8}
-COMMANDS = [
-    ("a line of an input file", long_line, 2**24, 2**24 + 1, "16,777,216"),
-    ("title rows", title_rows, 19, 20, "columns for arrival"),
-    ("columns in a batch table", columns, 16384, 16385, "16,384"),
-    ("steps in one timeline", steps, 200_000, 200_001, "200,000"),
-    ("tokens in an equal-cost", equal_cost, 10**6, 10**6 + 1, "1,000,000"),
-    ("`slots`", option("--slots"), 4096, 4097, "4,096"),
-    ("`slots`", option("--threads"), 1024, 1025, "1,024"),
-    ("`slots`", option("--prefill-budget"), 65536, 65537, "65,536"),
-    ("a model's head", model(lambda size: {"head_dim": size}), 512, 514, "512"),
-    ("a model's head", model(sharing), 64, 65, "64"),
-    ("a model's layers", model(lambda n: NARROW | {"num_hidden_layers": n}), 1024, 1025, "1024"),
-    (
-        "a model's layers",
-        model(lambda n: NARROW | {"num_local_experts": n}, "granitemoe"),
-        1024,
-        1025,
-        "1024",
-    ),
-]
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("case", COMMANDS, ids=lambda case: f"{case[0]} {case[2]}")
-def test_a_command(tiny, tmp_path_factory, case):
-    _, command, limit, past, named = case
-    chairlift(*command(tmp_path_factory.mktemp("at"), tiny, limit), preexec_fn=cap)
-    arguments = command(tmp_path_factory.mktemp("past"), tiny, past)
-    assert named in chairlift(*arguments, status=(1, 2), preexec_fn=cap).stderr
+def test_stored_responses(capped):
+    def store(text="a"):
+        cut = {"max_output_tokens": 1, "truncate_prompt_tokens": 1}
+        return capped.post(R, input=text, **cut)["id"]
 
-
-# Rows that are tried beside the code that they limit.
-ELSEWHERE = (
-    *("a call's arguments", "a tool's name", "a message's content"),  # tests/text
-    "a conversation",  # tests/text/test_conversations.py
-    *("texts to embed", "models in one server"),  # tests/server/test_several_models.py
-    *("labels, examples", "a workbook", "a Parquet file"),  # tests/batch and tests/files
-    *("adapters", "a recurrent layer"),  # tests/models and tests/native
-    "[`cache_dir`",  # tests/engine/test_disk_caches.py
-    "a GGUF file's header",  # tests/models/test_gguf_reader.py
-    *("stored responses", "API keys", "bodies that wait"),  # tests/server
-)
-
-
-def test_no_documented_limit_is_left_untried():
-    table = (ROOT / "docs/limits.md").read_text().split("## Platforms")[0]
-    tried = (
-        "a prompt's text",
-        "waiting choices",
-        "live pages",
-        "ids to detokenize",
-        *ELSEWHERE,
-        *(c[0] for c in REQUESTS + COMMANDS),
-    )
-    _, *rows = re.findall(r"^\| (.*?) \|", table, re.M)
-    assert rows and [row for row in rows if not row.startswith(tried)] == []
+    first, second, *_ = (store() for _ in range(1025))
+    following = {"input": "a", "max_output_tokens": 1, "store": False}
+    capped.post(R, previous_response_id=second, **following)
+    refused = capped.post(R, 400, previous_response_id=first, **following)
+    assert refused["error"]["code"] == "previous_response_not_found"

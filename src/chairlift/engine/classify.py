@@ -15,12 +15,12 @@ from chairlift.engine.job import Job
 from chairlift.engine.label_tree import Edge, Evidence, LabelTree, Tokens, common_start
 from chairlift.engine.rounds import Rounds, await_one, run_each, run_one, together
 from chairlift.errors import ChairliftError, RequestError, blaming, brief
-from chairlift.request import MAX_IDS, SamplingParams, altered
+from chairlift.request import MAX_IDS, SamplingParams, altered, listed
 from chairlift.text.reasoning import Thinking, thinking_after
 
 METHOD = 1  # goes up with any change to the prompt or the scores, which a job must not mix
 MAX_LABELS = 1024
-MAX_EXAMPLES = 4096
+MAX_EXAMPLES = 4000  # each is two of a conversation's 8,192 messages
 
 Labels = Iterable[str] | Mapping[str, str | None]  # a mapping gives their descriptions
 Examples = Iterable[tuple[str, str]] | Mapping[str, str]  # prompts with their labels
@@ -215,11 +215,9 @@ def _prepare(
     intake: Intake, prompts: Any, labels: Labels, examples: Examples | None
 ) -> tuple[Classifier, list[list[int]]]:
     """Every prompt is checked before any is run."""
-    is_table = hasattr(prompts, "columns")  # which would give the names of its columns
-    if not isinstance(prompts, Iterable) or isinstance(prompts, bytes | Mapping) or is_table:
-        raise RequestError(f"prompts must be a list of texts, not a {type(prompts).__name__}")
-    classifier, encoded = Classifier(intake, labels, examples), []
-    for index, prompt in enumerate([prompts] if isinstance(prompts, str) else prompts):
+    prompts, encoded = listed(prompts, "prompts"), []
+    classifier = Classifier(intake, labels, examples)
+    for index, prompt in enumerate(prompts):
         with blaming("prompt", index):
             encoded.append(classifier.encode(prompt))
     return classifier, encoded

@@ -19,8 +19,8 @@ from chairlift.engine.loading import open_model
 from chairlift.engine.session import Session
 from chairlift.engine.stats import Stats
 from chairlift.engine.texts import Ranked, Truncation, checked_top_n
-from chairlift.errors import RequestError, blaming, brief
-from chairlift.request import Conversation, Delta, Prompt, Result, SamplingParams
+from chairlift.errors import RequestError, blaming
+from chairlift.request import Conversation, Delta, Prompt, Result, SamplingParams, listed
 
 Params = SamplingParams | Iterable[SamplingParams] | None
 
@@ -77,8 +77,8 @@ class LLM(BaseLLM):
         """Like `generate`, with variables for the chat template. A text is a user's message."""
         if isinstance(template_variables.get("sampling_params"), SamplingParams | list | tuple):
             params = _either(params, template_variables.pop("sampling_params"))
-        listed = [as_conversation(item) for item in _each_prompt(conversations)]
-        return self._run_all(listed, params, template_variables)
+        prompts = [as_conversation(item) for item in _each_prompt(conversations)]
+        return self._run_all(prompts, params, template_variables)
 
     def as_completed(self, prompts: Iterable[Prompt], params: Params = None) -> Iterator[Result]:
         """Results as they finish. It reads only a little ahead, and a bad prompt fails alone."""
@@ -197,17 +197,11 @@ def _either(params: Params, sampling_params: Params) -> Params:
 
 def _each_prompt(prompts: Any) -> Iterable[Any]:
     """One prompt given bare counts as a list of one."""
-    if isinstance(prompts, str):
-        return [prompts]
-    if not isinstance(prompts, Iterable) or isinstance(prompts, bytes | Mapping):
-        raise RequestError(f"prompts must be a list, not {brief(prompts)}")
-    if hasattr(prompts, "columns"):  # which would give the names of its columns
-        raise RequestError('prompts must be one column of a table, as in table["text"]')
     if isinstance(prompts, list | tuple) and prompts:
         ids = all(isinstance(item, Integral) for item in prompts)
         if ids or all(isinstance(item, Mapping) for item in prompts):
             return [prompts]
-    return prompts
+    return listed(prompts, "prompts")
 
 
 def _paired(prompts: Iterable[Any], params: Any) -> Iterator[tuple[Any, Any]]:

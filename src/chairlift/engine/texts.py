@@ -1,7 +1,6 @@
 """From a caller's texts to jobs that give a vector each, and from the vectors to an answer."""
 
 import re
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from chairlift.engine.job import Job
 from chairlift.errors import RequestError, blaming, brief
 from chairlift.models.head import Head, Task
-from chairlift.request import SamplingParams
+from chairlift.request import SamplingParams, listed
 from chairlift.text.reasoning import ReasoningSplitter, Thinking
 from chairlift.text.tools.dialects import FALLBACK
 
@@ -68,7 +67,7 @@ class Texts:
         opening, closing = self._frame if framed else ([], [])
         prompt_length = len(self._encode(prefix))
         boundary = len(opening) + prompt_length if prefix else 0
-        for index, text in enumerate(_listed(texts, "texts")):
+        for index, text in enumerate(listed(texts, "texts")):
             with blaming("text", index):
                 if isinstance(text, list | tuple | np.ndarray):
                     ids = self._intake.checked_ids(text, "input")
@@ -97,7 +96,7 @@ class Texts:
         else:
             opening, between, closing = self._pair_frame
             first = opening + self._encode(prompt + query) + between
-        for index, given in enumerate(_listed(documents, "documents")):
+        for index, given in enumerate(listed(documents, "documents")):
             with blaming("document", index):
                 document = _checked(given, "documents", cut)
                 if templated:
@@ -206,17 +205,6 @@ def _between(whole: list[int], *parts: list[int]) -> list[list[int]]:
         gaps.append(whole[:at])
         whole = whole[at + len(part) :]
     return [*gaps, whole]
-
-
-def _listed(items: Any, name: str) -> Iterable[Any]:
-    """One text given bare counts as a list of one."""
-    if isinstance(items, str):
-        return [items]
-    if not isinstance(items, Iterable) or isinstance(items, bytes | Mapping):
-        raise RequestError(f"{name} must be a list of texts, not {brief(items)}", param=name)
-    if hasattr(items, "columns"):
-        raise RequestError(f"{name} must be one column of the table, not the table", param=name)
-    return items
 
 
 def _checked(text: Any, param: str, cut: Truncation | None = None) -> str:

@@ -77,7 +77,8 @@ class Sheet:
                 yield as_row(record, self.columns, None)._replace(formats=own)
 
     def _records(self) -> Iterator[tuple[Record, list[str]]]:
-        rows, count = enumerate(self._sheet.iter_rows(), 1), 0
+        numbered, count = enumerate(self._sheet.iter_rows(), 1), 0
+        rows = ((line, cells) for line, cells in numbered if cells or line > MAX_ROWS)
         while True:
             with self._reading():
                 line, cells = next(rows, (0, None))
