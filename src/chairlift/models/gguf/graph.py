@@ -5,7 +5,8 @@ from chairlift.checkpoint.inventory import Inventory
 from chairlift.graph.graph import Graph
 from chairlift.graph.ops import Pooling
 from chairlift.models.family import build_graph
-from chairlift.models.gguf.config import Decoder, Settings, config_of
+from chairlift.models.gguf.config import architecture_of, config_of
+from chairlift.models.gguf.hyperparameters import Hyperparameters, Settings
 from chairlift.models.gguf.tensors import tensors_of
 from chairlift.models.gguf.tokenizer import templates
 from chairlift.models.head import Head
@@ -16,23 +17,23 @@ _RANK = 4
 
 def graph_of(header: Header, outline: bool = False) -> tuple[Graph, Settings, Head | None]:
     """With the config and any head behind it. An `outline` reads nothing past the header."""
-    decoder = Decoder(header, outline)
-    head = _head_of(decoder, header)
-    config, path = config_of(decoder), header.tensors["token_embd.weight"].path
-    inventory = Inventory(tensors_of(decoder), path, quantised=True)
+    stated = Hyperparameters(header, architecture_of(header.metadata), outline)
+    head = _head_of(stated, header)
+    config, path = config_of(stated), header.tensors["token_embd.weight"].path
+    inventory = Inventory(tensors_of(stated), path, quantised=True)
     return build_graph(config, inventory, head), config, head
 
 
-def _head_of(d: Decoder, header: Header) -> Head | None:
+def _head_of(h: Hyperparameters, header: Header) -> Head | None:
     """A file does not say whether its vectors are normalised. llama.cpp's server does so."""
-    if not 0 <= (kind := d.get("pooling_type", int, 0)) <= _RANK:
-        raise d.refusal("pooling_type", f"from 0 to {_RANK}")
-    if kind == _RANK or "cls.output.weight" in d.tensors:
-        if d.encodes:
+    if not 0 <= (kind := h.get("pooling_type", int, 0)) <= _RANK:
+        raise h.refusal("pooling_type", f"from 0 to {_RANK}")
+    if kind == _RANK or "cls.output.weight" in h.tensors:
+        if h.encodes:
             return Head(task="rerank")
-        d.tensor("cls.output.weight", 2)
+        h.tensor("cls.output.weight", 2)
         template = templates(header.metadata).get("rerank")
         return Head(task="rerank", answers=(0, 1), pair_template=template)
-    if kind or d.encodes:
+    if kind or h.encodes:
         return Head(task="embed", pooling=_POOLINGS.get(kind), normalises=True)
     return None

@@ -9,7 +9,8 @@ import numpy as np
 from chairlift.checkpoint.tensor import Tensor
 from chairlift.checkpoint.views import computed, unpaired
 from chairlift.errors import ModelError, brief
-from chairlift.models.gguf.config import ROPE_TENSORS, Decoder
+from chairlift.models.gguf.hyperparameters import Hyperparameters
+from chairlift.models.gguf.rope import ROPE_TENSORS
 
 _MLP = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
 
@@ -116,27 +117,27 @@ _GAINS_INCLUDE_ONE = ("gemma3", "qwen35", "qwen35moe")
 _NAME = re.compile(r"(?:blk\.(\d{1,4})\.)?(.*?)(\.weight|\.bias|)", re.S)
 
 
-def tensors_of(d: Decoder) -> dict[str, Tensor]:
-    names = _BERT if d.encodes else _LLAMA | _UNLIKE_LLAMA.get(d.architecture, {})
-    layers, found = "encoder.layer" if d.encodes else "model.layers", {}
-    for stored, whole in d.tensors.items():
+def tensors_of(h: Hyperparameters) -> dict[str, Tensor]:
+    names = _BERT if h.encodes else _LLAMA | _UNLIKE_LLAMA.get(h.architecture, {})
+    layers, found = "encoder.layer" if h.encodes else "model.layers", {}
+    for stored, whole in h.tensors.items():
         layer, fused, suffix = _NAME.fullmatch(stored).groups()  # type: ignore[union-attr]
-        if stored in ROPE_TENSORS or (layer and d.depth <= int(layer) < d.blocks):
+        if stored in ROPE_TENSORS or (layer and h.depth <= int(layer) < h.blocks):
             continue  # the config has those, and these layers only guess further tokens
         prefix = f"{layers}.{layer}." if layer else ""
-        for part, expert, tensor in _pieces(d, layer, fused, suffix, whole):
+        for part, expert, tensor in _pieces(h, layer, fused, suffix, whole):
             name = names.get(part + suffix) or (part in names and names[part] + suffix)
             if not name or (name := prefix + name.format(expert)) in found:
-                raise ModelError(f"the tensor {brief(stored)} has no place in {d.architecture}")
-            found[name] = _restored(d, part, suffix, tensor)
+                raise ModelError(f"the tensor {brief(stored)} has no place in {h.architecture}")
+            found[name] = _restored(h, part, suffix, tensor)
     return found
 
 
 def _pieces(
-    d: Decoder, layer: str | None, part: str, suffix: str, tensor: Tensor
+    h: Hyperparameters, layer: str | None, part: str, suffix: str, tensor: Tensor
 ) -> Iterator[tuple[str, int | None, Tensor]]:
     """A tensor may hold all experts, or several projections."""
-    output = d.tensors.get(f"blk.{layer}.attn_output.weight")
+    output = h.tensors.get(f"blk.{layer}.attn_output.weight")
     if part.endswith("_exps"):
         if len(tensor.shape) != (3 if suffix == ".weight" else 2) or len(tensor) > 1024:
             raise _misshapen(part, tensor)
@@ -147,8 +148,8 @@ def _pieces(
                 yield from [("ffn_gate_exps", expert, gate), ("ffn_up_exps", expert, up)]
             else:
                 yield part, expert, own
-    elif part == "attn_qkv" and output and d.architecture != "phi3":
-        queries = output.shape[-1] * (2 if d.architecture.startswith("qwen35") else 1)  # and gates
+    elif part == "attn_qkv" and output and h.architecture != "phi3":
+        queries = output.shape[-1] * (2 if h.architecture.startswith("qwen35") else 1)  # and gates
         keys, odd = divmod(len(tensor) - queries, 2)
         if odd or keys < 1:
             raise _misshapen(part, tensor)
@@ -158,10 +159,10 @@ def _pieces(
         yield part, None, tensor
 
 
-def _restored(d: Decoder, part: str, suffix: str, tensor: Tensor) -> Tensor:
-    if part in ("attn_q", "attn_k") and d.architecture in _ROTATED_PAIRS_ARE_NEIGHBOURS:
-        return unpaired(tensor, d.head_size)
-    if part.endswith("_norm") and part != "ssm_norm" and d.architecture in _GAINS_INCLUDE_ONE:
+def _restored(h: Hyperparameters, part: str, suffix: str, tensor: Tensor) -> Tensor:
+    if part in ("attn_q", "attn_k") and h.architecture in _ROTATED_PAIRS_ARE_NEIGHBOURS:
+        return unpaired(tensor, h.head_size)
+    if part.endswith("_norm") and part != "ssm_norm" and h.architecture in _GAINS_INCLUDE_ONE:
         return computed(tensor, lambda gains: gains - 1)
     if part == "ssm_a":
         return computed(tensor, lambda rates: np.log(np.maximum(-rates, np.float32(1e-37))))
