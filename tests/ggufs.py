@@ -2,6 +2,7 @@
 
 import re
 import struct
+from itertools import product
 
 import checkpoints
 import gguf
@@ -24,7 +25,6 @@ ARCHITECTURES = {
 # What a file has no key for is set to what its architecture implies.
 IMPLIED = {
     "qwen2-window": {"use_sliding_window": False},
-    "smollm3": {"no_rope_layer_interval": 4, "num_hidden_layers": 4},
     "qwen3_moe-mixed": {"decoder_sparse_step": 1, "mlp_only_layers": []},
     "gemma3": {"query_pre_attn_scalar": 32},
 }
@@ -77,6 +77,11 @@ FACTORS = {
     "IQ4_NL": {0: 1},
     "IQ4_XS": {0: 1},
 }
+FUSED = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+}
 NAMES = {
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
@@ -120,13 +125,12 @@ def write(model, path, dtype="F32", metadata=None, tensors=None, fused=False, pe
             data = quantised(data, kind)
             values[places] = gguf.dequantize(data, Type[kind])
         stored[name] = data, kind
-    for layer in range(model.config.num_hidden_layers * fused):
-        for suffix in ("weight", "bias"):
-            if all(each in stored for each in [f"blk.{layer}.attn_{p}.{suffix}" for p in "qkv"]):
-                parts, kinds = zip(
-                    *(stored.pop(f"blk.{layer}.attn_{p}.{suffix}") for p in "qkv"), strict=True
-                )
-                stored[f"blk.{layer}.attn_qkv.{suffix}"] = np.concatenate(parts), kinds[0]
+    layers = range(model.config.num_hidden_layers * fused)
+    for layer, whole, suffix in product(layers, FUSED, ("weight", "bias")):
+        names = [f"blk.{layer}.{part}.{suffix}" for part in FUSED[whole]]
+        if all(name in stored for name in names):
+            parts, kinds = zip(*map(stored.pop, names), strict=True)
+            stored[f"blk.{layer}.{whole}.{suffix}"] = np.concatenate(parts), kinds[0]
     keys = {f"{architecture}.{key}": value for key, value in keys.items()}
     keys |= byte_vocabulary(model.config.vocab_size) | (metadata or {})
     return write_raw(path, architecture, keys, stored | (tensors or {}), per_split)
@@ -212,6 +216,8 @@ def _hyperparameters(model, architecture):
         keys["attention.head_count_kv"] = [c["num_key_value_heads"] * (t != "conv") for t in types]
         keys["feed_forward_length"] = model.model.layers[0].feed_forward.w1.out_features
         keys["expert_gating_func"] = 2 if architecture == "lfm2moe" else None
+    elif architecture == "smollm3":
+        keys["attention.rope_pattern"] = [bool(each) for each in c["no_rope_layers"]]
     elif architecture.startswith("qwen35"):
         keys["attention.recurrent_layers"] = [t == "linear_attention" for t in types]
         keys["ssm.inner_size"] = c["linear_num_value_heads"] * c["linear_value_head_dim"]
@@ -223,6 +229,10 @@ def _hyperparameters(model, architecture):
         keys["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
     if rope["rope_type"] in ("linear", "yarn"):
         keys |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
+        keys["rope.scaling.yarn_truncate"] = rope.get("truncate")
+        keys["rope.scaling.yarn_attn_factor"] = rope.get(
+            "attention_factor", rope.get("attn_factor")
+        )
     if rope["rope_type"] == "longrope":
         keys["rope.scaling.attn_factor"] = model.model.rotary_emb.attention_scaling
         divisors = {f"rope_factors_{kind}": rope[f"{kind}_factor"] for kind in ("long", "short")}

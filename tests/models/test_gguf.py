@@ -53,6 +53,44 @@ def test_longrope(tmp_path):
     assert_matches(path, model, random_prompts([30]))
 
 
+def yarn(**settings):
+    return checkpoints.rope("yarn", factor=16.0, **checkpoints.ORIGINAL, **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "keys"),
+    [
+        ("qwen2", yarn(truncate=False), {}),
+        ("qwen2", yarn(attention_factor=1.1), {}),
+        ("qwen2", yarn(attn_factor=0.78), {}),
+        ("gpt_oss", yarn(truncate=True), {}),
+        ("gpt_oss", {}, {"gpt-oss.rope.scaling.yarn_truncate": None}),
+        (
+            "smollm3",
+            {"no_rope_layer_interval": 4, "num_hidden_layers": 4},
+            {"smollm3.attention.rope_pattern": None},
+        ),
+        (
+            "llama-biased",
+            {},
+            {"llama.rope.scaling.type": None, "llama.rope.scaling.factor": None}
+            | {"llama.rope.scale_linear": 2.0},
+        ),
+    ],
+)
+def test_rope_as_old_and_new_converters_write_it(tmp_path, name, changes, keys):
+    model = ggufs.random_model(name, **changes)
+    path = ggufs.write(model, tmp_path / "m.gguf", metadata=keys)
+    assert_matches(path, model, PROMPTS[1:], backend="reference")
+
+
+def test_a_table_that_was_split_off_is_named(tmp_path):
+    table = {"per_layer_token_embd.weight": None}
+    path = ggufs.write(ggufs.random_model("gemma4"), tmp_path / "m.gguf", tensors=table)
+    with pytest.raises(ModelError, match="no tensor per_layer_token_embd"):
+        load_model(path)
+
+
 def test_layers_that_guess_further_tokens_are_passed_over(tmp_path):
     metadata = {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}
     metadata["qwen35.attention.recurrent_layers"] = [True, False, True, False]
@@ -142,6 +180,7 @@ def test_a_batch_job_is_tied_to_its_file(tmp_path, capsys):
             "'mamba' is not supported; these are: bert, gemma3",
         ),
         ({"general.type": "adapter"}, {}, "general.type must be model"),
+        ({"prism.hadamard.version": 1}, {}, "stored rotated (prism.hadamard)"),
         ({"llama.expert_count": 8}, {}, "'llama.expert_count' is 8"),
         ({"llama.attention.causal": False}, {}, "'llama.attention.causal' is False"),
         ({"llama.rope.scaling.type": "dynamic"}, {}, "llama.rope.scaling.type must be"),

@@ -47,6 +47,7 @@ def test_smollm2_on_awkward_texts(smol_folder):
         ("qwen2", "qwen2", "We|'LL| camelCase| | |1|2|3|4|?\n|/é"),
         ("gpt-oss", "gpt-4o", "We'LL| camel|Case| | |123|4|?\n/|e\u0301"),
         ("llama", "tekken", "We|'LL| camel|Case| | |1|2|3|4|?\n/|e\u0301"),
+        ("llama", "pixtral", "We|'LL| camel|Case| | |1|2|3|4|?\n/|e\u0301"),
         ("llama", "refact", "We|'|LL| camelCase|  |1|2|3|4|?|\n|/|e|\u0301"),
         ("granitemoe", "refact", "We|'|LL| camelCase| | 1234|?|\n|/|e|\u0301"),
     ],
@@ -75,6 +76,9 @@ def test_where_words_end(architecture, pre, words):
         ("llama", {}, "abc é", "<s>|▁a|bc|▁|<0xC3>|<0xA9>"),
         ("llama", {"add_bos_token": False, "add_eos_token": True}, "b", "▁|b|</s>"),
         ("llama", {}, "a</s> a", "<s>|▁a|</s>|  |a"),
+        ("llama", {"metaspace.prepend_scheme": "first"}, "a</s> a</s>a", "<s>|▁a|</s>|▁a|</s>|a"),
+        ("llama", {"metaspace.prepend_scheme": "never"}, " ab", "<s>|▁a|b"),
+        ("llama", {"normalizer.nfc": True}, "</s>e\u0301", "<s>|</s>|▁|<0xC3>|<0xA9>"),
         ("phi3", {}, "a</s> a", "<s>|▁a|</s>|▁a"),
         ("gemma3", {"add_space_prefix": False}, "ab  a", "<s>|ab|  |a"),
         ("gemma4", {"model": "gemma4", "merges": ["a b", "b c"]}, "abc", "<s>|ab|c"),
@@ -101,6 +105,11 @@ def test_sentencepiece(architecture, keys, text, pieces):
 def test_stop_tokens(architecture, stops):
     tokens = {"tokens": ["<|end|>", "<|call|>", "<eos>", "x"], "token_type": [3, 3, 1, 3]}
     assert vocabulary(architecture, model="llama", eot_token_id=3, **tokens).stop_ids() == stops
+
+
+def test_a_file_may_ask_for_nfc():
+    ours = Tokenizer(vocabulary(base=byte_vocabulary(257), **{"normalizer.nfc": True}).definition())
+    assert ours.decode(ours.encode("e\u0301")) == "\xe9"
 
 
 def test_named_templates():

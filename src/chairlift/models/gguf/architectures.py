@@ -24,6 +24,12 @@ def _one_window(h: Hyperparameters, _: Settings) -> Settings:
     return _windows(h, 0)
 
 
+def _smollm3(h: Hyperparameters, _: Settings) -> Settings:
+    if (key := "attention.rope_pattern") not in h:
+        return {}
+    return {"no_rope_layers": list(map(int, h.array(key, bool, h.depth)))}
+
+
 def _gemma(h: Hyperparameters, config: Settings) -> Settings:
     """Sliding layers have a RoPE of their own, which is never scaled."""
     ropes = {
@@ -48,6 +54,7 @@ def _gemma4(h: Hyperparameters, config: Settings) -> Settings:
     sizes = {"sliding_attention": sliding_size, "full_attention": h.head_size}
     kv_heads, inner = h.each_layer("attention.head_count_kv"), h.each_layer("feed_forward_length")
     shared = h.get("attention.shared_kv_layers", int, 0)
+    per_layer = h.get("embedding_length_per_layer_input", int, 0)
     without_v = set(h.layers_without("attn_v.weight")) & set(h.layers_without("attn_qkv.weight"))
     return {
         "per_layer_config": {
@@ -57,8 +64,8 @@ def _gemma4(h: Hyperparameters, config: Settings) -> Settings:
         "num_kv_shared_layers": shared,
         "attention_k_eq_v": any(layer < h.depth - shared for layer in without_v),
         "use_double_wide_mlp": inner[-1] != inner[0],
-        "hidden_size_per_layer_input": h.get("embedding_length_per_layer_input", int, 0),
-        "vocab_size_per_layer_input": len(h.tensors.get("per_layer_token_embd.weight", ())),
+        "hidden_size_per_layer_input": per_layer,
+        "vocab_size_per_layer_input": per_layer and len(h.tensor("per_layer_token_embd.weight", 2)),
         "final_logit_softcapping": h.get("final_logit_softcapping", float, 0.0) or None,
         "enable_moe_block": h.has("ffn_gate_inp.weight"),
         "num_experts": h.get("expert_count", int, 0) or None,
@@ -100,7 +107,7 @@ def _qwen35(h: Hyperparameters, _: Settings) -> Settings:
 def _gpt_oss(h: Hyperparameters, config: Settings) -> Settings:
     return _windows(h, 2) | {
         "intermediate_size": config["moe_intermediate_size"],
-        "rope_parameters": config["rope_parameters"] | {"truncate": False},
+        "rope_parameters": {"truncate": False} | config["rope_parameters"],
     }
 
 
@@ -156,7 +163,7 @@ def _bert(h: Hyperparameters, config: Settings) -> Settings:
 # Each architecture's family, and what it adds to the common keys, in order.
 ARCHITECTURES: dict[str, tuple[str, list[Callable[[Hyperparameters, Settings], Settings]]]] = {
     "llama": ("llama", [_one_window]),  # Mistral too
-    "smollm3": ("smollm3", []),
+    "smollm3": ("smollm3", [_smollm3]),
     "phi3": ("phi3", [_one_window]),
     "qwen2": ("qwen2", []),
     "qwen3": ("qwen3", []),

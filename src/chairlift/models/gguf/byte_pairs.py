@@ -12,6 +12,7 @@ _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_NFC = {"type": "NFC"}
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
 
 
@@ -52,7 +53,7 @@ _SCHEMES = {
         "qwen2 deepseek-r1-qwen": _Scheme(_by_letters(_ONE), composes=True),
         "qwen35": _Scheme(_by_letters(_ONE, r"\p{L}\p{M}"), composes=True),
         "gpt-4o": _Scheme(_by_case(_THREE, f"{_CONTRACTION}?")),
-        "tekken": _Scheme(_by_case(_ONE), ignores_merges=True, adds_bos=True),
+        "tekken pixtral": _Scheme(_by_case(_ONE), ignores_merges=True, adds_bos=True),
     }.items()
     for name in names.split()
 }
@@ -84,21 +85,29 @@ class BytePairs(Vocabulary):
         return parts | {"post_processor": self._framing()}
 
     def _byte_level(self, scheme: _Scheme) -> Json:
+        composes = self._keys.get("normalizer.nfc", bool, scheme.composes)
         return {
-            "normalizer": {"type": "NFC"} if scheme.composes else None,
+            "normalizer": _NFC if composes else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": scheme.pre_tokenizers},
             "model": {"ignore_merges": scheme.ignores_merges},
             "decoder": _GPT2[0],
         }
 
     def _sentence_piece(self) -> Json:
-        normalizers: list[Json] = [_replace(" ", SPACE)]
+        keys, parts = self._keys, {}
+        normalizers: list[Json] = [_NFC] if keys.get("normalizer.nfc", bool, False) else []
         decoders: list[Json] = [_replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-        if self._keys.get("add_space_prefix", bool, self._model == "llama"):
-            normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
+        scheme = keys.get("metaspace.prepend_scheme", str, "")
+        if keys.get("add_space_prefix", bool, self._model == "llama") and scheme != "never":
+            if scheme:
+                spaces = {"replacement": SPACE, "prepend_scheme": scheme, "split": False}
+                parts["pre_tokenizer"] = {"type": "Metaspace"} | spaces
+            else:  # as in Llama 2: after every special token too
+                normalizers.append({"type": "Prepend", "prepend": SPACE})
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        normalizers.append(_replace(" ", SPACE))
         unknown = self.special_tokens().get("unk_token")
-        return {
+        return parts | {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
             "model": {"byte_fallback": True, "fuse_unk": True, "unk_token": unknown},
             "decoder": {"type": "Sequence", "decoders": decoders},

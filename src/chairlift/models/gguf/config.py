@@ -44,6 +44,10 @@ def architecture_of(metadata: Mapping[str, Any]) -> str:
             f"the architecture {brief(architecture)} is not supported; these are: "
             + ", ".join(sorted(ARCHITECTURES))
         )
+    if Keys(metadata, "prism.hadamard").unread:  # the tensors look like any others
+        raise ModelError(
+            "its weights are stored rotated (prism.hadamard), which chairlift does not implement"
+        )
     return architecture
 
 

@@ -6,12 +6,12 @@ from chairlift.models.gguf.hyperparameters import Hyperparameters, Settings
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 
-_YARN = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "attn_factor": "attention_factor"}
+_YARN = {"beta_fast": float, "beta_slow": float, "truncate": bool}
 
 
 def rope_of(h: Hyperparameters) -> Settings:
     dims = h.get("rope.dimension_count", int, h.head_size)
-    factor = h.get("rope.scaling.factor", float, 0.0)
+    factor = h.get("rope.scaling.factor", float, h.get("rope.scale_linear", float, 0.0))
     kind = h.get("rope.scaling.type", str, "linear")
     rope: Settings = {
         "rope_theta": h.get("rope.freq_base", float, 1e4),
@@ -32,12 +32,21 @@ def rope_of(h: Hyperparameters) -> Settings:
         }
     elif factor and kind != "none":
         rope |= {"rope_type": kind, "factor": factor}
-    for theirs, ours in _YARN.items():
-        if kind == "yarn" and (key := f"rope.scaling.yarn_{theirs}") in h:
-            rope[ours] = h.get(key, float)
+    if kind == "yarn":
+        rope |= _yarn(h)
     if "rope_freqs.weight" in h.tensors:
         rope["frequency_divisors"] = h.divisors("rope_freqs.weight", dims // 2)
     return rope
+
+
+def _yarn(h: Hyperparameters) -> Settings:
+    stated = {name: key for name in _YARN if (key := f"rope.scaling.yarn_{name}") in h}
+    yarn: Settings = {name: h.get(key, _YARN[name]) for name, key in stated.items()}
+    # The converter stores either attention_factor, which is the amplitude, or attn_factor, which
+    # transformers passes over. An amplitude of YaRN's is never under 1.
+    if (amplitude := h.get("rope.scaling.yarn_attn_factor", float, 0.0)) >= 1:
+        yarn["attention_factor"] = amplitude
+    return yarn
 
 
 def _turning(dims: int, head_size: int) -> float:

@@ -144,7 +144,7 @@ def _pieces(
         for expert in range(len(tensor)):
             own = tensor[expert]
             if part == "ffn_gate_up_exps":
-                gate, up = own.split(half := len(own) // 2, len(own) - half)
+                gate, up = _cut(part, own, len(own) // 2)
                 yield from [("ffn_gate_exps", expert, gate), ("ffn_up_exps", expert, up)]
             else:
                 yield part, expert, own
@@ -155,8 +155,20 @@ def _pieces(
             raise _misshapen(part, tensor)
         for name, own in zip("qkv", tensor.split(queries, keys, keys), strict=True):
             yield f"attn_{name}", None, own
+    elif part == "attn_qkv_gate":
+        qkv, gate = _cut(part, tensor, len(tensor) - h.get("ssm.inner_size", int))
+        yield from [("attn_qkv", None, qkv), ("attn_gate", None, gate)]
+    elif part == "ssm_beta_alpha":
+        beta, alpha = _cut(part, tensor, len(tensor) // 2)
+        yield from [("ssm_beta", None, beta), ("ssm_alpha", None, alpha)]
     else:
         yield part, None, tensor
+
+
+def _cut(part: str, tensor: Tensor, row: int) -> list[Tensor]:
+    if not 0 < row < len(tensor):
+        raise _misshapen(part, tensor)
+    return tensor.split(row, len(tensor) - row)
 
 
 def _restored(h: Hyperparameters, part: str, suffix: str, tensor: Tensor) -> Tensor:
