@@ -12,6 +12,7 @@ from huggingface_hub import hf_hub_download
 
 from chairlift import LLM, ModelError, OptionError
 from chairlift.checkpoint import tags
+from chairlift.models.lora import load_adapter
 from chairlift.models.model import load_model
 
 REPOSITORY = "owner/tiny-GGUF"
@@ -195,6 +196,14 @@ def test_a_missing_file_is_not_blamed_on_the_network(hub, base, old, new, named)
     (base / old).rename(base / new)
     with pytest.raises(ModelError, match=named):
         load_model("owner/base")
+
+
+def test_an_adapter_on_the_hub_without_safetensors(hub, base):
+    (base / "adapter_config.json").write_text("{}")
+    with pytest.raises(
+        ModelError, match=r"owner/base has no adapter_model\.safetensors on the hub"
+    ):
+        load_adapter("sql", "owner/base", load_model(base).graph)
 
 
 def test_an_adapter_beside_a_model_is_named(hub, base, caplog):

@@ -15,10 +15,8 @@ _LAYOUTS = {
     "model.language_model.": "",
 }
 # These cannot change what the decoder makes of text.
-_UNUSED = re.compile(
-    r"\.inv_freq$|^(model\.)?"
-    r"(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|mtp)\."
-)
+TOWERS = r"visual|vision_embedder|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector"
+_UNUSED = re.compile(rf"\.inv_freq$|^(model\.)?({TOWERS}|mtp)\.")
 
 
 class Inventory:

@@ -11,6 +11,8 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
 
 from chairlift.checkpoint.folder import read_json
+from chairlift.checkpoint.hub import HUB_ID, Repository
+from chairlift.checkpoint.inventory import TOWERS
 from chairlift.checkpoint.safetensors import tensors_in
 from chairlift.checkpoint.tensor import FLOATS, Tensor
 from chairlift.errors import ModelError, brief
@@ -23,7 +25,7 @@ MAX_RANK = 512
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<path>.+)\.lora_(?P<half>[AB])\.weight")
 _DECODER = re.compile(r"^((model|language_model)\.)*")
-_TOWER = re.compile(r"\b(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector)\.")
+_TOWER = re.compile(rf"\b({TOWERS})\.")
 # Each of these makes an adapter something other than a term of low rank.
 _REFUSED = (
     *("use_dora", "modules_to_save", "lora_bias", "fan_in_fan_out", "target_parameters"),
@@ -71,18 +73,14 @@ def load_adapter(name: str, source: str, graph: Graph) -> Adapter:
 def _folder(source: str) -> Path:
     if (folder := Path(source).expanduser()).is_dir():
         return folder
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+    if "/" not in source or not re.fullmatch(HUB_ID, source):
         raise ModelError(f"there is no folder {brief(source)}, and it is not a hub id")
-    from huggingface_hub import hf_hub_download
-
-    try:
-        hf_hub_download(source, _CONFIG)
-        return Path(hf_hub_download(source, _WEIGHTS)).parent
-    except Exception as error:  # which of many depends on the version and the mirror
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
-        raise ModelError(
-            f"{source} is not a folder, and could not be downloaded ({cause})"
-        ) from None
+    repository = Repository(source, None)
+    if not repository.download(_CONFIG):
+        raise ModelError(f"{source} has no {_CONFIG} on the hub")
+    if not (weights := repository.download(_WEIGHTS, optional=True)):
+        raise ModelError(f"{source} has no {_WEIGHTS} on the hub")
+    return weights.parent
 
 
 def _settings(path: Path) -> _Settings:
