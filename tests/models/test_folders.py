@@ -13,10 +13,19 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from chairlift import LLM, ModelError, RequestError
 from chairlift.checkpoint.folder import Source
+from chairlift.checkpoint.safetensors import tensors_in
+from chairlift.models.model import load_model
 
 TOWER = {"hidden_size": 32, "intermediate_size": 32}
 QWEN_VISION = {"vision_config": TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 72}}
 LAYER = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2}
+UNIFIED = {
+    "head_dim": 32,
+    "global_head_dim": 48,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "sliding_window": 40,
+}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
 
@@ -35,10 +44,16 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}
             "gemma4",
             {"vision_config": LAYER | {"num_key_value_heads": 2}, "audio_config": LAYER},
         ),
+        (
+            "gemma4-unified",
+            "gemma4_unified",
+            {"vision_config": {"mm_embed_dim": 32, "output_proj_dims": 32, "patch_size": 2}},
+        ),
     ],
 )
 def test_the_text_part_of_a_multimodal_folder(tmp_path, name, kind, towers):
-    text = json.loads(json.dumps(SIZES | VARIANTS[name][1] | {"pad_token_id": 299}))
+    settings = VARIANTS[name][1] if name in VARIANTS else UNIFIED
+    text = json.loads(json.dumps(SIZES | settings | {"pad_token_id": 299}))
     config = transformers.AutoConfig.for_model(kind, text_config=text, **towers)
     model = transformers.AutoModelForImageTextToText.from_config(
         config, attn_implementation="eager"
@@ -81,6 +96,38 @@ def test_lfm2_as_it_was_first_published(variant, tmp_path):
     assert_matches(edited(folder, tmp_path, drop=drop, block_ff_dim=200, full_attn_idxs=[1]), model)
 
 
+@pytest.mark.parametrize(
+    ("name", "architecture"), [("lfm2", "LFM2ForCausalLM"), ("gemma3", "Gemma3TextModel")]
+)
+def test_other_names_of_an_architecture(variant, tmp_path, name, architecture):
+    folder = edited(variant(name)[0], tmp_path, architectures=[architecture])
+    assert len(load_model(folder).graph.ops) == len(load_model(variant(name)[0]).graph.ops)
+
+
+def test_sampling_defaults_that_are_not_applied_are_named(tiny, tmp_path, caplog):
+    neutral = {"num_beams": 1, "typical_p": 1.0, "bad_words_ids": None, "temperature": 0.5}
+    load_model(edited(tiny, tmp_path, "generation_config.json", **neutral))
+    assert not caplog.text
+    load_model(edited(tmp_path, tmp_path, "generation_config.json", suppress_tokens=[7]))
+    assert "sets suppress_tokens, which" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.gguf"])
+def test_a_clone_without_git_lfs_is_told_so(tiny, tmp_path, name):
+    path = edited(tiny, tmp_path) / name
+    path.unlink(missing_ok=True)
+    path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    with pytest.raises(ModelError, match=f"{name} is only a Git LFS pointer"):
+        load_model(path if name.endswith("gguf") else tmp_path)
+
+
+def test_an_offset_that_is_no_number(tmp_path):
+    header = b'{"a": {"dtype": "F32", "shape": [1], "data_offsets": [0, 1e999]}}'
+    (path := tmp_path / "m.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(ModelError, match="truncated or damaged"):
+        tensors_in(path)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_per_layer_embeddings_in_half_precision(tmp_path, dtype):
     model = random_model(*VARIANTS["gemma4"]).to(dtype)
@@ -99,6 +146,8 @@ def test_per_layer_embeddings_in_half_precision(tmp_path, dtype):
         ("gpt_oss", {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ("lfm2", {"layer_types": ["conv"] * 3}, "no attention layer"),
         ("lfm2", {"conv_L_cache": 9}, "conv_L_cache"),
+        ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers has 1 items, for 2 layers"),
         ("qwen3_5", {"linear_num_value_heads": 3}, "no multiple of 2 key heads"),
     ],
 )

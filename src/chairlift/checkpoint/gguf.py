@@ -15,6 +15,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from chairlift.checkpoint.block_types import BLOCK_TYPES
+from chairlift.checkpoint.hub import refuse_pointer
 from chairlift.checkpoint.tensor import STORED_AS, Tensor
 from chairlift.errors import ModelError, brief
 
@@ -95,6 +96,7 @@ class _Reader:
 
     def header(self) -> Header:
         if self._bytes(4) != MAGIC:
+            refuse_pointer(self._path, self._data[:8])
             raise ModelError(f"{self._path} is not a GGUF file: it starts with {self._data[:4]!r}")
         if (version := self._number("I")) not in (2, 3):
             which = "big-endian" if version in (2 << 24, 3 << 24) else f"of version {version}"

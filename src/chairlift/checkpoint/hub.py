@@ -17,6 +17,12 @@ def refuse_revision(name: str, revision: str | None) -> None:
         raise OptionError(f"revision pins a model on the hub, and {name} is a local path")
 
 
+def refuse_pointer(path: Path, start: bytes) -> None:
+    """What a clone without Git LFS has in place of a large file, known by its first eight bytes."""
+    if start == b"version ":
+        raise ModelError(f"{path} is only a Git LFS pointer: run git lfs pull, or give the hub id")
+
+
 def _cause(error: BaseException) -> str:
     """The hub's client raises many kinds of error, which depend on its version and the mirror."""
     error = error.__cause__ or error  # over a 503 it writes that the connection is at fault

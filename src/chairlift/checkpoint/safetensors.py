@@ -10,10 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from chairlift.checkpoint.folder import weight_files
+from chairlift.checkpoint.hub import refuse_pointer
 from chairlift.checkpoint.tensor import STORED_AS, Tensor
 from chairlift.errors import ModelError
 
 MAX_HEADER = 100 * 2**20
+
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 def list_tensors(folder: Path) -> dict[str, Tensor]:
@@ -28,13 +31,14 @@ def tensors_in(path: Path) -> dict[str, Tensor]:
         raise ModelError(f"{path.parent} has no {path.name}: weights must be safetensors") from None
     except OSError as error:
         raise ModelError(f"{path} cannot be read: {error.strerror}") from None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except _DAMAGE as error:
         raise ModelError(f"{path} is truncated or damaged ({error}): fetch it again") from None
 
 
 def _contents(path: Path) -> Iterator[tuple[str, Tensor]]:
     with path.open("rb") as file:
-        length, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
+        refuse_pointer(path, start := file.read(8))
+        length, size = int.from_bytes(start, "little"), path.stat().st_size
         if not 0 < length <= min(size - 8, MAX_HEADER):
             raise ValueError("it has no whole header")
         header = json.loads(file.read(length))

@@ -23,6 +23,21 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu",
     "gelu_new": "gelu",
 }
+_ROPE_LISTS = ("long_factor", "short_factor")
+_ROPE_NUMBERS = (
+    *("rope_theta", "partial_rotary_factor", "original_max_position_embeddings", "factor"),
+    *("attention_factor", "low_freq_factor", "high_freq_factor", *_ROPE_LISTS),
+)
+
+
+def _check_rope(settings: dict[str, Any]) -> None:
+    """A bad number here gives wrong angles, and no error."""
+    for key, value in settings.items():
+        if value is None or key not in _ROPE_NUMBERS:
+            continue
+        for each in value if isinstance(value, list) and key in _ROPE_LISTS else [value]:
+            if not isinstance(each, int | float) or not 0 < each < 1e30:
+                raise ModelError(f"RoPE's {key} must be a positive number, not {brief(each)}")
 
 
 class Config(BaseModel):
@@ -58,12 +73,17 @@ class Config(BaseModel):
     def _check(self) -> Self:
         for kind in set(self.layer_types or ()) - set(self.LAYER_TYPES):
             raise ModelError(f"layer_types has {brief(kind)}, which this family does not have")
+        self.require_each_layer("layer_types", self.layer_types)
         heads, kv_heads = self.num_attention_heads, self.kv_heads
         if heads % kv_heads or heads // kv_heads > 64:
             raise ModelError(f"{heads} heads are not {kv_heads} KV heads times a number up to 64")
         if not 0 < self.head_size <= 512:
             raise ModelError(f"head_dim must be from 1 to 512, not {self.head_size}")
         return self
+
+    def require_each_layer(self, key: str, items: list[Any] | None) -> None:
+        if items and len(items) < self.num_hidden_layers:
+            raise ModelError(f"{key} has {len(items)} items, for {self.num_hidden_layers} layers")
 
     @property
     def kv_heads(self) -> int:
@@ -123,6 +143,7 @@ class Config(BaseModel):
         }
         if original := self.original_max_position_embeddings:
             settings["original_max_position_embeddings"] = original
+        _check_rope(settings)
         whole = settings.get("rope_type") == "proportional"
         dims = int(self.head_size * (1 if whole else settings["partial_rotary_factor"]))
         theta = settings["rope_theta"]

@@ -29,7 +29,10 @@ _MUST_BE_READ = (
     "llama_4_scaling_beta",
     "rope_interleaved",
 )
-_ENDINGS = ("Model", "ForSequenceClassification", "ForMaskedLM", "ForPreTraining")
+_ENDINGS = (
+    *("ForCausalLM", "Model", "TextModel"),
+    *("ForSequenceClassification", "ForMaskedLM", "ForPreTraining"),
+)
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ def build_graph(given: Mapping[str, Any], inventory: Inventory, head: Head | Non
         raise ModelError(f"{key} in config.json {expected}, not {brief(fault['input'])}") from None
     except KeyError as error:
         raise ModelError(f"config.json has no {error.args[0]}") from None
-    except (TypeError, ValueError, IndexError, AttributeError, ZeroDivisionError) as error:
+    except (TypeError, ValueError, IndexError, AttributeError, ArithmeticError) as error:
         raise ModelError(f"config.json has a value that makes no sense: {error}") from None
     inventory.refuse_leftovers()
     return graph
@@ -104,7 +107,8 @@ def _identify(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
         return found, config["text_config"] | tied
     if found := FAMILIES.get(kind):
         stem = found.architecture.removesuffix("ForCausalLM").removesuffix("Model")
-        if not names or {found.architecture, *(stem + ending for ending in _ENDINGS)} & set(names):
+        spellings = {(stem + ending).lower() for ending in _ENDINGS}  # LFM2 is also Lfm2
+        if not names or spellings & {name.lower() for name in names}:
             return found, config
     known = ", ".join(sorted(each.architecture for each in FAMILIES.values()))
     name = names[0] if found else f"{kind} ({', '.join(names)})"

@@ -17,18 +17,16 @@ from chairlift.checkpoint.safetensors import list_tensors
 from chairlift.errors import ModelError, RequestError
 from chairlift.graph.graph import Graph
 from chairlift.models.family import build_graph
+from chairlift.models.generation import sampling_defaults
 from chairlift.models.gguf.config import sampling_of
 from chairlift.models.gguf.graph import graph_of
 from chairlift.models.gguf.tokenizer import templates, vocabulary_of
 from chairlift.models.head import Head, Task
 from chairlift.models.sentence_transformers import read_head
-from chairlift.request import SamplingParams
 from chairlift.text.chat import ChatTemplate
 from chairlift.text.tokenizer import Tokenizer
 
 Check = Callable[[Graph], object]
-
-_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 @dataclass(frozen=True)
@@ -87,7 +85,7 @@ def _from_gguf(source: GgufSource, chat_template: str | None, check: Check | Non
             Tokenizer(vocabulary.definition(), template.markup),
             template,
             frozenset(i for i in vocabulary.stop_ids() if i < graph.vocabulary),
-            _defaults(sampling_of(header.metadata)),
+            sampling_defaults(source.name, sampling_of(header.metadata)),
             head,
         )
 
@@ -136,7 +134,7 @@ def _from_folder(source: Source, chat_template: str | None, check: Check | None)
         tokenizer,
         template,
         eos_ids,
-        _defaults(generation),
+        sampling_defaults(source.name, generation),
         head,
     )
 
@@ -165,14 +163,3 @@ def _templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
         return {entry["name"]: entry["template"] for entry in found or []}
     except (KeyError, TypeError):
         raise ModelError("chat_template must be text, or a list of names and templates") from None
-
-
-def _defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    stated = {key: generation[key] for key in _NEUTRAL if generation.get(key) is not None}
-    if generation.get("do_sample") is False:
-        stated["temperature"] = 0.0
-    try:
-        SamplingParams(**stated)
-    except RequestError as error:
-        raise ModelError(f"in generation_config.json, {error}") from None
-    return _NEUTRAL | stated

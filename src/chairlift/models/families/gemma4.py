@@ -73,6 +73,14 @@ class Gemma4(Config):
         return self.model_validate(dict(self) | own)
 
 
+class Gemma4Unified(Gemma4):
+    """The 12B model, which takes in images and sound without towers."""
+
+    max_position_embeddings: Positions = 262144
+    sliding_window: Window | None = 1024
+    hidden_size_per_layer_input: Literal[0] | None = None
+
+
 def attention(b: Builder, x: Op, c: Gemma4, latest: dict[str, Attention]) -> Op:
     """`latest` has the last layer of each type that made keys and values of its own."""
     kind = c.layer_type(b.layer)
@@ -133,6 +141,7 @@ def layer_inputs(b: Builder, embedded: Op, c: Gemma4) -> list[Op]:
 
 
 @family("gemma4_text", "Gemma4ForCausalLM", Gemma4)
+@family("gemma4_unified_text", "Gemma4UnifiedForCausalLM", Gemma4Unified)
 def build(b: Builder, c: Gemma4) -> Logits:
     embedding, head = tables(b, c)
     x: Op = Embed(embedding, scale=c.hidden_size**0.5)

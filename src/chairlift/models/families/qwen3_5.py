@@ -1,5 +1,5 @@
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -26,6 +26,7 @@ class Qwen35(Config):
     linear_value_head_dim: HeadSize = 128
     linear_num_key_heads: Count = 16
     linear_num_value_heads: Count = 32
+    output_gate_type: Literal["swish", "silu"] | None = None
     tiled_value_heads: bool = False  # as GGUF orders them
 
     def recurs(self, layer: int) -> bool:

@@ -15,6 +15,7 @@ class SmolLM3(Config):
 
     def rotates(self, layer: int) -> bool:
         if self.no_rope_layers:
+            self.require_each_layer("no_rope_layers", self.no_rope_layers)
             return bool(self.no_rope_layers[layer])  # despite the name, 1 means that it has RoPE
         return (layer + 1) % (self.no_rope_layer_interval or 4) != 0
 

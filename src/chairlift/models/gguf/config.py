@@ -32,6 +32,8 @@ _SAMPLING = {
     "top_p": "top_p",
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
+    "mirostat": "mirostat",
+    "xtc_probability": "xtc_probability",
 }
 
 
@@ -83,4 +85,5 @@ def config_of(h: Hyperparameters) -> Settings:
 
 def sampling_of(metadata: Mapping[str, Any]) -> Settings:
     """In the form of generation_config.json."""
-    return {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
+    found = {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
+    return found | {"suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens")}
