@@ -95,7 +95,7 @@ struct Experts {
     float* results = reinterpret_cast<float*>(space.temporary.data());
     const auto multiply_groups = [&](const Matrix& matrix, const Floats& bias,
                                      Activation activation) {
-      const int outputs = matrix.outputs / count;
+      const int outputs = round_up(matrix.outputs, kStrip) / count;
       for (int e = 0; e < count; ++e) groups[e].first_output = e * outputs;
       multiply(space, {matrix, outputs, or_null(bias), activation, 1, nullptr, results, stride},
                groups);
@@ -175,9 +175,10 @@ Op experts(Workspace& space, Input input, int routes, int count, Stacked first, 
   require(count > 0 && count <= kMaxExperts && space.buffer(routes).width > 1 &&
               gate != Activation::kNone,
           "a mixture has routes, an activation, and 1,024 experts at most");
-  require(gate_up->outputs == count * round_up(2 * down->inputs, kStrip) &&
-              down->outputs == int64_t{count} * round_up(out.buffer.width, kStrip),
-          "the matrices do not fit the experts");
+  require(
+      gate_up->outputs == count * round_up(2 * down->inputs, kStrip) &&
+          round_up(down->outputs, kStrip) == int64_t{count} * round_up(out.buffer.width, kStrip),
+      "the matrices do not fit the experts");
   return Experts{space,
                  in,
                  space.buffer(routes),

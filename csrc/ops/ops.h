@@ -58,7 +58,7 @@ struct Router {
          scales = {};  // added to scores, added for choosing, of weights
 };
 
-// Each of its experts is padded to whole strips, and so are their biases, if any.
+// Each of its experts starts a strip, and so do their biases, if any.
 struct Stacked {
   Weights matrix;
   Floats bias = {};

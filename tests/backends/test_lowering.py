@@ -59,10 +59,11 @@ def random_graph(rng, folder):
         )
 
     def experts(x):
-        routes = ops.Route(some(), tensor(5, WIDTH), 2, renormalise=rng.random() < 0.5)
+        total, chosen = rng.choice([(5, 2), (5, 2), (1, 1)])
+        routes = ops.Route(some(), tensor(total, WIDTH), chosen, renormalise=rng.random() < 0.5)
         shapes = [(20, WIDTH), (20, WIDTH), (WIDTH, 20)]
         return ops.Experts(
-            x, routes, *(tuple(tensor(*s) for _ in range(5)) for s in shapes), "gelu"
+            x, routes, *(tuple(tensor(*s) for _ in range(total)) for s in shapes), "gelu"
         )
 
     made = [ops.Embed(table := tensor(256, WIDTH), scale=7.0)]
