@@ -115,9 +115,11 @@ struct Attention {
       space.kernels.attend(work);
     });
 
-    space.pool.run(plan.partials ? plan.splits.size() : 0, [&](int r, int) {
+    const auto merges = plan.merges(all);
+    space.pool.run(merges.size(), [&](int index, int) {
+      const auto& [r, first_head, end_head] = merges[index];
       const auto& [first, spans, place] = plan.splits[r];
-      for (int head = 0; spans && head < all; ++head)
+      for (int head = first_head; head < end_head; ++head)
         space.kernels.merge(partial(r, head, first), spans, dim, sinks[head],
                             out.row(r) + head * dim);
     });

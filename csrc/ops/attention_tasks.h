@@ -28,6 +28,10 @@ class AttentionTasks {
     int first = 0, spans = 0, place = 0;
   };
 
+  struct Merge {
+    int row, first_head, end_head;
+  };
+
   // `group` query heads share a KV head, and a row's partial results take `bytes` for each span.
   AttentionTasks(const std::vector<Row>& rows, const State& state, bool causal, int group,
                  int threads, size_t bytes)
@@ -52,12 +56,25 @@ class AttentionTasks {
     return own.position + (causal_ ? 0 : own.length - 1 - own.index);
   }
 
+  // A long context has megabytes of partial results, too many for one thread to gather.
+  std::vector<Merge> merges(int heads) const {
+    std::vector<Merge> list;
+    for (int r = 0; r < int(splits.size()); ++r) {
+      if (!splits[r].spans) continue;
+      const int each = ceil_div(kMergedPartials, splits[r].spans);
+      for (int first = 0; first < heads; first += each)
+        list.push_back({r, first, std::min(first + each, heads)});
+    }
+    return list;
+  }
+
   std::vector<Task> tasks;
   std::vector<Split> splits;  // for each row
   int partials = 0;
 
  private:
   static constexpr size_t kMostPartialBytes = 32 << 20;
+  static constexpr int kMergedPartials = 128;  // in a task: fewer would not repay waking a thread
 
   int first_span(int row) const { return std::max(rows_[row].position + 1 - window_, 0) / kSpan; }
   int end_span(int row) const { return last_seen(row) / kSpan + 1; }
