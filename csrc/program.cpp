@@ -13,6 +13,7 @@ void Program::record(Op op) {
 Outcome Program::step(const Batch& batch, bool keep_logits, Turn turn) {
   using Clock = std::chrono::steady_clock;
   std::unique_lock lock(workspace.device->busy);
+  const DefaultArithmetic arithmetic;
   workspace.outcome = {{}, 0, keep_logits, {}};
   workspace.products = 0;
   workspace.set_rows(slots.lay_out(batch));

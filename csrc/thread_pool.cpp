@@ -88,6 +88,7 @@ void ThreadPool::drain(int thread) {
 }
 
 void ThreadPool::serve(int thread) {
+  const DefaultArithmetic arithmetic;
   for (uint64_t seen = 0;;) {
     const auto called = [&] { return round_ != seen; };
     const auto spin_until = std::chrono::steady_clock::now() + kSpinTime;

@@ -8,6 +8,7 @@ from functools import partial, reduce
 import chairlift._native as native
 import numpy as np
 import pytest
+import torch
 from helpers import ROOT, command, raw_logits
 
 X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 host")
@@ -122,6 +123,30 @@ def test_the_largest_sums_fit_sixteen_bits(precision):
     )
     assert all((each == portable).all() for each in others)
     assert np.diag(portable) == pytest.approx((values**2).sum(1), rel=0.15)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_process_that_flushes_denormals_gets_the_same_weights(threads):
+    """Below 6e-5 a float16 is subnormal, as some weights of every checkpoint are."""
+    table = np.random.default_rng(0).uniform(-6e-5, 6e-5, (512, 512)).astype("<f2")
+    rows, size = table.view(np.uint8), (native.Format.float32, *table.shape)
+    assert torch.set_flush_denormal(True)
+    try:
+        device = native.Device("portable", threads)
+        matrix = native.Matrix(device, native.Arena(native.Matrix.bytes(*size)), *size)
+        matrix.fill(native.Source.F16, rows, 0)
+        program = native.Program(device, 512, [])
+        program.embed(matrix, 0, 1, embedded := program.buffer(512))
+        program.lookup(native.Source.F16, rows, False, 1, stored := program.buffer(512))
+        program.keep_output_rows([embedded, stored])
+        program.vectors(native.Input(embedded))
+        program.vectors(native.Input(stored))
+        program.open(0, native.Sampling(0, 1, 0, 0, 0, 0, 1, [], 0, -1, 0), 0, [], -1, 0)
+        both = raw_logits(program, 512).reshape(2, 512, 512)
+        assert np.float32(1e-38) * np.float32(0.1) == 0  # the caller's choice still holds
+    finally:
+        torch.set_flush_denormal(False)
+    assert (both == table).all()
 
 
 def test_a_program_that_does_not_fit_together_is_refused():
