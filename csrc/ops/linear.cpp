@@ -54,8 +54,9 @@ struct Linear {
 
 std::vector<LowRank> terms_of(const Adapters& adapters, const Matrix& matrix) {
   const int count = adapters.up.size();
-  require(adapters.rank > 0 &&
-              round_up(adapters.down->outputs, kStrip) == count * round_up(adapters.rank, kStrip),
+  const int rows = round_up(adapters.down->outputs, kStrip);
+  require(adapters.rank > 0 && adapters.rank <= rows &&
+              rows == int64_t{count} * round_up(adapters.rank, kStrip),
           "each adapter's rows start a strip");
   for (int place : adapters.places) require(place < count, "no such adapter");
   const size_t panels = round_up(matrix.outputs, kStrip) / kPanel;

@@ -167,6 +167,12 @@ def test_a_program_that_does_not_fit_together_is_refused():
         layer = native.KvLayer(native.Place(group, 0), native.KvFormat.int16, 1, head_dim, rope)
         return lambda: program.attention(q, (kv, kv), layer, 1.0, [], out)
 
+    def adapted(rank):
+        down = packed(device, "int8", np.zeros((256 * 64, 16)))
+        ups = [native.Up(rows.ravel(), [0] * 4, False)] * 256
+        adapters = native.Adapters([0], down, rank, ups)
+        return lambda: program.linear(Input(narrow), matrix, [], none, Output(wide), adapters)
+
     def convolution(taps):
         return lambda: program.convolution(
             Input(wide), [0] * 32 * taps, [], none, native.Place(1, 0), wide
@@ -191,6 +197,7 @@ def test_a_program_that_does_not_fit_together_is_refused():
             "equal width",
             lambda: program.elementwise(Input(wide), none, Input(narrow), Output(wide)),
         ),
+        ("start a strip", adapted(2**30 + 64)),  # times 256, it wraps around to fit
         ("512 dimensions", attention(head_dim=513)),
         ("64 at most", attention(huge, heads=65)),
         ("no such columns", attention(heads=5)),
