@@ -1,6 +1,6 @@
 // The ops that treat every row alike, and each by itself.
 #include "../require.h"
-#include "operands.h"
+#include "product.h"
 
 namespace chairlift {
 namespace {

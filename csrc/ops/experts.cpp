@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "../require.h"
-#include "operands.h"
+#include "product.h"
 
 namespace chairlift {
 namespace {

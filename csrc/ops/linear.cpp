@@ -1,6 +1,6 @@
 // A matrix product, to which each row's own adapter may add a term of low rank.
 #include "../require.h"
-#include "operands.h"
+#include "product.h"
 
 namespace chairlift {
 namespace {

@@ -2,7 +2,7 @@
 #include <limits>
 
 #include "../require.h"
-#include "operands.h"
+#include "product.h"
 
 namespace chairlift {
 namespace {

@@ -1,0 +1,32 @@
+// A matrix product: its rows prepared for the kernels, and its work cut into tasks.
+#pragma once
+
+#include "operands.h"
+
+namespace chairlift {
+
+// Prepared rows that meet the same run of a matrix's outputs: all of them, or one expert's.
+struct Group {
+  int first_output, first_row, rows;
+};
+
+struct Product {
+  const Matrix& matrix;
+  int outputs;  // of each group
+  const float* bias;
+  Activation gate;
+  float scale;
+  const float* base;
+  float* out;
+  size_t out_stride;
+  const AdaptedRow* adapted = nullptr;  // for each row
+};
+
+void check_matrix(const Workspace& space, const Weights& matrix, int inputs);
+
+// Makes room in `space.prepared`, and returns the bytes from one row to the next.
+size_t reserve_prepared(Workspace& space, const Matrix& matrix, int rows);
+void prepare_rows(const Reader& in, const Matrix& matrix, int first, int rows);
+void multiply(Workspace& space, const Product& product, const std::vector<Group>& groups);
+
+}  // namespace chairlift
