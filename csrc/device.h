@@ -15,11 +15,11 @@ std::vector<std::string> supported_isas();
 
 struct Device {
   Device(const std::string& isa, int threads);
-  Device(const Kernels& kernels, int threads) : kernels(kernels), pool(threads) {}
+  Device(const Kernels& kernels, int threads) : kernels(kernels), threads(threads) {}
 
   const Kernels& kernels;
-  ThreadPool pool;
-  std::mutex busy;  // held for the whole of any call that uses the pool
+  ThreadPool threads;
+  std::mutex busy;  // held for the whole of any call that uses the threads
 };
 
 }  // namespace chairlift

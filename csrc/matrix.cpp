@@ -47,7 +47,7 @@ void Matrix::fill(Source source, const char* rows, int first, int count, bool al
   const size_t size = row_bytes(source);
   std::lock_guard lock(device->busy);
   const DefaultArithmetic arithmetic;
-  device->pool.run(ceil_div(count, kPanel), [&](int task, int) {
+  device->threads.run(ceil_div(count, kPanel), [&](int task, int) {
     const int row = task * kPanel, lanes = std::min(kPanel, count - row);
     const char* from = rows + row * size;
     char* to = const_cast<char*>(panel(first + place(row)));

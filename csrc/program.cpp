@@ -17,7 +17,7 @@ Outcome Program::step(const Batch& batch, bool keep_logits, Turn turn) {
   workspace.outcome = {{}, 0, keep_logits, {}};
   workspace.products = 0;
   workspace.set_rows(slots.lay_out(batch));
-  workspace.pool.most_tasks = 0;
+  workspace.threads.most_tasks = 0;
   auto now = Clock::now();
   double longest = 0;  // layers repeat, so the next op is unlikely to take longer
   for (size_t i = 0; i < ops_.size(); ++i) {
@@ -30,7 +30,7 @@ Outcome Program::step(const Batch& batch, bool keep_logits, Turn turn) {
     workspace.check_interrupt();
     ops_[i]();
     const auto before = std::exchange(now, Clock::now());
-    tasks[i] = std::exchange(workspace.pool.most_tasks, 0);
+    tasks[i] = std::exchange(workspace.threads.most_tasks, 0);
     seconds[i] = std::chrono::duration<double>(now - before).count();
     turn.seconds -= seconds[i];
     longest = std::max(longest, seconds[i]);

@@ -18,7 +18,7 @@ double best_rate(Device& device, Work work) {
   for (int attempt = 0; attempt < 7; ++attempt) {
     std::atomic<uint64_t> done{0};
     const auto start = std::chrono::steady_clock::now();
-    device.pool.run(device.pool.size(), [&](int task, int) { done += uint64_t(work(task)); });
+    device.threads.run(device.threads.size(), [&](int task, int) { done += uint64_t(work(task)); });
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
     best = std::max(best, done / taken.count());
   }
@@ -28,7 +28,7 @@ double best_rate(Device& device, Work work) {
 inline double read_rate(Device& device) {
   const Pages pages(size_t{1} << 30);
   std::memset(pages.data(), 1, pages.size());
-  const size_t share = pages.size() / device.pool.size();
+  const size_t share = pages.size() / device.threads.size();
   return best_rate(device, [&](int task) {
     device.kernels.read_through(pages.data() + task * share, share);
     return share;

@@ -17,10 +17,10 @@ Pool::Pool(int blocks, size_t block_bytes, int window, bool recurrent)
 Workspace::Workspace(std::shared_ptr<Device> device, int vocabulary, std::vector<Pool> pools)
     : device(device),
       kernels(device->kernels),
-      pool(device->pool),
+      threads(device->threads),
       vocabulary(vocabulary),
       groups(std::move(pools)),
-      scratch_(2 * pool.size()) {
+      scratch_(2 * threads.size()) {
   for (const Pool& group : groups) caches.emplace_back(group.block_bytes * group.blocks);
 }
 

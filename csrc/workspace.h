@@ -72,14 +72,14 @@ class Workspace {
   template <class Work>
   void each_row(int count, const Work& work) {
     constexpr int kRows = 4;
-    pool.run(ceil_div(count, kRows), [&](int task, int thread) {
+    threads.run(ceil_div(count, kRows), [&](int task, int thread) {
       for (int r = task * kRows; r < std::min(count, (task + 1) * kRows); ++r) work(r, thread);
     });
   }
 
   const std::shared_ptr<Device> device;
   const Kernels& kernels;
-  ThreadPool& pool;
+  ThreadPool& threads;
   const int vocabulary;
   const std::vector<Pool> groups;
   std::vector<Pages> caches;  // for each group

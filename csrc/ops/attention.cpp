@@ -40,7 +40,7 @@ struct Attention {
   // Head by head, so that two threads seldom write to one cache line.
   void store_kv() const {
     const int rows = space.rows.size(), bands = ceil_div(rows, kBlock);
-    space.pool.run(layer.heads * bands, [&](int task, int) {
+    space.threads.run(layer.heads * bands, [&](int task, int) {
       const int head = task / bands, top = task % bands * kBlock;
       const int end = std::min(rows, top + kBlock), column = head * layer.head_dim;
       for (int r = top; r < end; ++r) {
@@ -70,7 +70,8 @@ struct Attention {
   void attend() const {
     const int dim = layer.head_dim, all = queries.width / dim, group = all / layer.heads;
     const size_t floats = partial_floats(dim), row_bytes = all * floats * sizeof(float);
-    const AttentionTasks plan(space.rows, state, layer.causal, group, space.pool.size(), row_bytes);
+    const AttentionTasks plan(space.rows, state, layer.causal, group, space.threads.size(),
+                              row_bytes);
     space.temporary.reserve(plan.partials * row_bytes);
     const auto partial = [&](int r, int head, int span) {
       const auto& [first, spans, place] = plan.splits[r];
@@ -81,13 +82,13 @@ struct Attention {
     // Where threads would be idle, the heads of a group go to tasks of their own.
     const int count = plan.tasks.size();
     int heads = group;
-    while (heads > 1 && (group % heads || count * all / heads < space.pool.size())) --heads;
+    while (heads > 1 && (group % heads || count * all / heads < space.threads.size())) --heads;
     // A thread takes neighbouring tasks, so those keep to one head, which then stays in its cache.
     const int parts = all / heads;
     const auto task_at = [&](int index) {
       return std::pair{&plan.tasks[index % count], index / count * heads};
     };
-    space.pool.run(count * parts, [&](int index, int) {
+    space.threads.run(count * parts, [&](int index, int) {
       const auto [task, first_head] = task_at(index);
       Query list[kMaxQueries];
       Query* query = list;
@@ -116,7 +117,7 @@ struct Attention {
     });
 
     const auto merges = plan.merges(all);
-    space.pool.run(merges.size(), [&](int index, int) {
+    space.threads.run(merges.size(), [&](int index, int) {
       const auto& [r, first_head, end_head] = merges[index];
       const auto& [first, spans, place] = plan.splits[r];
       for (int head = first_head; head < end_head; ++head)

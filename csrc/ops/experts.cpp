@@ -148,12 +148,13 @@ Op route(Workspace& space, Input input, Router router, int out) {
   const auto weights = std::make_shared<Floats>(count * whole);
   for (int e = 0; e < count; ++e) std::copy_n(&given[e * width], width, &(*weights)[e * whole]);
   return [=, &space, &routes] {
-    const int rows = space.rows.size(), each = std::clamp(rows * count / space.pool.size(), 1, 16);
+    const int rows = space.rows.size(),
+              each = std::clamp(rows * count / space.threads.size(), 1, 16);
     const int bands = ceil_div(count, each);
     const size_t stride = round_up(count, kPanel);
     space.temporary.reserve(rows * stride * sizeof(float));
     float* scores = reinterpret_cast<float*>(space.temporary.data());
-    space.pool.run(rows * bands, [&](int task, int thread) {
+    space.threads.run(rows * bands, [&](int task, int thread) {
       const int r = task / bands, top = task % bands * each;
       const float* row = in.row(r, thread);
       for (int e = top; e < std::min(count, top + each); ++e)

@@ -55,7 +55,7 @@ Op logits(Workspace& space, Input input, Weights table, float scale, float cap) 
   const int vocabulary = space.vocabulary;
   require(space.rows_dropped && table->outputs == vocabulary,
           "the logits follow keep_output_rows, and have a row for each token");
-  std::vector<Sampler> samplers(space.pool.size(), {space.kernels, vocabulary});
+  std::vector<Sampler> samplers(space.threads.size(), {space.kernels, vocabulary});
   return [=, &space]() mutable {
     const int rows = space.rows.size();
     const size_t stride = Buffer(vocabulary).stride;
@@ -70,7 +70,7 @@ Op logits(Workspace& space, Input input, Weights table, float scale, float cap) 
       multiply(space,
                {*table, vocabulary, nullptr, Activation::kNone, scale, nullptr, scores, stride},
                {{0, 0, count}});
-      space.pool.run(count, [&](int r, int thread) {
+      space.threads.run(count, [&](int r, int thread) {
         float* row = scores + r * stride;
         if (cap) space.kernels.soft_cap(row, round_up(vocabulary, kPanel), cap);
         std::fill(row + vocabulary, row + stride, -std::numeric_limits<float>::infinity());

@@ -31,7 +31,7 @@ Op pool_rows(Workspace& space, std::vector<int> ids, Pooling how, bool second_pa
       if (space.rows[end - 1].output >= 0)
         runs.emplace_back(first, how == Pooling::kFirst ? first + 1 : end);
     }
-    space.pool.run(runs.size(), [&](int i, int) {
+    space.threads.run(runs.size(), [&](int i, int) {
       for (const Buffer* buffer : buffers) reduce(*buffer, how, runs[i].first, runs[i].second);
     });
     std::vector<Row> kept;

@@ -38,12 +38,12 @@ void multiply(Workspace& space, const Product& product, const std::vector<Group>
   const bool narrow =
       product.gate == Activation::kNone &&
       (product.outputs < kStrip ||
-       ceil_div(product.outputs, kStrip) * int(bands.size()) < 2 * space.pool.size());
+       ceil_div(product.outputs, kStrip) * int(bands.size()) < 2 * space.threads.size());
   const int width = narrow ? kPanel : kStrip, strips = ceil_div(product.outputs, width);
   const size_t room = std::max(kStrip / kPanel * panel_bytes(Format::kInt8, matrix.inputs),
                                kStripRows * kStrip * sizeof(float));
-  space.strips.reserve(space.pool.size() * room);
-  const int tasks = strips * bands.size(), threads = space.pool.size();
+  space.strips.reserve(space.threads.size() * room);
+  const int tasks = strips * bands.size(), threads = space.threads.size();
   if (tasks == 0) return;
   const auto weights = [&](int task) {
     return matrix.panel(bands[task / strips].first_output + task % strips * width);
@@ -54,11 +54,11 @@ void multiply(Workspace& space, const Product& product, const std::vector<Group>
   const size_t own = space.products++ * threads, following = own + threads;
   firsts.resize(std::max(firsts.size(), following + threads), weights(0));
   for (int thread = 0; thread < threads; ++thread)
-    firsts[own + thread] = weights(std::min(space.pool.first_task(thread, tasks), tasks - 1));
+    firsts[own + thread] = weights(std::min(space.threads.first_task(thread, tasks), tasks - 1));
 
-  space.pool.run(tasks, [&](int task, int thread) {
-    const bool goes_on = space.pool.first_task(thread, tasks) <= task &&
-                         task + 1 < space.pool.first_task(thread + 1, tasks);
+  space.threads.run(tasks, [&](int task, int thread) {
+    const bool goes_on = space.threads.first_task(thread, tasks) <= task &&
+                         task + 1 < space.threads.first_task(thread + 1, tasks);
     const Group& band = bands[task / strips];
     const int column = task % strips * width;
     const size_t offset = band.first_row * product.out_stride +

@@ -13,7 +13,7 @@ void each_part(Workspace& space, const State& state, int parts, size_t bytes, co
   std::vector<int> tops;
   for (size_t top = 0;; top += rows[top].length) {
     if (top == rows.size() || rows[top].waits) {
-      space.pool.run(tops.size() * parts, [&](int task, int) {
+      space.threads.run(tops.size() * parts, [&](int task, int) {
         const Row& row = rows[tops[task / parts]];
         const int32_t* saves = row.slot->tables[state.group].data() + row.position;
         work(tops[task / parts],
