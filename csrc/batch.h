@@ -27,7 +27,7 @@ struct Outcome {
   std::vector<Pick> picks;  // for each row with output
   int experts_touched = 0;  // over all layers
   bool keep_logits = false;
-  std::vector<float> logits;  // or the vectors of a model that gives those
+  std::vector<float> floats;  // the logits if they are kept, or a model's vectors
 };
 
 struct Slot {

@@ -73,7 +73,7 @@ nb::tuple step(Program& program, const Batch& batch, const Turn& turn, bool keep
   nb::list picks;
   for (const Pick& pick : outcome.picks)
     picks.append(nb::make_tuple(pick.token, pick.logprob, pick.top));
-  Floats& floats = outcome.logits;
+  Floats& floats = outcome.floats;
   nb::object array = nb::none();
   if (!floats.empty()) array = nb::ndarray<nb::numpy, float>(floats.data(), {floats.size()}).cast();
   return nb::make_tuple(picks, outcome.experts_touched, array);

@@ -44,7 +44,7 @@ class Sampler {
   const float* adjust(const float* logits, const Sampling& sampling, const Draw& draw);
   int32_t first_at(const float* values, float peak) const;
   float cutoff(const Sampling& sampling) const;
-  int32_t draw_from(float cutoff, float uniform) const;
+  int32_t draw_from(float least, float uniform) const;
 
   const Kernels& kernels_;
   int vocabulary_, padded_;

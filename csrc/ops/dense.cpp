@@ -1,4 +1,4 @@
-// The ops that treat every row alike, and each by itself.
+// Table lookups and elementwise ops, which take each row by itself.
 #include "../require.h"
 #include "product.h"
 

@@ -53,9 +53,10 @@ struct StoredTable {
 struct Router {
   Floats weights;
   bool renormalise;
-  bool sigmoid = false;  // or else a softmax
-  Floats bias = {}, preference = {},
-         scales = {};  // added to scores, added for choosing, of weights
+  bool sigmoid = false;    // or else a softmax
+  Floats bias = {};        // added to the scores
+  Floats preference = {};  // added for choosing only
+  Floats scales = {};      // of the final weights
 };
 
 // Each of its experts starts a strip, and so do their biases, if any.

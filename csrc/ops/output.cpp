@@ -77,7 +77,7 @@ Op logits(Workspace& space, Input input, Weights table, float scale, float cap) 
         outcome.picks[first + r] = pick(samplers[thread], space.rows[first + r], row);
       });
       for (int r = 0; outcome.keep_logits && r < count; ++r)
-        std::copy_n(scores + r * stride, vocabulary, std::back_inserter(outcome.logits));
+        std::copy_n(scores + r * stride, vocabulary, std::back_inserter(outcome.floats));
     }
   };
 }

@@ -51,7 +51,7 @@ Op vectors(Workspace& space, Input input) {
   require(space.rows_dropped, "the vectors follow pool_rows");
   return [=, &space] {
     for (size_t r = 0; r < space.rows.size(); ++r)
-      std::copy_n(in.row(r, 0), in.width, std::back_inserter(space.outcome.logits));
+      std::copy_n(in.row(r, 0), in.width, std::back_inserter(space.outcome.floats));
   };
 }
 

@@ -182,7 +182,7 @@ Floats embed_texts(Program& program, bool together) {
       list->push_back(value);
     if (together && length < kTokens) continue;
     const Floats own =
-        program.step(std::exchange(batch, {}), false, {0, [] { return 0.0; }}).logits;
+        program.step(std::exchange(batch, {}), false, {0, [] { return 0.0; }}).floats;
     all.insert(all.end(), own.begin(), own.end());
   }
   return all;
@@ -214,7 +214,7 @@ Answer run(Program& program, bool chunked) {
   program.slots.open(0, kSampling, 7, {});
   for (int start = 0, size = chunked ? 1 : kTokens; start < kTokens; start += size++) {
     const Outcome outcome = program.step(chunk(start, std::min(size, kTokens - start)), true);
-    output.logits.insert(output.logits.end(), outcome.logits.begin(), outcome.logits.end());
+    output.logits.insert(output.logits.end(), outcome.floats.begin(), outcome.floats.end());
     for (const Pick& pick : outcome.picks) output.logprobs.push_back(pick.logprob);
   }
   return output;
