@@ -94,3 +94,26 @@ def test_a_cut_off_answer_to_a_request_fails_too(batch, asked):
     for _ in range(2):
         (row,) = batch(line, name="in.jsonl", status=3)
         assert row["error"]["code"] == "incomplete_answer" and row["response"]["body"]["choices"]
+
+
+def test_every_form_of_answer_fails_when_it_is_cut_off(batch):
+    chat, ping = {"messages": [{"role": "user", "content": "Hi"}]}, {"name": "ping"}
+    bodies = [
+        chat | {"guided_regex": "a{9}"},
+        chat | {"guided_choice": ["a long choice"]},
+        chat | {"guided_grammar": 'start: "a long text"'},
+        chat | {"tools": [{"type": "function", "function": ping}], "tool_choice": "required"},
+        chat | {"guided_regex": "abc", "stop": "b"},
+        {"prompt": "Hi", "guided_json": {"const": "ab"}, "stop": "b"},
+        {"prompt": "Hi", "guided_json": {"const": 1}, "echo": True},
+        chat | {"guided_choice": ["a"]},
+        chat,
+    ]
+    lines = [
+        {"custom_id": str(i), "url": f"/v1/{'chat/' * ('messages' in body)}completions"}
+        | {"body": body | {"max_tokens": 4}}
+        for i, body in enumerate(bodies)
+    ]
+    rows = batch("\n".join(map(json.dumps, lines)), name="in.jsonl", status=3)
+    codes = [row["error"] and row["error"]["code"] for row in rows]
+    assert codes == ["incomplete_answer"] * 6 + [None] * 3

@@ -13,6 +13,7 @@ from chairlift.engine.rounds import Rounds
 from chairlift.files.json import parse_json
 from chairlift.protocol.api import CHAT, EMBEDDINGS, Api
 from chairlift.protocol.schemas import Object
+from chairlift.request import Choice
 
 
 class Requests:
@@ -43,8 +44,9 @@ class Requests:
             [Update(job, None, r) for job, r in zip(exchange.jobs, results, strict=True)]
         )
         reply = exchange.reply()
-        wants_json = exchange.jobs[0].params.json_schema is not None
-        flaws = map(_cut_off, reply["choices"] if wants_json else ())
+        job, written = exchange.jobs[0], (each for result in results for each in result.choices)
+        is_json = job.params.json_schema is not None
+        flaws = map(partial(_cut_off, is_json), reply["choices"] if job.structured else (), written)
         error, usage = next(filter(None, flaws), None), exchange.usage
         cells = self._cells(reply, whole=not error)
         return Answer(cells, error, usage.prompt, usage.output)
@@ -98,12 +100,15 @@ class Embedding(Requests):
         return {"answer": reply["data"][0]["embedding"]}
 
 
-def _cut_off(choice: Object) -> str | None:
-    if choice["finish_reason"] == "length":
-        return "its JSON is cut off: raise --max-tokens or --max-model-len, with --retry-failed"
-    if choice["finish_reason"] == "stop" and "message" in choice:
+def _cut_off(is_json: bool, choice: Object, written: Choice) -> str | None:
+    what = "its JSON" if is_json else "its answer"
+    if written.finish_reason == "length":
+        return f"{what} is cut off: raise --max-tokens or --max-model-len, with --retry-failed"
+    if is_json and choice["finish_reason"] == "stop":
         try:
-            parse_json(choice["message"]["content"], numbers=str)
+            parse_json(written.text, numbers=str)
         except ValueError as error:
-            return f"its JSON is cut off by a stop string, or cannot be used: {error}"
+            return f"{what} is cut off by a stop string, or cannot be used: {error}"
+    elif isinstance(written.stop_reason, str) and choice["finish_reason"] == "stop":
+        return f"{what} is cut off by a stop string"
     return None

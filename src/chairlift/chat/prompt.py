@@ -46,7 +46,9 @@ class ChatPrompt:
         told_in_words = effort in self._told.values()
         if effort and params.thinking_token_budget is None and not told_in_words:
             params = altered(params, thinking_token_budget=_THINKING_TOKENS.get(effort))
-        return self._intake.job(self._messages, params, self._variables, self._grammar())
+        job = self._intake.job(self._messages, params, self._variables, self._grammar())
+        job.structured |= self._request.calling.forced
+        return job
 
     def _grammar(self) -> str | None:
         """None where calls are free, which leaves any constraint to the request's parameters."""

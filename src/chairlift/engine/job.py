@@ -8,7 +8,7 @@ from typing import NamedTuple
 from chairlift.backends.noise import mix
 from chairlift.engine.writer import Writer
 from chairlift.errors import ChairliftError
-from chairlift.request import Delta, Result, SamplingParams, Timings
+from chairlift.request import CONSTRAINTS, Delta, Result, SamplingParams, Timings
 from chairlift.scheduling.batch import Pick
 from chairlift.scheduling.client import ANYONE
 from chairlift.scheduling.plan import Progress
@@ -53,6 +53,8 @@ class Job:
         self.vector: object = None  # from a model that does not generate
         self.prompt = prompt
         self.params = params
+        # Whether the answer has a form, which a part of it would not have.
+        self.structured = any(getattr(params, name) is not None for name in CONSTRAINTS)
         self.failure: ChairliftError | None = None
         self.scored: list[Pick] = []  # prompt logprobs, from the second token on
         self.writers: dict[Sequence, Writer] = {}
