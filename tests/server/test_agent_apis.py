@@ -389,6 +389,23 @@ def test_a_refusal_names_its_cause(thinker, path, body, named):
     assert response.json().get("type") == ("error" if path == M else None)
 
 
+@pytest.mark.parametrize("arguments", [None, "", '{"city": "Os', {"a": 1}, '{"a": "\\ud83d"}'])
+def test_a_spoilt_call_is_the_same_history_in_every_api(thinker, arguments):
+    function = {"name": "weather", "arguments": arguments}
+    called = {"role": "assistant", "content": None}
+    chat = [called | {"tool_calls": [{"id": "c", "function": function}]}, {"role": "tool"}]
+    items = [
+        called,
+        {"type": "function_call", "call_id": "c", **function},
+        {"type": "function_call_output", "call_id": "c", "output": None},
+    ]
+    use = {"type": "tool_use", "id": "c", "name": "weather", "input": arguments}
+    blocks = [called | {"content": [use]}, *user({"type": "tool_result", "tool_use_id": "c"})]
+    count = thinker.post("/tokenize", messages=HI + chat)["count"]
+    assert thinker.post(f"{M}/count_tokens", messages=HI + blocks)["input_tokens"] == count
+    assert thinker.post(R, input=HI + items, max_output_tokens=1)["usage"]["input_tokens"] == count
+
+
 def test_a_number_that_could_not_be_sent_back_is_refused(thinker):
     response = thinker.http.post(R, content='{"input": "Hi", "metadata": {"a": 1e999}}')
     assert response.status_code == 400 and "metadata.a" in response.text

@@ -109,8 +109,9 @@ def _arguments(given: Any) -> Mapping[str, Any]:
     value = given
     if isinstance(given, str) and given.strip():
         try:
-            value = json.loads(given)
-        except (ValueError, RecursionError):
+            json.dumps(value := json.loads(given), ensure_ascii=False).encode()
+        except (ValueError, RecursionError):  # an escape that is half a character is one too
+            value = given
             with suppress(ValueError, TypeError):
                 value = from_json(given, allow_partial="trailing-strings")
     if isinstance(value, Mapping):

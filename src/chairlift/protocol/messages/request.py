@@ -105,8 +105,8 @@ def _add(
                 transcript.think(text or from_signature(block.get("signature")))
             case "assistant", {"type": "redacted_thinking"}:
                 pass
-            case "assistant", {"type": "tool_use", "id": str(), "name": str(), "input": dict()}:
-                transcript.call(block["id"], block["name"], block["input"])
+            case "assistant", {"type": "tool_use", "id": str(), "name": str()}:
+                transcript.call(block["id"], block["name"], block.get("input"))
             case "user", {"type": "tool_result", "tool_use_id": str(identity)}:
                 transcript.result(identity, _result(toolbox, block, where))
             case _, {"type": "thinking" | "tool_use" | "tool_result" as kind}:

@@ -95,20 +95,24 @@ def _add(transcript: Transcript, item: Object, where: str) -> None:
     match kind, item:
         case "message", {"role": "system" | "developer", "content": content}:
             transcript.instruct(text_of(content, f"{where}.content"))
+        case "message", {"role": "assistant", "content": None}:  # as beside a call
+            pass
         case "message", {"role": "user" | "assistant" as role, "content": content}:
             transcript.say(role, text_of(content, f"{where}.content"))
         case "reasoning", _:
             parts = "content" if item.get("content") else "summary"
             transcript.think(text_of(item.get(parts) or "", f"{where}.{parts}"))
-        case "function_call", {"call_id": str(identity), "name": str(), "arguments": str(text)}:
-            transcript.call(identity, flat_name(item), text)
-        case "custom_tool_call", {"call_id": str(identity), "name": str(), "input": str(text)}:
-            transcript.call(identity, flat_name(item), {"input": text})
+        case "function_call", {"call_id": str(identity), "name": str()}:
+            transcript.call(identity, flat_name(item), item.get("arguments"))
+        case "custom_tool_call", {"call_id": str(identity), "name": str()}:
+            transcript.call(identity, flat_name(item), {"input": item.get("input") or ""})
         case (
             "function_call_output" | "custom_tool_call_output",
             {"call_id": str(identity), "output": output},
         ):
-            transcript.result(identity, result_text(output, f"{where}.output"))
+            transcript.result(
+                identity, result_text("" if output is None else output, f"{where}.output")
+            )
         case _:
             _refuse(f"{where}, of type {brief(kind)}, {_needs(kind)}")
 
@@ -117,10 +121,8 @@ def _needs(kind: Any) -> str:
     match kind:
         case "message":
             return "needs content, and a role out of system, developer, user and assistant"
-        case "function_call":
-            return "needs call_id, name and arguments as text"
-        case "custom_tool_call":
-            return "needs call_id, name and input as text"
+        case "function_call" | "custom_tool_call":
+            return "needs call_id and name"
         case "function_call_output" | "custom_tool_call_output":
             return "needs call_id and output"
     return "is not supported"
