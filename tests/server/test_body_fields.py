@@ -39,6 +39,17 @@ def test_only_equal_salts_share_the_cache(server):
     assert [r["usage"]["prompt_tokens_details"]["cached_tokens"] for r in asked] == [0, 0, 32]
 
 
+@pytest.mark.parametrize("bad", ["Nice \ud83d", "", [-1]])
+def test_a_bad_prompt_among_several_is_named(server, bad):
+    response = server.http.post(C, content=json.dumps({"prompt": ["Hi", bad]}))
+    assert response.status_code == 400 and "prompt 1: " in response.text
+
+
+def test_llama_cpps_fields_are_not_passed_over(server):
+    for name, value in {"n_probs": 3, "lora": [{"id": 0}], "with_pieces": True}.items():
+        assert server.post(C, 400, prompt="Hi", **{name: value})["error"]["param"] == name
+
+
 def test_token_ids_are_returned(server):
     asked = APPLES | {"return_token_ids": True, "n": 2}
     prompt = server.post("/tokenize", prompt="Hello")["tokens"]

@@ -1,11 +1,12 @@
 """/v1/completions"""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 from chairlift.engine.intake import Intake
 from chairlift.engine.job import Job
-from chairlift.errors import RequestError
+from chairlift.errors import RequestError, blaming
 from chairlift.protocol.caller import Caller, Target
 from chairlift.protocol.choices import ChoicesExchange, token_text
 from chairlift.protocol.sampling import sampling_params
@@ -37,10 +38,10 @@ class CompletionExchange(ChoicesExchange):
         params = sampling_params(target, body, None, len(self._prompts), **own)
         if len(self._prompts) * params.n > MAX_SEQUENCES:
             raise RequestError(f"prompts times n must be at most {MAX_SEQUENCES:,}", param="prompt")
-        jobs = [
-            target.intake.job(_ids(target.intake, prompt, body), params)
-            for prompt in caller.checking(self._prompts)
-        ]
+        jobs = []
+        for index, prompt in enumerate(caller.checking(self._prompts)):
+            with blaming("prompt", index) if len(self._prompts) > 1 else nullcontext():
+                jobs.append(target.intake.job(_ids(target.intake, prompt, body), params))
         repeats = params.n * (body.echo or body.return_token_ids)
         self._repeated = repeats * sum(len(job.prompt) for job in jobs)
         if self._repeated * (1 + (params.prompt_logprobs or 0)) > MAX_ECHOED:

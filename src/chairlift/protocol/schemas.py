@@ -31,8 +31,10 @@ _NOT_HONOURED: Neutral = {
     "image_data": ([],),
     "images": ([],),
     "logits_processors": ([],),
+    "lora": ([],),
     "mirostat": (0,),
     "modalities": (["text"], []),
+    "n_probs": (0,),
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "return_token_strs": (False,),
@@ -43,6 +45,7 @@ _NOT_HONOURED: Neutral = {
     "typical_p": (1,),
     "use_beam_search": (False,),
     "web_search_options": (),
+    "with_pieces": (False,),
     "xtc_probability": (0,),
 }
 
