@@ -215,6 +215,11 @@ def test_what_other_libraries_lead_people_to_write(tiny):
                 call("Hi", params, sampling_params=params)
             with pytest.raises(RequestError, match="one column"):
                 call(Table(["text"]))
+            assert len(call("Hi", sampling_params=iter([params]))[0].token_ids) == 3
+        with pytest.raises(RequestError, match="one column"):
+            llm.stream(Table([0, 1]))  # the names of a table that has no header
+        with pytest.raises(RequestError, match="one column"):
+            llm.classify("Hi", Table(["label", "description"]))
         conversation = [{"role": "user", "content": "Hi"}]
         tokens = llm.tokenize(conversation)
         assert tokens == llm.generate([conversation], params)[0].prompt_token_ids

@@ -228,7 +228,7 @@ def checked_labels(labels: Any) -> dict[str, str]:
     if isinstance(labels, str | bytes) or not isinstance(labels, Iterable):
         raise RequestError(f"labels must be a list of texts, not {brief(labels)}", param="labels")
     described: dict[str, str] = {}
-    for label in labels:
+    for label in labels if isinstance(labels, Mapping) else listed(labels, "labels"):
         text = (labels[label] or "") if isinstance(labels, Mapping) else ""
         if not isinstance(label, str) or not label.strip() or not isinstance(text, str):
             wrong = brief(label if isinstance(text, str) else text)

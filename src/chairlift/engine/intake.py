@@ -12,7 +12,7 @@ from chairlift.engine.job import Job
 from chairlift.engine.texts import Texts
 from chairlift.errors import RequestError, brief
 from chairlift.models.model import Model
-from chairlift.request import Prompt, SamplingParams, altered
+from chairlift.request import Prompt, SamplingParams, altered, listed
 from chairlift.scheduling.sequence import Guide
 from chairlift.text.bans import BadWords, Bans
 from chairlift.text.grammar import Compiler, answer_rule
@@ -105,7 +105,7 @@ class Intake:
                 f"a prompt is text, token ids or a list of messages, not {brief(prompt)}",
                 param="prompt",
             )
-        items = [] if isinstance(prompt, str) else list(prompt)
+        items = [] if isinstance(prompt, str) else list(listed(prompt, "prompt"))
         if items and isinstance(items[0], Mapping):
             return self._read_conversation(items, variables)
         if switch(variables, "continue_final_message"):

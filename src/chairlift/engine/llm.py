@@ -75,7 +75,8 @@ class LLM(BaseLLM):
         **template_variables: Any,
     ) -> list[Result]:
         """Like `generate`, with variables for the chat template. A text is a user's message."""
-        if isinstance(template_variables.get("sampling_params"), SamplingParams | list | tuple):
+        given = template_variables.get("sampling_params")
+        if isinstance(given, SamplingParams | list | tuple | Iterator):
             params = _either(params, template_variables.pop("sampling_params"))
         prompts = [as_conversation(item) for item in _each_prompt(conversations)]
         return self._run_all(prompts, params, template_variables)
