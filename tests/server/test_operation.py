@@ -160,6 +160,21 @@ def started(monkeypatch):
     return start
 
 
+@pytest.mark.parametrize(
+    ("given", "origins"),
+    [
+        ('["*"]', ["*"]),  # the shell takes these quotes
+        ("'[ \"*\" ]'", ["*"]),
+        ("\"['http://a', 'http://[::1]']\"", ["http://a", "http://[::1]"]),
+        ("[]", []),
+        ("https://App.example:443/,http://a:8080", ["https://app.example", "http://a:8080"]),
+    ],
+)
+def test_origins_are_taken_as_people_write_them(started, given, origins):
+    _, settings = started(f"name --allowed-origins {given} --allowed-hosts [::1]")
+    assert ([*settings.allowed_origins], settings.allowed_hosts) == (origins, ["[::1]"])
+
+
 def test_a_command_line_of_vllms(started, caplog):
     (offer,), settings = started(
         "owner/name --dtype half --max_model_len 2K --max-num-seqs 9 --served-model-name a b "

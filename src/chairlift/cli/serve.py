@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, NamedTuple
@@ -29,6 +30,8 @@ from chairlift.files.json import parse_json
 from chairlift.files.text import TextFile
 from chairlift.server.settings import Offer, Settings
 
+_USUAL_PORTS = {"http": ":80", "https": ":443"}
+
 
 class _Setting(NamedTuple):
     metavar: str
@@ -38,12 +41,21 @@ class _Setting(NamedTuple):
 
 
 def _names(text: str) -> list[str]:
-    """One, several with commas, or a JSON list as vLLM takes it."""
+    """One, several with commas, or vLLM's JSON list, whose quotes a shell may have taken."""
+    text = text.strip()
+    if re.fullmatch(r"\[(?![\da-f]*:[\da-f:]*\])[^\"]*\]", text, re.I):  # not an IPv6 address
+        text = text[1:-1].replace("'", "")
     try:
-        names = parse_json(text) if text.startswith('["') else text.split(",")
-        return [name.strip() for name in names]
+        names = parse_json(text) if re.match(r'\[\s*"', text) else text.split(",")
+        return [name.strip() for name in names if name.strip()]
     except (ValueError, AttributeError):
         raise argparse.ArgumentTypeError("it must be a JSON list of texts") from None
+
+
+def _origins(text: str) -> list[str]:
+    """As a browser writes them, since they are compared letter for letter."""
+    names = (name.lower().rstrip("/") for name in _names(text))
+    return [name.removesuffix(_USUAL_PORTS.get(name.partition(":")[0], "")) for name in names]
 
 
 def _root_path(text: str) -> str:
@@ -59,7 +71,9 @@ _SETTINGS = {
     "named_key": _Setting("NAME[:WEIGHT]=KEY", "repeatable", lambda text: [text], "append"),
     "served_model_name": _Setting("NAME", "names to answer to", lambda text: [text], "several"),
     "chat_template": _Setting("FILE", "a Jinja file, or the template itself"),
-    "allowed_origins": _Setting("ORIGIN", "web pages that may call; repeatable", _names, "append"),
+    "allowed_origins": _Setting(
+        "ORIGIN", "web pages that may call; repeatable", _origins, "append"
+    ),
     "allowed_hosts": _Setting("HOST", "more names for a server with no key", _names, "append"),
     "log_format": _Setting(
         "text|json", "of every line", checked(Spec("", choices=("text", "json")))
