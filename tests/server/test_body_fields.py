@@ -151,10 +151,55 @@ def test_logprobs_spell_the_content(tiny, tmp_path, family, kind):
         ("final 🦊 é", None, "final 🦊 é"),
         ("aaab a", "ab", "aa"),
         ("a ab", "abc", "a ab"),
+        ("aaé", "a a", "aaé"),
     ]:
         script = SCRIPTS[family].format(answer) + FAMILIES[family].stops[0]
         whole, chunks = played(player, script, logprobs=True, stop=stop, include_reasoning=False)
         entries = whole["logprobs"]["content"]
         assert whole["message"] == {"role": "assistant", "content": content}
+        assert b"".join(bytes(entry["bytes"]) for entry in entries).decode() == content
+        assert [e for c in chunks if c["logprobs"] for e in c["logprobs"]["content"]] == entries
+
+
+@pytest.mark.parametrize("kind", ["special", "plain"])
+@pytest.mark.parametrize(
+    ("second", "content"),
+    [("final<|message|>t", "t\n\nt"), ("commentary to=functions.ping<|message|>{}", "t")],
+)
+def test_logprobs_follow_an_answer_of_several_messages(tiny, tmp_path, kind, second, content):
+    player = Player(checkpoint(tiny, tmp_path, "harmony", kind))
+    script = f"<|channel|>commentary<|message|>t<|end|><|start|>assistant<|channel|>{second}"
+    whole, chunks = played(player, f"{script}<|return|>", logprobs=True, tools=[PING])
+    entries = whole["logprobs"]["content"]
+    assert whole["message"]["content"] == "".join(entry["token"] for entry in entries) == content
+    assert [e for c in chunks if c["logprobs"] for e in c["logprobs"]["content"]] == entries
+
+
+def test_a_call_that_could_not_be_sent_back_stays_text(tiny):
+    call = '<tool_call>{"name": "ping", "arguments": {"a": "\\ud83d"}}</tool_call>'
+    assert Player(tiny).say(call, tools=[PING]).content == call
+
+
+CALLS = {
+    "qwen": "<tool_call>\n<function=ping>\n</function>\n</tool_call>",
+    "lfm": "<|tool_call_start|>[ping()]<|tool_call_end|>",
+}
+
+
+@pytest.mark.parametrize("kind", ["special", "plain"])
+@pytest.mark.parametrize("family", CALLS)
+def test_logprobs_leave_out_calls(tiny, tmp_path, family, kind):
+    player, call = Player(checkpoint(tiny, tmp_path, family, kind)), CALLS[family]
+    broken = call.replace("ping", "pong")
+    for answer, content in [
+        (call, ""),
+        (f"ping 🦊\n{call}\n", "ping 🦊"),
+        (f"a {call} ping {call}{broken}", f"a  ping {broken}"),
+        ("no call ", "no call "),
+    ]:
+        script = SCRIPTS.get(family, "{}").format(answer) + FAMILIES[family].stops[0]
+        whole, chunks = played(player, script, logprobs=True, tools=[PING])
+        entries = whole["logprobs"]["content"]
+        assert (whole["message"]["content"] or "") == content
         assert b"".join(bytes(entry["bytes"]) for entry in entries).decode() == content
         assert [e for c in chunks if c["logprobs"] for e in c["logprobs"]["content"]] == entries

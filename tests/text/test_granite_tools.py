@@ -64,14 +64,14 @@ def granite(folder):
 def test_calls_stream_as_they_are_whole(granite, opener, settings, count):
     comma = ord(",") - ord("!")  # asks for another call
     body = {"messages": HI, "tools": [WEATHER], "seed": 0, "logprobs": True, **settings}
-    body["logit_bias"] = {opener: 100, comma: 100}
+    body |= {"logit_bias": {opener: 100, comma: 100}, "return_token_ids": True}
     (whole,) = granite.post(H, **body)["choices"]
     calls = [call["function"] for call in whole["message"]["tool_calls"]]
     assert [call["name"] for call in calls] == ["weather"] * count
     for call in calls:
         jsonschema.validate(json.loads(call["arguments"]), CITY)
     assert whole["finish_reason"] == "tool_calls" and whole["message"]["content"] is None
-    assert (whole["logprobs"]["content"][0]["token"] == "<|tool_call|>") == (opener == TOKEN)
+    assert whole["token_ids"][0] == opener and whole["logprobs"]["content"] == []
     deltas = [event["choices"][0]["delta"] for event in granite.events(H, **body)]
     streamed = [call for delta in deltas for call in delta.get("tool_calls", ())]
     assert [(call["index"], call["function"]) for call in streamed] == list(enumerate(calls))

@@ -46,6 +46,10 @@ class Turn:
             for _ in range(request.params.n if calling.tools else 0)
         ]
 
+    def spans(self, index: int) -> list[range] | None:
+        """Where in the answer the last `Text` is from. None if no calls are taken out of it."""
+        return self._parsers[index].spans if self._parsers else None
+
     def read(self, index: int, delta: Choice) -> list[Event]:
         events: list[Event] = []
         text, reason = delta.text, delta.finish_reason

@@ -23,60 +23,84 @@ class _Written(NamedTuple):
     text: str
     tokens: list[Scored]
 
+    def cut(self, kept: str) -> list[Scored]:
+        """What spells the part of its text that is kept."""
+        if kept == self.text and len(self.tokens) > 1:
+            return self.tokens
+        return [self.tokens[-1]._replace(piece=kept.encode())] if kept else []
+
 
 class AnswerScores:
-    """Leaves out reasoning, markers, the end token and whatever a stop string has cut off.
+    """Leaves out reasoning, markers, calls, the end token and whatever a stop string has cut off.
 
-    It finds the answer in the text of all the tokens, so it has to know no model's markers.
+    It splits the tokens' text as the engine did, so it has to know no model's markers. The break
+    between two messages of one answer goes to the header that it stands for.
     """
 
     def __init__(self, tokenizer: Tokenizer, job: Job) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._splitter = tokenizer, job.splitter()
         self._detokenizer = Detokenizer(tokenizer, job.prompt, job.params.skip_special_tokens)
         self._partial: list[Scored] = []
-        self._written: deque[_Written] = deque()
-        self._text = ""
-        self._start = self._end = 0  # of the stretch of answer in `_text`
-        self._unbroken = True  # by reasoning, since that stretch
+        self._written: deque[_Written] = deque()  # placed in the text of all the tokens
+        self._share = ""  # of the answer, which the first of those has so far
+        self._answer: deque[_Written] = deque()  # placed in the answer, with its calls
+        self._content: deque[range] = deque()  # of that answer
+        self._written_end = self._answer_end = self._told = 0
 
-    def push(self, delta: Choice, stop: str | None = None) -> list[Scored]:
+    def push(self, delta: Choice, content: list[range] | None) -> list[Scored]:
+        """`content` is what more of the answer has turned out to be no call, or None for all."""
         scores = zip(delta.token_ids, delta.logprobs or (), delta.top_logprobs or (), strict=True)
         for token, logprob, top in scores:
             text = self._detokenizer.push(token)
             if text or token not in self._tokenizer.special_ids:
                 self._partial.append(Scored(token, self._tokenizer.piece(token), logprob, top))
             self._write(text)
-        if delta.finish_reason:
+        if last := delta.finish_reason is not None:
             self._write(self._detokenizer.flush())
-        self._unbroken &= not (delta.reasoning or delta.reasoning_tokens)
-        if delta.text:
-            self._locate(delta.text, stop or "")
-        return self._release(last=delta.finish_reason is not None)
+            self._splitter.flush()
+            self._share_out()
+            if self._share:
+                self._settle()
+        before, self._told = self._told, self._told + len(delta.text)
+        self._content += [range(before, self._told)] if content is None else content
+        return self._release(last)
 
     def _write(self, text: str) -> None:
         if text:
-            self._written.append(_Written(len(self._text), text, self._partial))
-            self._text += text
+            self._written.append(_Written(self._written_end, text, self._partial))
+            self._written_end += len(text)
             self._partial = []
+            self._splitter.push(text)
+            self._share_out()
 
-    def _locate(self, answer: str, stop: str) -> None:
-        if not (self._unbroken and self._text.startswith(answer, self._end)):
-            found = (self._text.rfind(text, self._end) for text in (answer + stop, answer))
-            tail = max(len(self._text) - len(answer), self._end)
-            self._start = self._end = next((at for at in found if at >= 0), tail)
-        self._end += len(answer)
-        self._unbroken = True
+    def _share_out(self) -> None:
+        """Gives each new character of the answer to the tokens in whose place it stands."""
+        for at, text in self._splitter.answered:
+            while text:
+                end = self._written[0].start + len(self._written[0].text)
+                own = text[: max(end - at, 0)]
+                self._share, at, text = self._share + own, at + len(own), text[len(own) :]
+                if at >= end:
+                    self._settle()
+
+    def _settle(self) -> None:
+        written, share, self._share = self._written.popleft(), self._share, ""
+        if share:
+            self._answer.append(_Written(self._answer_end, share, written.cut(share)))
+            self._answer_end += len(share)
 
     def _release(self, last: bool) -> list[Scored]:
-        released = []
-        while self._written and self._written[0].start < self._end:
-            start, text, tokens = self._written[0]
-            if start + len(text) > self._end and not last:
-                break  # its rest may yet turn out to be a stop string
-            self._written.popleft()
-            kept = text[max(self._start - start, 0) : self._end - start]
-            if kept == text and len(tokens) > 1:
-                released += tokens
-            elif kept:
-                released.append(tokens[-1]._replace(piece=kept.encode()))
+        released, spans = [], self._content
+        while self._answer and spans:
+            start, text, _ = written = self._answer[0]
+            if (end := start + len(text)) > spans[-1].stop and not last:
+                break  # its rest may yet turn out to be a call or a stop string
+            self._answer.popleft()
+            kept = ""
+            while spans and spans[0].start < end:
+                kept += text[max(spans[0].start - start, 0) : max(spans[0].stop - start, 0)]
+                if spans[0].stop > end:
+                    break
+                spans.popleft()
+            released += written.cut(kept)
         return released

@@ -53,6 +53,7 @@ class Job:
         self.vector: object = None  # from a model that does not generate
         self.prompt = prompt
         self.params = params
+        self.splitter = splitter
         # Whether the answer has a form, which a part of it would not have.
         self.structured = any(getattr(params, name) is not None for name in CONSTRAINTS)
         self.failure: ChairliftError | None = None
@@ -62,7 +63,6 @@ class Job:
         self._limit = limit
         self._namespace = namespace
         self._stop_ids = stop_ids
-        self._splitter = splitter
         self._guides = iter(guides)  # one for each choice
         self._prompt_tops: list[dict[int, float] | None] = [None]
         self._first_token_at: float | None = None
@@ -85,7 +85,7 @@ class Job:
             )
             if choice:
                 sequence.unscored = 0  # the first choice scores the prompt for all of them
-            self.writers[sequence] = Writer(choice, sequence, tokenizer, self._splitter())
+            self.writers[sequence] = Writer(choice, sequence, tokenizer, self.splitter())
         return list(self.writers)
 
     @property

@@ -69,7 +69,7 @@ class ChatExchange(ChoicesExchange):
 
     def _render(self, index: int, delta: Choice) -> tuple[Object, Object]:
         """The message's fields, and the choice's."""
-        fields, reason, stop = Object(), None, None
+        fields, reason = Object(), None
         for event in self._turn.read(index, delta):
             match event:
                 case Reasoning(text):
@@ -82,20 +82,21 @@ class ChatExchange(ChoicesExchange):
                     fields.setdefault("tool_calls", []).append(call)
                     self._calls[index] += 1
                 case Finished():
-                    reason, stop = event
-        logprobs = self._logprobs(self._scores[index], delta, stop) if self._scores else None
+                    reason = event.reason
+        logprobs = self._logprobs(index, delta) if self._scores else None
         choice = {"index": index, "logprobs": logprobs, "finish_reason": reason}
         return fields, choice | self._vllm_fields(delta)
 
-    def _logprobs(self, scores: AnswerScores, delta: Choice, stop: str | None) -> Object:
+    def _logprobs(self, index: int, delta: Choice) -> Object:
         def entry(piece: bytes, logprob: float) -> Object:
             # Unlike a list, a tuple of numbers costs the garbage collector nothing.
             return {"token": token_text(piece), "logprob": logprob, "bytes": tuple(piece)}
 
         spell = self._tokenizer.piece
+        scores = self._scores[index].push(delta, self._turn.spans(index))
         content = [
             entry(piece, logprob) | {"top_logprobs": [entry(spell(t), p) for t, p in top.items()]}
-            for _, piece, logprob, top in scores.push(delta, stop)
+            for _, piece, logprob, top in scores
         ]
         return {"content": content}
 

@@ -57,6 +57,9 @@ class ReasoningSplitter:
         self, thinking: Thinking, markers: Markers = THINK, constrained: bool = False
     ) -> None:
         self.thinking = thinking
+        self.answered: list[tuple[int, str]] = []  # the last answer's parts, and where each stood
+        self._seen = 0  # characters pushed
+        self._at: int | None = None  # where the rest of this message's text starts
         self._markers = markers
         self._answers_close = bool(markers.header) and not constrained
         self._undecided = ""
@@ -72,11 +75,14 @@ class ReasoningSplitter:
     def push(self, text: str) -> tuple[str, str]:
         """Returns what is now known to be reasoning, and what is known to be answer."""
         known = {Thinking.YES: "", Thinking.NO: ""}
+        self.answered, self._seen = [], self._seen + len(text)
         while text := self._begin(text):
             kind = self.thinking
             if self._after_tag:
                 text = text.lstrip("\n")
                 self._after_tag = not text
+            if text and self._at is None:
+                self._at = self._seen - len(text)
             closes = kind is Thinking.YES or self._answers_close
             known[kind] += self._spaced(self._end.push(text) if closes else text)
             if not self._end.found:
@@ -85,12 +91,15 @@ class ReasoningSplitter:
                 self._breaks[kind] = "\n\n"
             text, self._end = self._end.rest, Scanner([self._markers.closing])
             self.thinking = Thinking.MAYBE if self._markers.header else Thinking.NO
-            self._after_tag = True
+            self._after_tag, self._at = True, None
         return known[Thinking.YES], known[Thinking.NO]
 
     def flush(self) -> tuple[str, str]:
+        self.answered = []
         if self.thinking is Thinking.MAYBE:
-            return "", self._markers.begin(self._undecided)[1]
+            text = self._markers.begin(self._undecided)[1]
+            self.answered.append((self._seen - len(text), text))
+            return "", text
         held = self._spaced(self._end.flush())
         return (held, "") if self.thinking is Thinking.YES else ("", held)
 
@@ -107,5 +116,8 @@ class ReasoningSplitter:
 
     def _spaced(self, text: str) -> str:
         if text:
+            self._at = (self._at or 0) + len(text)
             text, self._breaks[self.thinking] = self._breaks.get(self.thinking, "") + text, ""
+            if self.thinking is Thinking.NO:
+                self.answered.append((self._at - len(text), text))
         return text

@@ -21,13 +21,15 @@ class CallParser:
     def __init__(self, dialect: Dialect, tools: Sequence[Tool], several: bool = True) -> None:
         self._several = several
         self.count = 0
+        self.spans: list[range] = []  # where in the answer the last push's text is from
         self._dialect = dialect
         self._schemas = {tool["function"]["name"]: parameters(tool) for tool in tools}
         self._scanner = Scanner(dialect.openings)
         self._block = None if dialect.openings else _Block(dialect, "")
-        self._shown: list[str] = []
+        self._shown: list[tuple[int, str]] = []
         self._found: list[Call] = []
-        self._space: list[str] = []  # held back, since around a call it is only layout
+        self._space: list[tuple[int, str]] = []  # held back, since around a call it is only layout
+        self._at = 0  # characters that are known to be text or calls
 
     def push(self, text: str, last: bool) -> tuple[str, list[Call]]:
         for start in range(0, len(text), _PIECE):
@@ -39,7 +41,8 @@ class CallParser:
             if self._block:
                 self._close(self._block)
             self._shown += () if self.count or self._found else self._space
-        content, calls = "".join(self._shown), self._found
+        content, calls = "".join(text for _, text in self._shown), self._found
+        self.spans = [range(at, at + len(text)) for at, text in self._shown if text]
         self._shown, self._found = [], []
         calls = calls if self._several else calls[: 1 - self.count]
         self.count += len(calls)
@@ -67,6 +70,7 @@ class CallParser:
         self._block, text = None, "".join(block.parts)
         if calls := self._parse(text):
             self._found += calls
+            self._at += len(block.opening) + len(text)
         else:
             self._show(block.opening + text)
 
@@ -77,15 +81,17 @@ class CallParser:
                 if name not in self._schemas or not isinstance(arguments, dict):
                     return []
                 calls.append(Call(name, to_text(arguments, allow_nan=False)))
+                calls[-1].arguments.encode()  # with half a character it could not be sent back
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return []
         return calls
 
     def _show(self, text: str) -> None:
         if shown := text.rstrip():
-            self._shown += (*self._space, shown)
+            self._shown += (*self._space, (self._at, shown))
             self._space = []
-        self._space.append(text[len(shown) :])
+        self._space.append((self._at + len(shown), text[len(shown) :]))
+        self._at += len(text)
 
 
 class _Block:
