@@ -15,6 +15,7 @@ from chairlift.validation import Rule, number
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BLOCK = 32  # tokens in a block of the KV cache
 MAX_ADAPTERS = 256
+ALIASES = {"slots": "max_num_seqs"}  # vLLM's, for a flag and a variable
 MODEL_FORMS = "a hub id or a folder, or for GGUF a file or owner/name:TAG"
 
 _TEXTS = {"model": MODEL_FORMS, "revision": "a branch, a tag or a commit"}
@@ -189,8 +190,14 @@ class EngineOptions:
 
 
 def from_environment(name: str) -> Any:
-    text = os.environ.get(variable := f"CHAIRLIFT_{name.upper()}")
-    return SPECS[name].parse(variable, text) if text and name in SPECS else None
+    for spelling in (name, ALIASES.get(name, name)):
+        if name in SPECS and (text := os.environ.get(variable := f"CHAIRLIFT_{spelling.upper()}")):
+            return SPECS[name].parse(variable, text)
+    return None
+
+
+def default_model() -> str:
+    return os.environ.get("CHAIRLIFT_MODEL") or DEFAULT_MODEL
 
 
 SPECS: dict[str, Spec] = {option.name: option.metadata["spec"] for option in fields(EngineOptions)}

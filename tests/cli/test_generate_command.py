@@ -10,7 +10,7 @@ from checkpoints import SMOL
 from helpers import chairlift, command
 
 from chairlift.cli.demo import next_steps
-from chairlift.cli.flags import default_model
+from chairlift.config import default_model
 
 
 def generate(tiny, *flags, **options):

@@ -12,6 +12,7 @@ from checkpoints import SMOL
 from helpers import answer, eventually, greedy, random_prompts
 
 from chairlift import LLM, AsyncLLM, EngineError, OptionError, RequestError, batch_generate
+from chairlift.cli.serve import VARIABLES
 
 FOREVER = greedy(None, ignore_eos=True)
 
@@ -224,3 +225,12 @@ def test_what_other_libraries_lead_people_to_write(tiny):
         tokens = llm.tokenize(conversation)
         assert tokens == llm.generate([conversation], params)[0].prompt_token_ids
         assert llm.detokenize(tokens) == "<user>Hi\n<assistant>"
+
+
+def test_the_library_reads_the_commands_variables(tiny, monkeypatch, caplog):
+    variables = {"MODEL": tiny, "MAX_NUM_SEQS": 3, "TREADS": 1} | dict.fromkeys(VARIABLES, 1)
+    for name, value in variables.items():
+        monkeypatch.setenv(f"CHAIRLIFT_{name.upper()}", str(value))
+    with LLM() as llm:
+        assert llm.stats.slots == 3 and llm._engine.model.graph.vocabulary == 300
+    assert caplog.messages == ["'CHAIRLIFT_TREADS' has no effect: did you mean CHAIRLIFT_THREADS?"]

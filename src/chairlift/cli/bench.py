@@ -13,12 +13,11 @@ from chairlift.cli.flags import (
     Parser,
     add_engine,
     add_json,
-    default_model,
     engine_given,
     number,
 )
 from chairlift.cli.report import Report
-from chairlift.config import SPECS, EngineOptions, from_environment
+from chairlift.config import SPECS, EngineOptions, default_model, from_environment
 from chairlift.errors import OptionError
 from chairlift.files.text import TextFile
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from chairlift.cli.flags import default_model
 from chairlift.cli.output import table
+from chairlift.config import default_model
 
 SLOTS = 5
 SAMPLING: dict[str, Any] = {"temperature": 0, "max_tokens": 400}  # far more than an answer needs

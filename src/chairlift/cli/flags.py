@@ -2,7 +2,6 @@
 
 import argparse
 import difflib
-import os
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import fields
@@ -10,11 +9,13 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from chairlift.config import (
+    ALIASES,
     DEFAULT_MODEL,
     MODEL_FORMS,
     SPECS,
     EngineOptions,
     Spec,
+    default_model,
     from_environment,
 )
 from chairlift.errors import OptionError
@@ -24,7 +25,6 @@ Flags = argparse.Namespace
 
 MODEL_HELP = f"{MODEL_FORMS} (default: CHAIRLIFT_MODEL, or {DEFAULT_MODEL})"
 
-_ALIASES = {"slots": ["--max-num-seqs"]}
 _MULTIPLES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 _SAMPLING = {
     "max_tokens": (int, "most tokens in an answer"),
@@ -104,10 +104,6 @@ def add_model(parser: Parser) -> None:
     parser.add_argument("--model", default=default_model(), help=MODEL_HELP)
 
 
-def default_model() -> str:
-    return os.environ.get("CHAIRLIFT_MODEL") or DEFAULT_MODEL
-
-
 def add_json(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
@@ -115,7 +111,8 @@ def add_json(parser: Parser) -> None:
 def add_engine(parser: Parser, only: Collection[str] = tuple(SPECS)) -> None:
     group = parser.add_argument_group("engine options, also read from CHAIRLIFT_<NAME>")
     for option in (option for option in fields(EngineOptions) if option.name in only):
-        spec, names = SPECS[option.name], [flag(option.name), *_ALIASES.get(option.name, [])]
+        spec, names = SPECS[option.name], [flag(option.name)]
+        names += [flag(ALIASES[option.name])] if option.name in ALIASES else []
         text = spec.help if option.default is None else f"{spec.help} (default: {option.default})"
         if spec.kind is bool:
             group.add_argument(*names, action=argparse.BooleanOptionalAction, help=text)

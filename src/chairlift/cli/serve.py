@@ -15,7 +15,6 @@ from chairlift.cli.flags import (
     add_engine,
     add_ray,
     checked,
-    default_model,
     engine_given,
     flag,
     number,
@@ -24,7 +23,7 @@ from chairlift.cli.keys import read_keys
 from chairlift.cli.offers import read_offers
 from chairlift.cli.paths import check_outputs
 from chairlift.cli.startup import without_collections
-from chairlift.config import Spec
+from chairlift.config import Spec, default_model
 from chairlift.errors import OptionError
 from chairlift.files.json import parse_json
 from chairlift.files.text import TextFile

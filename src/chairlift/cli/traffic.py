@@ -7,8 +7,8 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from chairlift.cli.flags import Flags, Parser, default_model, flag, listed, number
-from chairlift.config import SPECS, EngineOptions
+from chairlift.cli.flags import Flags, Parser, flag, listed, number
+from chairlift.config import SPECS, EngineOptions, default_model
 from chairlift.errors import OptionError
 
 if TYPE_CHECKING:

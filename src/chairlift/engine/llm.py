@@ -11,9 +11,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from chairlift.config import DEFAULT_MODEL, EngineOptions
+from chairlift.config import EngineOptions, default_model
 from chairlift.engine.classify import Classification, Examples, Labels, classify
 from chairlift.engine.engine import Engine
+from chairlift.engine.environment import check_environment
 from chairlift.engine.job import Job
 from chairlift.engine.loading import open_model
 from chairlift.engine.session import Session
@@ -28,7 +29,9 @@ Params = SamplingParams | Iterable[SamplingParams] | None
 class BaseLLM:
     """What the blocking and the asyncio interface share: an engine, and its lifetime."""
 
-    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
+    def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        check_environment()
+        model = default_model() if model is None else model
         resolved = EngineOptions.resolve(options)
         self._engine = Engine(open_model(model, resolved), resolved)
         self._finalizer = weakref.finalize(self, self._engine.close)
