@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from test_models import BACKENDS, assert_matches, rewrite
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from chairlift import LLM, ModelError, RequestError
+from chairlift import LLM, ModelError, RequestError, SamplingParams
 from chairlift.checkpoint.folder import Source
 from chairlift.checkpoint.safetensors import tensors_in
 from chairlift.models.model import load_model
@@ -108,8 +108,18 @@ def test_sampling_defaults_that_are_not_applied_are_named(tiny, tmp_path, caplog
     neutral = {"num_beams": 1, "typical_p": 1.0, "bad_words_ids": None, "temperature": 0.5}
     load_model(edited(tiny, tmp_path, "generation_config.json", **neutral))
     assert not caplog.text
-    load_model(edited(tmp_path, tmp_path, "generation_config.json", suppress_tokens=[7]))
-    assert "sets suppress_tokens, which" in caplog.text
+    load_model(edited(tmp_path, tmp_path, "generation_config.json", num_beams=2))
+    assert "sets num_beams, which" in caplog.text
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_suppressed_tokens_are_never_sampled(tiny, tmp_path, backend):
+    edited(tiny, tmp_path, "generation_config.json", suppress_tokens=[*range(2, 999)])
+    with LLM(tmp_path, backend=backend) as llm:
+        for temperature in (0, 1e-5, 100):
+            params = SamplingParams(max_tokens=40, temperature=temperature, seed=0, top_p=0.99)
+            assert {*llm.generate("a", params)[0].token_ids} <= {0, 1}
+        assert llm.generate("a", greedy(1, logit_bias={7: 100}))[0].token_ids == [7]
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "model.gguf"])

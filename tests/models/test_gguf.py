@@ -141,10 +141,10 @@ def test_sampling_defaults_come_from_the_file(llama, tmp_path):
     assert (found["temperature"], found["top_k"], found["top_p"]) == (0.6, 20, 1.0)
 
 
-def test_suppressed_tokens_are_named(llama, tmp_path, caplog):
+def test_a_file_can_suppress_tokens(llama, tmp_path, caplog):
     metadata = {"tokenizer.ggml.suppress_tokens": [7], "general.sampling.mirostat": 0}
-    load_model(ggufs.write(llama, tmp_path / "m.gguf", metadata=metadata))
-    assert "sets suppress_tokens, which" in caplog.text
+    model = load_model(ggufs.write(llama, tmp_path / "m.gguf", metadata=metadata))
+    assert [*model.sampling_defaults["logit_bias"]] == [7] and not caplog.text
 
 
 def test_a_file_drafts_for_a_folder(llama, tiny, tmp_path):

@@ -85,7 +85,7 @@ def _from_gguf(source: GgufSource, chat_template: str | None, check: Check | Non
             Tokenizer(vocabulary.definition(), template.markup),
             template,
             frozenset(i for i in vocabulary.stop_ids() if i < graph.vocabulary),
-            sampling_defaults(source.name, sampling_of(header.metadata)),
+            sampling_defaults(source.name, sampling_of(header.metadata), graph.vocabulary),
             head,
         )
 
@@ -134,7 +134,7 @@ def _from_folder(source: Source, chat_template: str | None, check: Check | None)
         tokenizer,
         template,
         eos_ids,
-        sampling_defaults(source.name, generation),
+        sampling_defaults(source.name, generation, graph.vocabulary),
         head,
     )
 
