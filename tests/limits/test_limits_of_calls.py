@@ -13,12 +13,15 @@ from caps import memory_cap
 from helpers import greedy
 
 from chairlift import LLM, ChairliftError, SamplingParams
+from chairlift.backends.native.backend import NativeBackend
 from chairlift.batch.fields import Fields
+from chairlift.checkpoint.inventory import Placeholders
 from chairlift.cli.keys import read_keys
 from chairlift.cli.offers import read_offers
+from chairlift.config import EngineOptions
 from chairlift.engine.classify import Classifier
 from chairlift.engine.intake import Intake
-from chairlift.models.model import load_model
+from chairlift.models.model import build_graph, load_model
 from chairlift.protocol.api import EMBEDDINGS, RERANK
 from chairlift.protocol.responses.store import History, LocalStore
 from chairlift.server.queue import Queue
@@ -93,6 +96,13 @@ def recurrent(name, setting):
     return run
 
 
+def matrices(kit, experts=1, width=64):
+    sizes = checkpoints.SIZES | {"num_local_experts": experts, "intermediate_size": width}
+    named = {"model_type": "granitemoe", "architectures": ["GraniteMoeForCausalLM"]}
+    graph = build_graph(named | sizes | {"num_experts_per_tok": 1}, Placeholders("BF16"))
+    NativeBackend.footprint(graph, EngineOptions())
+
+
 def stored(kit, size):
     """One response is recalled after others have brought the key's to this many bytes."""
     (store := LocalStore()).put("key", "first", "[]\n[]")
@@ -144,6 +154,8 @@ CALLS = [
     ("labels, examples", columns, 1024, 1025, "1,024"),
     ("adapters", adapters, 256, 257, "256"),
     ("adapters", lambda kit, n: adapters(kit, rank=n), 512, 513, "512"),
+    ("a matrix", lambda kit, n: matrices(kit, width=n), 2**17, 2**17 + 1, "131,?072"),
+    ("a matrix", lambda kit, n: matrices(kit, 1024, n), 2048, 2049, "4,194,304"),
     ("a recurrent layer", recurrent("lfm2", "conv_L_cache"), 8, 9, "8"),
     ("a recurrent layer", recurrent("qwen3_5", "linear_conv_kernel_dim"), 8, 9, "8"),
     ("a recurrent layer", recurrent("qwen3_5", "linear_key_head_dim"), 256, 257, "256"),

@@ -1,32 +1,18 @@
 """Whatever a file holds, it either loads or gets a clear error, within a little memory."""
 
 import random
-import resource
 import struct
-from contextlib import contextmanager
 
 import gguf
 import ggufs
-import psutil
 import pytest
+from caps import memory_cap
 
 from chairlift import ModelError
 from chairlift.checkpoint import gguf as reader
 from chairlift.models.model import load_model
 
 EXTREMES = (0, 1, 2, 3, 9, 255, 2**16, 2**31 - 1, 2**32 - 1)
-
-
-@contextmanager
-def memory_cap(mebibytes):
-    before = resource.getrlimit(resource.RLIMIT_DATA)
-    used = getattr(psutil.Process().memory_info(), "data", None)
-    if used:  # only Linux tells
-        resource.setrlimit(resource.RLIMIT_DATA, (used + (mebibytes << 20), before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 def fault_of(path):

@@ -267,6 +267,17 @@ def test_a_cached_model_needs_no_network(smol_folder, monkeypatch):
     assert LLM(checkpoints.SMOL).generate("Hi", greedy(1))[0].token_ids
 
 
+@pytest.mark.parametrize("name", ["granitemoe", "qwen3_5", "gpt_oss"])
+def test_int8_names_any_tensor_that_is_not_finite(variant, tmp_path, name):
+    clean = load_file((folder := variant(name)[0]) / "model.safetensors")
+    edited(folder, tmp_path)
+    for spoilt in (key for key in clean if ".layers.0." in key):
+        (tensor := clean[spoilt].clone()).view(-1)[-1] = torch.nan
+        save_file(clean | {spoilt: tensor}, tmp_path / "model.safetensors")
+        with pytest.raises(ModelError, match=f"{spoilt} .*not a finite"):
+            LLM(tmp_path, weights="int8", kv_cache_tokens=64)
+
+
 @pytest.mark.parametrize("name", ["llama3", "qwen3_moe", "qwen3_5", "gpt_oss"])
 def test_logits_that_are_not_finite_fail_only_their_request(variant, tmp_path, name):
     def poison(tensors):

@@ -12,7 +12,7 @@ import chairlift._native as native
 from chairlift.backends.base import Footprint
 from chairlift.backends.native.adapters import Adapted
 from chairlift.backends.native.fusion import Call, Input, fuse
-from chairlift.backends.native.packing import stacks_of
+from chairlift.backends.native.packing import read_finite, stacks_of
 from chairlift.checkpoint.tensor import Tensor
 from chairlift.graph.graph import Graph
 from chairlift.graph.ops import (
@@ -117,7 +117,7 @@ class Lowering:
         matrices = list(map(self._matrix, stacks))
         x, second, *_ = *map(self._input, call.inputs), None, None
         activation = native.Activation[call.activation]
-        scale = call.scale.read().item() if isinstance(call.scale, Tensor) else call.scale
+        scale = _floats(call.scale)[0] if isinstance(call.scale, Tensor) else call.scale
         output = native.Output(out, buffers[call.base] if call.base else -1, scale)
         match op := call.core:
             case Embed():
@@ -185,7 +185,7 @@ class Lowering:
             for gain, first in [(1 / size, 0), (size**-0.5, width)]
         )
         v = native.Input(buffer, column=column + 2 * width, width=op.width)
-        rates = list(map(math.exp, np.minimum(op.log_rates.read(), 80)))
+        rates = list(map(math.exp, np.minimum(read_finite(op.log_rates), 80)))
         gates = *map(self._input, inputs[1:]), rates, _floats(op.decay_bias)
         self.program.delta_rule(q, k, v, *gates, op.tiled, self._places[op], out)
 
@@ -193,9 +193,11 @@ class Lowering:
 def _norm(norm: Norm | None) -> Any:
     if not norm:
         return native.NormWeights([], 0.0)
-    gain = norm.gain.read() + np.float32(norm.gain_offset) if norm.gain else np.ones(norm.size)
+    gain = np.ones(norm.size, np.float32)
+    if norm.gain:
+        gain = read_finite(norm.gain) + np.float32(norm.gain_offset)
     return native.NormWeights(gain.tolist(), norm.epsilon, _floats(norm.bias))
 
 
 def _floats(tensor: Tensor | None) -> list[float]:
-    return tensor.read().ravel().tolist() if tensor else []
+    return read_finite(tensor).ravel().tolist() if tensor else []

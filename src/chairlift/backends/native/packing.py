@@ -41,7 +41,10 @@ class Stack:
 
     @property
     def bytes(self) -> int:
-        return native.Matrix.bytes(*self._form())
+        try:
+            return native.Matrix.bytes(*self._form())
+        except ValueError as error:
+            raise ModelError(f"{self.groups[0][0].name} is too large: {error}") from None
 
     def pack(self, device: Any, arena: Any) -> Any:
         matrix = native.Matrix(device, arena, *self._form())
@@ -56,9 +59,8 @@ class Stack:
                 source, rows = "F32", np.concatenate([tensor.read() for tensor in tensors])
             else:
                 source, rows = tensors[0].dtype, np.ascontiguousarray(tensors[0].raw())
-            if self.precision in ("int8", "int4") and not _finite(rows):
-                names = " or ".join(dict.fromkeys(tensor.name for tensor in tensors))
-                raise ModelError(f"{names} has a value that is not a finite number")
+            if self.precision in ("int8", "int4"):
+                _check_finite(rows, *tensors)
             matrix.fill(native.Source[source], rows.view(np.uint8), first, self.gated)
 
         for index, tensors in enumerate(self.groups):
@@ -86,7 +88,7 @@ class Stack:
         return padded(np.concatenate(parts), native.STRIP)
 
     def bias(self) -> list[float]:
-        groups = (self.arranged([tensor.read() for tensor in group]) for group in self.biases)
+        groups = (self.arranged([*map(read_finite, group)]) for group in self.biases)
         return [value for group in groups for value in group[: self.group_outputs].tolist()]
 
     def _form(self) -> tuple[Any, ...]:
@@ -132,11 +134,20 @@ def precision_of(tensor: Tensor, wanted: str, floor: Precision) -> str:
     return floor if wanted == "int4" else wanted
 
 
-def _finite(rows: NDArray[Any]) -> bool:
-    """Rounding to integers would hide a value that is not. bf16 comes as its bits."""
-    if rows.dtype != np.uint16:
-        return bool(np.isfinite(rows).all())
-    return bool(rows.view(np.int16).max() < 0x7F80 and rows.max() < 0xFF80)
+def read_finite(tensor: Tensor) -> NDArray[np.float32]:
+    _check_finite(values := tensor.read(), tensor)
+    return values
+
+
+def _check_finite(values: NDArray[Any], *tensors: Tensor) -> None:
+    """Rounding to integers, here or in a later op, would hide a value that is not."""
+    if values.dtype == np.uint16:  # bf16 comes as its bits
+        finite = values.view(np.int16).max() < 0x7F80 and values.max() < 0xFF80
+    else:
+        finite = np.isfinite(values).all()
+    if not finite:
+        names = " or ".join(dict.fromkeys(tensor.name for tensor in tensors))
+        raise ModelError(f"{names} has a value that is not a finite number")
 
 
 def exact_precision(dtype: str) -> str:
