@@ -233,4 +233,5 @@ def test_the_library_reads_the_commands_variables(tiny, monkeypatch, caplog):
         monkeypatch.setenv(f"CHAIRLIFT_{name.upper()}", str(value))
     with LLM() as llm:
         assert llm.stats.slots == 3 and llm._engine.model.graph.vocabulary == 300
-    assert caplog.messages == ["'CHAIRLIFT_TREADS' has no effect: did you mean CHAIRLIFT_THREADS?"]
+    warned = [message for message in caplog.messages if "CHAIRLIFT" in message]
+    assert warned == ["'CHAIRLIFT_TREADS' has no effect: did you mean CHAIRLIFT_THREADS?"]

@@ -182,7 +182,7 @@ def test_reasoning_and_refusals_are_rendered():
     ("messages", "variables", "named"),
     [
         ([*said("user"), {"role": "user", "content": "Nice \ud83d"}], {}, r"^messages\[1\] .* 5$"),
-        ([*said("user"), *calling("f", arguments='{"a": "\\ud83d"}')], {}, r"^messages\[1\] "),
+        ([*said("user"), *calling("f", arguments={"a": "\ud83d"})], {}, r"^messages\[1\] "),
         (said("user"), {"tools": [{"description": "\ud83d"}]}, "^tools is not valid Unicode"),
         (said("user") * 8193, {}, "limit is 8,192"),
         (said("user"), {"mood": ["x" * 1000] * 1000}, "too long"),
