@@ -480,6 +480,21 @@ def test_a_short_prompt_overtakes_a_long_prefill():
     assert short.finish_reason and not long.finish_reason
 
 
+@pytest.mark.parametrize("priority", [0, 1])
+def test_a_long_prompt_never_holds_a_short_one_for_two_steps(priority):
+    """Not once its turn has come either, by its own delay or by aging."""
+    rig = Rig(prefill_budget=16)
+    rig.add(1, 3000)
+    long = rig.add(2000, 1, priority=priority)
+    for _ in range(600):
+        short = rig.add(16, 1)
+        rig.run(1)
+        if not short.finish_reason:
+            rig.run(1)
+        assert short.finish_reason
+    assert long.finish_reason
+
+
 def test_priority_orders_admission_and_displaces_only_the_less_urgent():
     rig = Rig(slots=1)
     first = rig.add(40, 20, priority=1)

@@ -12,6 +12,9 @@ class Continuous:
 
     displaces = True  # whether an urgent request may take a less urgent one's place
 
+    def __init__(self) -> None:
+        self._short_first = False
+
     def delay(self, uncached: int) -> int:
         """A long prompt lets later ones by, until twice its length has been computed."""
         return 2 * (uncached - uncached % SHORT_PROMPT)
@@ -20,7 +23,13 @@ class Continuous:
         return len(running) < slots
 
     def choose(self, decoding: list[Sequence], prefilling: list[Sequence]) -> Chosen:
-        return decoding, prefilling
+        """A long prompt whose turn has come still leaves every other step to short ones."""
+        self._short_first = not self._short_first
+        return decoding, sorted(prefilling, key=_short_first) if self._short_first else prefilling
+
+
+def _short_first(sequence: Sequence) -> tuple[int, bool]:
+    return sequence.params.priority, len(sequence.tokens) - sequence.cached >= SHORT_PROMPT
 
 
 class InOrder(Continuous):
