@@ -61,7 +61,7 @@ void expand_codes(const Coding& coding, const char* codes, int inputs, ptrdiff_t
   const uint8_t lowest = coding.levels[0] + CodeDot::kBias;
   for (int first = 0; first < inputs; first += 32, codes += kBits * kLine, out += 8 * kLine) {
     CHAIRLIFT_UNROLL
-    for (int line = 0; line < kBits; line += 2) fetch_at(codes + line * kLine, ahead);
+    for (int line = 0; line < kBits; ++line) fetch_at(codes + line * kLine, ahead);
     for (int at = 0; at < kLine; at += sizeof(Ints)) {
       Ints lines[8];
       CHAIRLIFT_UNROLL
@@ -75,7 +75,7 @@ void expand_codes(const Coding& coding, const char* codes, int inputs, ptrdiff_t
   }
 }
 
-// It also asks for about half of the memory that lies `ahead` of what it reads.
+// It also asks for the memory that lies `ahead` of what it reads.
 inline void expand(const Coding& coding, const char* run, int inputs, ptrdiff_t ahead,
                    ExpandedPanel& out) {
   const int groups = inputs / coding.group, lines = factor_lines(coding, inputs);
@@ -130,13 +130,14 @@ __attribute__((noinline)) void coded_product(const Coding& coding, Runs rows,
   }
 }
 
-// The tiles fetch the next strip. A few rows leave them too little time, so the expansion helps.
+// The tiles fetch the next strip. A few rows leave them too little time, so the expansion asks
+// too. Asking twice for every line ran Q8_0 a fifth faster than asking for half of them.
 inline void multiply_coded(const StripTask& task, Runs weights) {
   const Coding& coding = *task.coding;
   const int panels = task.narrow ? 1 : kStripPanels, padded = round_up(task.inputs, kStrip);
   const ptrdiff_t ahead =
       reinterpret_cast<uintptr_t>(task.upcoming) - reinterpret_cast<uintptr_t>(task.weights);
-  const bool few = task.rows <= 3;
+  const bool few = task.rows <= 6;
   float* sums = reinterpret_cast<float*>(task.scratch);
   for (int i = 0; i < task.rows * kStrip; i += kLanes) store(sums + i, Floats{});
   ExpandedPanel expanded[kStripPanels];
