@@ -3,6 +3,7 @@
 import hashlib
 import json
 
+import ggufs
 import pytest
 from checkpoints import SIZES
 from helpers import chairlift
@@ -99,6 +100,14 @@ def test_preemption(bench):
 def test_quality_ranks_the_precisions(bench):
     bf16, int8, int4 = bench("quality", __file__, "--tokens", 600)["rows"]
     assert 0 <= bf16["kl"] < int8["kl"] < int4["kl"] and bf16["tokens"] == 600
+
+
+def test_a_quantised_file_is_measured_with_its_own_values(bench, tmp_path):
+    file = ggufs.write(ggufs.random_model("llama3", wide=True), tmp_path / "m.gguf", "Q8_0")
+    (row,) = bench("quality", __file__, "--tokens", 64, model=file)["rows"]
+    assert row["weights"] == "auto" and row["kl"] > 0
+    (row,) = bench("limits", "--repeat", 1, model=file)["rows"]
+    assert row["weights"] == "auto" and row["peak_share"] > 0
 
 
 def test_ops_account_for_each_step(bench):

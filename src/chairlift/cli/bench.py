@@ -193,7 +193,8 @@ def _limits(flags: Flags) -> Report:
     """Show this machine's bandwidth and peak, and the share of each that a model reaches."""
     from chairlift.bench import experiment, limits
 
-    model, kinds = _model(flags), [flags.weights] if flags.weights else ["bf16", "int8", "int4"]
+    model = _model(flags)
+    kinds = _precisions(flags, model)
 
     def run(weights: str, repeat: int) -> dict[str, Any]:
         return limits.shares(model, engine_given(flags) | {"weights": weights}, flags.seed)
@@ -225,8 +226,7 @@ def _quality(flags: Flags) -> Report:
     with TextFile(flags.text) as file:
         text = "".join(file.lines())
     model, options = _model(flags), EngineOptions.resolve(engine_given(flags))
-    kinds = [flags.weights] if flags.weights else ["bf16", "int8", "int4"]
-    schemes = {kind: native_logits(model, options, kind) for kind in kinds}
+    schemes = {kind: native_logits(model, options, kind) for kind in _precisions(flags, model)}
     tokens = model.tokenizer.encode(text[: 32 * flags.tokens])[: flags.tokens]
     exact, _ = native_logits(model, replace(options, kv_cache_dtype="auto"), "float32")
     rows = compare(tokens, exact, schemes)
@@ -253,6 +253,16 @@ def _model(flags: Flags) -> Any:
     revision = flags.revision or from_environment("revision")
     (model := load_model(flags.model or default_model(), revision=revision)).require("generate")
     return model
+
+
+def _precisions(flags: Flags, model: Any) -> list[str]:
+    """Those to compare. A quantised file runs only with its own values."""
+    from chairlift.checkpoint.block_types import BLOCK_TYPES
+    from chairlift.graph.work import usual_dtype
+
+    if flags.weights:
+        return [flags.weights]
+    return ["auto"] if usual_dtype(model.graph) in BLOCK_TYPES else ["bf16", "int8", "int4"]
 
 
 def _unspeculative(flags: Flags) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
+from statistics import mode
 from typing import NamedTuple
 
 from chairlift.graph.graph import Graph
@@ -27,6 +28,11 @@ def count_work(ops: list[Op]) -> Work:
         recurrent=sum(4 * op.key_dim * op.width for op in ops if isinstance(op, DeltaRule)),
         pair=sum((2 if op.causal else 4) * op.width for op in ops if isinstance(op, Attention)),
     )
+
+
+def usual_dtype(graph: Graph) -> str:
+    """The type that most of the matrices are stored in."""
+    return mode(op.weight.dtype for op in graph.each(Linear))
 
 
 def count_weights(ops: Iterable[Op]) -> int:

@@ -1,7 +1,6 @@
 """A step as one native call, without the GIL."""
 
 from functools import partial
-from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -19,8 +18,8 @@ from chairlift.checkpoint.block_types import BLOCK_TYPES
 from chairlift.config import EngineOptions
 from chairlift.errors import OptionError
 from chairlift.graph.graph import Graph
-from chairlift.graph.ops import Embed, Experts, Linear, Lookup, Op, Route
-from chairlift.graph.work import count_weights
+from chairlift.graph.ops import Embed, Experts, Lookup, Op, Route
+from chairlift.graph.work import count_weights, usual_dtype
 from chairlift.scheduling.batch import Batch, Opening, Outcome
 
 _ENDLESS = native.Turn()
@@ -33,7 +32,7 @@ class NativeBackend(HostBackend):
         if options.isa not in ("auto", *supported):
             raise OptionError(f"this processor cannot run {options.isa}: use {supported[0]}")
         precision, (body, tail) = options.weights, fuse(graph)
-        stored = mode(op.weight.dtype for op in graph.each(Linear))
+        stored = usual_dtype(graph)
         if precision == "auto":
             precision = exact_precision(stored)
         elif stored in BLOCK_TYPES and precision != "float32":
