@@ -13,7 +13,7 @@ class Continuous:
     displaces = True  # whether an urgent request may take a less urgent one's place
 
     def __init__(self) -> None:
-        self._short_first = False
+        self._reorders = False
 
     def delay(self, uncached: int) -> int:
         """A long prompt lets later ones by, until twice its length has been computed."""
@@ -24,8 +24,8 @@ class Continuous:
 
     def choose(self, decoding: list[Sequence], prefilling: list[Sequence]) -> Chosen:
         """A long prompt whose turn has come still leaves every other step to short ones."""
-        self._short_first = not self._short_first
-        return decoding, sorted(prefilling, key=_short_first) if self._short_first else prefilling
+        self._reorders = not self._reorders
+        return decoding, sorted(prefilling, key=_short_first) if self._reorders else prefilling
 
 
 def _short_first(sequence: Sequence) -> tuple[int, bool]:
