@@ -227,6 +227,7 @@ def main() -> None:
 
     sides = [side._asdict() | medians(own) | {"runs": own} for side, own in runs.items()]
     result = {"environment": environment(), "rows": side_by_side(sides), "sides": sides}
+    result["options"] = {name: getattr(flags, name) for name in ("threads", "gap", "rounds")}
     Path(f"{flags.out}.json").write_text(json.dumps(result) + "\n")
     print(table(result["rows"]))
     if any(side.weights == "int8" for side in runs):
