@@ -8,26 +8,23 @@ from operator import itemgetter
 
 import pytest
 from dialects import Player
+from helpers import eventually
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from servers import C
+from servers import HI, C, H, serving
 
+from chairlift import SamplingParams
+from chairlift.cancellation import Cancelled, run_until
 from chairlift.files.json import to_json
-from chairlift.protocol.caller import Caller
 from chairlift.protocol.errors import ApiError
 from chairlift.server import codec
 from chairlift.server.queue import Queue
 from chairlift.server.service import MAX_UNREAD
 from chairlift.server.workers import Workers
+from chairlift.text.grammar import answer_rule
 
 LEAVES = st.none() | st.booleans() | st.integers() | st.text() | st.floats(-1e9, 1e9)
 VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner))
-
-
-def gone():
-    caller = Caller()
-    caller.gone.set()
-    return caller
 
 
 @settings(max_examples=30)
@@ -36,7 +33,7 @@ def test_json_in_pieces_is_the_same_json(value, times):
     value = {"many": [value] * times}
     assert "".join(codec.encode({"many": iter(value["many"])})) == to_json(value)
     assert "".join(codec.encode(value)) == to_json(value)
-    assert codec._CountingDecoder(Caller()).decode(json.dumps(value, indent=1)) == value
+    assert codec._CountingDecoder().decode(json.dumps(value, indent=1)) == value
 
 
 @pytest.mark.parametrize(
@@ -45,7 +42,7 @@ def test_json_in_pieces_is_the_same_json(value, times):
 def test_a_large_body_is_refused_as_a_small_one_is(tail, named):
     for count in (1, 70_000):
         with pytest.raises(ApiError, match=named):
-            codec.decode(f"[{'0,' * count}{tail}".encode(), Caller())
+            codec.decode(f"[{'0,' * count}{tail}".encode())
 
 
 def test_a_large_echo_is_the_same_streamed_or_whole(server):
@@ -60,14 +57,38 @@ def test_no_piece_of_a_large_reply_is_large():
 
 
 def test_long_work_ends_when_its_client_has_left(tiny):
-    api = Player(tiny).api
+    api, gone = Player(tiny).api, threading.Event()
+    gone.set()
     for work in (
-        lambda: codec.decode(json.dumps([0] * 70_000).encode(), gone()),
-        lambda: codec.parts(iter(lambda: "endless", None), gone()),
-        lambda: api.open(C, {"prompt": ["a"] * 1024}, gone()),
+        lambda: codec.decode(json.dumps([0] * 70_000).encode()),
+        lambda: codec.parts(iter(lambda: "endless", None)),
+        lambda: api.open(C, {"prompt": ["a"] * 1024}),
+        lambda: api.tokenize({"messages": HI}),
+        lambda: answer_rule(SamplingParams(json_schema={"required": ["unheard of"]})),
+        lambda: answer_rule(SamplingParams(regex="unheard +of")),
     ):
-        with pytest.raises(ApiError, match="has left"):
-            work()
+        with pytest.raises(Cancelled):
+            run_until(gone, work)
+    assert api.tokenize({"messages": HI}) == Player(tiny).api.tokenize({"messages": HI})
+
+
+def test_clients_that_leave_endless_templates_behind_free_their_threads(tiny, tmp_path):
+    loops = "{% for a in range(n) %}{% for b in range(n) %}{{ '' * b }}{% endfor %}{% endfor %}"
+    (template := tmp_path / "template.jinja").write_text(
+        "{% if n %}{{ begun() }}" + loops + "{% endif %}{{ messages[-1].content }}"
+    )
+    before = """
+import os
+from chairlift.text import chat
+chat.MAX_SECONDS = 1e9
+chat._ENVIRONMENT.globals["begun"] = lambda: os.write(2, b"begun\\n")
+"""
+    with serving(tiny, "--chat-template", template, before=before) as server:
+        for count in range(1, 7):  # more than may run at once
+            with server.connect(H, messages=HI, chat_template_kwargs={"n": 99_999}):
+                eventually(lambda count=count: server.log.count("begun") == count)
+        assert server.post(H, messages=HI, max_tokens=1)["usage"]["completion_tokens"] == 1
+        assert "Traceback" not in server.log
 
 
 def test_bodies_that_wait_are_bounded_and_each_key_has_room():

@@ -1,6 +1,7 @@
 """A chat model, an embedder and a reranker in one server, used through real clients."""
 
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import cohere
@@ -12,12 +13,11 @@ from servers import HI, SLOW, C, H, M, R, serving
 
 from chairlift import LLM
 from chairlift.bench.drivers import Remote
+from chairlift.cancellation import Cancelled, run_until
 from chairlift.cli import main
 from chairlift.cli.offers import read_offers
 from chairlift.errors import OptionError
 from chairlift.protocol.api import Api
-from chairlift.protocol.caller import Caller
-from chairlift.protocol.errors import ApiError
 
 E, RERANK = "/v1/embeddings", "/v1/rerank"
 TEXTS = ["a cab", "if a big badge", "j", "face " * 40]
@@ -237,9 +237,9 @@ def test_with_no_model_named_the_tokens_are_those_of_the_first_that_generates(ti
     [(0, E, {"input": TEXTS}), (1, RERANK, {"query": QUERY, "documents": TEXTS})],
 )
 def test_texts_are_not_tokenised_for_a_client_that_left(folders, model, url, body):
-    (caller := Caller()).gone.set()
-    with LLM(folders[model]) as llm, pytest.raises(ApiError, match="has left"):
-        Api({llm._engine.intake: ()}).open(url, body, caller)
+    (gone := threading.Event()).set()
+    with LLM(folders[model]) as llm, pytest.raises(Cancelled):
+        run_until(gone, lambda: Api({llm._engine.intake: ()}).open(url, body))
 
 
 def test_a_benchmark_takes_the_first_model_that_generates(tiny, folders):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from chairlift.cancellation import stop_if_cancelled
 from chairlift.engine.job import Job
 from chairlift.engine.texts import Texts
 from chairlift.errors import RequestError, brief
@@ -64,6 +65,7 @@ class Intake:
         Besides the template's own, `variables` may have `continue_final_message` and
         `add_special_tokens`.
         """
+        stop_if_cancelled()
         self.model.require("generate")
         params, variables = self._complete(params), variables or {}
         read = self._truncated(self._read(prompt, variables), params)

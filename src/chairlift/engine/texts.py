@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from chairlift.cancellation import stop_if_cancelled
 from chairlift.engine.job import Job
 from chairlift.errors import RequestError, blaming, brief
 from chairlift.models.head import Head, Task
@@ -68,6 +69,7 @@ class Texts:
         prompt_length = len(self._encode(prefix))
         boundary = len(opening) + prompt_length if prefix else 0
         for index, text in enumerate(listed(texts, "texts")):
+            stop_if_cancelled()
             with blaming("text", index):
                 if isinstance(text, list | tuple | np.ndarray):
                     ids = self._intake.checked_ids(text, "input")
@@ -97,6 +99,7 @@ class Texts:
             opening, between, closing = self._pair_frame
             first = opening + self._encode(prompt + query) + between
         for index, given in enumerate(listed(documents, "documents")):
+            stop_if_cancelled()
             with blaming("document", index):
                 document = _checked(given, "documents", cut)
                 if templated:

@@ -11,7 +11,6 @@ from chairlift.engine.intake import Intake
 from chairlift.errors import ChairliftError, OptionError, RequestError, brief
 from chairlift.models.head import Task
 from chairlift.protocol import chat
-from chairlift.protocol.caller import Caller, Target
 from chairlift.protocol.completions import CompletionExchange
 from chairlift.protocol.embeddings import (
     EmbeddingsBody,
@@ -34,6 +33,7 @@ from chairlift.protocol.schemas import (
     Object,
     TokenizeBody,
 )
+from chairlift.protocol.target import Target
 
 log = logging.getLogger("chairlift")
 
@@ -100,22 +100,20 @@ class Api:
         return target
 
     @_refusing()
-    def open(self, url: Any, body: Any, caller: Caller | None = None) -> Exchange:
-        """With no `caller` it is a row of a batch, which cannot use the APIs for agents."""
+    def open(self, url: Any, body: Any, key: str | None = None) -> Exchange:
+        """`key` names the caller's. With none it is a batch row, which cannot use agents' APIs."""
         if url == CHAT:
             return chat.ChatExchange(*self._parse(ChatBody, body, "generate"))
         if url == COMPLETIONS:
-            parsed = self._parse(CompletionBody, body, "generate")
-            return CompletionExchange(*parsed, caller or Caller())
+            return CompletionExchange(*self._parse(CompletionBody, body, "generate"))
         if url == EMBEDDINGS:
-            asked = self._parse(EmbeddingsBody, body, "embed")
-            return EmbeddingsExchange(*asked, caller or Caller(), self._embeds_ids)
+            return EmbeddingsExchange(*self._parse(EmbeddingsBody, body, "embed"), self._embeds_ids)
         if url in RERANK:
-            return RerankExchange(*self._parse(RerankBody, body, "rerank"), caller or Caller())
-        if url == RESPONSES and caller:
-            history = History(self._store, caller.name)
+            return RerankExchange(*self._parse(RerankBody, body, "rerank"))
+        if url == RESPONSES and key is not None:
+            history = History(self._store, key)
             return ResponsesExchange(*self._parse(ResponsesBody, body, "generate"), history)
-        if url == MESSAGES and caller:
+        if url == MESSAGES and key is not None:
             return MessagesExchange(*self._parse(messages.MessagesBody, body, "generate"))
         known = f"{CHAT}, {COMPLETIONS}, {EMBEDDINGS} or {RERANK[0]}"
         raise ApiError(404, f"the url must be {known}, not {brief(url)}", param="url")

@@ -6,9 +6,9 @@ from chairlift.chat.events import Call, Finished, Reasoning, Text, Turn
 from chairlift.chat.request import ChatRequest
 from chairlift.engine.job import Job
 from chairlift.files.json import to_json
-from chairlift.protocol.caller import Target
 from chairlift.protocol.exchange import Encode, Streamable
 from chairlift.protocol.schemas import Object
+from chairlift.protocol.target import Target
 from chairlift.request import Choice
 
 Block = Reasoning | Text | Call

@@ -8,10 +8,10 @@ from chairlift.chat.logprobs import AnswerScores
 from chairlift.chat.request import Calling, ChatRequest, named_tools, unknown_choice
 from chairlift.engine.job import Job
 from chairlift.errors import RequestError
-from chairlift.protocol.caller import Target
 from chairlift.protocol.choices import ChoicesExchange, token_text
 from chairlift.protocol.sampling import sampling_params
 from chairlift.protocol.schemas import ChatBody, Object
+from chairlift.protocol.target import Target
 from chairlift.request import Choice
 from chairlift.text.tools.definitions import Tool, checked_tools
 

@@ -7,10 +7,10 @@ from typing import ClassVar
 
 from chairlift.engine.job import Job
 from chairlift.files.json import to_json
-from chairlift.protocol.caller import Target
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.exchange import Encode, Streamable
 from chairlift.protocol.schemas import ChoicesBody, Object
+from chairlift.protocol.target import Target
 from chairlift.request import Choice
 
 

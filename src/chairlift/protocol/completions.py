@@ -7,10 +7,10 @@ from typing import Any
 from chairlift.engine.intake import Intake
 from chairlift.engine.job import Job
 from chairlift.errors import RequestError, blaming
-from chairlift.protocol.caller import Caller, Target
 from chairlift.protocol.choices import ChoicesExchange, token_text
 from chairlift.protocol.sampling import sampling_params
 from chairlift.protocol.schemas import CompletionBody, Object
+from chairlift.protocol.target import Target
 from chairlift.request import Choice
 from chairlift.text.stream import Detokenizer
 from chairlift.text.tokenizer import Tokenizer
@@ -25,7 +25,7 @@ Entry = tuple[int, float | None, dict[int, float] | None]
 class CompletionExchange(ChoicesExchange):
     prefix, reply_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, target: Target, body: CompletionBody, caller: Caller) -> None:
+    def __init__(self, target: Target, body: CompletionBody) -> None:
         many = (
             isinstance(body.prompt, list) and body.prompt and isinstance(body.prompt[0], str | list)
         )
@@ -39,7 +39,7 @@ class CompletionExchange(ChoicesExchange):
         if len(self._prompts) * params.n > MAX_SEQUENCES:
             raise RequestError(f"prompts times n must be at most {MAX_SEQUENCES:,}", param="prompt")
         jobs = []
-        for index, prompt in enumerate(caller.checking(self._prompts)):
+        for index, prompt in enumerate(self._prompts):
             with blaming("prompt", index) if len(self._prompts) > 1 else nullcontext():
                 jobs.append(target.intake.job(_ids(target.intake, prompt, body), params))
         repeats = params.n * (body.echo or body.return_token_ids)

@@ -10,9 +10,9 @@ from pydantic import Field
 
 from chairlift.engine.texts import WINDOW, Ranked, Truncation
 from chairlift.errors import RequestError
-from chairlift.protocol.caller import Caller, Target
 from chairlift.protocol.exchange import Exchange
 from chairlift.protocol.schemas import Body, Neutral, Object, example, loose
+from chairlift.protocol.target import Target
 
 MAX_TEXTS = 2048
 MAX_REPEATED = 2**23  # characters of a query, times the documents: what a body could have held
@@ -76,9 +76,7 @@ class _VectorExchange(Exchange):
 
 
 class EmbeddingsExchange(_VectorExchange):
-    def __init__(
-        self, target: Target, body: EmbeddingsBody, caller: Caller, takes_ids: bool
-    ) -> None:
+    def __init__(self, target: Target, body: EmbeddingsBody, takes_ids: bool) -> None:
         self._body, width = body, target.intake.model.graph.output.width
         self._width = body.dimensions or width
         if self._width > width:
@@ -94,7 +92,7 @@ class EmbeddingsExchange(_VectorExchange):
         if "" in texts:
             raise RequestError(f"text {texts.index('')}: it is empty", param="input")
         cut, framed = body.truncation(), body.add_special_tokens
-        jobs = target.intake.texts.to_embed(caller.checking(texts), body.prompt_name, cut, framed)
+        jobs = target.intake.texts.to_embed(texts, body.prompt_name, cut, framed)
         super().__init__(target, jobs)
 
     def lazy_reply(self) -> Object:
@@ -120,7 +118,7 @@ class EmbeddingsExchange(_VectorExchange):
 
 
 class RerankExchange(_VectorExchange):
-    def __init__(self, target: Target, body: RerankBody, caller: Caller) -> None:
+    def __init__(self, target: Target, body: RerankBody) -> None:
         given = _counted(body.documents, "documents")
         if (len(body.query) + len(body.instruction or "")) * len(given) > MAX_REPEATED:
             raise RequestError(
@@ -130,8 +128,8 @@ class RerankExchange(_VectorExchange):
             )
         self._body = body
         self._texts = [each.get("text", each) if isinstance(each, dict) else each for each in given]
-        documents, cut = caller.checking(self._texts), body.truncation(body.max_tokens_per_doc)
-        jobs = target.intake.texts.to_rerank(body.query, documents, body.instruction, cut)
+        cut = body.truncation(body.max_tokens_per_doc)
+        jobs = target.intake.texts.to_rerank(body.query, self._texts, body.instruction, cut)
         super().__init__(target, jobs)
 
     def lazy_reply(self) -> Object:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from chairlift.engine.job import Job, Update
 from chairlift.files.json import to_json
-from chairlift.protocol.caller import Target
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.schemas import Object
+from chairlift.protocol.target import Target
 from chairlift.request import Choice, Result
 
 Encode = Callable[[Any], str]

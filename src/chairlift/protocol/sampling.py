@@ -4,8 +4,8 @@ from typing import Any
 
 from chairlift.errors import RequestError, brief
 from chairlift.files.json import parse_json
-from chairlift.protocol.caller import Target
 from chairlift.protocol.schemas import Generation
+from chairlift.protocol.target import Target
 from chairlift.request import SamplingParams
 
 _SAME_NAME = (

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from json import decoder, scanner
 from typing import Any, NoReturn
 
+from chairlift.cancellation import stop_if_cancelled
 from chairlift.files.json import MAX_DEPTH, parse_json, to_json
-from chairlift.protocol.caller import Caller
 from chairlift.protocol.errors import ApiError
 
 MAX_VALUES = 2**20
@@ -20,11 +20,11 @@ _SLICE = 64  # items of a list that are encoded in one call
 _PART = 2**18  # bytes that are written in one call
 
 
-def decode(body: bytes, caller: Caller) -> Any:
+def decode(body: bytes) -> Any:
     try:
         if len(body) <= _QUICK:
             return parse_json(body)
-        return _CountingDecoder(caller).decode(body.decode(json.detect_encoding(body)))
+        return _CountingDecoder().decode(body.decode(json.detect_encoding(body)))
     except ValueError as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
 
@@ -32,9 +32,8 @@ def decode(body: bytes, caller: Caller) -> Any:
 class _CountingDecoder(json.JSONDecoder):
     """The json module's own reader in Python, which lets other threads run."""
 
-    def __init__(self, caller: Caller) -> None:
+    def __init__(self) -> None:
         super().__init__(parse_constant=_refuse_constant)
-        self._caller = caller
         self._values = self._containers = self._depth = 0
         self.parse_array = self._nested(decoder.JSONArray, 1)  # type: ignore[attr-defined]
         self.parse_object = self._nested(decoder.JSONObject, 2)  # type: ignore[attr-defined]
@@ -61,7 +60,7 @@ class _CountingDecoder(json.JSONDecoder):
         if self._values > MAX_VALUES:
             raise _too_many(MAX_VALUES, "values")
         if not self._values % 1024:
-            self._caller.check()
+            stop_if_cancelled()
         return self.scan_once(text, start)
 
 
@@ -95,13 +94,13 @@ def encode(value: Any) -> Iterator[str]:
         yield to_json(value)
 
 
-def parts(pieces: Iterable[str], caller: Caller) -> list[bytes]:
+def parts(pieces: Iterable[str]) -> list[bytes]:
     """Pieces of text, gathered for writing."""
     done, part = [], bytearray()
     for piece in pieces:
         part += piece.encode()
         if len(part) >= _PART:
-            caller.check()
+            stop_if_cancelled()
             done.append(bytes(part))
             part.clear()
     return [*done, bytes(part)]

@@ -50,7 +50,7 @@ class Generation(Reply):
         whole = await self._work(
             "reply",
             exchange.size(exchange.usage.output),
-            lambda: parts(encode(exchange.lazy_reply()), self._caller),
+            lambda: parts(encode(exchange.lazy_reply())),
         )
         await self._send_json(send, whole)
 
@@ -79,9 +79,9 @@ class Generation(Reply):
         await self._write(send, ending, last=True)
 
     def _open(self, body: Any) -> tuple[Exchange, list[bytes]]:
-        exchange = self._service.api.open(self._url, body, self._caller)
+        exchange = self._service.api.open(self._url, body, self._key)
         for job in exchange.jobs:
-            job.client = self._service.clients[self._caller.name]
+            job.client = self._service.clients[self._key]
         if isinstance(exchange, Streamable) and exchange.stream:
             return exchange, self._frames(exchange, exchange.opening())
         return exchange, []
@@ -90,7 +90,7 @@ class Generation(Reply):
     def _running(self, exchange: Exchange) -> Iterator[AsyncSession]:
         self._service.check_open()
         served = self._service.served[exchange.target.intake]
-        with served.queue.reserve(self._caller.name, exchange.places(served.queue.capacity)):
+        with served.queue.reserve(self._key, exchange.places(served.queue.capacity)):
             self._session = AsyncSession(served.engine, exchange.jobs, UNREAD_CHUNKS)
             try:
                 yield self._session
@@ -113,7 +113,7 @@ class Generation(Reply):
 
     def _frames(self, exchange: Streamable, chunks: Iterable[Object], *rest: str) -> list[bytes]:
         frame = partial(exchange.frame, encode=lambda chunk: "".join(encode(chunk)))
-        return parts(chain(map(frame, chunks), rest), self._caller)
+        return parts(chain(map(frame, chunks), rest))
 
     def _account(self, served: Served, exchange: Exchange) -> None:
         results, visit = dict(exchange.results), self._visit

@@ -11,7 +11,6 @@ from starlette.types import Receive, Scope, Send
 
 from chairlift.engine.stepper import clock
 from chairlift.errors import ChairliftError
-from chairlift.protocol.caller import Caller
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.schemas import Object, may_constrain
 from chairlift.server.codec import decode, encode, parts
@@ -36,7 +35,7 @@ class Reply(Response, ABC):
         self._service = service
         self._visit = Visit.of(scope)
         assert self._visit.key
-        self._caller = Caller(self._visit.key)
+        self._key = self._visit.key
         self._body = body
         self._error: ApiError | None = None
         self._writing_since: float | None = None
@@ -60,7 +59,6 @@ class Reply(Response, ABC):
                 answering.result()
         finally:
             self._service.replies.discard(self)
-            self._caller.gone.set()
             leaving.cancel()
             if answering.cancel():
                 await asyncio.wait([answering])  # which notes what was done, for the log
@@ -84,12 +82,12 @@ class Reply(Response, ABC):
             await error_response(error, scope)(scope, receive, send)
 
     async def _work(self, stage: str, size: int, work: Callable[[], T]) -> T:
-        return await self._service.workers.run((self._caller.name, stage), size, work)
+        return await self._service.workers.run((self._key, stage), size, work)
 
     async def _read(self, handle: Callable[[Any], T]) -> T:
-        read, size, self._body = partial(decode, self._body, self._caller), len(self._body), b""
+        read, size, self._body = partial(decode, self._body), len(self._body), b""
         self._service.check_open()
-        with self._service.unread.reserve(self._caller.name, size + _BYTES_PER_REQUEST):
+        with self._service.unread.reserve(self._key, size + _BYTES_PER_REQUEST):
             body = read() if size <= INLINE else await self._work("decode", size, read)
             stage = "compile" if may_constrain(body) else "tokenise"
             return await self._work(stage, size, lambda: handle(body))
@@ -121,7 +119,7 @@ class Lookup(Reply):
         self._handle = handle
 
     async def _answer(self, send: Send) -> None:
-        content = await self._read(lambda body: parts(encode(self._handle(body)), self._caller))
+        content = await self._read(lambda body: parts(encode(self._handle(body))))
         await self._send_json(send, content)
 
 

@@ -5,7 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from threading import Event
 from typing import TypeVar
+
+from chairlift.cancellation import run_until
 
 T = TypeVar("T")
 
@@ -32,18 +35,22 @@ class Workers:
         self._lanes: dict[tuple[Hashable, int], _Lane] = defaultdict(_Lane)
 
     async def run(self, kind: Hashable, size: int, work: Callable[[], T]) -> T:
-        """`size` is in bytes. Cancelling drops work that has not begun."""
-        lane = self._lanes[kind, size.bit_length() // 3]
+        """`size` is in bytes. Cancelling drops the work, or stops it where it next asks."""
+        lane, cancelled = self._lanes[kind, size.bit_length() // 3], Event()
 
         def ended(future: asyncio.Future[T]) -> None:
             lane.threads.release()
             future.exception()  # or one that nobody waits for would be logged
 
-        async with lane.turn:
-            await lane.threads.acquire()
-            future = asyncio.get_running_loop().run_in_executor(self._pool, work)
-            future.add_done_callback(ended)
-            await asyncio.wait([future], timeout=_TURN_SECONDS + size * _SECONDS_PER_BYTE)
-        if not future.done():
-            await asyncio.wait([future])
-        return future.result()
+        try:
+            async with lane.turn:
+                await lane.threads.acquire()
+                loop = asyncio.get_running_loop()
+                future = loop.run_in_executor(self._pool, run_until, cancelled, work)
+                future.add_done_callback(ended)
+                await asyncio.wait([future], timeout=_TURN_SECONDS + size * _SECONDS_PER_BYTE)
+            if not future.done():
+                await asyncio.wait([future])
+            return future.result()
+        finally:
+            cancelled.set()

@@ -13,6 +13,7 @@ from jinja2.nodes import Name
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from chairlift.cancellation import stop_if_cancelled
 from chairlift.errors import ModelError, RequestError, brief
 from chairlift.request import Conversation
 from chairlift.text.habits import Habits
@@ -83,6 +84,7 @@ class _Program:
         try:
             for count, piece in enumerate(self._template.generate(context), 1):
                 pieces.append(piece)
+                stop_if_cancelled()
                 if count % 64 == 0 and time.thread_time() > deadline:
                     raise TimeoutError(f"it takes more than {MAX_SECONDS} seconds over them")
         except Exception as error:  # a template is a program, and can raise anything

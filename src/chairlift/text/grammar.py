@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
+from chairlift.cancellation import stop_if_cancelled
 from chairlift.errors import RequestError
 from chairlift.request import SamplingParams
 from chairlift.text.schema import lexer
@@ -109,6 +110,7 @@ class Compiler:
             raise RequestError(
                 f"the constraint spells the special token {text}, which gives no text"
             )
+        stop_if_cancelled()  # llguidance itself cannot be stopped
         matcher = _on_a_stack_of(2**23 + _STACK * len(lark), lambda: self._matcher(lark))
         if problem := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
             raise RequestError(f"the constraint is not supported: {lexer.reason_in(problem)}")

@@ -7,12 +7,12 @@ from chairlift.chat.events import Call, Reasoning, Text
 from chairlift.chat.prompt import ChatPrompt
 from chairlift.errors import RequestError
 from chairlift.protocol.blocks import Block, BlocksExchange
-from chairlift.protocol.caller import Target
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.exchange import Usage
 from chairlift.protocol.messages.request import MessagesBody, chat_request
 from chairlift.protocol.messages.thinking import as_signature
 from chairlift.protocol.schemas import Object
+from chairlift.protocol.target import Target
 
 _EMPTY: dict[type, Object] = {
     Text: {"text": ""},

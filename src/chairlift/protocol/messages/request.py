@@ -7,12 +7,12 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 from chairlift.chat.request import ChatRequest, Effort
 from chairlift.chat.transcript import Transcript
 from chairlift.errors import RequestError
-from chairlift.protocol.caller import Target
 from chairlift.protocol.messages.thinking import from_signature
 from chairlift.protocol.messages.tools import Toolbox
 from chairlift.protocol.parts import part_text, parts_of, refusal, text_of
 from chairlift.protocol.sampling import sampling_params
 from chairlift.protocol.schemas import HELLO, Generation, Object, example, loose
+from chairlift.protocol.target import Target
 
 _BILLING = "x-anthropic-billing-header"  # it varies, which would spoil the cached prefix
 

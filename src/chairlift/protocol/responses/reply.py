@@ -8,13 +8,13 @@ from itertools import count
 from chairlift.chat.events import Call, Reasoning, Text
 from chairlift.files.json import to_json
 from chairlift.protocol.blocks import Block, BlocksExchange
-from chairlift.protocol.caller import Target
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.exchange import Encode
 from chairlift.protocol.responses.request import ResponsesBody, chat_request, conversation
 from chairlift.protocol.responses.store import History, item_id
 from chairlift.protocol.responses.tools import Toolbox
 from chairlift.protocol.schemas import Object
+from chairlift.protocol.target import Target
 
 _ECHOED = {
     *("instructions", "metadata", "parallel_tool_calls", "previous_response_id", "reasoning"),

@@ -7,12 +7,12 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 from chairlift.chat.request import ChatRequest, Effort
 from chairlift.chat.transcript import Transcript
 from chairlift.errors import RequestError, brief
-from chairlift.protocol.caller import Target
 from chairlift.protocol.parts import result_text, text_of
 from chairlift.protocol.responses.store import History
 from chairlift.protocol.responses.tools import Toolbox, flat_name
 from chairlift.protocol.sampling import ANY_OBJECT, sampling_params
 from chairlift.protocol.schemas import Generation, Object, example, loose
+from chairlift.protocol.target import Target
 from chairlift.protocol.values import check_field
 
 

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
+from chairlift.cancellation import stop_if_cancelled
 from chairlift.errors import brief
 from chairlift.text.schema.errors import Refused
 
@@ -57,6 +58,7 @@ class Budget:
         self._steps = 0
 
     def spend(self, steps: int = 1) -> None:
+        stop_if_cancelled()
         self._steps += steps
         if self._steps > MAX_STEPS:
             raise Refused(f"it is too large: the limit is {MAX_STEPS:,} steps of unfolding")

@@ -5,6 +5,7 @@ import re
 from functools import cache, lru_cache
 from typing import Any
 
+from chairlift.cancellation import stop_if_cancelled
 from chairlift.text.schema.errors import Unenforceable
 
 _TRIAL_STEPS = 300
@@ -70,6 +71,7 @@ def _start(terminal: str) -> Any:
 def _matcher(terminal: str, fuel: int) -> Any:
     from llguidance import LLMatcher, LLParserLimits
 
+    stop_if_cancelled()
     limits = LLParserLimits(step_lexer_fuel=fuel, verbose_errors=False)
     return LLMatcher(_bytes(), f"start: TEXT\nTEXT: {terminal}", log_level=0, limits=limits)
 
