@@ -34,6 +34,9 @@ def hard_requests() -> Iterator[tuple[str, str, dict, int]]:
     yield "another slow regex, 8 times", C, slow, 8
     lark = "start: x\nx: x x x | x x | /[a-z ]/"
     yield "an ambiguous grammar", C, one | {"max_tokens": 200, "guided_grammar": lark}, 2
+    chain = "".join(f'r{i} ::= "a" r{i + 1}?\n' for i in range(3000))
+    gbnf = f'root ::= r0\n{chain}r3000 ::= "z"'
+    yield "a chain of 3,000 rules in GBNF", C, one | {"guided_grammar": gbnf}, 4
     yield "30,000 choices", C, one | {"guided_choice": [*map(str, range(30_000))]}, 1
     stops = [f"{'a' * 1020}{i}" for i in range(64)]
     yield "1,024 prompts, 64 long stop strings", C, many | {"stop": stops}, 1
