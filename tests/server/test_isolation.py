@@ -64,6 +64,7 @@ def test_long_work_ends_when_its_client_has_left(tiny):
         lambda: codec.parts(iter(lambda: "endless", None)),
         lambda: api.open(C, {"prompt": ["a"] * 1024}),
         lambda: api.tokenize({"messages": HI}),
+        lambda: api.tokenize({"prompt": "a"}),
         lambda: answer_rule(SamplingParams(json_schema={"required": ["unheard of"]})),
         lambda: answer_rule(SamplingParams(regex="unheard +of")),
     ):

@@ -193,11 +193,14 @@ def test_a_fault_is_named(intake, messages, variables, named):
         intake.tokenize(messages, variables)
 
 
-def test_a_template_that_would_run_on_is_stopped(monkeypatch):
-    monkeypatch.setattr(chat, "MAX_SECONDS", 0)
-    source = "{% for a in range(n) %}{% for b in range(n) %}{{ '' ~ b }}{% endfor %}{% endfor %}"
+@pytest.mark.parametrize("body", ["{{ '' ~ b }}", "{% set silent = b %}"])
+@pytest.mark.parametrize("frame", ["LOOPS", "{% macro m() %}LOOPS{% endmacro %}{{ m() }}"])
+def test_a_template_that_would_run_on_is_stopped(monkeypatch, frame, body):
+    monkeypatch.setattr(chat, "MAX_SECONDS", 0.01)
+    loops = "{% for a in range(n) %}{% for b in range(n) %}" + body + "{% endfor %}{% endfor %}"
+    source = frame.replace("LOOPS", loops)
     with pytest.raises(RequestError, match="takes more than"):
-        ChatTemplate({"default": source}, {}).render(said("user"), {"n": 3000})
+        ChatTemplate({"default": source}, {}).render(said("user"), {"n": 99_999})
 
 
 def test_a_variable_that_is_never_read_gets_one_warning_with_the_remedy(caplog):

@@ -202,6 +202,7 @@ class Intake:
         return max(MAX_CHARACTERS_PER_TOKEN * self.max_model_len, 2**18)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        stop_if_cancelled()
         if len(text) > self._most_characters:
             raise self._too_long(f"{len(text)} characters")
         tokens = self.model.tokenizer.encode(text, add_special_tokens=add_special_tokens)

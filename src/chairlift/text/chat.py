@@ -8,8 +8,8 @@ from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Name
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -26,6 +26,7 @@ from chairlift.text.variables import Unread, switch
 
 MAX_SECONDS = 5  # of processor time, for one rendering
 _END = secrets.token_hex(12)
+_CHECK = "_chairlift_check"  # which every turn of a template's loops is made to call
 
 Quote = Callable[[str, bool], str]  # of a text, and of whether the model itself wrote it
 
@@ -61,7 +62,11 @@ class _Program:
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         tree = _ENVIRONMENT.parse(source)
-        self.unread = Unread({name.name for name in tree.find_all(Name) if name.ctx == "load"})
+        self.unread = Unread({n.name for n in tree.find_all(nodes.Name) if n.ctx == "load"})
+        for loop in list(tree.find_all(nodes.For)):
+            call = nodes.Call(nodes.Name(_CHECK, "load"), [], [], None, None)
+            loop.body.insert(0, nodes.ExprStmt(call).set_lineno(loop.lineno))
+        tree.set_environment(_ENVIRONMENT)
         self._template = _ENVIRONMENT.from_string(tree)
         self._source = source
         self._defaults = {"add_generation_prompt": True, "documents": None, **special_tokens}
@@ -80,18 +85,19 @@ class _Program:
 
     def run(self, context: dict[str, Any]) -> str:
         """Some templates take time quadratic in the messages, or as long as a variable says."""
-        pieces, deadline = [], time.thread_time() + MAX_SECONDS
+        deadline = time.thread_time() + MAX_SECONDS
+
+        def check() -> None:
+            stop_if_cancelled()
+            if time.thread_time() > deadline:
+                raise TimeoutError(f"it takes more than {MAX_SECONDS} seconds over them")
+
         try:
-            for count, piece in enumerate(self._template.generate(context), 1):
-                pieces.append(piece)
-                stop_if_cancelled()
-                if count % 64 == 0 and time.thread_time() > deadline:
-                    raise TimeoutError(f"it takes more than {MAX_SECONDS} seconds over them")
+            return self._template.render(context | {_CHECK: check})
         except Exception as error:  # a template is a program, and can raise anything
             raise RequestError(
                 f"the chat template refused the messages: {brief(str(error))}", param="messages"
             ) from None
-        return "".join(pieces)
 
     def _probe(self, messages: Messages) -> str:
         messages, tools = supplement(messages, self._source, None)
