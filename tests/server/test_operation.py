@@ -72,6 +72,14 @@ def test_a_client_that_leaves_is_charged_for_what_it_got(team):
     assert line["status"] == 499 and line["prompt_tokens"] == 1 and line["output_tokens"] > 0
 
 
+def test_a_client_that_leaves_during_its_prompt_is_charged_for_what_was_read(tiny):
+    with serving(tiny, "--prefill-budget", 1, before=SLOW) as server:
+        with server.connect(C, prompt=[5] * 1000, max_tokens=1):
+            eventually(lambda: server.metric("iteration_tokens_total_sum") > 1)
+        eventually(lambda: "status=499" in server.log)
+        assert 0 < counted(server, "chairlift:prompt_tokens_total", "") < 1000
+
+
 def test_a_full_queue_still_has_another_keys_share(team):
     eventually(team.idle)
     bob = {"Authorization": "Bearer b2"}

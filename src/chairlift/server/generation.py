@@ -122,8 +122,9 @@ class Generation(Reply):
         if results:
             visit.queued = min(result.timings.queued for result in results.values())
             visit.first_token = min(result.timings.first_token for result in results.values())
-        for job in exchange.jobs:  # what was made for a client that left is spent all the same
-            made = sum(len(writer.whole.token_ids) for writer in list(job.writers.values()))
-            if made and job not in results:
-                visit.prompt_tokens += len(job.prompt)
+        for job in exchange.jobs:  # what was done for a client that left is spent all the same
+            if job not in results and (writers := job.writers.copy()):
+                made = sum(len(writer.whole.token_ids) for writer in writers.values())
+                read = max(sequence.computed for sequence in writers)
+                visit.prompt_tokens += len(job.prompt) if made else min(read, len(job.prompt))
                 visit.output_tokens += made
