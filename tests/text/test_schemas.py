@@ -306,6 +306,7 @@ def doubling(levels):
     return {"type": "object", "allOf": either}
 
 
+NAMES = [f"p{n}" for n in range(2000)]
 AMBIGUOUS = r"(\w{1,50}\s?){1,200}"
 
 
@@ -337,6 +338,26 @@ def test_a_refusal_names_the_tool_and_the_path_and_spares_a_loose_tool(
     start = walker(form).start([good, tool(schema, "bad")], PROSE)
     call = "<function=bad>\n</function>" if form == "qwen35" else '{"name": "bad", "arguments": {}}'
     assert walker(form).allows(start, NAMED[form].written([call]))
+
+
+@pytest.mark.parametrize(
+    "counted", [{"minProperties": 1000}, {"required": NAMES[:1000], "minProperties": 999}]
+)
+def test_counts_that_leave_no_choice_cost_nothing(walker, counted):
+    whole = dict.fromkeys(NAMES[:1000])
+    schema = record(**dict.fromkeys(whole, NULL)) | {"additionalProperties": False} | counted
+    start = walker().start(answer=answer_rule(SamplingParams(json_schema=schema)))
+    assert walker().allows(start, json.dumps(whole))
+    del whole["p500"]
+    assert not walker().allows(start, json.dumps(whole))
+
+
+def test_counts_that_leave_too_many_choices_are_refused_and_spare_a_loose_tool(walker):
+    schema = record(NAMES[1000:], **dict.fromkeys(NAMES, NULL)) | {"maxProperties": 1999}
+    with pytest.raises(RequestError, match="100,000 steps"):
+        answer_rule(SamplingParams(json_schema=schema))
+    start = walker("hermes").start([tool(schema)], PROSE)
+    assert walker("hermes").allows(start, FALLBACK.written(['{"name": "f", "arguments": {}}']))
 
 
 def test_a_part_that_cannot_be_enforced_is_left_out_with_a_warning(walker, caplog):

@@ -11,7 +11,6 @@ from chairlift.cancellation import stop_if_cancelled
 from chairlift.errors import RequestError
 from chairlift.request import SamplingParams
 from chairlift.text.schema import lexer
-from chairlift.text.schema.document import Budget
 from chairlift.text.schema.errors import Refused, Unenforceable
 from chairlift.text.schema.narrowing import shape_of
 from chairlift.text.schema.rules import Rules, check_size
@@ -52,7 +51,7 @@ def _json_rule(schema: str) -> str:
     check_unicode(schema)
     rules = Rules({})
     try:
-        return _nested(Writer(rules).value(shape_of(json.loads(schema), Budget())), rules.lines)
+        return _nested(Writer(rules).value(shape_of(json.loads(schema), rules.budget)), rules.lines)
     except Refused as error:
         raise RequestError(f"the schema is not supported: {error}", param="json_schema") from None
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from itertools import count
 
 from chairlift.errors import RequestError
+from chairlift.text.schema.document import Budget
 from chairlift.text.schema.scalars import literal
 
 MAX_GRAMMAR = 2**18  # characters
@@ -26,6 +27,7 @@ class Rules:
 
     def __init__(self, added: Mapping[str, int]) -> None:
         self.added = added
+        self.budget = Budget()
         self.lines: list[str] = []
         self._numbers = count()
         self._known: dict[tuple[str, str], str] = {}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import Any
 
 from chairlift.text.schema import lexer
@@ -114,6 +115,7 @@ class Writer:
             raise Unenforceable(f"{least:,} members are needed, and the limit is {_MAX_COUNT:,}")
         top = least if most is None else most  # higher counts are all alike
         needed = max((i + 1 for i, (_, required) in enumerate(entries) if required), default=0)
+        fewest = [0, *accumulate(required or shape.gapless for _, required in entries)]
         comma = self.rules.markup(self.separator)
 
         def rest(index: int, count: int, before: str) -> str | None:
@@ -123,9 +125,13 @@ class Writer:
                 return "" if may_end else None
             return f"({before} {more})?" if may_end else f"{before} {more}"
 
-        def counts(index: int) -> Iterator[int]:
-            lowest = min(index, top) if shape.gapless else 0
-            return (n for n in range(lowest, min(index, top) + 1) if most is None or n < most)
+        def counts(index: int) -> range:
+            owed = 0 if others else least - (len(entries) - index)
+            lowest = min(max(fewest[index], owed), top)
+            possible = range(lowest, min(index, top if most is None else most - 1) + 1)
+            if len(possible) > 1:  # only these grow faster than the schema does
+                self.rules.budget.spend(len(possible))
+            return possible
 
         further = {}  # by count: one member or more, from this entry on
         for count in counts(len(entries)) if others else ():

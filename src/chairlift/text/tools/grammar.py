@@ -24,8 +24,7 @@ def reply_grammar(
 ) -> str:
     """`answer` is the right-hand side of a rule, or None where a call is the only way to reply."""
     rules, header = Rules(added), dialect.markers.answer
-    budget = Budget()
-    each = [_call(rules, dialect, tool, budget, forced=answer is None) for tool in tools]
+    each = [_call(rules, dialect, tool, forced=answer is None) for tool in tools]
     prose = answer == PROSE and not header
     replies = [_calls(rules, dialect, each, several, prose)] if tools else []
     if answer:
@@ -43,13 +42,13 @@ def _prose(dialect: Dialect) -> str:
     return f"/(?s:.+)/ & ~/(?s:.*)({spelled})(?s:.*)/"
 
 
-def _call(rules: Rules, dialect: Dialect, tool: Tool, budget: Budget, forced: bool) -> str:
+def _call(rules: Rules, dialect: Dialect, tool: Tool, forced: bool) -> str:
     """A tool that is neither forced nor strict was promised nothing, and need not be refused."""
     name, strict = tool["function"]["name"], forced or tool["function"].get("strict")
     try:
         try:
             with rules.attempt():
-                return dialect.rule(rules, name, arguments_of(parameters(tool), budget))
+                return dialect.rule(rules, name, arguments_of(parameters(tool), rules.budget))
         except Refused:
             if strict:
                 raise
