@@ -8,7 +8,7 @@ from chairlift.files.values import as_text
 from chairlift.protocol.schemas import Object
 
 # Any other braces, such as those of an example in JSON, are only text.
-_FIELD = re.compile(r"\{(\{[^{}\"':\n]+\})\}|\{([^{}\"':\n]*\w[^{}\"':\n]*)\}")
+_FIELD = re.compile(r"\{(\{[^{}\"':\n]+\})\}|\{([^{}\"':\n\w]*\w[^{}\"':\n]*)\}")
 
 
 class Template:
