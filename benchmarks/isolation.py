@@ -37,6 +37,7 @@ def hard_requests() -> Iterator[tuple[str, str, dict, int]]:
     chain = "".join(f'r{i} ::= "a" r{i + 1}?\n' for i in range(3000))
     gbnf = f'root ::= r0\n{chain}r3000 ::= "z"'
     yield "a chain of 3,000 rules in GBNF", C, one | {"guided_grammar": gbnf}, 4
+    yield "65,000 blank lines in GBNF", C, one | {"guided_grammar": "\n" * 65_000 + "a"}, 4
     yield "30,000 choices", C, one | {"guided_choice": [*map(str, range(30_000))]}, 1
     stops = [f"{'a' * 1020}{i}" for i in range(64)]
     yield "1,024 prompts, 64 long stop strings", C, many | {"stop": stops}, 1
@@ -49,6 +50,9 @@ def hard_requests() -> Iterator[tuple[str, str, dict, int]]:
     for count in (2000, 9000):
         schema = {"properties": {f"p{i}": {"type": "null"} for i in range(count)}}
         yield f"a schema of {count:,} properties", C, one | {"guided_json": schema}, 1
+    patterns = {f"^q{i}": {"type": "null"} for i in range(2000)}
+    schema = {"required": [*patterns], "patternProperties": patterns}
+    yield "2,000 patterns of properties", C, one | {"guided_json": schema}, 2
     echo = {"prompt": [5] * 780, "n": 128, "echo": True, "logprobs": 20}
     yield "2 million echoed logprobs", C, one | echo, 1
     yield "8 MB of empty lists", C, one | {"extra": [[]] * 2_000_000}, 1

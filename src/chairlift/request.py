@@ -58,7 +58,11 @@ _BIASES = Rule(
 )
 _IDS = Rule(tuple[_Token, ...], f"a list of at most {MAX_IDS:,} ids", max_length=MAX_IDS)
 _OPTIONS = Rule(
-    tuple[_Text, ...], f"a list of 1 to {MAX_OPTIONS:,} texts", min_length=1, max_length=MAX_OPTIONS
+    tuple[_Text, ...],
+    f"a list of 1 to {MAX_OPTIONS:,} texts",
+    min_length=1,
+    max_length=MAX_OPTIONS,
+    fail_fast=True,
 )
 _WORDS = Rule(
     tuple[Annotated[str, Rule(_Text, max_length=MAX_WORD_LENGTH, pattern=r"\S")], ...],

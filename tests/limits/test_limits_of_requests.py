@@ -48,6 +48,15 @@ def unfolding(count):
     return {"guided_json": {"type": "object", "allOf": parts}}
 
 
+def patterned(count):
+    patterns = {f"^q{i}": {"type": "null"} for i in range(count)}
+    return {"guided_json": properties(count)["guided_json"] | {"patternProperties": patterns}}
+
+
+def referring(length):
+    return {"guided_json": {"$ref": "#/" + "x" * (length - 2), "x" * (length - 2): {"const": 0}}}
+
+
 def array(**keywords):
     return {"guided_json": {"type": "array", **keywords}}
 
@@ -82,10 +91,13 @@ REQUESTS = [
     ("`bad_words`", lambda n: {"bad_words": ["x" * n]}, 128, 129, "128"),
     ("`choice`", lambda n: {"cache_salt": "x" * n}, 1024, 1025, "1,024"),
     ("`choice`", lambda n: {"grammar": 'start: "a"'.ljust(n)}, 65536, 65537, "65,536"),
+    ("`choice`", lambda n: {"grammar": 'root ::= "a"'.rjust(n, "\n")}, 65536, 65537, "65,536"),
     ("the parts of a schema", properties, 2000, 2001, "2,000"),
     ("the parts of a schema", lambda n: array(prefixItems=[{"const": 0}] * n), 2000, 2001, "2,000"),
     ("the parts of a schema", lambda n: array(minItems=n), 65536, 65537, "65,536"),
+    ("the parts of a schema", referring, 4096, 4097, "4,096"),
     ("the parts of a schema", unfolding, 2, 20, "100,000"),
+    ("the parts of a schema", patterned, 5, 2000, "of unfolding"),
     ("a `pattern`", lambda n: matching(f"^[{'x' * (n - 4)}]$"), 4096, 4097, "4,096"),
     ("a `pattern`", lambda n: matching("(" * n + "x" + ")" * n), 32, 33, "32"),
     ("alternatives in logprobs", lambda n: {"logprobs": n}, 20, 21, "20"),
@@ -122,6 +134,7 @@ REQUESTS = [
         2**17 + 1,
         "131,072",
     ),
+    ("a whole number", lambda n: {"extra": [1 - 10**n, "9" * 500]}, 400, 401, "400 digits"),
     ("nesting in JSON", lambda n: {"extra": nested(n - 1)}, 64, 65, "64 levels"),
 ]
 

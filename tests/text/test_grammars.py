@@ -35,3 +35,12 @@ def test_a_chain_of_rules_is_not_read_once_for_each(monkeypatch):
     chain = "".join(f'r{n} ::= "a" r{n + 1}?\n' for n in range(500))
     assert 'R499: "a" R500?' in nested_rule(f'root ::= r0\n{chain}r500 ::= "z"')
     assert len(asked) <= 1000
+
+
+@pytest.mark.parametrize("blank", ["\n", " \n", "\r\n"])
+@pytest.mark.parametrize("rule", ['start: "a"', 'root ::= "a"'])
+def test_blank_lines_do_not_reach_the_search_that_is_slow_on_them(monkeypatch, blank, rule):
+    seen, own = [], gbnf_to_lark.is_lark_syntax
+    monkeypatch.setattr(gbnf_to_lark, "is_lark_syntax", lambda text: seen.append(text) or own(text))
+    assert nested_rule(blank * 99 + rule).split() == ["%lark", "{", "start:", '"a"', "}"]
+    assert seen == [rule]

@@ -283,6 +283,13 @@ def test_a_pattern_allows_no_more_than_python_does():
     assert agreed > 1000
 
 
+@pytest.mark.parametrize("count", [0, 1, 1365, 1366, 4096, 9000])
+def test_a_long_text_matches_as_a_whole(count):
+    terminal = translate("^(☃☃)*$").terminal
+    assert lexer.matches(terminal, "☃" * count) == (count % 2 == 0)
+    assert not lexer.matches(terminal, "☃" * count + "a")
+
+
 def test_a_range_holds_exactly_the_numbers_in_it():
     rng = random.Random(0)
 

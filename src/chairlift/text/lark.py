@@ -13,7 +13,8 @@ def nested_rule(grammar: str) -> str:
     """The right-hand side of a Lark rule."""
     from llguidance import gbnf_to_lark as gbnf
 
-    if not gbnf.is_lark_syntax(grammar):
+    written = "\n".join(filter(str.strip, grammar.split("\n")))
+    if not gbnf.is_lark_syntax(written):  # which holds the GIL for the square of the blank lines
         try:
             rules = gbnf.GrammarParser().parse(grammar)
             gbnf.resolve(_used_first(rules))

@@ -1,5 +1,6 @@
 """A schema as a document: well-formed keywords, references, and a limit on the work it causes."""
 
+import time
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,8 @@ from chairlift.errors import brief
 from chairlift.text.schema.errors import Refused
 
 MAX_STEPS = 100_000  # references can double the work at every level
+MAX_SECONDS = 10  # of processor time, since a step with hundreds of patterns is a slow one
+MAX_REFERENCE = 4096  # characters
 
 Schema = dict[Any, Any]
 
@@ -56,12 +59,15 @@ class Budget:
 
     def __init__(self) -> None:
         self._steps = 0
+        self._deadline = time.thread_time() + MAX_SECONDS
 
     def spend(self, steps: int = 1) -> None:
         stop_if_cancelled()
         self._steps += steps
         if self._steps > MAX_STEPS:
             raise Refused(f"it is too large: the limit is {MAX_STEPS:,} steps of unfolding")
+        if time.thread_time() > self._deadline:
+            raise Refused(f"it is too large: the limit is {MAX_SECONDS} seconds of unfolding")
 
 
 class Document:
@@ -78,6 +84,8 @@ class Document:
         return self._read[id(schema)][1]
 
     def follow(self, reference: str) -> Any:
+        if len(reference) > MAX_REFERENCE:
+            raise Refused(f"the $ref {brief(reference)} has over {MAX_REFERENCE:,} characters")
         base, _, fragment = reference.partition("#")
         anchor, *steps = unquote(fragment).split("/")
         found = self._named.get(f"#{anchor}" if anchor else base) if base or anchor else self.root
@@ -125,17 +133,19 @@ def _modern(own: Schema) -> Schema:
         own["prefixItems"], own["items"] = own["items"], rest
     if isinstance(own.get("type"), str):
         own["type"] = [own["type"]]
+    also = []
     if "const" in own:
         listed = own.pop("enum", None)
         own["enum"] = [own.pop("const")]
         if listed is not None:
-            own["allOf"] = [*own.get("allOf", ()), {"enum": listed}]
+            also.append({"enum": listed})
     for key in ("$dynamicRef", "$recursiveRef"):
         if key in own:
-            own["allOf"] = [*own.get("allOf", ()), {"$ref": own.pop(key)}]
+            also.append({"$ref": own.pop(key)})
     for key in ("dependencies", "dependentRequired", "dependentSchemas"):
         for name, need in own.pop(key, {}).items():
             need = {"required": need} if isinstance(need, list) else need
-            rule = {"if": {"type": "object", "required": [name]}, "then": need}
-            own["allOf"] = [*own.get("allOf", ()), rule]
+            also.append({"if": {"type": "object", "required": [name]}, "then": need})
+    if also:
+        own["allOf"] = [*own.get("allOf", ()), *also]
     return own

@@ -8,6 +8,7 @@ from typing import Any
 from chairlift.cancellation import stop_if_cancelled
 from chairlift.text.schema.errors import Unenforceable
 
+_SLICE = 4096  # bytes that are matched in one call, which holds the GIL
 _TRIAL_STEPS = 300
 _TRIAL_FUEL = 150_000  # for one byte's mask; a real one may cost a hundred times as much
 _SEARCH_FUEL = 2_000_000  # finding a text that meets several conditions costs more, but only once
@@ -26,12 +27,15 @@ def reason_in(problem: str) -> str:
 
 def matches(terminal: str, text: str) -> bool:
     """In linear time, which Python's own expressions do not promise."""
-    matcher = _start(terminal)
-    tokens = list(text.encode())
-    if matcher is None or matcher.validate_tokens(tokens) < len(tokens):
+    if (start := _start(terminal)) is None:
         return False
-    matcher = matcher.deep_copy()
-    return bool(matcher.consume_tokens(tokens) and matcher.is_accepting())
+    matcher, whole = start.deep_copy(), text.encode()
+    for first in range(0, len(whole), _SLICE):
+        stop_if_cancelled()
+        tokens = list(whole[first : first + _SLICE])
+        if matcher.validate_tokens(tokens) < len(tokens) or not matcher.consume_tokens(tokens):
+            return False
+    return bool(matcher.is_accepting())
 
 
 def has_text(terminal: str) -> bool:

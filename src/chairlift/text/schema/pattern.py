@@ -84,7 +84,8 @@ class _Parser:
 
     def __init__(self, pattern: str) -> None:
         self._pattern = pattern
-        self._tokens = _TOKEN.findall(pattern)[::-1]
+        # One call of findall would hold the GIL for long over many unclosed brackets.
+        self._tokens = [found[0] for found in _TOKEN.finditer(pattern)][::-1]
         self._flags = ""
 
     def whole(self, wide: bool) -> list[_Branch]:
