@@ -57,6 +57,13 @@ def hard_requests() -> Iterator[tuple[str, str, dict, int]]:
     yield "2 million echoed logprobs", C, one | echo, 1
     yield "8 MB of empty lists", C, one | {"extra": [[]] * 2_000_000}, 1
     yield "a million numbers", C, one | {"extra": [0] * 1_000_000}, 1
+    for name, numbers in (
+        ("261 numbers of 4,000 digits", [10**3999] * 261),
+        ("37,000 floats", [1 / 3e300] * 37_000),
+    ):
+        call = {"function": {"name": "f", "arguments": json.dumps({"a": numbers})}}
+        called = [*hi, {"role": "assistant", "tool_calls": [call]}]
+        yield f"a call with {name}", H, {"messages": called, "max_tokens": 1}, 2
     yield "a prompt of 7,000 tokens", C, one | {"prompt": [*range(7000)]}, 1
     yield "8,192 messages", H, {"messages": hi * 8192}, 1
     yield (

@@ -134,7 +134,14 @@ REQUESTS = [
         2**17 + 1,
         "131,072",
     ),
-    ("a whole number", lambda n: {"extra": [1 - 10**n, "9" * 500]}, 400, 401, "400 digits"),
+    ("items in a field", lambda n: {"stream_options": {"a": [10**3999] * n}}, 261, 262, "131,072"),
+    (
+        "items in a field",
+        lambda n: {"stream_options": {"arguments": str([10**3999] * n)}},
+        261,
+        262,
+        "131,072",
+    ),
     ("nesting in JSON", lambda n: {"extra": nested(n - 1)}, 64, 65, "64 levels"),
 ]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from math import isinf
+from string import digits
 from typing import Any
 
 from chairlift.errors import RequestError
@@ -10,6 +11,7 @@ from chairlift.validation import locate
 MAX_ITEMS = 2**14  # at a field's top level
 MAX_FIELD_VALUES = 2**17  # at all its levels, since libraries copy and print them under the GIL
 
+_DIGITS = 8  # that count as one more value, since long numbers are slow to read and write
 _LONG_LISTS = ("guided_choice",)  # with a limit of its own
 _JSON_AS_TEXT = ("arguments", "guided_json", "json", "json_schema")
 
@@ -21,13 +23,16 @@ def check_field(name: str, value: Any) -> None:
         raise RequestError(f"{name} has over {MAX_ITEMS:,} items", param=name)
     seen = 0
     for path, inner in _walk((name,), value):
-        seen += 1
-        if isinstance(inner, str) and path[-1] in _JSON_AS_TEXT:
-            seen += sum(map(inner.count, ",[{"))
-        if seen > MAX_FIELD_VALUES:
+        if (seen := seen + _weight(path, inner)) > MAX_FIELD_VALUES:
             raise RequestError(f"{name} has over {MAX_FIELD_VALUES:,} values", param=name)
         if problem := _problem(inner):
             raise RequestError(locate({"loc": path, "msg": problem}), param=name)
+
+
+def _weight(path: Path, value: Any) -> int:
+    if isinstance(value, str) and path[-1] in _JSON_AS_TEXT:
+        return 1 + sum(map(value.count, ",[{")) + sum(map(value.count, digits)) // _DIGITS
+    return 1 + (len(repr(value)) // _DIGITS if isinstance(value, int | float) else 0)
 
 
 def _walk(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:

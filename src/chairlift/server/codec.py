@@ -4,7 +4,6 @@ The json module keeps the GIL for a whole document, and every stream would stall
 """
 
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator
 from json import decoder, scanner
 from typing import Any, NoReturn
@@ -15,9 +14,7 @@ from chairlift.protocol.errors import ApiError
 
 MAX_VALUES = 2**20
 MAX_CONTAINERS = 2**17  # each of them lengthens every full garbage collection
-MAX_DIGITS = 400  # reading or writing a whole number takes the square of its digits
 
-_LONG_NUMBER = re.compile(rb"(?<!\d)\d{%d}" % (MAX_DIGITS + 1))
 _QUICK = 2**17  # bytes, which C reads in a few milliseconds whatever they are
 _SLICE = 64  # items of a list that are encoded in one call
 _PART = 2**18  # bytes that are written in one call
@@ -25,7 +22,7 @@ _PART = 2**18  # bytes that are written in one call
 
 def decode(body: bytes) -> Any:
     try:
-        if len(body) <= _QUICK and not _LONG_NUMBER.search(body):
+        if len(body) <= _QUICK:
             return parse_json(body)
         return _CountingDecoder().decode(body.decode(json.detect_encoding(body)))
     except ValueError as error:
@@ -36,7 +33,7 @@ class _CountingDecoder(json.JSONDecoder):
     """The json module's own reader in Python, which lets other threads run."""
 
     def __init__(self) -> None:
-        super().__init__(parse_int=_whole_number, parse_constant=_refuse_constant)
+        super().__init__(parse_constant=_refuse_constant)
         self._values = self._containers = self._depth = 0
         self.parse_array = self._nested(decoder.JSONArray, 1)  # type: ignore[attr-defined]
         self.parse_object = self._nested(decoder.JSONObject, 2)  # type: ignore[attr-defined]
@@ -69,12 +66,6 @@ class _CountingDecoder(json.JSONDecoder):
 
 def _too_many(limit: int, what: str) -> ApiError:
     return ApiError(413, f"the body has over {limit:,} {what}", code="body_too_large")
-
-
-def _whole_number(text: str) -> int:
-    if len(text.removeprefix("-")) > MAX_DIGITS:
-        raise ApiError(400, f"the body has a whole number of over {MAX_DIGITS} digits")
-    return int(text)
 
 
 def _refuse_constant(name: str) -> NoReturn:
