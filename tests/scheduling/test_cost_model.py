@@ -111,11 +111,22 @@ def test_overruns_lower_the_aim_for_a_while():
 
 def test_one_late_step_does_not_stop_admission():
     pacer, shape = Pacer(trained(400), None, 100), Shape().plus_decodes([100] * 4)
-    more = shape.plus_decodes([100] * 8)
+    more = shape.plus_decodes([100] * 16)
     assert pacer.can_carry(more)
     for delay in [0.14] + [0] * 20:
         pacer.observe(shape, COSTS.predict(shape) + delay)
     assert pacer.allowance < COSTS.predict(more) and pacer.can_carry(more)
+
+
+@pytest.mark.parametrize("pause", [0.02, 0.05, 0.1, 0.14, 0.2])
+def test_a_pause_in_a_short_step_does_not_starve_a_prompt(pause):
+    quick = Costs(*(cost / 4 for cost in COSTS))
+    pacer, decodes = Pacer(CostModel(quick, DENSE), None, 100), Shape().plus_decodes([100] * 4)
+    prompt = Sequence([0] * 999, 1000)
+    before = pacer.prefill_rows(decodes, 4, prompt, 0)
+    for delay in [pause] + [0] * 20:
+        pacer.observe(decodes, quick.predict(decodes) + delay)
+    assert pacer.prefill_rows(decodes, 4, prompt, 0) >= before / 5
 
 
 def test_the_target_holds_when_a_neighbour_keeps_coming_back():

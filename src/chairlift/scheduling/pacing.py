@@ -10,6 +10,7 @@ from chairlift.scheduling.shape import Shape
 THROUGHPUT_BUDGET = 256  # larger steps are no faster on a CPU, and newcomers wait longer
 
 _AIM = 0.93  # of the target, which leaves room for the prediction's error
+_LEAST_AIM = 0.33  # a pause in a short step looks like a tenfold slowdown, and would stop prefill
 _STALL = 1.5  # targets: this late, the machine has paused, and no smaller step would help
 _HALF_LIFE = 10.0  # seconds of steps, for the memory of a slow spell
 _DECODE_SHARE = 0.9  # of a step that decodes may fill before admission stops
@@ -43,7 +44,8 @@ class Pacer:
         """The seconds that a step may be predicted to take while someone is streaming."""
         if not self.max_gap:
             return math.inf
-        return self._within(min(_AIM, self.cost.slowdown / self._worst))  # a slow spell may return
+        aim = self.cost.slowdown / self._worst  # a slow spell may return
+        return self._within(min(max(aim, _LEAST_AIM), _AIM))
 
     def _within(self, aim: float) -> float:
         floor = _FLOOR * self.cost.predict(self.cost.lone_decode)
