@@ -32,6 +32,8 @@ def hard_requests() -> Iterator[tuple[str, str, dict, int]]:
     yield "a slow regex, n=32", C, one | {"max_tokens": 3, "n": 32, "guided_regex": "a{200000}"}, 1
     slow = one | {"max_tokens": 3, "guided_regex": "(a|ab|abc){1,3000}b{100000}"}
     yield "another slow regex, 8 times", C, slow, 8
+    full = one | {"max_tokens": 8, "n": 8, "guided_regex": "[ab]a{2000000}"}
+    yield "a regex that fills its lexer, n=8", C, full, 2
     lark = "start: x\nx: x x x | x x | /[a-z ]/"
     yield "an ambiguous grammar", C, one | {"max_tokens": 200, "guided_grammar": lark}, 2
     chain = "".join(f'r{i} ::= "a" r{i + 1}?\n' for i in range(3000))

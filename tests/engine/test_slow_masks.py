@@ -1,6 +1,7 @@
 """A slow grammar delays only its own request. Here a mask is held up until the test lets it go."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
 import pytest
@@ -9,6 +10,7 @@ from helpers import answer, eventually, greedy, make_guesses_cheap, random_promp
 from chairlift import LLM, SamplingParams
 from chairlift.engine import masker
 from chairlift.engine.session import Session
+from chairlift.text import grammar
 from chairlift.text.guide import GrammarGuide
 
 PATTERN = "(abc[a-z]{2} ){12}"
@@ -34,6 +36,38 @@ def test_others_go_on_while_a_mask_is_made(tiny, monkeypatch, held_at):
         assert len(llm.generate("b", greedy(20, ignore_eos=True))[0].token_ids) == 20
         go.set()
         assert answer(next(session.results())) == answer(alone)
+
+
+def test_no_call_enters_a_lexer_that_another_mask_is_using(tiny):
+    """It would wait there with the GIL held, and every stream with it."""
+    calls, held, go = [], threading.Event(), threading.Event()
+
+    class Watched:
+        def __init__(self, matcher):
+            self._matcher = matcher
+
+        def __getattr__(self, name):
+            calls.append(name)
+            if name == "compute_bitmask":
+                held.set()
+                assert go.wait(60)
+            return getattr(self._matcher, name)
+
+    with LLM(tiny) as llm, ThreadPoolExecutor(2) as threads:
+        jobs = [llm._engine.intake.job("a", SamplingParams(regex=PATTERN)) for _ in range(2)]
+        first, second = guides = [next(job._guides) for job in jobs]
+        for guide in guides:
+            guide._matcher = Watched(guide.grammar.copy_for(guide))
+        prompt, letter = llm.tokenize("a"), llm.tokenize("a")[-1]
+        masks = [threads.submit(first.masks, prompt, [])]
+        assert held.wait(60)
+        masks.append(threads.submit(second.masks, [*prompt, letter], []))
+        try:
+            assert not wait(masks, 0.1).done and calls == ["compute_bitmask"]
+            assert second.forced([*prompt, letter]) == [] and calls == ["compute_bitmask"]
+        finally:
+            go.set()
+        assert all(mask.result() for mask in masks) and second.forced([*prompt, letter])
 
 
 def test_a_slow_grammar_gives_up_its_slots(tiny):
@@ -72,10 +106,33 @@ def test_answers_keep_their_bits_when_every_mask_is_late(tiny, monkeypatch):
         assert not llm._engine.scheduler.masks._requests
 
 
-def test_a_grammar_that_fails_midway_gives_its_own_reason(tiny):
+def test_a_grammar_that_fails_midway_gives_its_own_reason(tiny, monkeypatch):
+    monkeypatch.setitem(grammar._LIMITS, "max_items_in_row", 100)
+    ambiguous = "start: x\nx: x x x | x x | /[a-z]/"
     with LLM(tiny) as llm:
-        (result,) = llm.generate("a", SamplingParams(regex="[ab]a{2000000}"))
-    assert "constraint cannot be followed" in result.error and "lexer" in result.error
+        (result,) = llm.generate("a", greedy(99, grammar=ambiguous, min_tokens=99))
+    assert "constraint cannot be followed" in result.error and "items" in result.error
+
+
+@pytest.mark.parametrize("speculate", ["off", "auto"])
+def test_a_lexer_that_others_have_filled_harms_no_request(tiny, monkeypatch, speculate):
+    monkeypatch.setitem(grammar._LIMITS, "max_lexer_states", 3000)
+    pattern = "(b[a-z]{9}|c[cd]a{9000}|e[ef]g{2000}|h[hi]j{2000})"
+
+    def starting_with(letters):
+        biases = [{llm.tokenize(letter)[-1]: 100} for letter in letters]
+        return [greedy(6, regex=pattern, logit_bias=bias, logprobs=1) for bias in biases]
+
+    with LLM(tiny, speculate=speculate) as llm:
+        make_guesses_cheap(llm)
+        alone = {}
+        for letter in "bceh":
+            llm._engine.intake.compiler.compile.cache_clear()
+            (alone[letter],) = llm.generate("a", *starting_with(letter))
+        assert all(alone[x].text.startswith(x) and not alone[x].error for x in alone)
+        for letters in ["e", "h", "c", "b", "bcehbe"]:
+            together = llm.generate(["a"] * len(letters), starting_with(letters))
+            assert [*map(answer, together)] == [answer(alone[letter]) for letter in letters]
 
 
 def test_the_vocabulary_is_indexed_before_any_stream_that_has_a_target(tiny, monkeypatch):

@@ -180,10 +180,10 @@ class Intake:
             budget = 0
         guides: list[Guide] = []
         if grammar or (budget is not None and thinking is not Thinking.NO):
-            matcher = self.compiler.compile(grammar) if grammar else None
+            compiled = self.compiler.compile(grammar) if grammar else None
             model = (self.model.tokenizer, vocabulary, self._eos_ids)
             guides = [
-                GrammarGuide(*model, matcher, thinking, budget, len(tokens), dialect.markers)
+                GrammarGuide(*model, compiled, thinking, budget, len(tokens), dialect.markers)
                 for _ in range(params.n)
             ]
         if params.min_tokens or params.bad_words:

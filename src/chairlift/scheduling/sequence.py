@@ -29,7 +29,7 @@ class Guide(Protocol):
         """The tokens that are all but certain to follow `tokens`."""
 
     def masks(self, tokens: list[int], draft: list[int]) -> list[bytes]:
-        """A bit for each allowed id, after `tokens` and then after each token of `draft`."""
+        """A bit for each allowed id, after `tokens` and then after some or all of `draft`."""
 
 
 @dataclass(eq=False, slots=True)

@@ -10,6 +10,7 @@ from typing import Any
 from chairlift.cancellation import stop_if_cancelled
 from chairlift.errors import RequestError
 from chairlift.request import SamplingParams
+from chairlift.text.guide import Grammar
 from chairlift.text.schema import lexer
 from chairlift.text.schema.errors import Refused, Unenforceable
 from chairlift.text.schema.narrowing import shape_of
@@ -100,8 +101,7 @@ class Compiler:
             except ValueError as error:
                 raise RequestError(f"this model's output cannot be constrained: {error}") from None
 
-    def _compile(self, lark: str) -> Any:
-        """A matcher at the start of the grammar, to be copied and never advanced."""
+    def _compile(self, lark: str) -> Grammar:
         check_size(len(lark))
         check_unicode(lark)
         self.prepare()
@@ -110,10 +110,11 @@ class Compiler:
                 f"the constraint spells the special token {text}, which gives no text"
             )
         stop_if_cancelled()  # llguidance itself cannot be stopped
-        matcher = _on_a_stack_of(2**23 + _STACK * len(lark), lambda: self._matcher(lark))
-        if problem := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
+        stack = 2**23 + _STACK * len(lark)
+        grammar = Grammar(lambda: _on_a_stack_of(stack, lambda: self._matcher(lark)))
+        if problem := grammar.start.get_error() or " ".join(grammar.start.get_grammar_warnings()):
             raise RequestError(f"the constraint is not supported: {lexer.reason_in(problem)}")
-        return matcher
+        return grammar
 
     def _matcher(self, lark: str) -> Any:
         from llguidance import LLMatcher, LLParserLimits

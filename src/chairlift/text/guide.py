@@ -1,7 +1,10 @@
 """Steers one sequence: reasoning is free up to its cap, and the answer follows the grammar."""
 
+import threading
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from chairlift.text.reasoning import THINK, Markers, Thinking
 from chairlift.text.tokenizer import Tokenizer
@@ -20,13 +23,33 @@ class _State(NamedTuple):
     barred: bool = False  # reasoning was cut off, and the next token may not open more
 
 
+class Grammar:
+    """Copies of `start` share its lexer, which keeps every state that any of them has reached."""
+
+    def __init__(self, make_matcher: Callable[[], Any]) -> None:
+        self._make_matcher = make_matcher
+        self._guides: WeakSet[GrammarGuide] = WeakSet()
+        self.start = make_matcher()  # to be copied and never advanced
+        self.lock = threading.Lock()  # or a copy would wait for the lexer with the GIL held
+
+    def copy_for(self, guide: "GrammarGuide") -> Any:
+        self._guides.add(guide)
+        return self.start.deep_copy()
+
+    def renew(self) -> None:
+        """A full lexer fails every copy from then on, and is too large to be kept by any."""
+        while self._guides:
+            self._guides.pop().restart()
+        self.start = self._make_matcher()
+
+
 class GrammarGuide:
     def __init__(
         self,
         tokenizer: Tokenizer,
         vocabulary: int,
         eos_ids: frozenset[int],
-        matcher: Any,
+        grammar: Grammar | None,
         thinking: Thinking,
         budget: int | None,
         prompt_length: int,
@@ -36,11 +59,11 @@ class GrammarGuide:
         self._tokenizer = tokenizer
         self._mask_bytes = -(-vocabulary // 8)
         self._eos_ids = eos_ids
-        self.grammar = matcher
-        self._matcher: Any = None  # copied once it runs, since many may be waiting
+        self.grammar = grammar
+        self._lock = grammar.lock if grammar else threading.Lock()
         self._forcing = self._quick = True
         self._budget = budget
-        self._seen = prompt_length
+        self._prompt_length = prompt_length
         self._markers = markers
         opening = markers.opening.removeprefix(markers.header)
         header, self._open, self._close, self._gap = (
@@ -49,11 +72,35 @@ class GrammarGuide:
             else ()
             for text in (markers.header, opening, markers.closing, markers.gap)
         )
-        self._state = self._capped(
-            _State(thinking, header if matcher and thinking is Thinking.MAYBE else ())
+        self._beginning = self._capped(
+            _State(thinking, header if grammar and thinking is Thinking.MAYBE else ())
         )
+        self.restart()
 
     def forced(self, tokens: list[int]) -> list[int]:
+        """The engine's thread asks, and a guess is worth neither a wait nor a replay."""
+        if not self._lock.acquire(blocking=False):
+            return []
+        try:
+            return [] if self.grammar and not self._matcher else self._forced(tokens)
+        finally:
+            self._lock.release()
+
+    def masks(self, tokens: list[int], draft: list[int]) -> list[bytes]:
+        with self._lock:
+            masks = self._masks(tokens, draft)
+            if self.grammar and self._matcher.is_error():  # other texts may have filled the lexer
+                self.grammar.renew()
+                self.failure = ""
+                masks = self._masks(tokens, [])  # or a guess could fail the request
+            return masks
+
+    def restart(self) -> None:
+        """Its next mask reads the answer again from the first token."""
+        self._matcher: Any = None  # copied once it runs, since many may be waiting
+        self._state, self._seen = self._beginning, self._prompt_length
+
+    def _forced(self, tokens: list[int]) -> list[int]:
         state = self._catch_up(tokens)
         if state.script or state.thinking is not Thinking.NO or not self._matcher:
             return list(state.script)
@@ -61,7 +108,7 @@ class GrammarGuide:
         self._forcing &= len(forced) <= _LONGEST_RUN
         return forced
 
-    def masks(self, tokens: list[int], draft: list[int]) -> list[bytes]:
+    def _masks(self, tokens: list[int], draft: list[int]) -> list[bytes]:
         state = self._catch_up(tokens)
         masks = [self._mask(state)]
         for token in draft:
@@ -75,7 +122,7 @@ class GrammarGuide:
 
     def _catch_up(self, tokens: list[int]) -> _State:
         if self.grammar and not self._matcher:
-            self._matcher = self.grammar.deep_copy()
+            self._matcher = self.grammar.copy_for(self)
         for token in tokens[self._seen :]:
             self._state = self._after(self._state, token)
         self._seen = len(tokens)
