@@ -14,6 +14,8 @@ from helpers import ROOT, command, raw_logits
 X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 host")
 SANITIZE = "-DCMAKE_CXX_FLAGS=-O1 -fno-sanitize-recover=all -fsanitize="
 ONLY = "-DCHAIRLIFT_ISAS=portable"
+# Other kernels would be built and not run, or share their source with these.
+HERE = [isa for i, isa in enumerate(native.supported_isas()) if i == 0 or isa == "avx2"]
 ARM = [
     "-DCMAKE_SYSTEM_NAME=Linux",
     "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
@@ -29,7 +31,10 @@ QEMU_ARM = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", "neoverse-n1
     ("settings", "runner", "isas"),
     [
         pytest.param(
-            [SANITIZE + "address,undefined", ONLY + ";avx2;avx512_bf16"], [], [], id="address"
+            [SANITIZE + "address,undefined", ";".join([ONLY, *HERE]).replace("avx-", "avx_")],
+            [],
+            HERE,
+            id="address",
         ),
         pytest.param([SANITIZE + "thread", ONLY], ["setarch", "-R"], [], id="thread"),
         pytest.param(ARM, QEMU_ARM, ["neon"], id="neon", marks=X86),
