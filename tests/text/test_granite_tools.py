@@ -103,7 +103,7 @@ def test_earlier_calls_and_the_form_of_a_call_reach_the_prompt(granite):
 
 def assert_strict_calls_hold(tokenizer, eos):
     compiler = Compiler(tokenizer, tokenizer.size, frozenset([eos]))
-    start = compiler.compile(reply_grammar(GRANITE, tokenizer.added, PROSE, [WEATHER]))
+    start = compiler.compile(reply_grammar(GRANITE, tokenizer.added, PROSE, [WEATHER])).start
 
     def allowed(*parts):
         matcher = start.deep_copy()

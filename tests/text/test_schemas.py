@@ -38,7 +38,8 @@ class Walker:
 
     def start(self, tools=(), answer=None):
         dialect, added = self.dialect or FALLBACK, self.tokenizer.added
-        return self.compiler.compile(reply_grammar(dialect, added, answer, tools, several=False))
+        lark = reply_grammar(dialect, added, answer, tools, several=False)
+        return self.compiler.compile(lark).start
 
     def allows(self, start, text):
         tokens = [*self.tokenizer.encode(text), self.eos]
