@@ -152,6 +152,18 @@ def only_adapter(flags: Flags) -> str | None:
     return names[0]
 
 
+def add_thinking(parser: Parser, default: str = "the model's") -> None:
+    """`flags.thinking` is the template variable `enable_thinking`, or None."""
+    text = f"whether a reasoning model thinks before it answers (default: {default})"
+    parser.add_argument("--thinking", type=_on_or_off, metavar="on|off", help=text)
+
+
+def _on_or_off(text: str) -> bool:
+    if text not in ("on", "off"):
+        raise argparse.ArgumentTypeError(f"it must be on or off, not {text!r}")
+    return text == "on"
+
+
 def add_ray(parser: Parser) -> None:
     parser.add_argument("--ray", metavar="ADDRESS", help="a Ray cluster; local starts one here")
 
