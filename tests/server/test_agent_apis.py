@@ -168,7 +168,7 @@ def test_the_store_is_bounded_for_each_owner():
 
 def test_references_give_no_more_than_a_body_could():
     history = store.History(store.LocalStore(), "ann")
-    history.save("resp_1", [], [{"id": "msg_1_0", "text": "x" * (2**20 - 100)}])
+    history.save({"id": "resp_1", "output": [{"id": "msg_1_0", "text": "x" * (2**20 - 100)}]}, [])
     assert all(history.item("msg_1_0") for _ in range(8))
     with pytest.raises(ValueError, match="8 MiB"):
         history.item("msg_1_0")

@@ -1,13 +1,16 @@
 """vLLM's fields on the routes, and the forms in which clients send a conversation."""
 
 import json
+from functools import partial
 
 import pytest
 from dialects import FAMILIES, Player, checkpoint
 from helpers import APPLE
-from servers import HI, C, H
+from servers import HI, C, H, M, R
 
 from chairlift.engine.job import Update
+from chairlift.errors import ChairliftError
+from chairlift.protocol.errors import ApiError
 from chairlift.scheduling.plan import Progress
 
 APPLES = {"prompt": "Hello", "logit_bias": {APPLE: 100}, "max_tokens": 4, "temperature": 0}
@@ -203,3 +206,28 @@ def test_logprobs_leave_out_calls(tiny, tmp_path, family, kind):
         assert (whole["message"]["content"] or "") == content
         assert b"".join(bytes(entry["bytes"]) for entry in entries).decode() == content
         assert [e for c in chunks if c["logprobs"] for e in c["logprobs"]["content"]] == entries
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        (OSError(24, "Too many open files", "/a/private/path"), 503),
+        (MemoryError(), 503),
+        (RuntimeError("can't start new thread"), 503),
+        (RecursionError(), 400),
+        (TypeError("a library's objection"), 400),
+    ],
+    ids=repr,
+)
+def test_the_machines_troubles_are_not_blamed_on_the_request(tiny, monkeypatch, error, status):
+    def fail(*arguments):
+        raise error
+
+    api, body = Player(tiny).api, {"messages": HI, "input": "Hi", "max_tokens": 1, "tokens": [1]}
+    monkeypatch.setattr(api, "resolve", fail)
+    routes = [partial(api.open, url, key="k") for url in (H, R, M)]
+    routes += [api.tokenize, api.detokenize, api.count_tokens]
+    for route in [*routes, partial(api.count_input_tokens, key="k")]:
+        with pytest.raises(ChairliftError) as raised:
+            route(body)
+        assert ApiError.of(raised.value).status == status and "private" not in str(raised.value)

@@ -22,8 +22,8 @@ from chairlift.protocol.errors import ApiError
 from chairlift.protocol.exchange import Exchange
 from chairlift.protocol.messages import request as messages
 from chairlift.protocol.messages.reply import MessagesExchange
+from chairlift.protocol.responses import request as responses
 from chairlift.protocol.responses.reply import ResponsesExchange
-from chairlift.protocol.responses.request import ResponsesBody
 from chairlift.protocol.responses.store import History, LocalStore, Store
 from chairlift.protocol.schemas import (
     Body,
@@ -43,18 +43,30 @@ EMBEDDINGS, RERANK = "/v1/embeddings", ("/v1/rerank", "/v2/rerank", "/rerank")
 
 MAX_DETOKENIZED = 2**18  # ids, unless the context is longer. Decoding holds the GIL
 
+# What a process raises when it lacks memory, descriptors, threads or its own files.
+_TROUBLES = (MemoryError, OSError, RuntimeError, ImportError, SystemError)
+
 B = TypeVar("B", bound=Body)
 
 
 @contextmanager
 def _refusing() -> Iterator[None]:
-    """A library's own objection to one request must not stop a whole batch job."""
+    """A library's own objection to one request must not stop a whole batch job.
+
+    The machine's troubles are not the request's fault, and clients retry only a 503.
+    """
     try:
         yield
     except ChairliftError:
         raise
     except Exception as error:
-        log.warning("a request was refused after an unforeseen %s", type(error).__name__)
+        kind = type(error).__name__
+        if isinstance(error, _TROUBLES) and not isinstance(error, RecursionError):
+            cause = getattr(error, "strerror", None) or kind  # without the machine's paths
+            log.error("a request could not be prepared: %s", cause)
+            message = f"the request could not be prepared just now: {cause}"
+            raise ApiError(503, message, code="server_unavailable") from error
+        log.warning("a request was refused after an unforeseen %s", kind)
         raise RequestError(f"the request cannot be used: {brief(repr(error))}") from error
 
 
@@ -111,12 +123,16 @@ class Api:
         if url in RERANK:
             return RerankExchange(*self._parse(RerankBody, body, "rerank"))
         if url == RESPONSES and key is not None:
-            history = History(self._store, key)
-            return ResponsesExchange(*self._parse(ResponsesBody, body, "generate"), history)
+            parsed = self._parse(responses.ResponsesBody, body, "generate")
+            return ResponsesExchange(*parsed, self.history(key))
         if url == MESSAGES and key is not None:
             return MessagesExchange(*self._parse(messages.MessagesBody, body, "generate"))
         known = f"{CHAT}, {COMPLETIONS}, {EMBEDDINGS} or {RERANK[0]}"
         raise ApiError(404, f"the url must be {known}, not {brief(url)}", param="url")
+
+    def history(self, key: str) -> History:
+        """The stored responses of one key, which no other can reach."""
+        return History(self._store, key)
 
     def model(self, name: str) -> Object:
         intake, _, adapter = self.resolve(name)
@@ -153,6 +169,15 @@ class Api:
         prompt = ChatPrompt(target.intake, messages.chat_request(target, body))
         return {"input_tokens": len(prompt.tokens())}
 
+    @_refusing()
+    def count_input_tokens(self, given: Any, key: str) -> Object:
+        target, body = self._parse(responses.ResponsesBody, given, "generate")
+        items = responses.conversation(body, self.history(key))
+        request = responses.chat_request(target, body, items, responses.Toolbox(body.tools))
+        tokens = ChatPrompt(target.intake, request).tokens()
+        return {"object": "response.input_tokens", "input_tokens": len(tokens)}
+
+    @_refusing()
     def detokenize(self, given: Any) -> Object:
         (intake, _, _), body = self._parse(DetokenizeBody, given)
         if len(body.tokens) > (most := max(intake.max_model_len, MAX_DETOKENIZED)):

@@ -98,9 +98,7 @@ class ResponsesExchange(BlocksExchange):
 
     def _whole(self) -> Object:
         output, usage = [self._item(*each) for each in enumerate(self._blocks)], self.usage
-        if self._history:
-            self._history.save(self._id, self._input, output)
-        return self._response | {
+        response = self._response | {
             "status": "incomplete" if self._cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if self._cut else None,
             "output": output,
@@ -112,6 +110,9 @@ class ResponsesExchange(BlocksExchange):
                 "total_tokens": usage.prompt + usage.output,
             },
         }
+        if self._history:
+            self._history.save(response, self._input)
+        return response
 
     @property
     def _cut(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from chairlift.errors import RequestError, brief
 from chairlift.files.json import to_json
+from chairlift.protocol.errors import ApiError
 from chairlift.protocol.schemas import Object
 
 MAX_STORED = 1024  # responses for each key
@@ -19,6 +20,8 @@ class Store(Protocol):
     def put(self, owner: str, name: str, text: str) -> None: ...
 
     def get(self, owner: str, name: str) -> str | None: ...
+
+    def delete(self, owner: str, name: str) -> None: ...
 
 
 class LocalStore:
@@ -44,6 +47,10 @@ class LocalStore:
                 texts.move_to_end(name)
             return texts.get(name)
 
+    def delete(self, owner: str, name: str) -> None:
+        with self._lock:
+            self._sizes[owner] -= len(self._texts[owner].pop(name, ""))
+
 
 def item_id(kind: str, response_id: str, index: int) -> str:
     """It tells where the item is stored."""
@@ -51,20 +58,35 @@ def item_id(kind: str, response_id: str, index: int) -> str:
 
 
 class History:
-    """One request's use of the store. Each response is kept with all that led to it."""
+    """One request's use of the store.
+
+    A response is kept as three lines of JSON: its output, all that led to it, and its other fields.
+    """
 
     def __init__(self, store: Store, owner: str) -> None:
         self._store, self._owner = store, owner
         self._output = cache(self._read_output)
         self._recalled = 0
 
-    def save(self, response_id: str, items: list[Object], output: list[Object]) -> None:
-        self._store.put(self._owner, response_id, f"{to_json(output)}\n{to_json(items)}")
+    def save(self, response: Object, items: list[Object]) -> None:
+        lines = response["output"], items, response | {"output": []}
+        self._store.put(self._owner, response["id"], "\n".join(map(to_json, lines)))
+
+    def response(self, response_id: str) -> Object:
+        output, _, fields = self._lines(response_id)
+        return json.loads(fields) | {"output": json.loads(output)}
+
+    def input(self, response_id: str) -> list[Object]:
+        return json.loads(self._lines(response_id)[1])
+
+    def delete(self, response_id: str) -> None:
+        self._lines(response_id)
+        self._store.delete(self._owner, response_id)
 
     def through(self, response_id: str) -> list[Object]:
         if not (text := self._store.get(self._owner, response_id)):
             raise _missing(response_id, "previous_response_id", "previous_response_not_found")
-        output, items = map(json.loads, text.split("\n"))
+        output, items = map(json.loads, text.split("\n")[:2])
         return list(map(self._counted, items + output))
 
     def item(self, identity: Any) -> Object:
@@ -74,6 +96,12 @@ class History:
                     if item["id"] == identity:
                         return self._counted(item)
         raise _missing(identity, "input", "item_not_found")
+
+    def _lines(self, response_id: str) -> list[str]:
+        if not (text := self._store.get(self._owner, response_id)):
+            message = f"{brief(response_id)} is not stored for this key, or no longer"
+            raise ApiError(404, message, code="response_not_found")
+        return text.split("\n")
 
     def _read_output(self, response_id: str) -> list[Object]:
         text = self._store.get(self._owner, response_id)

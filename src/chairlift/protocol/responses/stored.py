@@ -1,0 +1,83 @@
+"""The routes under /v1/responses/ID. Each takes the caller's history, the id and the query."""
+
+from typing import Literal, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from chairlift.errors import RequestError, brief
+from chairlift.protocol.responses.store import History, item_id
+from chairlift.protocol.schemas import Object
+from chairlift.validation import locate
+
+Q = TypeVar("Q", bound=BaseModel)
+
+
+class _Retrieval(BaseModel):
+    stream: bool = False
+
+
+class _Page(BaseModel):
+    after: str | None = None
+    limit: int = Field(20, ge=1, le=100)
+    order: Literal["asc", "desc"] = "desc"
+
+
+def retrieve_response(history: History, response_id: str, query: Object) -> Object:
+    if _parsed(_Retrieval, query).stream:
+        raise RequestError("a stored response cannot be streamed again", param="stream")
+    return history.response(response_id)
+
+
+def delete_response(history: History, response_id: str, query: Object) -> Object:
+    history.delete(response_id)
+    return {"id": response_id, "object": "response", "deleted": True}
+
+
+def list_input_items(history: History, response_id: str, query: Object) -> Object:
+    page = _parsed(_Page, query)
+    items = _with_ids(list(map(_in_full, history.input(response_id))), response_id)
+    if page.order == "desc":
+        items.reverse()
+    if page.after is not None:
+        ids = [item["id"] for item in items]
+        if page.after not in ids:
+            raise RequestError(f"{brief(page.after)} is no item of this response", param="after")
+        items = items[ids.index(page.after) + 1 :]
+    data = items[: page.limit]
+    return {
+        "object": "list",
+        "data": data,
+        "first_id": data[0]["id"] if data else None,
+        "last_id": data[-1]["id"] if data else None,
+        "has_more": len(items) > len(data),
+    }
+
+
+def _in_full(item: Object) -> Object:
+    """A listed item has the fields that a request may leave out."""
+    item = item | {"type": item.get("type") or "message"}
+    item["status"] = item.get("status") or "completed"
+    match item:
+        case {"type": "message", "role": "assistant", "content": str(text)}:
+            item["content"] = [{"type": "output_text", "text": text, "annotations": []}]
+        case {"type": "message", "content": str(text)}:
+            item["content"] = [{"type": "input_text", "text": text}]
+    return item
+
+
+def _with_ids(items: list[Object], response_id: str) -> list[Object]:
+    """No two are the same, or a client that pages by them could go round for ever."""
+    taken = set()
+    for index, item in enumerate(items):
+        if not isinstance(item.get("id"), str) or item["id"] in taken:
+            item["id"] = item_id("input", response_id, index)
+        taken.add(item["id"])
+    return items
+
+
+def _parsed(schema: type[Q], query: Object) -> Q:
+    try:
+        return schema.model_validate(query)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        raise RequestError(locate(first), param=str(first["loc"][0])) from None
