@@ -75,7 +75,7 @@ class Texts:
                     ids = self._intake.checked_ids(text, "input")
                     jobs.append(self._job(index, self._fitted(ids, 0, cut)))
                     continue
-                ids = self._encode(prefix + _checked(text, "input", cut))
+                ids = self._encode(prefix + self._checked(text, "input", cut))
                 first = opening + ids[:prompt_length]  # which no truncation may take
                 ids = self._fitted(ids[prompt_length:], len(first) + len(closing), cut)
                 jobs.append(self._job(index, first + ids + closing, boundary))
@@ -86,10 +86,10 @@ class Texts:
     ) -> list[Job]:
         """Only a document is ever cut."""
         head, jobs = self._head("rerank"), []
-        query = _checked(query, "query")
-        prompt = (
-            head.default_prompt if instruction is None else _checked(instruction, "instruction")
-        )
+        query = self._checked(query, "query")
+        prompt = head.default_prompt
+        if instruction is not None:
+            prompt = self._checked(instruction, "instruction")
         if templated := bool(head.pair_template or self._model.template.takes_pairs):
             if instruction and "{instruction}" not in (head.pair_template or "{instruction}"):
                 raise RequestError("this file's template has its own", param="instruction")
@@ -101,7 +101,7 @@ class Texts:
         for index, given in enumerate(listed(documents, "documents")):
             stop_if_cancelled()
             with blaming("document", index):
-                document = _checked(given, "documents", cut)
+                document = self._checked(given, "documents", cut)
                 if templated:
                     jobs.append(self._job(index, self._templated(prompt, query, document, cut)))
                     continue
@@ -142,6 +142,26 @@ class Texts:
     @cached_property
     def _pair_frame(self) -> list[list[int]]:
         return _between(self._tokenizer.encode_pair("a", "b"), self._encode("a"), self._encode("b"))
+
+    def _checked(self, text: Any, param: str, cut: Truncation | None = None) -> str:
+        """Of a long text, no more is tokenised than it takes to cut it or to refuse it."""
+        if not isinstance(text, str):
+            raise RequestError(f"{param} takes text, not {brief(text)}", param=param)
+        limit = self._intake.max_model_len
+        if cut:
+            return self._tokenizer.clipped(cut(text, MAX_CHARACTERS), limit, cut.keeps_end)
+        if len(text) > MAX_CHARACTERS:
+            size = f"{len(text):,} characters, and the limit is {MAX_CHARACTERS:,}"
+        elif self._tokenizer.overflow(text, limit):
+            size = f"more than {limit:,} tokens, which is the limit"
+        else:
+            return text
+        remedy = "shorten it" if param in ("query", "instruction") else _TRUNCATE
+        raise RequestError(
+            f"it is too long: {param} has a text of {size}: {remedy}",
+            param=param,
+            code="context_length_exceeded",
+        )
 
     def _encode(self, text: str) -> list[int]:
         lowercase = self._model.head and self._model.head.lowercase
@@ -208,15 +228,3 @@ def _between(whole: list[int], *parts: list[int]) -> list[list[int]]:
         gaps.append(whole[:at])
         whole = whole[at + len(part) :]
     return [*gaps, whole]
-
-
-def _checked(text: Any, param: str, cut: Truncation | None = None) -> str:
-    if not isinstance(text, str):
-        raise RequestError(f"{param} takes text, not {brief(text)}", param=param)
-    if len(text) > MAX_CHARACTERS and not cut:
-        raise RequestError(
-            f"{param} has a text of {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}",
-            param=param,
-            code="context_length_exceeded",
-        )
-    return cut(text, MAX_CHARACTERS) if cut else text

@@ -21,6 +21,9 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
+_PIECE = 2**15  # characters that are tokenised at a time, where they are only counted
+_CUT = 512  # tokens that a cut is taken to add at most. One in a long word adds up to 200
+
 
 class Tokenizer:
     """`markup` names more tokens that have to reach the parsers.
@@ -64,6 +67,8 @@ class Tokenizer:
             for index, token in added.items()
             if token.special or token.content in markup or LOOKS_SPECIAL.fullmatch(token.content)
         }
+        stripping = (re.escape(t.content) for t in added.values() if t.lstrip or t.rstrip)
+        self._swallowing = [re.compile(rf"{t}(\s{{99}}|(?<=\s{{99}}{t}))") for t in stripping]
         self.size: int = self._inner.get_vocab_size()
         decoder = repr(loaded.decoder)
         self._byte_level = "ByteLevel" in decoder
@@ -78,6 +83,31 @@ class Tokenizer:
             later = (token for part in self._encode(rest, False) for token in part)
             return [*self._encode([first], add_special_tokens)[0], *later]
         return self._encode([text], add_special_tokens)[0]
+
+    def overflow(self, text: str, limit: int, from_end: bool = False) -> int | None:
+        """How many of a text's first characters, or its last, surely have over `limit` tokens.
+
+        None if it takes all of them, or more. `encode` needs some hundred bytes for each character
+        and token. This needs them for one piece, and never looks at the rest of a long text.
+        """
+        if len(text) <= max(_PIECE, limit // 4):
+            return None
+        # Some tokens take in the spaces beside them, which may reach into another piece.
+        count, swallows = 0, any(token.search(text) for token in self._swallowing)
+        for size in range(_PIECE, len(text), _PIECE):
+            start = len(text) - size if from_end else size - _PIECE
+            # A lone surrogate is left for `encode` to name.
+            piece = text[start : start + _PIECE].encode(errors="ignore").decode()
+            count += len(self.encode(piece.strip() if swallows else piece)) - _CUT
+            if count > limit:
+                return size
+        return None
+
+    def clipped(self, text: str, limit: int, from_end: bool = False) -> str:
+        """Enough of a text to give its first `limit` tokens, or its last."""
+        if size := self.overflow(text, limit, from_end):
+            return text[-size:] if from_end else text[:size]
+        return text
 
     def quote(self, text: str, own: bool = False) -> str:
         """Such that `encode` finds no control token in it, apart from a model's `own` tags."""
