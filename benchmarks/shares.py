@@ -85,8 +85,8 @@ class Load:
             return {key: self.tokens[key] / (time.perf_counter() - began) for key in requests}
 
     async def metric(self, *names: str) -> float:
-        url = f"http://127.0.0.1:{self.port}/metrics"
-        text = (await asyncio.to_thread(httpx.get, url, trust_env=False)).text
+        url, key = f"http://127.0.0.1:{self.port}/metrics", {"x-api-key": "light"}
+        text = (await asyncio.to_thread(httpx.get, url, headers=key, trust_env=False)).text
         return sum(float(re.search(rf"^vllm:{n}{{.*}} (\S+)$", text, re.M)[1]) for n in names)
 
     async def _until_open(self, enough: Callable[[float], bool]) -> None:
@@ -138,6 +138,7 @@ async def cost(load: Load, seconds: float) -> dict:
 def server(model: str, flags: list[str]) -> Iterator[int]:
     keys = ",".join(f"{key}:{weight}={key}" for key, weight in WEIGHTS.items())
     own = ["--port", "0", "--named-key", keys, "--weights", "int8", "--slots", str(SLOTS)]
+    own += ["--operator", "light"]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as sink:
         command = [sys.executable, "-m", "chairlift", "serve", model, *own, "--speculate", "off"]
         with subprocess.Popen([*command, *flags], stderr=sink) as process:

@@ -16,6 +16,7 @@ from helpers import chairlift, command, eventually
 from chairlift import LLM
 from chairlift.cluster.connect import private_environment
 
+ANN = {"x-api-key": "k"}
 NODE = {"num_cpus": 1, "object_store_memory": 2**27}
 
 
@@ -128,7 +129,7 @@ def replicas(model, folder, embedder):
             ) as response:
                 next(response.iter_lines())
             aborted = 'finished_reason="abort",model_name="m"} 1.0'
-            eventually(lambda: aborted in httpx.get(f"{url}/metrics").text)
+            eventually(lambda: aborted in httpx.get(f"{url}/metrics", headers=ANN).text)
 
             family = psutil.Process().children(recursive=True)
             victim = next(p for p in family if "ServeReplica" in " ".join(p.cmdline()))

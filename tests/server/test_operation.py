@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import re
 import shlex
 import socket
@@ -10,10 +11,12 @@ import subprocess
 import httpx
 import openai
 import pytest
+from checkpoints import SMOL
 from helpers import ROOT, eventually
 from servers import HI, SLOW, C, H, M, R, serving
 
 from chairlift.cli import main
+from chairlift.server.settings import digest
 
 ENDLESS = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "stream": True}
 
@@ -23,6 +26,7 @@ def team(tiny):
     variables = {"NAMED_KEY": "ann:3=a, bob=b=, bob=b2", "LOG_FORMAT": "json", "MAX_NUM_SEQS": "2"}
     env = os.environ | {f"CHAIRLIFT_{name}": value for name, value in variables.items()}
     flags = ["--max-queue", 6, "--allowed-origins", '["*"]', "--root-path", "/llm/"]
+    flags += ["--operator", "ann"]
     before = SLOW + "import chairlift.server.reply as r; r.PING_SECONDS = 0.1"
     with serving(tiny, *flags, "--speculate", "off", before=before, key="a", env=env) as server:
         yield server
@@ -153,6 +157,10 @@ def test_an_offer_to_upgrade_keeps_its_body(server):
     assert server.http.post("/tokenize", json={"prompt": "a"}, headers=headers).json()["count"] == 1
 
 
+def has_keys(settings, secrets):
+    return [key.digest for key in settings.keys] == [digest(s.encode()) for s in secrets.split()]
+
+
 @pytest.fixture
 def started(monkeypatch):
     """What a command line would have served."""
@@ -195,17 +203,44 @@ def test_a_command_line_of_vllms(started, caplog):
     options = vars(offer.options)
     assert options == options | expected | {"prefill_budget": 99, "swap_space_mb": 512}
     assert (offer.model, offer.names) == ("owner/name", ["a", "b"])
-    assert [(key.name, key.secret) for key in settings.keys] == [("key-1", "k"), ("key-2", "l")]
+    assert [key.name for key in settings.keys] == ["key-1", "key-2"] and has_keys(settings, "k l")
     assert settings.allowed_origins == ["x", "y"] and not settings.log_requests
     assert "--gpu-memory-utilization, --enforce-eager: no effect" in caplog.text
 
 
 @pytest.mark.parametrize(
-    "line", ["--api-key k=1:2 name", "name --api-key k=1:2", "--api-key k=1:2 --model name"]
+    ("line", "models", "keys"),
+    [
+        ("name --api-key k=1:2", "name", "k=1:2"),
+        ("--api-key k=1:2 --model name", "name", "k=1:2"),
+        ("--api-key first second", "other", "first second"),
+        ("--api-key first --api-key a/b-c", "other", "first a/b-c"),
+        ("--api-key ' first\n'", "other", "first"),
+        ("--api-key first second {tiny}", "{tiny}", "first second"),
+        ("--api-key first {tiny},weights=int8 {smol}", "{tiny} {smol}", "first"),
+        ("--api-key first second --served-model-name a name", "name", "first second"),
+        ("--named-key a=first b=x/y-z", "other", "first x/y-z"),
+        ("--named-key a=first, b=second own/a-b {tiny}", "own/a-b {tiny}", "first second"),
+    ],
 )
-def test_the_model_may_follow_a_key(started, line):
-    (offer,), settings = started(line, MODEL="other")
-    assert (offer.model, [key.secret for key in settings.keys]) == ("name", ["k=1:2"])
+def test_models_and_keys_are_told_apart(started, tiny, smol_folder, line, models, keys):
+    offers, settings = started(line.format(tiny=tiny, smol=SMOL), MODEL="other")
+    assert [offer.model for offer in offers] == models.format(tiny=tiny, smol=SMOL).split()
+    assert has_keys(settings, keys) and b"first" not in pickle.dumps(settings)
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1"])
+def test_off_loopback_a_server_needs_a_key_or_no_auth(started, capsys, host):
+    for more in ("", "--ray local"):
+        assert not started(f"--host {host} {more}") and "--no-auth" in capsys.readouterr().err
+    assert started(f"--host {host} --no-auth") and started(f"--host {host} --api-key k")
+    assert started(f"--host {host}", NO_AUTH="1") and not started(f"--host {host}", NO_AUTH="0")
+
+
+def test_the_container_does_not_start_without_a_key(started):
+    command = json.loads(re.search("^CMD (.*)", (ROOT / "Dockerfile").read_text(), re.M)[1])
+    line = shlex.join(command[1:])
+    assert not started(line) and started(line, API_KEY="k")[1].host == "0.0.0.0"
 
 
 @pytest.mark.parametrize(
@@ -224,7 +259,7 @@ def test_settings_from_the_environment(started, caplog):
         "::1",
         82,
     )
-    assert started("")[1].port == 81 and settings.keys[0].secret == "k"
+    assert started("")[1].port == 81 and has_keys(settings, "k")
     assert started("", PORT="tcp://192.0.2.1:80", SERVICE_HOST="192.0.2.1")[1].port == 8000
     warned = {message for message in caplog.messages if "CHAIRLIFT" in message}
     assert warned == {"'CHAIRLIFT_WEIGTHS' has no effect: did you mean CHAIRLIFT_WEIGHTS?"}
@@ -241,9 +276,16 @@ def test_settings_from_the_environment(started, caplog):
         ("--named-key a=hush,b=hush", {}, "twice"),
         ("--named-key a=hush,a:2=hush2", {}, "one weight"),
         ("--named-key " + ",".join(f"a=hush{i}" for i in range(1025)), {}, "1,024"),
-        ("--api-key hush a --served-model-name b c", {}, "model first"),
+        ("--served-model-name a b --served-model-name c d", {}, "model first"),
+        ("--api-key first hush", {}, "repeat --api-key"),
+        ("--api-key first own/hush", {"MODEL": "name"}, "repeat --api-key"),
+        ("--named-key a=first hush", {}, "named key 2"),
+        ("--api-key hush --named-key key-1=hush2", {}, "another name"),
+        ("--named-key a=hush,b=hush2 --operator hush", {}, "these are: a, b"),
+        ("--operator hush", {}, "there is none"),
+        ("--api-key hush --no-auth", {}, "contradicts"),
     ],
-    ids=range(9),
+    ids=range(16),
 )
 def test_bad_settings_are_named_and_keys_are_not(started, capsys, line, variables, named):
     assert started(line, **variables) is None
@@ -300,7 +342,6 @@ def test_streams_pass_through_nginx_with_the_manuals_configuration(tiny, tmp_pat
             assert http.post(M, json=body, headers=own).text.endswith('"message_stop"}\n\n')
             assert "url: 'openapi.json'" in http.get("/docs").text
             assert http.get("/openapi.json").json()["servers"] == [{"url": "."}]
-            assert http.get("/metrics").status_code == 403
             with http.stream("GET", "/live") as feed:
                 assert json.loads(next(feed.iter_lines()))["model"] == "m"
         finally:

@@ -4,6 +4,8 @@ import os
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from chairlift.cli.flags import reader_of
@@ -36,6 +38,19 @@ def read_offers(
             options = EngineOptions.resolve({**given, **own})
             offers.append(Offer(model, options, [*named, *names] or [model], template))
     return offers
+
+
+def is_on_this_machine(text: str) -> bool:
+    """Whether it is certainly a model. Nobody else is asked."""
+    from huggingface_hub import try_to_load_from_cache
+
+    model = _SETTING.split(text)[0]
+    with suppress(OSError, ValueError):
+        path = Path(model)
+        if (path / "config.json").is_file() or (path.suffix == ".gguf" and path.is_file()):
+            return True
+        return isinstance(try_to_load_from_cache(model, "config.json"), str)
+    return False
 
 
 def _split(text: str) -> tuple[str, dict[str, Any]]:

@@ -19,8 +19,8 @@ from chairlift.cli.flags import (
     flag,
     number,
 )
-from chairlift.cli.keys import read_keys
-from chairlift.cli.offers import read_offers
+from chairlift.cli.keys import is_named_key, read_keys
+from chairlift.cli.offers import is_on_this_machine, read_offers
 from chairlift.cli.paths import check_outputs
 from chairlift.cli.startup import without_collections
 from chairlift.config import Spec, default_model
@@ -29,6 +29,7 @@ from chairlift.files.json import parse_json
 from chairlift.files.text import TextFile
 from chairlift.server.settings import Offer, Settings
 
+_KEY_REMEDY = "give the models first, or repeat --api-key for each key"
 _USUAL_PORTS = {"http": ":80", "https": ":443"}
 
 
@@ -61,13 +62,17 @@ def _root_path(text: str) -> str:
     return f"/{text.strip('/')}".rstrip("/")
 
 
+_boolean = checked(Spec("", bool))
 _SWITCH = argparse.BooleanOptionalAction
 _SETTINGS = {
     "host": _Setting("HOST", "where to listen"),
     "port": _Setting("N", "0 takes any free one", number(int, 0, 65535)),
     "root_path": _Setting("PATH", "a prefix that a proxy leaves on each path", _root_path),
     "api_key": _Setting("KEY", "keys that need no name", lambda text: [text], "several"),
-    "named_key": _Setting("NAME[:WEIGHT]=KEY", "repeatable", lambda text: [text], "append"),
+    "named_key": _Setting("NAME[:WEIGHT]=KEY", "keys of clients", lambda text: [text], "several"),
+    "operator": _Setting("NAME", "a client that may see all; repeatable", _names, "append"),
+    "no_auth": _Setting("", "serve other machines with no key", _boolean, "store_true"),
+    "share_prefix_cache": _Setting("", "one for clients that trust each other", _boolean, _SWITCH),
     "served_model_name": _Setting("NAME", "names to answer to", lambda text: [text], "several"),
     "chat_template": _Setting("FILE", "a Jinja file, or the template itself"),
     "allowed_origins": _Setting(
@@ -77,8 +82,8 @@ _SETTINGS = {
     "log_format": _Setting(
         "text|json", "of every line", checked(Spec("", choices=("text", "json")))
     ),
-    "log_requests": _Setting("", "a line for each request", checked(Spec("", bool)), _SWITCH),
-    "embed_token_ids": _Setting("", "take ids in /v1/embeddings", checked(Spec("", bool)), _SWITCH),
+    "log_requests": _Setting("", "a line for each request", _boolean, _SWITCH),
+    "embed_token_ids": _Setting("", "take ids in /v1/embeddings", _boolean, _SWITCH),
     "max_queue": _Setting("N", "most requests that wait for a slot; more get 429", number(int, 0)),
     "keep_alive": _Setting("N", "seconds for which an idle connection stays", number(float, 1)),
     "grace_period": _Setting("N", "seconds for requests to end after SIGTERM", number(float, 0)),
@@ -98,8 +103,8 @@ def add_flags(parser: Parser) -> None:
     for name, (metavar, text, parse, action) in _SETTINGS.items():
         if default := getattr(Settings, name, None):
             text += f" (default: {default})"
-        if action is _SWITCH:
-            group.add_argument(flag(name), action=action, help=text)
+        if action in (_SWITCH, "store_true"):
+            group.add_argument(flag(name), action=action, default=None, help=text)
         elif action == "several":
             group.add_argument(flag(name), action="append", nargs="+", metavar=metavar, help=text)
         else:
@@ -114,14 +119,21 @@ def add_flags(parser: Parser) -> None:
 
 def run(flags: Flags) -> int:
     models = _models(flags)
+    _check_keys(flags)
     given = {name: value for name in _SETTINGS if (value := _setting(flags, name)) is not None}
     names, template = given.get("served_model_name", ()), _template(given.get("chat_template"))
     offers, settings = read_offers(models, engine_given(flags), names, template), _settings(given)
     _check_outputs(offers, given.get("chat_template"))
     with without_collections():
         from chairlift.server.logs import format_log
+        from chairlift.server.origins import is_loopback
         from chairlift.server.run import serve
 
+    if not (settings.keys or settings.no_auth or is_loopback(settings.host)):
+        raise OptionError(
+            f"anyone who can reach {settings.host} could use this server: set CHAIRLIFT_API_KEY "
+            "or --api-key, or pass --no-auth if that is what you want"
+        )
     format_log(given.get("log_format", "text"))
     vllm.report_idle(flags)
     if flags.ray:
@@ -151,16 +163,48 @@ def _check_outputs(offers: list[Offer], template_file: str | None) -> None:
 
 
 def _models(flags: Flags) -> list[str]:
-    """With no other, a model that follows a flag of several values is taken back from it."""
+    """With no other, models that follow a flag of several values are taken back from it.
+
+    A value that might be a key never is, since the hub would be asked for it.
+    """
     if flags.models and flags.named_model:
         raise OptionError("the model is given twice: leave --model out")
     if flags.models or flags.named_model:
         return flags.models or [flags.named_model]
-    several = (getattr(flags, n) or [] for n, each in _SETTINGS.items() if each.action == "several")
-    long = [values for uses in several for values in uses if len(values) > 1]
-    if len(long) > 1:
+    taken = [
+        *([names.pop()] for names in flags.served_model_name or () if len(names) > 1),
+        *(_take_last(keys, is_on_this_machine) for keys in flags.api_key or ()),
+        *(_take_last(keys, _is_no_named_key) for keys in flags.named_key or ()),
+    ]
+    found = [models for models in taken if models]
+    if len(found) > 1:
         raise OptionError("it is unclear which value is the model: give the model first")
-    return [long[0].pop() if long else default_model()]
+    last_keys = [keys[-1] for keys in flags.api_key or () if len(keys) > 1]
+    named_elsewhere = found or os.environ.get("CHAIRLIFT_MODEL")
+    if last_keys and (not named_elsewhere or any("/" in key for key in last_keys)):
+        raise OptionError(f"the last value of --api-key may be a key or a model: {_KEY_REMEDY}")
+    return found[0] if found else [default_model()]
+
+
+def _take_last(values: list[str], is_model: Callable[[str], bool]) -> list[str]:
+    models: list[str] = []
+    while len(values) > 1 and is_model(values[-1]):
+        models.insert(0, values.pop())
+    return models
+
+
+def _is_no_named_key(text: str) -> bool:
+    return not is_named_key(text) and (_looks_like_a_model(text) or is_on_this_machine(text))
+
+
+def _check_keys(flags: Flags) -> None:
+    if any(_looks_like_a_model(text) for keys in flags.api_key or () for text in keys[1:]):
+        raise OptionError(f"a model after --api-key would become a key: {_KEY_REMEDY}")
+
+
+def _looks_like_a_model(text: str) -> bool:
+    """No key in base64 has both a slash and a hyphen."""
+    return os.path.lexists(text) or ("/" in text and "-" in text)
 
 
 def _setting(flags: Flags, name: str) -> Any:
@@ -179,16 +223,15 @@ def _setting(flags: Flags, name: str) -> Any:
 
 
 def _settings(given: dict[str, Any]) -> Settings:
-    own = {field.name: given[field.name] for field in fields(Settings) if field.name in given}
-    if any(map(_is_a_model, given.get("api_key", ())[1:])):
-        raise OptionError("a model after --api-key would become a key: give the models first")
-    own["keys"] = read_keys(given.get("api_key", ()), given.get("named_key", ()))
-    return Settings(**own)
-
-
-def _is_a_model(text: str) -> bool:
-    """No key in base64 has both a slash and a hyphen."""
-    return os.path.lexists(text) or ("/" in text and "-" in text)
+    values = {field.name: given[field.name] for field in fields(Settings) if field.name in given}
+    keys = read_keys(given.get("api_key", ()), given.get("named_key", ()))
+    settings, names = Settings(keys=keys, **values), dict.fromkeys(key.name for key in keys)
+    if keys and settings.no_auth:
+        raise OptionError("--no-auth contradicts the API key: leave one of them out")
+    if not names.keys() >= set(settings.operator):  # it is not quoted, since it may be the key
+        known = f"these are: {', '.join(names)}" if names else "there is none"
+        raise OptionError(f"--operator takes the name of a key, and {known}")
+    return settings
 
 
 def _template(given: str | None) -> str | None:

@@ -111,7 +111,7 @@ def serve_replicas(offers: Sequence[Offer], settings: Settings, replicas: int | 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
     log.info("%d replicas with %d CPUs each", replicas, cpus)
-    announce(settings, settings.host, settings.port)
+    announce(settings.host, settings.port)
     while not stop.wait(_POLL_SECONDS):
         _relay_log(hub)
     serve.delete("chairlift")

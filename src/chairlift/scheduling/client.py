@@ -1,6 +1,6 @@
 """Who is asking."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from chairlift.errors import OptionError, brief
 
@@ -13,6 +13,7 @@ class Client:
 
     name: str = ""
     weight: float = 1.0
+    salt: bytes = field(default=b"", repr=False)  # only clients with the same one share a cache
 
     def __post_init__(self) -> None:
         least, most = WEIGHTS

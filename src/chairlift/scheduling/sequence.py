@@ -32,7 +32,7 @@ class Guide(Protocol):
         """A bit for each allowed id, after `tokens` and then after some or all of `draft`."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """There are no phases: `computed` catches up with `tokens`, and then a token is sampled."""
 
@@ -69,6 +69,7 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        self.namespace += self.client.salt
         self.keys = Keys(self.tokens, self.namespace)
         if self.params.prompt_logprobs is not None:
             self.unscored = self.prompt_length - 1

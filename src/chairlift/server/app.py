@@ -29,6 +29,7 @@ from chairlift.server.openapi import describe, request_body
 from chairlift.server.origins import RefuseOutsiders
 from chairlift.server.reply import Lookup, Reply
 from chairlift.server.service import Service
+from chairlift.server.visit import Visit
 
 _ANSWERED: dict[str, tuple[str, type[schemas.Body]]] = {
     CHAT: ("chat_completion", schemas.ChatBody),
@@ -86,7 +87,10 @@ def create_app(service: Service, report: logs.Report = logs.report) -> FastAPI:
         return json_response({"status": "ok"})
 
     @app.get("/metrics", response_class=Response)
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
+        if (client := Visit.of(request.scope).client) not in service.operators:
+            message = f"metrics tell of every client, so {client} needs --operator {client}"
+            raise ApiError(403, message, code="not_an_operator")
         return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/openapi.json", include_in_schema=False)
@@ -103,11 +107,12 @@ def create_app(service: Service, report: logs.Report = logs.report) -> FastAPI:
         return HTMLResponse(html, headers={"Content-Security-Policy": _PAGE_POLICY})
 
     @app.get("/live", include_in_schema=False)
-    async def live(model: str | None = None) -> Response:
-        if service.watchers >= MAX_WATCHERS:
-            message = f"{MAX_WATCHERS} live pages are open already, which is the limit"
+    async def live(request: Request, model: str | None = None) -> Response:
+        client = Visit.of(request.scope).client
+        if service.watchers[client] >= MAX_WATCHERS:
+            message = f"{MAX_WATCHERS} live pages are open already, which is a client's limit"
             raise ApiError(429, message, code="too_many_pages")
-        frames = feed(service, model)
+        frames = feed(service, client, model)
         first = await anext(frames, "")  # counts this page before another can pass the check
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
         return StreamingResponse(_after(first, frames), 200, headers, "application/x-ndjson")

@@ -1,6 +1,5 @@
 """API keys."""
 
-import hmac
 from collections.abc import Sequence
 
 from starlette.datastructures import Headers
@@ -8,17 +7,17 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from chairlift.protocol.errors import ApiError
 from chairlift.server.http import error_response
-from chairlift.server.settings import Key
+from chairlift.server.settings import Key, digest
 from chairlift.server.visit import Visit
 
-# Probes and routers carry no key, and these show nobody's text.
-OPEN_PATHS = ("/", "/health", "/metrics", "/docs", "/openapi.json")
+# Probes carry no key, and these say nothing of any request.
+OPEN_PATHS = ("/", "/health", "/docs", "/openapi.json")
 
 
 class RequireKey:
     def __init__(self, app: ASGIApp, keys: Sequence[Key]) -> None:
         self._app = app
-        self._secrets = [(key.name, key.secret.encode()) for key in keys]
+        self._names = {key.digest: key.name for key in keys}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -32,9 +31,9 @@ class RequireKey:
         await refusal(scope, receive, send)
 
     def _holder(self, headers: Headers) -> str | None:
+        """The time that a look-up takes can only tell of a key's hash, which is of no use."""
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         for given in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
-            for name, secret in self._secrets:
-                if hmac.compare_digest(given.encode("latin-1"), secret):
-                    return name
+            if name := self._names.get(digest(given.encode("latin-1"))):
+                return name
         return None

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from chairlift.errors import brief
+from chairlift.errors import OptionError, brief
 from chairlift.protocol.errors import ApiError
 from chairlift.server.http import error_response
 from chairlift.server.settings import ANONYMOUS, Settings
@@ -54,7 +54,12 @@ class RefuseOutsiders:
 
 
 def is_loopback(host: str) -> bool:
-    return ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0]).is_loopback
+    """Whether all of its addresses are."""
+    try:
+        found = socket.getaddrinfo(host, None)
+    except (OSError, UnicodeError) as error:
+        raise OptionError(f"cannot listen on {brief(host)} ({error}): change --host") from None
+    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
 
 
 def _hostname(host: str) -> str:

@@ -34,8 +34,7 @@ class Reply(Response, ABC):
         super().__init__()
         self._service = service
         self._visit = Visit.of(scope)
-        assert self._visit.key
-        self._key = self._visit.key
+        self._key = self._visit.client
         self._body = body
         self._error: ApiError | None = None
         self._writing_since: float | None = None

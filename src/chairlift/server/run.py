@@ -14,7 +14,6 @@ import uvicorn
 
 from chairlift.errors import OptionError
 from chairlift.server.app import create_app
-from chairlift.server.origins import is_loopback
 from chairlift.server.service import Service
 from chairlift.server.settings import Offer, Settings
 
@@ -59,7 +58,7 @@ class _Server(uvicorn.Server):
         gaps = (engine.scheduler.pacer.max_gap for engine in service.engines)
         if gap := min(filter(None, gaps), default=None):
             log.info("holding gaps between tokens to %.0f ms", gap * 1000)
-        announce(service.settings, *self.servers[0].sockets[0].getsockname()[:2])
+        announce(*self.servers[0].sockets[0].getsockname()[:2])
         while service.deadline is None:
             await asyncio.sleep(_TICK_SECONDS)
             service.tick()
@@ -70,9 +69,7 @@ class _Server(uvicorn.Server):
         service.tick()
 
 
-def announce(settings: Settings, host: str, port: int) -> None:
-    if not (settings.keys or is_loopback(host)):
-        log.warning("anyone who can reach %s can use this server: set --api-key", host)
+def announce(host: str, port: int) -> None:
     log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
 

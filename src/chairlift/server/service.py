@@ -1,6 +1,7 @@
 """The server's state: whether it takes requests, and which ones it holds."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -11,7 +12,6 @@ from chairlift.engine.stepper import clock
 from chairlift.protocol.api import Api
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.responses.store import Store
-from chairlift.scheduling.client import Client
 from chairlift.server.metrics import EngineMetrics, Metrics
 from chairlift.server.queue import Queue
 from chairlift.server.settings import Offer, Settings
@@ -50,7 +50,8 @@ class Service:
         self.api = Api(names, store, settings.embed_token_ids)
         self.metrics = Metrics(settings.weights)
         self.workers = Workers()
-        self.clients = {name: Client(name, weight) for name, weight in settings.weights.items()}
+        self.clients = settings.clients
+        self.operators = settings.operators
         self.unread = Queue(MAX_UNREAD, settings.weights)
         self.served = {
             engine.intake: Served(
@@ -61,7 +62,7 @@ class Service:
             for engine in self.engines
         }
         self.replies: set[Interruptible] = set()
-        self.watchers = 0  # of the live page
+        self.watchers = Counter[str]()  # each client's live pages
         self.deadline: float | None = None  # set once it is shutting down
         self._reported = clock(), [engine.stats for engine in self.engines]
 

@@ -48,6 +48,12 @@ class Visit:
     def of(scope: Scope) -> "Visit":
         return scope[_SLOT]
 
+    @property
+    def client(self) -> str:
+        """Who is asking, on a route that needs a key."""
+        assert self.key
+        return self.key
+
     def fail(self, error: ApiError) -> None:
         """Not with its message, which may quote the request."""
         self.status, self.error, self.param = error.status, error.code or error.kind, error.param
