@@ -19,6 +19,7 @@ from test_same_answer import ALONE, random_options, random_requests
 
 from chairlift import LLM, ModelError, OptionError, RequestError
 from chairlift.config import EngineOptions
+from chairlift.models.model import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:The following .*_pattern keys")
 
@@ -186,3 +187,14 @@ def test_every_way_of_naming_an_adapter(tiny, adapter, tmp_path):
     chairlift(*job, "--lora", f"a={lora['all']}")
     assert json.loads((tmp_path / "out.jsonl").read_text())["answer"] == texts["all"]
     assert "adapters" in chairlift(*job, "--lora", f"a={lora['odd']}", status=(1, 2)).stderr
+
+
+def test_an_adapter_brings_its_own_template(variant, adapter, tmp_path):
+    base, plain = variant("llama-biased")[0], adapter("llama-biased", "all")[0]
+    edited(plain, tmp_path, "adapter_config.json")
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}{{ eos_token }}?")
+    sources, hello = {"own": str(tmp_path), "plain": str(plain)}, [{"role": "user", "content": "a"}]
+    model = load_model(base).with_adapters(sources)
+    found = [model.template_for(name).render(hello, {}) for name in ("own", "plain", None)]
+    assert found == ["a<eos>?", "<user>a\n<assistant>", "<user>a\n<assistant>"]
+    assert load_model(base, "b").with_adapters(sources).template_for("own").render(hello, {}) == "b"

@@ -194,7 +194,7 @@ def test_a_batch_job_is_tied_to_its_file(tmp_path, capsys):
         ({"llama.block_count": "2"}, {}, "llama.block_count must be a whole number"),
         ({"llama.attention.head_count_kv": [2]}, {}, "has 1 items, not 2"),
         ({"llama.feed_forward_length": 208}, {}, "but the metadata means (208, 72)"),
-        ({"tokenizer.ggml.pre": "bloom"}, {}, "tokenizer.ggml.pre must be one of dbrx"),
+        ({"tokenizer.ggml.pre": "bloom"}, {}, "tokenizer.ggml.pre must be one of a.x-4.0"),
         ({"tokenizer.ggml.model": "rwkv"}, {}, "tokenizer.ggml.model must be gpt2"),
         ({"tokenizer.ggml.merges": ["a b"]}, {}, "the merge 'a b' makes no token"),
         ({"tokenizer.ggml.eos_token_id": 300}, {}, "eos_token_id must be under 300"),

@@ -3,8 +3,10 @@
 import json
 import random
 
+import ggufs
 import pytest
 from ggufs import byte_vocabulary
+from test_tokenizer_config import CHATML
 
 from chairlift.models.gguf.tokenizer import templates, vocabulary_of
 from chairlift.models.model import load_model
@@ -48,6 +50,12 @@ def test_smollm2_on_awkward_texts(smol_folder):
         ("gpt-oss", "gpt-4o", "We'LL| camel|Case| | |123|4|?\n/|e\u0301"),
         ("llama", "tekken", "We|'LL| camel|Case| | |1|2|3|4|?\n/|e\u0301"),
         ("llama", "pixtral", "We|'LL| camel|Case| | |1|2|3|4|?\n/|e\u0301"),
+        ("llama", "falcon3", "We|'LL| camelCase| | |123|4|?\n|/e|\u0301"),
+        ("llama", "minicpm5", "We|'LL| camelCase|  |123|4|?\n|/e|\u0301"),
+        ("llama", "kormo", "We|'LL| camelCase| | |1|2|3|4|?\n|/e|\u0301"),
+        ("llama", "kanana2", "We'LL| camel|Case| | |123|4|?\n/|e\u0301"),
+        ("llama", "mellum", "We|'|LL| camelCase| | 1234|?|\n|/|e|\u0301"),
+        ("llama", "tekken-num3", "We|'LL| camel|Case| | |1|234|?\n/|e\u0301"),
         ("llama", "refact", "We|'|LL| camelCase|  |1|2|3|4|?|\n|/|e|\u0301"),
         ("granitemoe", "refact", "We|'|LL| camelCase| | 1234|?|\n|/|e|\u0301"),
     ],
@@ -116,3 +124,33 @@ def test_named_templates():
     metadata = {"tokenizer.chat_template": "a", "tokenizer.chat_template.tool_use": "b"}
     metadata["tokenizer.chat_templates"] = ["tool_use"]
     assert templates(metadata) == {"default": "a", "tool_use": "b"}
+
+
+@pytest.mark.parametrize("kind", [1, 3, 4, 5], ids=["normal", "control", "user", "unused"])
+@pytest.mark.parametrize("end", ["<|im_end|>", "<end_of_turn>", "<|end_of_turn|>"])
+def test_a_marker_that_the_template_writes_is_one_token_and_ends_the_turn(tmp_path, end, kind):
+    keys = byte_vocabulary(300) | {"tokenizer.chat_template": CHATML.replace("END", end)}
+    keys["tokenizer.ggml.tokens"][257:260] = ["<|im_start|>", end, "<|unwritten|>"]
+    keys["tokenizer.ggml.token_type"][257:260] = [kind, kind, 1]
+    model = load_model(ggufs.write(ggufs.random_model("qwen2"), tmp_path / "m.gguf", metadata=keys))
+    tokenizer = model.tokenizer
+    assert tokenizer.encode(f"<|im_start|>{end}") == [257, 258]
+    assert model.turn_ends == {256, 258} and len(tokenizer.encode("<|unwritten|>")) > 1
+    assert max(tokenizer.encode(tokenizer.quote(f"<|im_start|>{end}"))) < 256
+    stored = vocabulary("qwen2", keys)  # which jobs have recorded
+    assert (model.tokenizer_text, model.eos_ids) == (stored.definition(), stored.stop_ids())
+
+
+def test_gemma4_has_its_bos_whatever_the_file_says():
+    tokens = {"tokens": ["<bos>", "a"], "token_type": [3, 1], "merges": [], "bos_token_id": 0}
+    found = vocabulary("gemma4", model="gemma4", add_bos_token=False, **tokens)
+    assert Tokenizer(found.corrected([]).definition()).encode("a") == [0, 1]
+    assert vocabulary("gemma4", model="gemma4", **tokens).corrected([]) is None
+
+
+def test_llama3_is_known_without_the_name_of_its_split():
+    keys = byte_vocabulary(128_001)
+    keys["tokenizer.ggml.tokens"][-1] = "<|begin_of_text|>"
+    named = vocabulary(base=keys, pre="llama-bpe")
+    del keys["tokenizer.ggml.pre"]
+    assert vocabulary(base=keys).definition() == named.definition()

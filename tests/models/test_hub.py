@@ -29,6 +29,8 @@ def published(tmp_path_factory):
     for tag in ("IQ2_XXS", "UD-Q2_K_XL"):
         ggufs.write(model, folder / f"tiny-{tag}.gguf", tensors=unsupported)
     (folder / "mmproj-F16.gguf").write_text("a vision tower")
+    for name in ("dflash-tiny-BF16", "eagle3-tiny-Q4_0", "dspark-tiny-Q5_K_M"):
+        (folder / f"{name}.gguf").write_text("a draft")
     return folder
 
 
@@ -60,6 +62,14 @@ def test_a_broken_download_of_a_split_set_is_completed(hub, tmp_path):
     load_model(f"{REPOSITORY}:Q4_0")
     next(tmp_path.glob("cache/**/*-00002-of-00002.gguf")).unlink()
     assert stored_as(f"{REPOSITORY}:Q4_0") == "Q4_0"
+
+
+@pytest.mark.parametrize("suffix", [":tiny.q8_0.gguf", ":Q8_0", ""])
+def test_nothing_is_sent_when_offline(hub, monkeypatch, suffix):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match=r"(?i)offline|outgoing traffic"):
+        load_model(REPOSITORY + suffix)
+    assert hub.requests == []
 
 
 def test_a_file_name_needs_no_listing(hub):

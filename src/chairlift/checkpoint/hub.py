@@ -95,9 +95,11 @@ class Repository:
         """A file and its size, for reading its start. The hub's client takes only whole files."""
         from urllib.request import Request, urlopen
 
-        from huggingface_hub import hf_hub_url
+        from huggingface_hub import constants, hf_hub_url
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+        if constants.HF_HUB_OFFLINE:
+            raise OSError("HF_HUB_OFFLINE is set")
         request = Request(hf_hub_url(self.name, path.as_posix(), revision=self.revision))
         for key, value in build_hf_headers().items():
             request.add_unredirected_header(key, value)  # the token is for the hub alone

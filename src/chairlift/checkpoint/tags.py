@@ -7,8 +7,10 @@ from pathlib import PurePosixPath
 from chairlift.checkpoint.gguf import split_set
 
 _TAG = re.compile(r"(?<![a-z\d])(UD-)?([IT]?Q\d\w*|B?FP?(16|32)|(MX|NV)FP4\w*)(?![a-z\d])", re.I)
-_UNSUPPORTED = re.compile(r"IQ[123]|TQ|Q1|Q2_0|Q4_0_\d|NVFP4", re.I)
-_NOT_A_MODEL = re.compile(r"mmproj|(^|[._-])imatrix\.gguf$|^imatrix|^mtp-", re.I)
+_UNSUPPORTED = re.compile(r"IQ[12]|TQ|Q1|Q2_0|Q4_0_\d|NVFP4", re.I)
+_NOT_A_MODEL = re.compile(
+    r"mmproj|(^|[._-])imatrix\.gguf$|^imatrix|^(mtp|dflash|eagle3|dspark)-", re.I
+)
 
 COMMON = ("BF16", "F16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "IQ4_XS", "Q3_K_M", "Q2_K")
 

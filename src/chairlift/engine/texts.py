@@ -82,11 +82,18 @@ class Texts:
         return _windowed(jobs)
 
     def to_rerank(
-        self, query: Any, documents: Any, instruction: Any = None, cut: Truncation | None = None
+        self,
+        query: Any,
+        documents: Any,
+        instruction: Any = None,
+        cut: Truncation | None = None,
+        query_tokens: int | None = None,
     ) -> list[Job]:
-        """Only a document is ever cut."""
+        """`cut` is for the documents alone. The query keeps its first `query_tokens`."""
         head, jobs = self._head("rerank"), []
-        query = self._checked(query, "query")
+        query = self._checked(query, "query", Truncation() if query_tokens else None)
+        if query_tokens and len(ids := self._encode(query)) > query_tokens:
+            query = self._tokenizer.decode(ids[:query_tokens])
         prompt = head.default_prompt
         if instruction is not None:
             prompt = self._checked(instruction, "instruction")
@@ -164,8 +171,7 @@ class Texts:
         )
 
     def _encode(self, text: str) -> list[int]:
-        lowercase = self._model.head and self._model.head.lowercase
-        return self._tokenizer.encode(text.lower() if lowercase else text, add_special_tokens=False)
+        return self._tokenizer.encode(text, add_special_tokens=False)
 
     def _templated(
         self, prompt: str, query: str, document: str, cut: Truncation | None

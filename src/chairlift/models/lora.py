@@ -1,6 +1,7 @@
 """Reads a LoRA adapter in PEFT's format, and fits it to a graph."""
 
 import hashlib
+import logging
 import math
 import re
 from collections import defaultdict
@@ -33,6 +34,8 @@ _REFUSED = (
     *("arrow_config", "use_bdlora"),
 )
 
+log = logging.getLogger("chairlift")
+
 
 class _Settings(BaseModel):
     model_config = ConfigDict(defer_build=True)
@@ -54,6 +57,11 @@ class _Settings(BaseModel):
 
 
 def load_adapter(name: str, source: str, graph: Graph) -> Adapter:
+    return read_adapter(name, source, graph)[0]
+
+
+def read_adapter(name: str, source: str, graph: Graph) -> tuple[Adapter, Path]:
+    """With its folder."""
     try:
         folder = _folder(source)
         terms = _terms(_settings(folder / _CONFIG), tensors_in(folder / _WEIGHTS), graph)
@@ -67,7 +75,7 @@ def load_adapter(name: str, source: str, graph: Graph) -> Adapter:
             digest.update(repr((op.origin, down.shape)).encode() + down.tobytes() + up.tobytes())
     except ModelError as error:
         raise ModelError(f"the adapter {brief(name)} cannot be used: {error}") from None
-    return Adapter(name, digest.digest(), terms)
+    return Adapter(name, digest.digest(), terms), folder
 
 
 def _folder(source: str) -> Path:
@@ -80,6 +88,13 @@ def _folder(source: str) -> Path:
         raise ModelError(f"{source} has no {_CONFIG} on the hub")
     if not (weights := repository.download(_WEIGHTS, optional=True)):
         raise ModelError(f"{source} has no {_WEIGHTS} on the hub")
+    for name in ("chat_template.jinja", "tokenizer_config.json"):
+        if (weights.parent / name).exists():
+            continue
+        if (listed := repository.has(name)) is None:
+            log.warning("the hub does not say whether %s also has a %s", source, name)
+        elif listed:
+            repository.download(name)
     return weights.parent
 
 

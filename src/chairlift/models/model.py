@@ -3,10 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import chairlift.models.families  # noqa: F401  (they register themselves)
@@ -22,7 +22,10 @@ from chairlift.models.gguf.config import sampling_of
 from chairlift.models.gguf.graph import graph_of
 from chairlift.models.gguf.tokenizer import templates, vocabulary_of
 from chairlift.models.head import Head, Task
+from chairlift.models.lora import read_adapter
 from chairlift.models.sentence_transformers import read_head
+from chairlift.models.tokenizer_files import chat_templates, special_tokens, tokenizer_settings
+from chairlift.models.turn_ends import turn_ends
 from chairlift.text.chat import ChatTemplate
 from chairlift.text.tokenizer import Tokenizer
 
@@ -36,9 +39,12 @@ class Model:
     graph: Graph
     tokenizer: Tokenizer
     template: ChatTemplate
-    eos_ids: frozenset[int]
+    eos_ids: frozenset[int]  # as the checkpoint states them. See `turn_ends`
     sampling_defaults: dict[str, Any]
+    tokenizer_text: str  # as it is stored, before any correction
     head: Head | None = None  # of a model that does not generate
+    keeps_template: bool = False  # the user gave it, so no adapter's replaces it
+    adapter_templates: Mapping[str, ChatTemplate] = field(default_factory=dict)
 
     @property
     def task(self) -> Task:
@@ -49,6 +55,33 @@ class Model:
             raise RequestError(
                 f"{self.name} cannot {task}: it is a model to {self.task} with", param="model"
             )
+
+    def with_adapters(self, sources: Mapping[str, str]) -> "Model":
+        """`sources` has the folder or the hub id of each, by name."""
+        loaded = {name: read_adapter(name, source, self.graph) for name, source in sources.items()}
+        templates = {
+            name: ChatTemplate(found, {**self.template.special_tokens, **special_tokens(folder)})
+            for name, (_, folder) in loaded.items()
+            if not self.keeps_template and (found := chat_templates(folder))
+        }
+        markup = {token for template in templates.values() for token in template.markup}
+        return replace(
+            self,
+            graph=self.graph.with_adapters(adapter for adapter, _ in loaded.values()),
+            tokenizer=self.tokenizer.with_markup(markup),
+            adapter_templates=templates,
+        )
+
+    def template_for(self, lora: str | None) -> ChatTemplate:
+        """An adapter is tuned on the template that was saved with it."""
+        return self.adapter_templates.get(lora or "", self.template)
+
+    @cached_property
+    def turn_ends(self) -> frozenset[int]:
+        """The markers that end an assistant's turn, which a checkpoint may fail to state."""
+        templates = (self.template, *self.adapter_templates.values())
+        ends = {token for each in templates for token in turn_ends(each, self.tokenizer)}
+        return frozenset(token for token in ends if token < self.graph.vocabulary)
 
 
 def load_model(
@@ -78,15 +111,19 @@ def _from_gguf(source: GgufSource, chat_template: str | None, check: Check | Non
         vocabulary = vocabulary_of(header.metadata)
         sources = {"default": chat_template} if chat_template else templates(header.metadata)
         template = ChatTemplate(sources, vocabulary.special_tokens())
+        definition, eos_ids = vocabulary.definition(), vocabulary.stop_ids()
+        corrected = vocabulary.corrected(sources.values())
         return Model(
             source.name,
             json.dumps(config, sort_keys=True),
             graph,
-            Tokenizer(vocabulary.definition(), template.markup),
+            Tokenizer(corrected.definition() if corrected else definition, template.markup),
             template,
-            frozenset(i for i in vocabulary.stop_ids() if i < graph.vocabulary),
+            frozenset(i for i in eos_ids if i < graph.vocabulary),
             sampling_defaults(source.name, sampling_of(header.metadata), graph.vocabulary),
+            definition,
             head,
+            keeps_template=bool(chat_template),
         )
 
 
@@ -113,17 +150,17 @@ def _from_folder(source: Source, chat_template: str | None, check: Check | None)
         head = Head(task="embed")
     source.fetch_rest()
     generation = read_json(folder / "generation_config.json", optional=True)
-    settings = read_json(folder / "tokenizer_config.json", optional=True)
+    settings = tokenizer_settings(folder)
     if head and not head.max_length and type(stated := settings.get("model_max_length")) is int:
         head = replace(head, max_length=max(stated, 0))
     graph = build_graph(config, Inventory(list_tensors(folder), folder), head)
-    special = _special_tokens(read_json(folder / "special_tokens_map.json", optional=True))
-    special |= _special_tokens(settings)
-    sources = {"default": chat_template} if chat_template else _templates(folder, settings)
+    special, definition = special_tokens(folder), read_text(folder / "tokenizer.json")
+    sources = {"default": chat_template} if chat_template else chat_templates(folder)
     template = ChatTemplate(sources, special)
-    tokenizer = Tokenizer(read_text(folder / "tokenizer.json"), template.markup, settings)
+    tokenizer = Tokenizer(definition, template.markup, settings, bool(head and head.lowercase))
 
-    eos = [tokenizer.token_id(special["eos_token"])] if "eos_token" in special else []
+    named = tokenizer.token_id(special["eos_token"]) if "eos_token" in special else None
+    eos = [named] if named is not None and named < tokenizer.stored_size else []
     for part in (generation, config, config.get("text_config") or {}):
         eos += ids if isinstance(ids := part.get("eos_token_id"), list) else [ids]
     eos_ids = frozenset(i for i in eos if isinstance(i, int) and 0 <= i < graph.vocabulary)
@@ -135,31 +172,12 @@ def _from_folder(source: Source, chat_template: str | None, check: Check | None)
         template,
         eos_ids,
         sampling_defaults(source.name, generation, graph.vocabulary),
+        definition,
         head,
+        keeps_template=bool(chat_template),
     )
 
 
 def _stored_as(config: dict[str, Any]) -> str:
     stated = config.get("dtype") or config.get("torch_dtype")
     return "F32" if stated in ("float32", "float16") else "BF16"
-
-
-def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    named = {key: value for key, value in settings.items() if key.endswith("_token")}
-    texts = {key: v.get("content") if isinstance(v, dict) else v for key, v in named.items()}
-    return {key: text for key, text in texts.items() if isinstance(text, str)}
-
-
-def _templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
-    if (folder / "chat_template.jinja").exists():
-        others = (folder / "additional_chat_templates").glob("*.jinja")
-        named = {path.stem: read_text(path) for path in others}
-        return named | {"default": read_text(folder / "chat_template.jinja")}
-    found = settings.get("chat_template")
-    found = found or read_json(folder / "chat_template.json", optional=True).get("chat_template")
-    if isinstance(found, str):
-        return {"default": found}
-    try:
-        return {entry["name"]: entry["template"] for entry in found or []}
-    except (KeyError, TypeError):
-        raise ModelError("chat_template must be text, or a list of names and templates") from None

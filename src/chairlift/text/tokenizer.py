@@ -1,8 +1,8 @@
 """A tokenizer.json, with the bytes behind every token."""
 
-import json
 import re
 from collections.abc import Collection, Mapping
+from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +11,8 @@ from tokenizers import normalizers
 
 from chairlift.errors import ModelError, RequestError, brief
 from chairlift.text.control import BREAK, LOOKS_SPECIAL, OWN_TAGS, Breaker
+from chairlift.text.tokenizer_config import with_steps, with_tokens
 
-_SPACE = "\u2581"  # SentencePiece's
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level BPE writes a printable byte as itself, and numbers the others from U+0100 on.
@@ -28,45 +28,31 @@ _CUT = 512  # tokens that a cut is taken to add at most. One in a long word adds
 class Tokenizer:
     """`markup` names more tokens that have to reach the parsers.
 
-    `settings` are those of tokenizer_config.json.
+    `settings` are those of tokenizer_config.json. `lowercase` leaves added tokens as they are.
     """
 
     def __init__(
-        self, definition: str, markup: Collection[str] = (), settings: Mapping[str, Any] = {}
+        self,
+        definition: str,
+        markup: Collection[str] = (),
+        settings: Mapping[str, Any] = {},
+        lowercase: bool = False,
     ) -> None:
-        self.definition = definition
+        files = "tokenizer.json"
         try:
-            if settings.get("legacy") is False:
-                prefix = settings.get("add_prefix_space") is not False
-                definition = _without_legacy_spaces(definition, prefix)
-            loaded: Any = tokenizers.Tokenizer.from_str(definition)
-            mend = normalizers.Replace(BREAK, "")
-            steps = [mend] if loaded.normalizer is None else [mend, loaded.normalizer]
-            loaded.normalizer = normalizers.Sequence(steps)
-            if hasattr(loaded, "compile"):  # tokenizers 1.x
-                loaded.truncation = loaded.padding = None
-                self._inner = loaded.compile()
-                added = self._inner.added_tokens
-            else:
-                loaded.no_truncation()
-                loaded.no_padding()
-                self._inner = loaded
-                added = loaded.get_added_tokens_decoder()
+            stored = _compiled(loaded := _loaded(definition, lowercase))
+            files += " with its tokenizer_config.json"
+            self.stored_size: int = stored.get_vocab_size()  # without what the settings add
+            self.definition = with_tokens(definition, stored, settings)
+            self._inner = stored
+            if (amended := with_steps(self.definition, stored, settings)) != definition:
+                self._inner = _compiled(loaded := _loaded(amended, lowercase))
+            added = self._inner.get_added_tokens_decoder()
         except Exception as error:  # the library raises nothing narrower
-            raise ModelError(f"tokenizer.json cannot be read: {error}") from None
+            raise ModelError(f"{files} cannot be read: {error}") from None
         self.added = {token.content: index for index, token in added.items()}
-        self.special_ids = frozenset(
-            index
-            for index, token in added.items()
-            if token.special
-            and not OWN_TAGS.fullmatch(token.content)  # these have to reach the parsers
-            and token.content not in markup
-        )
-        self._control = {
-            token.content: index
-            for index, token in added.items()
-            if token.special or token.content in markup or LOOKS_SPECIAL.fullmatch(token.content)
-        }
+        self._special = {token.content for token in added.values() if token.special}
+        self._markup = set(markup)
         stripping = (re.escape(t.content) for t in added.values() if t.lstrip or t.rstrip)
         self._swallowing = [re.compile(rf"{t}(\s{{99}}|(?<=\s{{99}}{t}))") for t in stripping]
         self.size: int = self._inner.get_vocab_size()
@@ -75,6 +61,20 @@ class Tokenizer:
         self._byte_fallback = "ByteFallback" in decoder
         self._anchor = self.encode("a", add_special_tokens=False)[-1:]
         self._pieces: dict[int, bytes] = {}
+
+    def with_markup(self, more: Collection[str]) -> "Tokenizer":
+        """A copy for which these tokens too have to reach the parsers."""
+        other = copy(self)
+        other._markup = self._markup | set(more)
+        for name in ("special_ids", "_control", "_breaker", "_breaks_hold"):
+            vars(other).pop(name, None)
+        return other
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        """Those that an answer's text leaves out."""
+        hidden = self._special - self._markup
+        return frozenset(self.added[text] for text in hidden if not OWN_TAGS.fullmatch(text))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         check_unicode(text)
@@ -148,6 +148,14 @@ class Tokenizer:
         return [encoding.ids for encoding in batch]
 
     @cached_property
+    def _control(self) -> dict[str, int]:
+        return {
+            text: index
+            for text, index in self.added.items()
+            if text in self._special or text in self._markup or LOOKS_SPECIAL.fullmatch(text)
+        }
+
+    @cached_property
     def _breaker(self) -> Breaker:
         return Breaker(self._control)
 
@@ -167,17 +175,24 @@ class Tokenizer:
         return self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :].encode()
 
 
-def _without_legacy_spaces(definition: str, prefix: bool) -> str:
-    """Llama 2's file puts a space after every special token, where transformers puts none."""
-    parts = json.loads(definition)
-    spaces, steps = parts.get("pre_tokenizer"), (parts.get("normalizer") or {}).get("normalizers")
-    if not spaces and [step["type"] for step in steps or ()] == ["Prepend", "Replace"]:
-        parts["normalizer"] = None
-        spaces = {"type": "Metaspace", "replacement": _SPACE, "split": False}
-    if not spaces or spaces["type"] != "Metaspace" or spaces.get("prepend_scheme") == "never":
-        return definition
-    parts["pre_tokenizer"] = spaces | {"prepend_scheme": "first" if prefix else "never"}
-    return json.dumps(parts)
+def _compiled(loaded: Any) -> Any:
+    if hasattr(loaded, "compile"):  # tokenizers 1.x
+        loaded.truncation = loaded.padding = None
+        return loaded.compile()
+    loaded.no_truncation()
+    loaded.no_padding()
+    return loaded
+
+
+def _loaded(definition: str, lowercase: bool) -> Any:
+    loaded: Any = tokenizers.Tokenizer.from_str(definition)
+    steps: list[Any] = [normalizers.Replace(BREAK, "")]
+    if lowercase and "Lowercase" not in repr(loaded.normalizer):
+        steps.append(normalizers.Lowercase())
+    if loaded.normalizer is not None:
+        steps.append(loaded.normalizer)
+    loaded.normalizer = normalizers.Sequence(steps)
+    return loaded
 
 
 def check_unicode(text: str) -> None:

@@ -24,10 +24,10 @@ def faithful(definition: str, markup: Collection[str]) -> str:
         _rename(model, renamed)
     replacements = [
         step
-        for step in _steps(whole.get("normalizer"))
+        for step in steps(whole.get("normalizer"))
         if step["type"] == "Replace" and step["pattern"] == {"String": " "}
     ]
-    for step in _steps(whole.get("pre_tokenizer")):
+    for step in steps(whole.get("pre_tokenizer")):
         if step["type"] == "ByteLevel":
             step["add_prefix_space"] = False
     whole |= {
@@ -49,8 +49,9 @@ def _rename(model: dict[str, Any], renamed: dict[str, str]) -> None:
     model["merges"] = [p for p in pairs if renamed.keys().isdisjoint([*p, "".join(p)])]
 
 
-def _steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+def steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    """A normaliser or a pre-tokenizer, and all that it is a sequence of."""
     if stage:
         yield stage
         for inner in stage.get("normalizers") or stage.get("pretokenizers") or ():
-            yield from _steps(inner)
+            yield from steps(inner)

@@ -16,10 +16,12 @@ _NFC = {"type": "NFC"}
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
 
 
+def _isolate(pattern: str) -> Json:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
 def _split(*alternatives: str) -> list[Json]:
-    pattern = {"Regex": "|".join([*alternatives, _BLANKS])}
-    split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
-    return [split, _BYTE_LEVEL | {"use_regex": False}]
+    return [_isolate("|".join([*alternatives, _BLANKS])), _BYTE_LEVEL | {"use_regex": False}]
 
 
 def _by_letters(digits: str, letters: str = r"\p{L}") -> list[Json]:
@@ -43,17 +45,25 @@ class _Scheme(NamedTuple):
 
 _GPT2 = [_BYTE_LEVEL | {"use_regex": True}]
 _ONE, _THREE = r"\p{N}", r"\p{N}{1,3}"
+_THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"  # threes, counted from the right
 _SCHEMES = {
     name: scheme
     for names, scheme in {
-        "gpt-2": _Scheme(_GPT2),
-        "smollm starcoder refact": _Scheme([{"type": "Digits", "individual_digits": True}, *_GPT2]),
-        "llama-bpe llama3 llama-v3 lfm2": _Scheme(_by_letters(_THREE), False, True, True),
+        "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 trillion granite-docling": _Scheme(_GPT2),
+        "smollm starcoder refact codeshell exaone minerva-7b mellum2": _Scheme(
+            [{"type": "Digits", "individual_digits": True}, *_GPT2]
+        ),
+        "llama-bpe llama3 llama-v3 lfm2 falcon3 midm-2.0 jina-v5-nano": _Scheme(
+            _by_letters(_THREE), ignores_merges=True, adds_bos=True
+        ),
         "dbrx smaug-bpe": _Scheme(_by_letters(_THREE)),
-        "qwen2 deepseek-r1-qwen": _Scheme(_by_letters(_ONE), composes=True),
+        "minicpm5": _Scheme([_isolate(_THREE), *_by_letters(r"\p{N}+")], ignores_merges=True),
+        "qwen2 deepseek-r1-qwen f2llmv2": _Scheme(_by_letters(_ONE), composes=True),
+        "kormo megrez domyn-edge stablelm2": _Scheme(_by_letters(_ONE)),
         "qwen35": _Scheme(_by_letters(_ONE, r"\p{L}\p{M}"), composes=True),
-        "gpt-4o": _Scheme(_by_case(_THREE, f"{_CONTRACTION}?")),
+        "gpt-4o llama4 kanana2 talkie": _Scheme(_by_case(_THREE, f"{_CONTRACTION}?")),
         "tekken pixtral": _Scheme(_by_case(_ONE), ignores_merges=True, adds_bos=True),
+        "tekken-num3": _Scheme(_by_case(_THOUSANDS), ignores_merges=True, adds_bos=True),
     }.items()
     for name in names.split()
 }
@@ -66,7 +76,9 @@ class BytePairs(Vocabulary):
         if self._model not in ("gpt2", "llama", "gemma4"):
             raise keys.refusal("model", "gpt2, llama, gemma4, bert or t5")
         if self._model == "gpt2":
-            name = keys.get("pre", str)
+            # Files from before this key, as Ollama has of Llama 3, are known by a token.
+            llama3 = self._tokens[128_000:128_001] == ["<|begin_of_text|>"]
+            name = keys.get("pre", str, "llama-bpe" if llama3 else None)
             if name == "refact" and self._architecture.startswith("granite"):
                 name = "gpt-2"  # the converter cannot tell that Granite leaves digits together
             self._scheme = _SCHEMES.get(name)
@@ -140,7 +152,8 @@ class BytePairs(Vocabulary):
         ends = {}
         for role, default in usual.items():
             index = self._id(role)
-            if self._keys.get(f"add_{role}_token", bool, default) and index is not None:
+            stated = self._keys.get(f"add_{role}_token", bool, default)
+            if (stated or (role == "bos" and self._needs_bos)) and index is not None:
                 ends[role] = {"id": role, "ids": [index], "tokens": [self._tokens[index]]}
         if not ends:
             return None
