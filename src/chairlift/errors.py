@@ -38,6 +38,14 @@ class RequestError(ChairliftError, ValueError):
         self.index = index
 
 
+class ContextError(RequestError):
+    """A prompt is too long. Where it is far too long, `tokens` is an estimate."""
+
+    def __init__(self, message: str, tokens: int = 0) -> None:
+        super().__init__(message, param="prompt", code="context_length_exceeded")
+        self.tokens = tokens
+
+
 @contextmanager
 def blaming(what: str, index: int) -> Iterator[None]:
     """A RequestError inside it says which of a caller's items is at fault."""

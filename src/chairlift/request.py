@@ -1,5 +1,6 @@
 """What a caller asks for, and what comes back."""
 
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import MISSING, dataclass, field, fields
@@ -159,6 +160,15 @@ def altered(params: SamplingParams, **trusted: Any) -> SamplingParams:
     return params
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    """A call that the model asks for. A later message with its result repeats the `id`."""
+
+    name: str
+    arguments: dict[str, Any]
+    id: str = field(default_factory=lambda: secrets.token_hex(12), compare=False)
+
+
 @dataclass(kw_only=True)
 class Choice:
     """One continuation. `top_logprobs` has a mapping from token ids for each output token."""
@@ -171,6 +181,11 @@ class Choice:
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
     stop_reason: str | int | None = None  # which of `stop` or `stop_token_ids` ended it
+    tool_calls: list[ToolCall] = field(default_factory=list)  # which `text` leaves out
+
+    def __post_init__(self) -> None:
+        # Where in the model's answer `text` is from, if calls may have been taken out of it.
+        self._spans: list[range] | None = None
 
 
 @dataclass(kw_only=True)
@@ -210,6 +225,10 @@ class Result:
     @property
     def reasoning(self) -> str:
         return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.choices[0].tool_calls
 
     @property
     def token_ids(self) -> list[int]:

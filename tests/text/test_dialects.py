@@ -74,6 +74,7 @@ REASONS = {
     "lfm": "<think>{}</think>\n\n",
 }
 ANSWERS = dict.fromkeys(FAMILIES, "") | {"harmony": FINAL}
+MARGINS = {"qwen": "\n", "gemma": "\n", "harmony": "", "lfm": ""}  # before a forced closing
 CALLS = {
     "qwen": qwen("get-weather", city="Oslo", days=3, hot=True),
     "gemma": gemma("get-weather{city:~Oslo~,days:3,hot:true}"),
@@ -332,7 +333,7 @@ def test_what_cannot_be_enforced_is_refused_by_name(player, name, schema, named)
     tools = [tool("f", ["x"], x=schema)]
     with pytest.raises(RequestError, match=f"not supported.*({named})"):
         player(name).say("", tools=tools, tool_choice="required")
-    assert player(name).say(stop(name), tools=tools) == Reply()
+    assert player(name).say(stop(name), tools=tools, reasoning_effort="none") == Reply()
 
 
 @each_family
@@ -348,7 +349,7 @@ def test_reasoning_is_capped(player, name, format_):
         text = REASONS[name].replace("\n{}", "{}").format(thought) + ANSWERS[name] + "yes"
         return player(name).say(text + stop(name), thinking_token_budget=2, **format_, **THINKING)
 
-    assert say("ab") == Reply("ab", "yes")
+    assert say("ab" + MARGINS[name]) == Reply("ab" + MARGINS[name], "yes")
     with pytest.raises(Refused, match="c"):
         say("abc")
 
@@ -473,7 +474,8 @@ def test_the_library_gives_no_markup(folder, name):
         bias = {ord("a") - ord("!"): 50} | ({opening: 20} if opening else {})
         params = SamplingParams(choice=["yes"], thinking_token_budget=2, logit_bias=bias, seed=0)
         (result,) = llm.chat([HI], params, enable_thinking=True)
-    assert (result.reasoning, result.text, result.finish_reason) == ("aa", "yes", "stop")
+    assert result.reasoning == "aa" + MARGINS[name]
+    assert (result.text, result.finish_reason) == ("yes", "stop")
 
 
 JSON_FORMS = {"hermes": "<tool_call>", "llama3": 'ipython "parameters"', "granite": "<|tool_call|>"}

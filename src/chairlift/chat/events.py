@@ -1,13 +1,12 @@
 """What a reply is made of. A whole choice is read as one large delta, so both say the same."""
 
-import secrets
 from typing import NamedTuple
 
 from chairlift.chat.prompt import ChatPrompt
 from chairlift.chat.request import ChatRequest
 from chairlift.engine.intake import Intake
 from chairlift.request import Choice
-from chairlift.text.tools.parser import CallParser
+from chairlift.text.tools.dialect import to_text
 
 
 class Reasoning(NamedTuple):
@@ -38,33 +37,27 @@ class Turn:
     """The assistant's next turn: a job for the engine, and a reader of what that writes."""
 
     def __init__(self, intake: Intake, request: ChatRequest) -> None:
-        prompt, calling = ChatPrompt(intake, request), request.calling
-        self.job = prompt.job()
+        self.job = ChatPrompt(intake, request).job()
         self._include_reasoning = request.include_reasoning
-        self._parsers = [
-            CallParser(prompt.dialect, calling.tools, calling.several)
-            for _ in range(request.params.n if calling.tools else 0)
-        ]
+        self._spans: dict[int, list[range] | None] = {}
+        self._called: set[int] = set()  # the choices that have made a call
 
     def spans(self, index: int) -> list[range] | None:
         """Where in the answer the last `Text` is from. None if no calls are taken out of it."""
-        return self._parsers[index].spans if self._parsers else None
+        return self._spans[index]
 
     def read(self, index: int, delta: Choice) -> list[Event]:
         events: list[Event] = []
-        text, reason = delta.text, delta.finish_reason
+        self._spans[index] = delta._spans
         if delta.reasoning and self._include_reasoning:
             events.append(Reasoning(delta.reasoning))
-        calls = []
-        if self._parsers:
-            parser = self._parsers[index]
-            text, found = parser.push(text, last=reason is not None)
-            calls = [Call(secrets.token_hex(12), *call) for call in found]
-            reason = "tool_calls" if reason == "stop" and parser.count else reason
-        if text:
-            events.append(Text(text))
-        events += calls
-        if reason:
+        if delta.text:
+            events.append(Text(delta.text))
+        for call in delta.tool_calls:
+            events.append(Call(call.id, call.name, to_text(call.arguments)))
+            self._called.add(index)
+        if reason := delta.finish_reason:
+            reason = "tool_calls" if reason == "stop" and index in self._called else reason
             stop = delta.stop_reason
             events.append(Finished(reason, stop if isinstance(stop, str) else None))
         return events

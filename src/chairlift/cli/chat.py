@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from chairlift.cli.flags import (
     Flags,
@@ -13,9 +13,11 @@ from chairlift.cli.flags import (
     add_engine,
     add_model,
     add_sampling,
+    add_thinking,
     engine_given,
     only_adapter,
     sampling_given,
+    thinking_given,
 )
 from chairlift.cli.output import printable
 from chairlift.cli.startup import without_collections
@@ -34,6 +36,7 @@ _DIM = "\x1b[2m{}\x1b[0m"
 
 def add_flags(parser: Parser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="the system message")
+    add_thinking(parser)
     add_model(parser)
     add_sampling(parser)
     add_engine(parser)
@@ -61,7 +64,7 @@ def run(flags: Flags) -> int:
             elif line:
                 asked = [*messages, {"role": "user", "content": line}]
                 try:
-                    messages = [*asked, _answer(llm, asked, params)]
+                    messages = [*asked, _answer(llm, asked, params, thinking_given(flags))]
                 except RequestError as error:
                     too_long = error.code == "context_length_exceeded"
                     _note(f"chairlift: {error}" + ". /clear starts again" * too_long)
@@ -78,12 +81,14 @@ def _read() -> str:
         return "/exit"
 
 
-def _answer(llm: "LLM", messages: list[Message], params: SamplingParams) -> Message:
+def _answer(
+    llm: "LLM", messages: list[Message], params: SamplingParams, variables: dict[str, Any]
+) -> Message:
     """What was said before an interruption stays in the conversation."""
     before, began = llm.stats, time.perf_counter()
     waits: list[float] = []  # for each token, from the start
     text = reasoning = ending = ""
-    deltas = llm.stream(messages, params)
+    deltas = llm.stream(messages, params, **variables)
     with suppress(KeyboardInterrupt):
         for delta in deltas:
             waits += [time.perf_counter() - began] * len(delta.token_ids)

@@ -42,6 +42,8 @@ _SAMPLING = {
 class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)
+        # No flag starts with a digit or a sign, so a word such as -1,0,1 is a value.
+        self._negative_number_matcher = re.compile(r"-[^-a-zA-Z]")
 
     def parse_known_args(  # type: ignore[override]
         self, args: Sequence[str] | None = None, namespace: Flags | None = None
@@ -156,6 +158,11 @@ def add_thinking(parser: Parser, default: str = "the model's") -> None:
     """`flags.thinking` is the template variable `enable_thinking`, or None."""
     text = f"whether a reasoning model thinks before it answers (default: {default})"
     parser.add_argument("--thinking", type=_on_or_off, metavar="on|off", help=text)
+
+
+def thinking_given(flags: Flags) -> dict[str, Any]:
+    """As variables for the chat template."""
+    return {} if flags.thinking is None else {"enable_thinking": flags.thinking}
 
 
 def _on_or_off(text: str) -> bool:

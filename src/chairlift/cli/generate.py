@@ -16,9 +16,11 @@ from chairlift.cli.flags import (
     add_json,
     add_model,
     add_sampling,
+    add_thinking,
     engine_given,
     only_adapter,
     sampling_given,
+    thinking_given,
 )
 from chairlift.cli.output import printable
 from chairlift.cli.startup import without_collections
@@ -36,6 +38,7 @@ def add_flags(parser: Parser) -> None:
         "-f", "--file", help="one prompt a line, or JSON lines in a .jsonl; - for standard input"
     )
     parser.add_argument("--raw", action="store_true", help="do not use the chat template")
+    add_thinking(parser)
     add_model(parser)
     add_json(parser)
     add_sampling(parser)
@@ -43,6 +46,8 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: Flags) -> int:
+    if flags.raw and flags.thinking is not None:
+        raise OptionError("--thinking needs the chat template, which --raw leaves out")
     options, sampling = engine_given(flags), sampling_given(flags)
     sampling["lora"] = only_adapter(flags)
     params, prompts = SamplingParams(**sampling), _prompts(flags)
@@ -86,7 +91,7 @@ def _generate(
         began = clock()
         sent = prompts if flags.raw else list(map(as_conversation, prompts))
         try:
-            for result in llm.as_completed(sent, params):
+            for result in llm.as_completed(sent, params, **thinking_given(flags)):
                 results.append(result)
                 if shown:
                     with pause():

@@ -3,31 +3,48 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import aclosing, closing
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chairlift.engine.classify import Classification, Examples, Labels, classify_async
 from chairlift.engine.job import Job, Update
-from chairlift.engine.llm import BaseLLM
+from chairlift.engine.llm import BaseLLM, JobMaker
 from chairlift.engine.session import AsyncSession
 from chairlift.engine.texts import Ranked, Truncation, checked_top_n
 from chairlift.request import Delta, Prompt, Result, SamplingParams
+from chairlift.text.tools.functions import ToolChoice, Tools
 
 
 class AsyncLLM(BaseLLM):
     """One request a call, and all calls batched together. Cancelling a call aborts its request."""
 
-    async def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Result:
-        (update,) = [update async for update in self._updates(prompt, params, streaming=False)]
+    async def generate(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice = None,
+        **template_variables: Any,
+    ) -> Result:
+        make = self._job_maker(tools, tool_choice, template_variables)
+        (update,) = [each async for each in self._updates(make, prompt, params, streaming=False)]
         assert update.result
         return update.result
 
     async def stream(
-        self, prompt: Prompt, params: SamplingParams | None = None
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice = None,
+        **template_variables: Any,
     ) -> AsyncIterator[Delta]:
-        async with aclosing(self._updates(prompt, params, streaming=True)) as updates:
+        make = self._job_maker(tools, tool_choice, template_variables)
+        async with aclosing(self._updates(make, prompt, params, streaming=True)) as updates:
             async for update in updates:
                 if update.delta:
                     yield update.delta
@@ -65,9 +82,9 @@ class AsyncLLM(BaseLLM):
         return jobs
 
     async def _updates(
-        self, prompt: Prompt, params: SamplingParams | None, streaming: bool
+        self, make: JobMaker, prompt: Prompt, params: SamplingParams | None, streaming: bool
     ) -> AsyncGenerator[Update, None]:
-        job = await asyncio.to_thread(self._engine.intake.job, prompt, params)
+        job = await asyncio.to_thread(make, prompt, params, 0)
         job.streaming = streaming
         with closing(AsyncSession(self._engine, [job])) as session:
             while session.open:

@@ -1,44 +1,34 @@
 """From a caller's prompt to a job. Every check is made here, on the caller's own thread."""
 
-import hashlib
 from collections.abc import Iterable, Mapping
 from functools import lru_cache, partial
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from chairlift.cancellation import stop_if_cancelled
 from chairlift.engine.job import Job
 from chairlift.engine.texts import Texts
-from chairlift.errors import RequestError, brief
+from chairlift.errors import ContextError, RequestError, brief
 from chairlift.models.model import Model
 from chairlift.request import Prompt, SamplingParams, altered, listed
 from chairlift.scheduling.sequence import Guide
 from chairlift.text.bans import BadWords, Bans
-from chairlift.text.grammar import Compiler, answer_rule
+from chairlift.text.grammar import Compiler
 from chairlift.text.guide import GrammarGuide
-from chairlift.text.lark import nested_rule
 from chairlift.text.messages import normalise
 from chairlift.text.reasoning import ReasoningSplitter, Thinking, thinking_after, thinking_within
-from chairlift.text.tools.dialect import Dialect
-from chairlift.text.tools.dialects import FALLBACK
-from chairlift.text.tools.grammar import reply_grammar
+from chairlift.text.reply import RAW, ReplyForm
+from chairlift.text.tools.calling import NO_CALLS, Calling
 from chairlift.text.variables import switch
 
-MAX_CHARACTERS_PER_TOKEN = 32  # real text has about four
-_TOO_LONG = "context_length_exceeded"
+MAX_CHARACTERS_PER_TOKEN = 32
+MAX_COUNTED = 2**18  # tokens of a text that is only tokenised, unless the context is longer
+_CHARACTERS_PER_TOKEN = 4  # of real text
 
 Variables = Mapping[str, Any]
-
-
-class _Read(NamedTuple):
-    """A prompt, and the form of what follows it."""
-
-    tokens: list[int]
-    dialect: Dialect = FALLBACK
-    thinking: Thinking = Thinking.NO
-    continued: bool = False  # the answer has begun in the prompt
+_Read = tuple[list[int], ReplyForm]  # a prompt, and what is to follow it
 
 
 class Intake:
@@ -51,6 +41,7 @@ class Intake:
         self.texts = Texts(self)
         self._eos_ids = _eos_ids(model)
         self.compiler = Compiler(model.tokenizer, model.graph.vocabulary, self._eos_ids)
+        self._turn_ids = lru_cache(4)(self._special_ids_in)
         self._bad_words = lru_cache(32)(partial(BadWords.spell, tokenizer=model.tokenizer))
 
     def job(
@@ -58,39 +49,40 @@ class Intake:
         prompt: Prompt,
         params: SamplingParams | None,
         variables: Variables | None = None,
-        grammar: str | None = None,
+        calling: Calling = NO_CALLS,
     ) -> Job:
-        """A `grammar` in Lark stands in for the constraint in `params`.
-
-        Besides the template's own, `variables` may have `continue_final_message` and
-        `add_special_tokens`.
+        """Besides the template's own, `variables` may have `continue_final_message` and
+        `add_special_tokens`. Its `tools` are shown to the model, and those of `calling` are read.
         """
         stop_if_cancelled()
         self.model.require("generate")
         params, variables = self._complete(params), variables or {}
-        read = self._truncated(self._read(prompt, variables), params)
-        length = len(read.tokens)
+        tokens, form = self._truncated(*self._read(prompt, variables, calling, params), params)
+        length = len(tokens)
         if not length:
             raise RequestError("the prompt is empty", param="prompt")
         if length + max(params.min_tokens, params.max_tokens != 0) > self.max_model_len:
             owed = f" and min_tokens is {params.min_tokens}" * bool(params.min_tokens)
-            raise self._too_long(f"{length} tokens{owed}")
+            raise self._too_long(f"{length} tokens{owed}", length)
         wanted = self.max_model_len if params.max_tokens is None else params.max_tokens
-        ends = _union(self._eos_ids, params.stop_token_ids)
-        grammar = self._grammar(read, params, grammar)
+        ends = _union(self._eos_ids, form.turn_ids)
+        grammar = form.grammar(params, self.model.tokenizer.added)
         return Job(
-            read.tokens,
+            tokens,
             params,
             min(length + wanted, self.max_model_len),
-            _union(frozenset(), params.stop_token_ids) if params.ignore_eos else ends,
-            partial(ReasoningSplitter, read.thinking, read.dialect.markers, bool(grammar)),
-            self._guides(read, params, variables, grammar, ends),
-            self._namespace(params),
+            _union(frozenset() if params.ignore_eos else ends, params.stop_token_ids),
+            partial(ReasoningSplitter, form.thinking, form.markers, bool(grammar)),
+            self._guides(length, form, params, variables, grammar, ends),
+            self.adapters.get(params.lora or "", b""),
+            form,
         )
 
-    def tokenize(self, prompt: Prompt, variables: Variables | None = None) -> list[int]:
+    def tokenize(
+        self, prompt: Prompt, variables: Variables | None = None, calling: Calling = NO_CALLS
+    ) -> list[int]:
         """The tokens that `job` would run, even where the context could not hold them."""
-        return self._read(prompt, variables or {}).tokens
+        return self._read(prompt, variables or {}, calling, None)[0]
 
     def quote(self, text: str, own: bool = False) -> str:
         """A caller's text, on its way into a template."""
@@ -101,7 +93,9 @@ class Intake:
             raise RequestError(f"tokens must be a list of ids, not {brief(ids)}", param="tokens")
         return self.model.tokenizer.decode(self.checked_ids(ids, "tokens"))
 
-    def _read(self, prompt: Any, variables: Variables) -> _Read:
+    def _read(
+        self, prompt: Any, variables: Variables, calling: Calling, params: SamplingParams | None
+    ) -> _Read:
         if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | Mapping):
             raise RequestError(
                 f"a prompt is text, token ids or a list of messages, not {brief(prompt)}",
@@ -109,38 +103,54 @@ class Intake:
             )
         items = [] if isinstance(prompt, str) else list(listed(prompt, "prompt"))
         if items and isinstance(items[0], Mapping):
-            return self._read_conversation(items, variables)
-        if switch(variables, "continue_final_message"):
-            raise RequestError(
-                "continue_final_message needs a list of messages", param="continue_final_message"
-            )
+            return self._read_conversation(items, variables, calling, params)
+        for name in ("tools", "continue_final_message"):
+            if variables.get(name):
+                raise RequestError(f"{name} needs a list of messages as the prompt", param=name)
         if isinstance(prompt, str):
-            return _Read(self.encode(prompt, switch(variables, "add_special_tokens", bool(prompt))))
+            special = switch(variables, "add_special_tokens", bool(prompt))
+            return self.encode(prompt, special, params), RAW
         if len(items) > self._most_characters:
-            raise self._too_long(f"{len(items)} tokens")
-        return _Read(self.checked_ids(items, "prompt"))
+            raise self._too_long(f"{len(items)} tokens", len(items))
+        return self.checked_ids(items, "prompt"), RAW
 
-    def _read_conversation(self, messages: list[Any], variables: Variables) -> _Read:
+    def _read_conversation(
+        self,
+        messages: list[Any],
+        variables: Variables,
+        calling: Calling,
+        params: SamplingParams | None,
+    ) -> _Read:
         template, size = self.model.template, 0
 
         def quote(text: str, own: bool) -> str:
             nonlocal size  # counted on the way in, so that no huge prompt is rendered
             if (size := size + len(text)) > 2 * self._most_characters:  # old reasoning is dropped
-                raise self._too_long(f"over {size} characters")
+                raise self._too_long(f"over {size} characters", size // _CHARACTERS_PER_TOKEN)
             return self.quote(text, own)
 
-        text, dialect = template.render(messages, variables, quote), template.dialect(variables)
-        tokens = self.encode(text, switch(variables, "add_special_tokens"))
-        markers = dialect.markers
-        if switch(variables, "continue_final_message"):
-            said = quote(normalise(messages[-1:])[0]["content"], True)
-            return _Read(tokens, dialect, thinking_within(said, markers), continued=True)
-        able = markers.closing in template.source(variables) or (
-            dialect.thinks_unasked and markers.closing in self.model.tokenizer.added
+        if calling.tools:
+            messages, variables = template.with_readable_tools(messages, variables)
+        text = template.render(messages, variables, quote)
+        tokens = self.encode(text, switch(variables, "add_special_tokens"), params)
+        tokenizer, dialect = self.model.tokenizer, template.dialect(variables)
+        markers = template.markers(variables)
+        reasons = markers.closing in template.source(variables) or (
+            dialect.thinks_unasked and markers.closing in tokenizer.added
         )
-        return _Read(tokens, dialect, thinking_after(text, markers, able))
+        if continued := switch(variables, "continue_final_message"):
+            thinking = thinking_within(normalise(messages[-1:])[0]["content"], markers)
+        else:
+            thinking = thinking_after(text, markers, reasons)
+        turn_ids = self._turn_ids(template.between_turns(variables))
+        return tokens, ReplyForm(dialect, markers, reasons, thinking, continued, calling, turn_ids)
 
-    def _truncated(self, read: _Read, params: SamplingParams) -> _Read:
+    def _special_ids_in(self, text: str) -> frozenset[int]:
+        tokenizer = self.model.tokenizer
+        ids = tokenizer.special_ids.intersection(tokenizer.encode(text, add_special_tokens=False))
+        return frozenset(token for token in ids if token < self.model.graph.vocabulary)
+
+    def _truncated(self, tokens: list[int], form: ReplyForm, params: SamplingParams) -> _Read:
         keep = params.truncate_prompt_tokens
         if keep == -1:
             answer = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
@@ -150,62 +160,59 @@ class Intake:
                     f"fill the context of {self.max_model_len}",
                     param="truncate_prompt_tokens",
                 )
-        if keep is None or keep >= len(read.tokens):
-            return read
-        if params.truncation_side == "right":
-            return _Read(read.tokens[:keep])  # what the template wrote last is gone
-        return read._replace(tokens=read.tokens[-keep:])
-
-    def _grammar(self, read: _Read, params: SamplingParams, given: str | None) -> str | None:
-        own = params.grammar and nested_rule(params.grammar)
-        if given and own and own not in given:
-            raise RequestError("grammar cannot be used together with these tools", param="grammar")
-        if given is None and (rule := own or answer_rule(params)):
-            dialect = FALLBACK if read.continued else read.dialect  # whose header is written
-            return reply_grammar(dialect, self.model.tokenizer.added, rule)
-        return given
+        if keep is None or keep >= len(tokens):
+            return tokens, form
+        if params.truncation_side == "right":  # what the template wrote last is gone
+            return tokens[:keep], ReplyForm(form.dialect, calling=form.calling, continued=True)
+        return tokens[-keep:], form
 
     def _guides(
         self,
-        read: _Read,
+        length: int,
+        form: ReplyForm,
         params: SamplingParams,
         variables: Variables,
         grammar: str | None,
         ends: frozenset[int],
     ) -> list[Guide]:
         """One for each choice, or none."""
-        tokens, dialect, thinking, _ = read
         vocabulary, budget = self.model.graph.vocabulary, params.thinking_token_budget
-        if dialect.thinks_unasked and variables.get("enable_thinking") is False:
+        if variables.get("enable_thinking") is False:  # which not every template heeds
             budget = 0
         guides: list[Guide] = []
-        if grammar or (budget is not None and thinking is not Thinking.NO):
+        if grammar or form.reasons or form.thinking is not Thinking.NO:
             compiled = self.compiler.compile(grammar) if grammar else None
-            model = (self.model.tokenizer, vocabulary, self._eos_ids)
+            model = (self.model.tokenizer, vocabulary, ends)
             guides = [
-                GrammarGuide(*model, compiled, thinking, budget, len(tokens), dialect.markers)
+                GrammarGuide(*model, compiled, form.thinking, budget, length, form.markers)
                 for _ in range(params.n)
             ]
         if params.min_tokens or params.bad_words:
-            bans = (vocabulary, len(tokens), self._bad_words(params.bad_words), ends)
+            ends = _union(ends, params.stop_token_ids)
+            bans = (vocabulary, length, self._bad_words(params.bad_words), ends)
             inner: Iterable[Guide | None] = guides or repeat(None, params.n)
             return [Bans(each, *bans, params.min_tokens) for each in inner]
         return guides
-
-    def _namespace(self, params: SamplingParams) -> bytes:
-        """The adapter comes first, so that sorting brings the rows that share one together."""
-        salt = params.cache_salt and b"salt" + hashlib.sha256(params.cache_salt.encode()).digest()
-        return self.adapters.get(params.lora or "", b"") + (salt or b"")
 
     @property
     def _most_characters(self) -> int:
         return max(MAX_CHARACTERS_PER_TOKEN * self.max_model_len, 2**18)
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode(
+        self, text: str, add_special_tokens: bool, params: SamplingParams | None = None
+    ) -> list[int]:
+        """With `params` the text is a prompt to run. Without, it may exceed the context."""
         stop_if_cancelled()
         if len(text) > self._most_characters:
-            raise self._too_long(f"{len(text)} characters")
-        tokens = self.model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+            raise self._too_long(f"{len(text)} characters", len(text) // _CHARACTERS_PER_TOKEN)
+        tokenizer = self.model.tokenizer
+        limit = self.max_model_len if params else max(self.max_model_len, MAX_COUNTED)
+        if params and params.truncate_prompt_tokens is not None:
+            text = tokenizer.clipped(text, limit, from_end=params.truncation_side != "right")
+        elif size := tokenizer.overflow(text, limit):
+            estimate = max(limit * len(text) // size, limit + 1)
+            raise self._too_long(f"about {estimate} tokens", estimate)
+        tokens = tokenizer.encode(text, add_special_tokens=add_special_tokens)
         return self.checked_ids(tokens, "prompt")
 
     def checked_ids(self, tokens: Iterable[Any], param: str) -> list[int]:
@@ -244,16 +251,15 @@ class Intake:
             unset["temperature"] = 0.0
         return altered(params, **unset)
 
-    def _too_long(self, size: str) -> RequestError:
+    def _too_long(self, size: str, tokens: int) -> ContextError:
         limit = self.max_model_len
         cause = (
             "" if limit == self.model.graph.context else " (set by max_model_len or the KV pool)"
         )
-        return RequestError(
+        return ContextError(
             f"the prompt is too long: it has {size}, and the context holds {limit} tokens of "
             f"prompt and output together{cause}",
-            param="prompt",
-            code=_TOO_LONG,
+            tokens,
         )
 
 

@@ -1,5 +1,6 @@
 """A request inside the engine: its sequences, and the text and logprobs that they have given."""
 
+import hashlib
 import secrets
 from collections.abc import Callable, Iterable
 from itertools import count
@@ -14,6 +15,7 @@ from chairlift.scheduling.client import ANYONE
 from chairlift.scheduling.plan import Progress
 from chairlift.scheduling.sequence import Guide, Sequence
 from chairlift.text.reasoning import ReasoningSplitter
+from chairlift.text.reply import RAW, ReplyForm
 from chairlift.text.tokenizer import Tokenizer
 
 _ids = count()
@@ -42,6 +44,7 @@ class Job:
         splitter: Callable[[], ReasoningSplitter],
         guides: Iterable[Guide] = (),
         namespace: bytes = b"",
+        form: ReplyForm = RAW,
     ) -> None:
         self.id = next(_ids)
         self.index = 0
@@ -55,11 +58,13 @@ class Job:
         self.params = params
         self.splitter = splitter
         # Whether the answer has a form, which a part of it would not have.
-        self.structured = any(getattr(params, name) is not None for name in CONSTRAINTS)
+        constrained = any(getattr(params, name) is not None for name in CONSTRAINTS)
+        self.structured = constrained or form.calling.forced
         self.failure: ChairliftError | None = None
         self.scored: list[Pick] = []  # prompt logprobs, from the second token on
         self.writers: dict[Sequence, Writer] = {}
         self.arrived_at = 0.0
+        self._form = form
         self._limit = limit
         self._namespace = namespace
         self._stop_ids = stop_ids
@@ -69,6 +74,9 @@ class Job:
 
     def start(self, tokenizer: Tokenizer) -> list[Sequence]:
         seed = secrets.randbits(64) if self.params.seed is None else self.params.seed
+        namespace = self._namespace  # the adapter first, so that sorting brings its rows together
+        if salt := self.params.cache_salt:
+            namespace += b"salt" + hashlib.sha256(salt.encode()).digest()
         for choice in range(self.params.n):
             sequence = Sequence(
                 tokens=list(self.prompt),
@@ -78,14 +86,16 @@ class Job:
                 seed=mix(seed, choice),
                 request_id=self.id,
                 arrived_at=self.arrived_at,
-                namespace=self._namespace,
+                namespace=namespace,
                 client=self.client,
                 boundary=self.boundary,
                 guide=next(self._guides, None),
             )
             if choice:
                 sequence.unscored = 0  # the first choice scores the prompt for all of them
-            self.writers[sequence] = Writer(choice, sequence, tokenizer, self.splitter())
+            self.writers[sequence] = Writer(
+                choice, sequence, tokenizer, self.splitter(), self._form.parser()
+            )
         return list(self.writers)
 
     @property

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import closing
 from itertools import repeat
 from numbers import Integral
@@ -22,8 +22,10 @@ from chairlift.engine.stats import Stats
 from chairlift.engine.texts import Ranked, Truncation, checked_top_n
 from chairlift.errors import RequestError, blaming
 from chairlift.request import Conversation, Delta, Prompt, Result, SamplingParams, listed
+from chairlift.text.tools.functions import ToolChoice, Tools, read_tools, with_plain_calls
 
 Params = SamplingParams | Iterable[SamplingParams] | None
+JobMaker = Callable[[Prompt, Any, int], Job]  # of a prompt, its params and its index
 
 
 class BaseLLM:
@@ -57,6 +59,24 @@ class BaseLLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _job_maker(
+        self,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice = None,
+        variables: Mapping[str, Any] = {},
+    ) -> JobMaker:
+        shown, calling = read_tools(tools, tool_choice)
+        variables = {**variables, "tools": shown} if calling.tools else variables
+
+        def make(prompt: Prompt, params: Any, index: int) -> Job:
+            if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+                prompt = list(map(with_plain_calls, prompt))
+            job = self._engine.intake.job(prompt, params, variables, calling)
+            job.index = index
+            return job
+
+        return make
+
 
 class LLM(BaseLLM):
     """A model behind a continuous-batching scheduler. Calls from several threads share steps."""
@@ -69,30 +89,44 @@ class LLM(BaseLLM):
         sampling_params: Params = None,
     ) -> list[Result]:
         """Results in input order. Every prompt is checked before any is run."""
-        return self._run_all(prompts, _either(params, sampling_params), {})
+        return self._run_all(prompts, _either(params, sampling_params), self._job_maker())
 
     def chat(
         self,
         conversations: Iterable[Conversation] | Conversation,
         params: Params = None,
+        *,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice = None,
         **template_variables: Any,
     ) -> list[Result]:
-        """Like `generate`, with variables for the chat template. A text is a user's message."""
+        """Like `generate`, with tools and the template's variables. A text is a user's message."""
         given = template_variables.get("sampling_params")
         if isinstance(given, SamplingParams | list | tuple | Iterator):
             params = _either(params, template_variables.pop("sampling_params"))
         prompts = [as_conversation(item) for item in _each_prompt(conversations)]
-        return self._run_all(prompts, params, template_variables)
+        return self._run_all(
+            prompts, params, self._job_maker(tools, tool_choice, template_variables)
+        )
 
-    def as_completed(self, prompts: Iterable[Prompt], params: Params = None) -> Iterator[Result]:
+    def as_completed(
+        self,
+        prompts: Iterable[Prompt],
+        params: Params = None,
+        *,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice = None,
+        **template_variables: Any,
+    ) -> Iterator[Result]:
         """Results as they finish. It reads only a little ahead, and a bad prompt fails alone."""
         prompts, window = _each_prompt(prompts), 2 * self._engine.options.slots
+        make = self._job_maker(tools, tool_choice, template_variables)
         jobs: list[Job] = []
         with closing(Session(self._engine)) as session:
             try:
                 for index, (prompt, own) in enumerate(_paired(prompts, params)):
                     try:
-                        jobs.append(self._job(index, prompt, own, {}))
+                        jobs.append(make(prompt, own, index))
                     except RequestError as error:
                         yield Result(index=index, error=str(error))
                     # A list's first prompts arrive together, so their schedule is predictable.
@@ -106,9 +140,17 @@ class LLM(BaseLLM):
             session.submit(jobs)
             yield from session.results()
 
-    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Delta]:
+    def stream(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice = None,
+        **template_variables: Any,
+    ) -> Iterator[Delta]:
         """Text as it is made. Dropping the iterator aborts the request."""
-        job = self._job(0, prompt, params, {})
+        job = self._job_maker(tools, tool_choice, template_variables)(prompt, params, 0)
         job.streaming = True
         return self._deltas(job)
 
@@ -156,20 +198,15 @@ class LLM(BaseLLM):
         if job.failure:
             raise job.failure
 
-    def _run_all(self, prompts: Any, params: Params, variables: dict[str, Any]) -> list[Result]:
-        return sorted(self._finishing(prompts, params, variables), key=lambda result: result.index)
+    def _run_all(self, prompts: Any, params: Params, make: JobMaker) -> list[Result]:
+        return sorted(self._finishing(prompts, params, make), key=lambda result: result.index)
 
-    def _finishing(self, prompts: Any, params: Params, variables: dict[str, Any]) -> list[Result]:
+    def _finishing(self, prompts: Any, params: Params, make: JobMaker) -> list[Result]:
         jobs = []
         for index, (prompt, own) in enumerate(_paired(list(_each_prompt(prompts)), params)):
             with blaming("prompt", index):
-                jobs.append(self._job(index, prompt, own, variables))
+                jobs.append(make(prompt, own, index))
         return self._results(jobs)
-
-    def _job(self, index: int, prompt: Prompt, params: Any, variables: dict[str, Any]) -> Job:
-        job = self._engine.intake.job(prompt, params, variables)
-        job.index = index
-        return job
 
 
 def as_conversation(prompt: Any) -> Any:
@@ -188,7 +225,7 @@ def batch_generate(
     options = {"slots": batch_size, "max_model_len": max_seq_len, "prefill_budget": prefill_step}
     plain = {"speculate": "off", "prefix_cache": False, "max_gap_ms": 0}  # these change the order
     with LLM(model, policy="interleaved", **plain, **options) as llm:
-        results = llm._finishing(prompts, SamplingParams(temperature=0), {})
+        results = llm._finishing(prompts, SamplingParams(temperature=0), llm._job_maker())
     return [(result.index, result.text) for result in results]
 
 

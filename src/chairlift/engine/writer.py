@@ -1,16 +1,24 @@
-"""Turns one sequence's tokens into its choice: reasoning, text and logprobs."""
+"""Turns one sequence's tokens into its choice: reasoning, text, calls and logprobs."""
 
-from chairlift.request import Choice, Delta
+import json
+
+from chairlift.request import Choice, Delta, ToolCall
 from chairlift.scheduling.batch import Pick
 from chairlift.scheduling.sequence import Sequence
 from chairlift.text.reasoning import ReasoningSplitter, Thinking
 from chairlift.text.stream import Detokenizer, Scanner
 from chairlift.text.tokenizer import Tokenizer
+from chairlift.text.tools.parser import CallParser
 
 
 class Writer:
     def __init__(
-        self, choice: int, sequence: Sequence, tokenizer: Tokenizer, splitter: ReasoningSplitter
+        self,
+        choice: int,
+        sequence: Sequence,
+        tokenizer: Tokenizer,
+        splitter: ReasoningSplitter,
+        parser: CallParser | None,
     ) -> None:
         self.whole = Choice()
         self.longest_gap = 0.0
@@ -21,6 +29,8 @@ class Writer:
         self._sequence = sequence
         self._detokenizer = Detokenizer(tokenizer, sequence.tokens, params.skip_special_tokens)
         self._splitter = splitter
+        self._parser = parser
+        self.whole._spans = [] if parser else None
         self._stops = Scanner(params.stop)
         self._unspoken = frozenset() if params.include_stop_str_in_output else sequence.stop_ids
         self._owed = params.min_tokens  # once it is negative, stop strings count
@@ -41,6 +51,10 @@ class Writer:
             delta.text += self._stops.flush()
         if self._stops.found or self._sequence.finish_reason:
             self._end(delta)
+        if self._parser:
+            delta.text, calls = self._parser.push(delta.text, last=bool(delta.finish_reason))
+            delta.tool_calls = [ToolCall(name, json.loads(arguments)) for name, arguments in calls]
+            delta._spans = self._parser.spans
         if self.whole.logprobs is not None:
             kept = picks[: len(delta.token_ids)]
             delta.logprobs = [logprob for _, logprob, _ in kept]
@@ -86,6 +100,9 @@ class Writer:
         whole.reasoning += delta.reasoning
         whole.reasoning_tokens += delta.reasoning_tokens
         whole.token_ids += delta.token_ids
+        whole.tool_calls += delta.tool_calls
+        if whole._spans is not None:
+            whole._spans += delta._spans or ()
         if whole.logprobs is not None and whole.top_logprobs is not None:
             whole.logprobs += delta.logprobs or ()
             whole.top_logprobs += delta.top_logprobs or ()

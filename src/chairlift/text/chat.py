@@ -1,6 +1,7 @@
 """Chat templates, rendered as transformers renders them."""
 
 import json
+import logging
 import secrets
 import time
 from collections.abc import Callable, Mapping
@@ -16,13 +17,18 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from chairlift.cancellation import stop_if_cancelled
 from chairlift.errors import ModelError, RequestError, brief
 from chairlift.request import Conversation
+from chairlift.text.effort import Effort, efforts_in, nearest
 from chairlift.text.habits import Habits
 from chairlift.text.messages import check_text, each_text, normalise
+from chairlift.text.reasoning import Markers, Thinking, thinking_after
+from chairlift.text.tools.definitions import checked_tools
 from chairlift.text.tools.dialect import Dialect
-from chairlift.text.tools.dialects import FALLBACK, dialect_of
+from chairlift.text.tools.dialects import FALLBACK, dialect_of, takes_tools
 from chairlift.text.tools.history import Message, Messages
-from chairlift.text.tools.prompt import supplement
+from chairlift.text.tools.prompt import announce_tools, supplement
 from chairlift.text.variables import Unread, switch
+
+log = logging.getLogger("chairlift")
 
 MAX_SECONDS = 5  # of processor time, for one rendering
 _END = secrets.token_hex(12)
@@ -62,7 +68,7 @@ class _Program:
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         tree = _ENVIRONMENT.parse(source)
-        self.unread = Unread({n.name for n in tree.find_all(nodes.Name) if n.ctx == "load"})
+        read = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
         for loop in list(tree.find_all(nodes.For)):
             call = nodes.Call(nodes.Name(_CHECK, "load"), [], [], None, None)
             loop.body.insert(0, nodes.ExprStmt(call).set_lineno(loop.lineno))
@@ -70,11 +76,32 @@ class _Program:
         self._template = _ENVIRONMENT.from_string(tree)
         self._source = source
         self._defaults = {"add_generation_prompt": True, "documents": None, **special_tokens}
-        self._habits = Habits(self._probe)
+        self.habits = Habits(self._probe)
+        self.dialect = dialect_of(source) or FALLBACK
+        self.efforts = self.dialect.efforts or efforts_in(source, read)
+        self._second_switch = "thinking" in read and "enable_thinking" not in read
+        self._reasons = self.dialect.markers.closing in source
+        self.unread = Unread(read, can_think=self._reasons or self.dialect.thinks_unasked)
 
-    def context(self, messages: Messages, variables: Mapping[str, Any]) -> dict[str, Any]:
+    def markers(self, variables: Mapping[str, Any]) -> Markers:
+        asked = bool(variables.get("thinking", variables.get("enable_thinking")))
+        return self.dialect.markers_in(self._source, asked)
+
+    def prompt(self, messages: Messages, variables: Mapping[str, Any]) -> str:
+        """With each turn's reasoning where the model wrote it, if it is to reason now."""
+        if self._second_switch and "enable_thinking" in variables:
+            variables = {"thinking": variables["enable_thinking"], **variables}
+        write = self._left_open if switch(variables, "continue_final_message") else self._whole
+        text, markers = write(self._context(messages, variables)), self.markers(variables)
+        if not self._reasons or thinking_after(text, markers, able=True) is Thinking.NO:
+            return text
+        knows_empty = markers.as_empty_in(self._source) is not None
+        inlined = self.habits.with_reasoning_kept(messages, markers, knows_empty)
+        return text if inlined == messages else write(self._context(inlined, variables))
+
+    def _context(self, messages: Messages, variables: Mapping[str, Any]) -> dict[str, Any]:
         """With the messages in a form of which the template refuses and drops nothing."""
-        tools, habits = variables.get("tools"), self._habits
+        tools, habits = variables.get("tools"), self.habits
         if dialect_of(self._source):
             messages = habits.with_calls_kept(messages)
         elif not tools and any(map(_about_calls, messages)) and not habits.keeps_calls:
@@ -99,6 +126,26 @@ class _Program:
                 f"the chat template refused the messages: {brief(str(error))}", param="messages"
             ) from None
 
+    def _whole(self, context: dict[str, Any]) -> str:
+        text, opening = self.run(context), self.dialect.markers.opening
+        asked = self._second_switch and self._reasons and context.get("thinking")
+        if asked and context["add_generation_prompt"] and opening not in text:
+            return text + opening  # Granite's switch does nothing beside a system message
+        return text
+
+    def _left_open(self, context: dict[str, Any]) -> str:
+        """Cut where the last message's text ends, which a mark shows."""
+        *earlier, last = context["messages"]
+        marked = [*earlier, last | {"content": f"{last['content']}{_END} "}]
+        text = self.run(context | {"messages": marked, "add_generation_prompt": False})
+        before, found, after = text.rpartition(_END)
+        if not found or "tool_calls" in last:
+            raise RequestError(
+                "continue_final_message needs a last message whose text the template writes last",
+                param="continue_final_message",
+            )
+        return before if after.startswith(" ") else before.rstrip()  # as the template trims
+
     def _probe(self, messages: Messages) -> str:
         messages, tools = supplement(messages, self._source, None)
         return self.run({**self._defaults, "messages": messages, "tools": tools})
@@ -117,11 +164,44 @@ class ChatTemplate:
                 f"the chat template has an error on line {error.lineno}: {error.message}"
             ) from None
         dialects = [dialect for source in sources.values() if (dialect := dialect_of(source))]
+        self._warned_of_tools = False
         self.markup = {token for dialect in dialects for token in dialect.markup}
         self.stops = {token for dialect in dialects for token in dialect.stops}
 
     def dialect(self, variables: Mapping[str, Any]) -> Dialect:
-        return dialect_of(self.source(variables)) or FALLBACK
+        return self._program(variables).dialect
+
+    def markers(self, variables: Mapping[str, Any]) -> Markers:
+        return self._program(variables).markers(variables)
+
+    def between_turns(self, variables: Mapping[str, Any]) -> str:
+        return self._program(variables).habits.between_turns
+
+    def variables_for(self, effort: Effort, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """What tells this template of a reasoning effort."""
+        program = self._program(variables)
+        told: dict[str, Any] = {}
+        if program.unread.can_think:
+            told["enable_thinking"] = effort != "none"
+        if program.efforts:
+            told["reasoning_effort"] = nearest(effort, program.efforts)
+        return told
+
+    def with_readable_tools(
+        self, conversation: list[Any], variables: Mapping[str, Any]
+    ) -> tuple[list[Any], Mapping[str, Any]]:
+        """Where the template teaches no form of call that is known, the system message does."""
+        if dialect_of(source := self.source(variables)):
+            return conversation, variables
+        if takes_tools(source) and not self._warned_of_tools:
+            self._warned_of_tools = True
+            log.warning(
+                "the chat template has a form of tool call that chairlift does not know, so the "
+                "model is asked for <tool_call> tags: `chairlift check` tells if it writes them"
+            )
+        messages = FALLBACK.spelled_out(normalise(conversation))
+        tools = checked_tools(variables.get("tools") or [])
+        return announce_tools(messages, tools), {**variables, "tools": None}
 
     @property
     def takes_pairs(self) -> bool:
@@ -153,29 +233,15 @@ class ChatTemplate:
             for index, message in enumerate(normalise(conversation, "developer" in source))
         ]
         variables = {name: _quoted(value, name, quote) for name, value in variables.items()}
-        context = program.context(messages, variables)
-        if not switch(variables, "continue_final_message"):
-            return program.run(context)
-        if variables.get("add_generation_prompt"):
+        if switch(variables, "continue_final_message") and variables.get("add_generation_prompt"):
             raise RequestError(
                 "continue_final_message and add_generation_prompt cannot be used together",
                 param="continue_final_message",
             )
-        return _left_open(program, context)
+        return program.prompt(messages, variables)
 
-
-def _left_open(program: _Program, context: dict[str, Any]) -> str:
-    """Cut where the last message's text ends, which a mark shows."""
-    *earlier, last = context["messages"]
-    marked = [*earlier, last | {"content": f"{last['content']}{_END} "}]
-    text = program.run(context | {"messages": marked, "add_generation_prompt": False})
-    before, found, after = text.rpartition(_END)
-    if not found or "tool_calls" in last:
-        raise RequestError(
-            "continue_final_message needs a last message whose text the template writes last",
-            param="continue_final_message",
-        )
-    return before if after.startswith(" ") else before.rstrip()  # as the template trims
+    def _program(self, variables: Mapping[str, Any]) -> _Program:
+        return self._programs[self.source(variables)]
 
 
 def _quoted(value: Any, where: str, quote: Quote | None, own: bool = False) -> Any:

@@ -1,8 +1,13 @@
-"""Steers one sequence: reasoning is free up to its cap, and the answer follows the grammar."""
+"""Steers one sequence: reasoning is free up to its cap, and the answer follows the grammar.
+
+With no grammar it only keeps the two apart: a turn cannot end before its answer has begun, and an
+answer cannot begin with a marker.
+"""
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -20,7 +25,8 @@ class _State(NamedTuple):
     tail: bytes = b""  # the end of the reasoning so far
     thought: int = 0  # tokens of reasoning
     fed: int = 0  # tokens given to the matcher
-    barred: bool = False  # reasoning was cut off, and the next token may not open more
+    blank: bool = True  # the answer has no more than white space so far
+    cut: bool = False  # the reasoning was cut off, so the model may not know that it is over
 
 
 class Grammar:
@@ -48,7 +54,7 @@ class GrammarGuide:
         self,
         tokenizer: Tokenizer,
         vocabulary: int,
-        eos_ids: frozenset[int],
+        ends: frozenset[int],
         grammar: Grammar | None,
         thinking: Thinking,
         budget: int | None,
@@ -58,7 +64,7 @@ class GrammarGuide:
         self.failure = ""
         self._tokenizer = tokenizer
         self._mask_bytes = -(-vocabulary // 8)
-        self._eos_ids = eos_ids
+        self._ends = ends
         self.grammar = grammar
         self._lock = grammar.lock if grammar else threading.Lock()
         self._forcing = self._quick = True
@@ -66,11 +72,15 @@ class GrammarGuide:
         self._prompt_length = prompt_length
         self._markers = markers
         opening = markers.opening.removeprefix(markers.header)
-        header, self._open, self._close, self._gap = (
+        header, self._open, self._margin, self._close, self._gap = (
             tuple(tokenizer.encode(text, add_special_tokens=False))
             if thinking != Thinking.NO
             else ()
-            for text in (markers.header, opening, markers.closing, markers.gap)
+            for text in (markers.header, opening, markers.margin, markers.closing, markers.gap)
+        )
+        tags = () if markers.header else (markers.opening, markers.closing)
+        self._tags = frozenset(
+            i for tag in tags if (i := tokenizer.added.get(tag, vocabulary)) < vocabulary
         )
         self._beginning = self._capped(
             _State(thinking, header if grammar and thinking is Thinking.MAYBE else ())
@@ -112,7 +122,7 @@ class GrammarGuide:
         state = self._catch_up(tokens)
         masks = [self._mask(state)]
         for token in draft:
-            if token in self._eos_ids or not _allows(masks[-1], token):
+            if token in self._ends or not _allows(masks[-1], token):
                 break  # the rows after it are never used
             state = self._after(state, token)
             masks.append(self._mask(state))
@@ -132,45 +142,67 @@ class GrammarGuide:
         if state.script:
             return self._capped(state._replace(script=state.script[1:]))
         if state.thinking is Thinking.YES:
-            closing = self._markers.closing.encode()
-            tail = state.tail[-len(closing) :] + self._tokenizer.piece(token)
-            if closing in tail and self._markers.header and not self._matcher:
-                return _State(Thinking.MAYBE, thought=state.thought)  # more reasoning may follow
-            if closing in tail:
-                return _State(Thinking.NO, self._gap if self._matcher else ())
-            begun = b"".join(map(self._tokenizer.piece, self._close[:-1]))
-            if self._matcher and begun and tail.endswith(begun):  # no answer may ride on the ">"
-                return _State(Thinking.NO, self._close[-1:] + self._gap)
-            return self._capped(state._replace(tail=tail, thought=state.thought + 1))
+            return self._after_thought(state, token)
         if state.thinking is Thinking.MAYBE and not self._matcher:
             tail = (state.tail + self._tokenizer.piece(token)).lstrip()
             thinking, _ = self._markers.begin(tail.decode(errors="replace"))
             tail = tail if thinking is Thinking.MAYBE else b""
-            return self._capped(_State(thinking, tail=tail, thought=state.thought))
+            return self._capped(_State(thinking, tail=tail, thought=state.thought, blank=False))
         if state.thinking is Thinking.MAYBE and self._opens(token):
             return self._capped(_State(Thinking.YES, self._open[1:]))
         if self._matcher:
             self._matcher.consume_token(token)
-        return _State(Thinking.NO, fed=state.fed + bool(self._matcher))
+            return _State(Thinking.NO, fed=state.fed + 1)
+        if state.blank and self._tokenizer.piece(token).strip():
+            return state._replace(blank=False)
+        return state
+
+    def _after_thought(self, state: _State, token: int) -> _State:
+        closing = self._markers.closing.encode()
+        tail = state.tail[-len(closing) :] + self._tokenizer.piece(token)
+        if self._matcher:
+            begun = b"".join(map(self._tokenizer.piece, self._close[:-1]))
+            if closing in tail:
+                return _State(Thinking.NO, self._gap)
+            if begun and tail.endswith(begun):  # no answer may ride on the ">"
+                return _State(Thinking.NO, self._close[-1:] + self._gap)
+        elif closing in tail:
+            if self._markers.header:
+                return _State(Thinking.MAYBE, thought=state.thought)  # more reasoning may follow
+            blank = not tail.partition(closing)[2].strip()
+            return _State(Thinking.NO, thought=state.thought, blank=blank)
+        return self._capped(state._replace(tail=tail, thought=state.thought + 1))
 
     def _opens(self, token: int) -> bool:
         return token == self._open[0] and not self._matcher.validate_tokens([token])
 
     def _capped(self, state: _State) -> _State:
+        """A closing tag in mid-line is one that the model has never seen, and it reasons on."""
         spent = self._budget is not None and state.thought >= self._budget
-        if spent and state.thinking is Thinking.YES and not state.script:
-            return _State(Thinking.NO, self._close + self._gap, barred=bool(self._markers.header))
-        return state
+        if not spent or state.thinking is not Thinking.YES or state.script:
+            return state
+        margin = () if state.tail.endswith(b"\n") else self._margin
+        script = margin + self._close + self._gap
+        return _State(Thinking.NO, script, thought=state.thought, cut=True)
+
+    def _barred(self, state: _State) -> frozenset[int]:
+        """What may not come next, where no grammar says."""
+        if state.thinking is Thinking.YES:
+            return self._ends
+        if state.thinking is Thinking.MAYBE:
+            return self._tags.intersection(self._close)
+        if self._markers.header:  # of which the script has left the channel's name to the model
+            return frozenset(self._open[:1] if state.cut and state.blank else ())
+        if state.blank:
+            return self._tags | self._ends if state.thought else self._tags
+        # Elsewhere an answer may well speak of the tags.
+        return self._tags if state.cut and state.thought else frozenset()
 
     def _mask(self, state: _State) -> bytes:
         if state.script:
-            return self._with(bytes(self._mask_bytes), state.script[:1], allowed=True)
-        if not self._matcher and state.barred:
-            return self._with(b"\xff" * self._mask_bytes, self._open[:1], allowed=False)
-        if not self._matcher:
-            return _FREE
-        if state.thinking is Thinking.YES:
-            return self._with(b"\xff" * self._mask_bytes, self._eos_ids, allowed=False)
+            return _with(bytes(self._mask_bytes), state.script[:1], allowed=True)
+        if not self._matcher or state.thinking is Thinking.YES:
+            return _all_but(self._barred(state), self._mask_bytes)
         began = time.thread_time()
         mask = self._matcher.compute_bitmask()
         self._quick = time.thread_time() - began < _QUICK
@@ -178,14 +210,19 @@ class GrammarGuide:
             problem = self._matcher.get_error().partition("<state>")[0]
             self.failure = f"the constraint cannot be followed: {' '.join(problem.split())[:200]}"
             return bytes(self._mask_bytes)
-        return self._with(mask, self._open[:1], True) if state.thinking is Thinking.MAYBE else mask
+        return _with(mask, self._open[:1], True) if state.thinking is Thinking.MAYBE else mask
 
-    @staticmethod
-    def _with(mask: bytes, tokens: Any, allowed: bool) -> bytes:
-        changed = bytearray(mask)
-        for token in tokens:
-            changed[token // 8] = changed[token // 8] & ~(1 << token % 8) | allowed << token % 8
-        return bytes(changed)
+
+@lru_cache(maxsize=32)
+def _all_but(tokens: frozenset[int], size: int) -> bytes:
+    return _with(b"\xff" * size, tokens, allowed=False) if tokens else _FREE
+
+
+def _with(mask: bytes, tokens: Iterable[int], allowed: bool) -> bytes:
+    changed = bytearray(mask)
+    for token in tokens:
+        changed[token // 8] = changed[token // 8] & ~(1 << token % 8) | allowed << token % 8
+    return bytes(changed)
 
 
 def _allows(mask: bytes, token: int) -> bool:

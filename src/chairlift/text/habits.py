@@ -5,7 +5,16 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from chairlift.text.tools.history import SYSTEM_ROLES, Message, Messages, joined, one_call_each
+from chairlift.text.reasoning import Markers
+from chairlift.text.tools.history import (
+    REASONING,
+    SYSTEM_ROLES,
+    Message,
+    Messages,
+    joined,
+    one_call_each,
+    reasoning,
+)
 
 
 class Habits:
@@ -40,6 +49,41 @@ class Habits:
             asked = rest[:1] if rest and rest[0]["role"] == "user" else []
             system, rest = [], [_merged(system + asked) | {"role": "user"}, *rest[len(asked) :]]
         return system + self._without_runs(rest)
+
+    def with_reasoning_kept(self, messages: Messages, markers: Markers, empty: bool) -> Messages:
+        """Where the template has no place for reasoning, it goes back into the message's text.
+
+        A model that sees its own call with no reasoning before it loses track of its markers. So
+        if the client has sent none, and the model knows `empty` reasoning, the call gets that.
+        """
+
+        def inlined(message: Message) -> Message:
+            text, thought = message["content"], reasoning(message)
+            lacking = thought or (empty and "tool_calls" in message)
+            if message["role"] != "assistant" or markers.closing in text or not lacking:
+                return message
+            return message | {"content": markers.written(thought, text)}
+
+        return messages if self._keeps_reasoning else list(map(inlined, messages))
+
+    @cached_property
+    def between_turns(self) -> str:
+        """What the template writes from the end of an answer to the next question."""
+        try:
+            text = self._render(_probe("user assistant user"))
+        except Exception:  # a template is a program, and can raise anything
+            return ""
+        between, found, _ = text.partition(_word(1))[2].partition(_word(2))
+        return between if found else ""
+
+    @cached_property
+    def _keeps_reasoning(self) -> bool:
+        """That of a call whose result is the last message, which every such template keeps."""
+        messages = _probe("user assistant tool")
+        call = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": {}}}
+        messages[1] |= {"content": "", "tool_calls": [call]} | dict.fromkeys(REASONING, _word(1))
+        messages[2]["tool_call_id"] = call["id"]
+        return bool(self._shows(messages, words=2))
 
     @cached_property
     def keeps_calls(self) -> bool:

@@ -1,7 +1,9 @@
 """Thinking models: where the reasoning ends and the answer begins."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import Self
 
 from chairlift.text.stream import Scanner
 
@@ -18,7 +20,9 @@ class Markers:
 
     opening: str
     closing: str
-    gap: str = ""  # forced between the closing and a constrained answer
+    gap: str = ""  # between the closing and the answer
+    margin: str = ""  # between each marker and the reasoning
+    answer_closing: str = ""  # set where an answer has one too, after which more may follow
     # Some models write messages, each of which has a header and ends with `closing`.
     header: str = ""  # how every header starts
     answer: str = ""  # how an answer's header goes on
@@ -31,8 +35,19 @@ class Markers:
             return Thinking.MAYBE, "" if ">" in start else start  # a whole tag is never text
         return Thinking.NO, start
 
+    def written(self, reasoning: str, answer: str) -> str:
+        """A turn, as the model would have written it."""
+        inner = self.margin + reasoning.strip("\n") + self.margin
+        return f"{self.opening}{inner}{self.closing}{self.gap}{answer}{self.answer_closing}"
 
-THINK = Markers("<think>", "</think>", gap="\n\n")
+    def as_empty_in(self, template: str) -> Self | None:
+        """With the line breaks of the empty reasoning that this template writes, if it does."""
+        empty = rf"{re.escape(self.opening)}(\n?)\n?{re.escape(self.closing)}(\n{{0,2}})"
+        found = re.search(empty, template.replace("\\n", "\n"))
+        return replace(self, margin=found[1], gap=found[2]) if found else None
+
+
+THINK = Markers("<think>", "</think>", gap="\n\n", margin="\n")
 
 
 def thinking_after(prompt: str, markers: Markers, able: bool) -> Thinking:
@@ -61,9 +76,10 @@ class ReasoningSplitter:
         self._seen = 0  # characters pushed
         self._at: int | None = None  # where the rest of this message's text starts
         self._markers = markers
-        self._answers_close = bool(markers.header) and not constrained
+        self._answers_close = bool(markers.answer_closing) and not constrained
         self._undecided = ""
-        self._end = Scanner([markers.closing])
+        self._closings = [*{markers.closing, markers.answer_closing} - {""}]
+        self._end = Scanner(self._closings)
         self._after_tag = thinking is Thinking.YES  # newlines there are only layout
         self._breaks: dict[Thinking, str] = {}  # what is due before more text of each kind
 
@@ -89,8 +105,8 @@ class ReasoningSplitter:
                 break
             if kind in self._breaks:
                 self._breaks[kind] = "\n\n"
-            text, self._end = self._end.rest, Scanner([self._markers.closing])
-            self.thinking = Thinking.MAYBE if self._markers.header else Thinking.NO
+            text, self._end = self._end.rest, Scanner(self._closings)
+            self.thinking = Thinking.MAYBE if self._markers.answer_closing else Thinking.NO
             self._after_tag, self._at = True, None
         return known[Thinking.YES], known[Thinking.NO]
 

@@ -25,19 +25,22 @@ def switch(variables: Mapping[str, Any], name: str, default: bool = False) -> bo
 class Unread:
     """Warns once for each name."""
 
-    def __init__(self, read: Collection[str]) -> None:
+    def __init__(self, read: Collection[str], can_think: bool) -> None:
+        self.can_think = can_think
         self._read = read
         self._warned: set[str] = set()
 
     def check(self, variables: Mapping[str, Any]) -> None:
         for name in variables.keys() - self._read - _OURS - self._warned:
-            # The engine itself sees to it that a model which is told not to think does not.
-            met = name == "enable_thinking" and variables[name] is False
+            # The engine itself sees to it, unless a model that cannot think is asked to.
+            met = name == "enable_thinking" and (self.can_think or variables[name] is False)
             if not met and len(self._warned) < _MOST_WARNINGS:
                 self._warned.add(name)
                 log.warning("the chat template never reads %s: %s", brief(name), self._remedy(name))
 
     def _remedy(self, name: str) -> str:
+        if name == "enable_thinking":
+            return "this is not a reasoning model, so it answers without thinking"
         known = [*_SAMPLING, "params", "sampling_params", *self._read]
         match difflib.get_close_matches(str(name)[:80], known, n=1, cutoff=0.8):
             case ["params" | "sampling_params"]:

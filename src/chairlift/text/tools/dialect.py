@@ -21,6 +21,7 @@ class Dialect(ABC):
     openings: tuple[str, ...] = ()  # with none, calls fill the whole answer
     first = ""  # if set, an opening counts only before this character
     closing = ""
+    trailer = ""  # which may follow a call's closing, and is then part of the call
     nesting = ""  # if set, each of these takes one more closing
     quotes: ClassVar[Mapping[str, str]] = {'"': '"'}  # no closing counts between these pairs
     escapes = True  # whether a backslash hides a quote
@@ -34,6 +35,8 @@ class Dialect(ABC):
     stops: tuple[str, ...] = ()  # tokens that end an answer, whichever of them a config lists
     markers: Markers = THINK
     thinks_unasked = False  # the template has no say in whether the model reasons
+    efforts: tuple[str, ...] = ()  # those that the model knows, where the template names none
+    lists_tools = False  # `history` puts them into a message, and the template has no `tools`
 
     @abstractmethod
     def taught_by(self, template: str) -> bool: ...
@@ -54,9 +57,12 @@ class Dialect(ABC):
         """The tools in the form that the template needs."""
         return tools
 
-    def variables(self, effort: str) -> dict[str, Any]:
-        """What tells the template of a reasoning effort."""
-        return {"enable_thinking": effort != "none"}
+    def markers_in(self, template: str, asked_to_think: bool) -> Markers:
+        return self.markers.as_empty_in(template) or self.markers
+
+    def bare_openings(self, name: str) -> Iterable[str]:
+        """How a call of this function starts where the model has left its opening out."""
+        return ()
 
     def written(self, calls: Sequence[str]) -> str:
         inner = (self.between or "").join(calls)

@@ -6,7 +6,7 @@ Message = dict[str, Any]
 Messages = list[Message]
 
 SYSTEM_ROLES = ("system", "developer")
-_REASONING = ("reasoning_content", "reasoning", "thinking")
+REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
 class Step(NamedTuple):
@@ -63,7 +63,7 @@ def functions(message: Message) -> list[tuple[str, Any]]:
 
 
 def reasoning(message: Message) -> str:
-    return next((text for key in _REASONING if isinstance(text := message.get(key), str)), "")
+    return next((text for key in REASONING if isinstance(text := message.get(key), str)), "")
 
 
 def with_reasoning(message: Message, key: str, text: str) -> Message:

@@ -24,7 +24,9 @@ class CallParser:
         self.spans: list[range] = []  # where in the answer the last push's text is from
         self._dialect = dialect
         self._schemas = {tool["function"]["name"]: parameters(tool) for tool in tools}
-        self._scanner = Scanner(dialect.openings)
+        bare = (opening for name in self._schemas for opening in dialect.bare_openings(name))
+        self._openings = [*dialect.openings, *bare]
+        self._scanner = Scanner(self._openings)
         self._block = None if dialect.openings else _Block(dialect, "")
         self._shown: list[tuple[int, str]] = []
         self._found: list[Call] = []
@@ -52,9 +54,15 @@ class CallParser:
         """Both this and `_in_call` return what they leave for the other."""
         self._show(self._scanner.push(text))
         opening, rest = self._scanner.found, self._scanner.rest
-        if opening:
+        if not opening:
+            return rest
+        self._scanner = Scanner(self._openings)
+        if opening == self._dialect.trailer:
+            self._at += len(opening)
+        elif opening in self._dialect.openings:
             self._block = _Block(self._dialect, opening)
-            self._scanner = Scanner(self._dialect.openings)
+        else:  # a bare one is the start of the call itself
+            self._block, rest = _Block(self._dialect, ""), opening + rest
         return rest
 
     def _in_call(self, block: "_Block", text: str) -> str:
@@ -71,6 +79,7 @@ class CallParser:
         if calls := self._parse(text):
             self._found += calls
             self._at += len(block.opening) + len(text)
+            self._scanner = Scanner([*self._openings, *filter(None, [self._dialect.trailer])])
         else:
             self._show(block.opening + text)
 

@@ -15,7 +15,7 @@ def supplement(messages: Messages, template: str, tools: Any) -> tuple[Messages,
     if "reasoning_content" in template:  # clients have three names for it
         messages = [with_reasoning(m, "reasoning_content", reasoning(m)) for m in messages]
     messages = dialect.history(messages, template, tools)
-    if tools and not takes_tools(template):
+    if tools and not (dialect.lists_tools or takes_tools(template)):
         messages = announce_tools(messages, checked_tools(tools))
     return messages, tools and dialect.shown(tools)
 

@@ -12,9 +12,22 @@ from chairlift.text.tools.dialects.harmony import HARMONY
 from chairlift.text.tools.dialects.hermes import HERMES
 from chairlift.text.tools.dialects.lfm2 import LFM2
 from chairlift.text.tools.dialects.llama3 import LLAMA3
+from chairlift.text.tools.dialects.mistral import MISTRAL
+from chairlift.text.tools.dialects.phi4 import PHI4
 from chairlift.text.tools.dialects.qwen35 import QWEN35
 
-DIALECTS = (HERMES, GRANITE, LLAMA3, QWEN35, GEMMA4, HARMONY, LFM2)  # the first that fits is taken
+# The first that fits is taken.
+DIALECTS: tuple[Dialect, ...] = (
+    PHI4,
+    HERMES,
+    GRANITE,
+    LLAMA3,
+    QWEN35,
+    GEMMA4,
+    HARMONY,
+    LFM2,
+    *MISTRAL,
+)
 FALLBACK = HERMES  # taught in the system message, where the template teaches none
 
 # Tags that a grammar or a guide may name by their ids.
@@ -38,4 +51,4 @@ def takes_tools(template: str) -> bool:
 def dialect_of(template: str) -> Dialect | None:
     """None where the template has no way with tools that can be parsed."""
     taught = (dialect for dialect in DIALECTS if dialect.taught_by(template))
-    return next(taught, None) if takes_tools(template) else None
+    return next((d for d in taught if d.lists_tools or takes_tools(template)), None)

@@ -1,6 +1,7 @@
 """Gemma 4: <|tool_call>call:f{city:<|"|>Oslo<|"|>,days:3}<tool_call|>"""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import starmap
 from typing import Any, ClassVar
 
 from chairlift.errors import RequestError
@@ -8,8 +9,9 @@ from chairlift.text.reasoning import Markers
 from chairlift.text.schema.rules import Rules
 from chairlift.text.schema.scalars import Text, literal
 from chairlift.text.schema.shapes import Entry, Node
+from chairlift.text.tools import display
 from chairlift.text.tools.arguments import Arguments, spellable
-from chairlift.text.tools.definitions import Schema
+from chairlift.text.tools.definitions import Schema, Tool
 from chairlift.text.tools.dialect import NAME, Dialect, Function
 from chairlift.text.tools.history import Messages, joined, reasoning, steps, with_reasoning
 from chairlift.text.tools.literals import Reader
@@ -66,6 +68,29 @@ class Gemma4(Dialect):
                 responses = [{"name": r["name"], "response": r["content"]} for r in results]
                 written[-1]["tool_responses"] = responses
         return written
+
+    def shown(self, tools: Sequence[Tool]) -> Sequence[Tool]:
+        return display.shown(tools, _shows)
+
+
+def _shows(name: str, schema: display.Schema) -> bool:
+    """Whether the template's declaration has all of a parameter."""
+    notes = ("description", "nullable")
+    if name in (*notes, "type", "properties", "required"):  # which it takes for keywords
+        return False
+    match schema.get("type"):
+        case "string":
+            return display.says_only(schema, "enum", *notes)
+        case "array":
+            items = schema.get("items")
+            inner = items.get("properties", {}) if isinstance(items, dict) else {}
+            return all(starmap(_shows, inner.items())) and display.says_only(
+                schema, "items", *notes
+            )
+        case "object":
+            inner = all(starmap(_shows, schema.get("properties", {}).items()))
+            return inner and display.says_only(schema, "properties", "required", *notes)
+    return display.says_only(schema, *notes)
 
 
 class _Reader(Reader):

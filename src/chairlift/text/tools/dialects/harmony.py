@@ -15,9 +15,10 @@ from chairlift.text.schema.rules import Rules
 from chairlift.text.schema.scalars import literal
 from chairlift.text.schema.shapes import Node
 from chairlift.text.schema.writer import Writer
+from chairlift.text.tools import display
 from chairlift.text.tools.arguments import spellable
-from chairlift.text.tools.definitions import Schema, Tool, checked_tools
-from chairlift.text.tools.dialect import NAME, Dialect, Function
+from chairlift.text.tools.definitions import Schema, Tool
+from chairlift.text.tools.dialect import NAME, Dialect, Function, to_text
 from chairlift.text.tools.history import (
     Messages,
     joined,
@@ -32,7 +33,6 @@ _CALL = f"{_CHANNEL}commentary to="
 _HEADER_STARTS = (_START, _CHANNEL, _MESSAGE, "to=")
 _LONGEST_HEADER = 512
 _RECIPIENT = re.compile(r"(?<!\w)to=([^\s<]+)")
-_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 class _Channels(Markers):
@@ -59,10 +59,12 @@ class Harmony(Dialect):
         opening=f"{_CHANNEL}analysis{_MESSAGE}",
         closing=_END,
         gap=f"{_START}assistant{_CHANNEL}",
+        answer_closing=_END,
         header=_CHANNEL,
         answer=f"final{_MESSAGE}",
     )
     thinks_unasked = True
+    efforts = ("low", "medium", "high")
 
     def taught_by(self, template: str) -> bool:
         return all(sign in template for sign in (_CHANNEL, _MESSAGE, _END))
@@ -98,15 +100,32 @@ class Harmony(Dialect):
         return written
 
     def shown(self, tools: Sequence[Tool]) -> Sequence[Tool]:
-        """The template fails on a function with no description."""
-        return [
-            {**tool, "function": {**own, "description": own.get("description") or ""}}
-            for tool in checked_tools(tools)
-            for own in [tool["function"]]
-        ]
+        tools = display.shown(tools, _shows)
+        for tool in tools:
+            for schema in (tool["function"].get("parameters") or {}).get("properties", {}).values():
+                joins_default = schema.get("enum") or schema.get("oneOf")  # to text, as it is
+                if joins_default and not isinstance(schema.get("default", ""), str):
+                    schema["default"] = to_text(schema["default"])
+        return tools
 
-    def variables(self, effort: str) -> dict[str, Any]:
-        return {"reasoning_effort": _EFFORTS.get(effort, effort)}
+
+def _shows(name: str, schema: display.Schema) -> bool:
+    """Whether the template's TypeScript has all of a parameter."""
+    return _is_plain(schema, "description", "default")
+
+
+def _is_plain(schema: display.Schema, *notes: str) -> bool:
+    match schema.get("type"):
+        case "string":
+            return display.says_only(schema, "enum" if "enum" in schema else "nullable", *notes)
+        case "array":
+            items = schema.get("items") or {"type": "string"}
+            simple = isinstance(items, dict) and display.says_only(items)
+            return simple and display.says_only(schema, "items", "nullable", *notes)
+        case "object":
+            inner = all(map(_is_plain, schema.get("properties", {}).values()))
+            return inner and display.says_only(schema, "properties", "required", *notes)
+    return display.says_only(schema, *notes)
 
 
 HARMONY = Harmony()

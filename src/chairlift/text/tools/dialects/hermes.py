@@ -34,7 +34,10 @@ class Hermes(Dialect):
     def function(self, call: Any) -> Function:
         # Outside tags, JSON with only a name is more likely an answer than a call.
         implied: Any = {} if self.openings else None
-        return call["name"], call.get("arguments", call.get("parameters", implied))
+        arguments = call.get("arguments", call.get("parameters", implied))
+        if isinstance(arguments, str):  # as OpenAI's API spells them, and so Granite 4 at times
+            arguments = parse_json(arguments)
+        return call["name"], arguments
 
     def rule(self, rules: Rules, name: str, arguments: Node) -> str:
         head = f'{{"name": {to_text(name)}, "{self.arguments_key}": '
@@ -42,9 +45,6 @@ class Hermes(Dialect):
 
     def history(self, messages: Messages, template: str, tools: Any) -> Messages:
         return messages if "tool_calls" in template else HERMES.spelled_out(messages)
-
-    def variables(self, effort: str) -> dict[str, Any]:
-        return {"enable_thinking": False} if effort == "none" else {}
 
     @property
     def example(self) -> str:

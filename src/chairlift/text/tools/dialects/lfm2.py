@@ -1,8 +1,10 @@
 """LFM2: <|tool_call_start|>[f(city='Oslo', days=3), g()]<|tool_call_end|>"""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
+from chairlift.text.reasoning import THINK
 from chairlift.text.schema.rules import Rules
 from chairlift.text.schema.scalars import Constants, Text, literal
 from chairlift.text.schema.shapes import Node, Shape
@@ -30,6 +32,7 @@ class Lfm2(Dialect):
     before, between, after = "[", ", ", "]<|tool_call_end|>"
     markup = (*openings, closing)
     stops = ("<|im_end|>",)
+    markers = replace(THINK, margin="")
     thinks_unasked = True
 
     def taught_by(self, template: str) -> bool:

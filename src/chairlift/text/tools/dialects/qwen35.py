@@ -1,4 +1,4 @@
-"""Qwen3.5, with each tag and each value on a line of its own:
+"""Qwen3.5, Qwen3-Coder and LFM3, with each tag and each value on a line of its own:
 
 <tool_call><function=f><parameter=city>Oslo</parameter></function></tool_call>
 """
@@ -35,25 +35,28 @@ _STARTS |= {"boolean": "tTfF", "null": "nN"}
 
 
 class Qwen35(Dialect):
-    openings, closing = ("<tool_call>",), "</tool_call>"
+    openings, first, closing, trailer = ("<tool_call>",), "<", "</function>", "</tool_call>"
+    markup = (trailer,)
     quotes: ClassVar[Mapping[str, str]] = {"<parameter=": _END}
     escapes = False
     before, between, after = "\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>"
     stops = ("<|im_end|>", "<|endoftext|>")
 
     def taught_by(self, template: str) -> bool:
-        signs = ("<tool_call>", "<function=", "<parameter=", self.markers.closing)
-        return all(sign in template for sign in signs)
+        return all(sign in template for sign in ("<tool_call>", "<function=", "<parameter="))
+
+    def bare_openings(self, name: str) -> Iterable[str]:
+        return [f"<function={name}>"]
 
     def read(self, text: str, schemas: Mapping[str, Schema]) -> Iterable[Function]:
-        reader, arguments = Reader(text.removesuffix(self.closing)), {}
+        reader, arguments = Reader(text), {}
         reader.expect("<function=")
         root = _declared(json.dumps(schemas[name := reader.until(">")]))
         while reader.take("<parameter="):
             key, raw = reader.until(">"), reader.until(_END)
             raw = raw.removeprefix("\n").removesuffix("\n")
             arguments[key] = _typed(raw, _options(root, key))
-        reader.expect("</function>")
+        reader.expect(self.closing)
         reader.end()
         return [(name, arguments)]
 
