@@ -13,9 +13,9 @@ from chairlift.request import SamplingParams
 from chairlift.text.guide import Grammar
 from chairlift.text.schema import lexer
 from chairlift.text.schema.errors import Refused, Unenforceable
-from chairlift.text.schema.narrowing import shape_of
 from chairlift.text.schema.rules import Rules, check_size
 from chairlift.text.schema.scalars import literal
+from chairlift.text.schema.shaping import shape_of
 from chairlift.text.schema.writer import Writer
 from chairlift.text.tokenizer import Tokenizer, check_unicode
 from chairlift.text.tools.dialects import MARKUP

@@ -1,5 +1,5 @@
-"""From any JSON Schema to a grammar, all of whose texts are valid for it.
+"""From any JSON Schema to a grammar that allows every valid answer, and as little more as it can.
 
-`cases` unfolds references and logic, `narrowing` chooses the `shapes` that may be written, and
-`writer` spells those. Each step may narrow, and none may widen.
+`cases` unfolds references and logic, `shaping` gives each value its `shapes`, and `writer` spells
+those. What no grammar can say is left to `validation`, which checks the finished answer.
 """

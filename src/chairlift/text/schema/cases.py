@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any
 
 from chairlift.text.schema.document import Document, Schema
-from chairlift.text.schema.negation import Own, breaches
+from chairlift.text.schema.negation import Own, breaches, exactly
 
 _KIND_OF: dict[type, str] = {
     str: "string",
@@ -18,7 +17,8 @@ _KIND_OF: dict[type, str] = {
     dict: "object",
 }
 _FORESIGHT = 2  # levels of required properties in which a contradiction is looked for
-_MAX_BREACHES = 8
+_MAX_WAYS = 64  # in which one value's negations are followed. Past that they are left to validation
+_MAX_SIBLINGS = 16  # branches of a union that are compared with each other
 
 Constant = tuple[str, Any]  # with its kind, since Python takes True for 1
 
@@ -63,14 +63,14 @@ class Case:
         if "type" in part:
             kinds &= _kinds(part["type"])
         kinds -= _kinds(part.get(Own.NOT_TYPE, ()))
-        kinds -= {"array", "object"} & set(map(kind_of, part.get(Own.NOT_ENUM, ())))
         if "enum" in part:
             listed = _scalars(part["enum"])
             values = listed if values is None else {v: None for v in values if v in listed}
             compound = {"array", "object"} & set(map(kind_of, part["enum"]))
             kinds &= compound | {kind for kind, _ in values}
-        if values and Own.NOT_ENUM in part:
-            barred = _scalars(part[Own.NOT_ENUM])
+        if values and ("enum" in part or Own.NOT_ENUM in part):
+            lists = [*self.stated(Own.NOT_ENUM), part.get(Own.NOT_ENUM, ())]
+            barred = _scalars(value for each in lists for value in each)
             values = {value: None for value in values if value not in barred}
             kinds &= {"array", "object", *(kind for kind, _ in values)}
         return Case((*self.parts, part), kinds, values)
@@ -80,6 +80,7 @@ class Case:
 class _Either:
     branches: list[Any]
     exclusive: bool = False
+    discriminated: bool = False  # OpenAPI's keyword, which makes the tag a required key
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,18 +98,32 @@ class Unfolder:
         self._separated: dict[_Either, list[Any]] = {}
         self._level = 0
 
-    def cases(self, schemas: Iterable[Any], start: Case | None = None) -> Iterator[Case]:
-        stack = [(start or Case(), list(schemas))]
+    def cases(self, schemas: Iterable[Any]) -> Iterator[Case]:
+        stack = [(Case(), list(schemas), 1)]
         while stack:
-            case, pending = stack.pop()
+            case, pending, ways = stack.pop()
             case, pending = self._settled(case, pending)
             if case.kinds and not pending:
                 yield case
             elif case.kinds:
                 first, *rest = sorted(pending, key=lambda each: isinstance(each, _Not))
-                branches = self._branches(case, first, last=not rest)
+                if isinstance(first, _Not):
+                    branches = self._breaches(case, first, _MAX_WAYS // ways)
+                    ways *= len(branches)
+                else:
+                    branches = self._branches(first) if not rest or self._possible(case) else []
                 self._document.spend(len(branches) * (1 + len(rest) // 8))
-                stack += ((case, [branch, *rest]) for branch in reversed(branches))
+                stack += ((case, [branch, *rest], ways) for branch in reversed(branches))
+
+    def siblings(self, case: Case, part: Schema) -> list[Schema]:
+        """The parts of the other branches of its anyOf, as far as those can hold as well."""
+        found: list[Schema] = []
+        if len(branches := part.get("anyOf", ())) <= _MAX_SIBLINGS:
+            for branch in branches:
+                both = self._settled(case, [branch])[0]
+                if len(both.parts) > len(case.parts) and self._possible(both):
+                    found += both.parts[len(case.parts) :]
+        return found
 
     def _settled(self, case: Case, pending: list[Any]) -> tuple[Case, list[Any]]:
         """Takes in all that needs no decision, and returns the decisions."""
@@ -127,24 +142,30 @@ class Unfolder:
                     pending += reversed(self._implications(part))
         return case, decisions
 
-    def _branches(self, case: Case, decision: _Either | _Not, last: bool) -> list[Any]:
-        if isinstance(decision, _Either):
-            if decision.exclusive and decision not in self._separated:
-                self._separated[decision] = self._exclusive(decision.branches)
-            branches = self._separated.get(decision, decision.branches)
-            return branches if last or self._possible(case) else []
+    def _branches(self, decision: _Either) -> list[Any]:
+        if decision.exclusive and decision not in self._separated:
+            self._separated[decision] = self._exclusive(decision)
+        return self._separated.get(decision, decision.branches)
+
+    def _breaches(self, case: Case, decision: _Not, most: int) -> list[Any]:
         if not self._possible(case, decision.schema):
             return [True]
         # An object is best told from another by a key that it would not have had anyway.
         known = case.names("properties") | case.names("required")
-        if known and case.kinds == {"object"}:
+        invited = case.stated("additionalProperties") + case.stated("patternProperties")
+        if any(case.stated("properties")) and case.kinds == {"object"} and not any(invited):
             for way in decision.breaches:
                 match way:
                     case {"properties": dict(only)} if [*only.values()] == [False]:
                         if way.keys() == {"type", "properties"} and not only.keys() & known:
                             return [way]
-        possible = (way for way in decision.breaches if self._possible(case, way))
-        return list(islice(possible, _MAX_BREACHES if last else 1))
+        possible = []
+        for way in decision.breaches:
+            if self._possible(case, way):
+                possible.append(way)
+            if len(possible) > most:
+                return [True]
+        return possible
 
     def _possible(self, case: Case, *schemas: Any) -> bool:
         """False only where no value can meet them all. Decisions are not looked into."""
@@ -182,17 +203,18 @@ class Unfolder:
         if "anyOf" in part:
             yield _Either(part["anyOf"])
         if "oneOf" in part:
-            yield _Either(part["oneOf"], exclusive=True)
+            yield _Either(part["oneOf"], exclusive=True, discriminated="discriminator" in part)
         if "not" in part:
             yield _Not(part["not"], list(breaches(part["not"], self._document)))
         if "if" in part:
             met = {"allOf": [part["if"], part.get("then", True)]}
             yield _Either([met, {"not": part["if"], "allOf": [part.get("else", True)]}])
         if compound := [v for v in part.get("enum", ()) if isinstance(v, list | dict)]:
-            yield _Either([{Own.NOT_TYPE: ["array", "object"]}, *map(_exactly, compound)])
+            yield _Either([{Own.NOT_TYPE: ["array", "object"]}, *map(exactly, compound)])
 
-    def _exclusive(self, branches: list[Any]) -> list[Any]:
+    def _exclusive(self, union: _Either) -> list[Any]:
         """Branches of which no two can hold. Most unions are told apart by a constant or a tag."""
+        branches = union.branches
         cases = [self._settled(Case(), [branch])[0] for branch in branches]
         if _distinct(cases):
             return branches
@@ -200,9 +222,22 @@ class Unfolder:
             self._document.spend()
             if _distinct(self._settled(Case(), case.declared(tag))[0] for case in cases):
                 present = {"type": "object", "required": [tag]}
-                return [{"allOf": [branch, present]} for branch in branches]
+                tagged = [{"allOf": [branch, present]} for branch in branches]
+                if union.discriminated:
+                    return tagged
+                absent = {"properties": {tag: False}}
+                untagged = [
+                    branch
+                    for branch, case in zip(branches, cases, strict=True)
+                    if case.kinds != {"object"} or tag not in case.names("required")
+                ]
+                apart = self._apart(untagged) if len(untagged) <= _MAX_SIBLINGS else untagged
+                return tagged + [{"allOf": [branch, absent]} for branch in apart]
+        return self._apart(branches)
+
+    def _apart(self, branches: list[Any]) -> list[Any]:
         self._document.spend(len(branches) ** 2)
-        others = [{"not": branch} for branch in branches]
+        others = list(map(self._document.opposite, branches))
         return [{"allOf": [b, *others[:i], *others[i + 1 :]]} for i, b in enumerate(branches)]
 
 
@@ -213,12 +248,3 @@ def _distinct(cases: Iterable[Case]) -> bool:
             return False
         seen.update(case.values)
     return True
-
-
-def _exactly(value: list[Any] | dict[str, Any]) -> Schema:
-    if isinstance(value, list):
-        items = [{"const": item} for item in value]
-        return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
-    properties = {name: {"const": item} for name, item in value.items()}
-    closed = {"type": "object", "additionalProperties": False}
-    return closed | {"properties": properties, "required": list(value)}

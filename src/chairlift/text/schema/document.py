@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from chairlift.cancellation import stop_if_cancelled
 from chairlift.errors import brief
 from chairlift.text.schema.errors import Refused
+from chairlift.text.schema.formats import FORMATS, INTEGER_FORMATS
 
 MAX_STEPS = 100_000  # references can double the work at every level
 MAX_SECONDS = 10  # of processor time, since a step with hundreds of patterns is a slow one
@@ -37,6 +38,7 @@ _CHECKS: dict[str, Callable[[Any], bool]] = {
     "enum": _of(list),
     "required": _each(list, str),
     "uniqueItems": _of(bool),
+    "nullable discriminator": lambda value: True,
     "$ref $dynamicRef $recursiveRef pattern format": _of(str),
     "allOf anyOf oneOf prefixItems": _each(list, dict, bool),
     "not if then else contains propertyNames additionalItems unevaluatedItems": _of(dict, bool),
@@ -75,6 +77,7 @@ class Document:
         self.root = root
         self.spend = budget.spend
         self._read: dict[int, tuple[Schema, Schema]] = {}
+        self._opposites: dict[int, Schema] = {}
 
     def keywords(self, schema: Schema) -> Schema:
         """Those that forbid something, as the 2020 draft writes them. One schema gives one dict."""
@@ -82,6 +85,10 @@ class Document:
             self.spend(len(schema))
             self._read[id(schema)] = schema, _modern(_checked(schema))  # which keeps its id taken
         return self._read[id(schema)][1]
+
+    def opposite(self, schema: Any) -> Schema:
+        """Made once, so that recursion comes back to the same ids."""
+        return self._opposites.setdefault(id(schema), {"not": schema})
 
     def follow(self, reference: str) -> Any:
         if len(reference) > MAX_REFERENCE:
@@ -114,38 +121,46 @@ class Document:
 
 def _checked(schema: Schema) -> Schema:
     """Go writes null for what is unset, and draft 3 marks a property itself as `required`."""
-    own = {}
+    known = {}
     for key, value in schema.items():
         unset = (value is None and key != "const") or (key == "required" and type(value) is bool)
         if key in _KEYWORDS and not unset and not _KEYWORDS[key](value):
             raise Refused(f"{key} cannot be {brief(value)}")
         if (key in _KEYWORDS and not unset) or not isinstance(key, str):
-            own[key] = value
-    return own
+            known[key] = value
+    return known
 
 
-def _modern(own: Schema) -> Schema:
+def _modern(rules: Schema) -> Schema:
+    if rules.pop("nullable", None) is True:  # generators put it beside `enum` and `$ref` too
+        return {"anyOf": [rules, {"type": "null"}]}
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-        if type(own.get(exclusive)) is bool and own.pop(exclusive) and bound in own:
-            own[exclusive] = own.pop(bound)
-    rest = own.pop("additionalItems", True)
-    if isinstance(own.get("items"), list):
-        own["prefixItems"], own["items"] = own["items"], rest
-    if isinstance(own.get("type"), str):
-        own["type"] = [own["type"]]
-    also = []
-    if "const" in own:
-        listed = own.pop("enum", None)
-        own["enum"] = [own.pop("const")]
+        if type(rules.get(exclusive)) is bool and rules.pop(exclusive) and bound in rules:
+            rules[exclusive] = rules.pop(bound)
+    rest = rules.pop("additionalItems", True)
+    if isinstance(rules.get("items"), list):
+        rules["prefixItems"], rules["items"] = rules["items"], rest
+    if isinstance(rules.get("type"), str):
+        rules["type"] = [rules["type"]]
+    also: list[Schema] = []
+    if "const" in rules:
+        listed = rules.pop("enum", None)
+        rules["enum"] = [rules.pop("const")]
         if listed is not None:
             also.append({"enum": listed})
+    form = rules.pop("format", "")
+    if "enum" not in rules:  # whoever lists a value knows its format best
+        if form in FORMATS:
+            rules["format"] = form
+        elif form in INTEGER_FORMATS:
+            also.append(INTEGER_FORMATS[form])
     for key in ("$dynamicRef", "$recursiveRef"):
-        if key in own:
-            also.append({"$ref": own.pop(key)})
+        if key in rules:
+            also.append({"$ref": rules.pop(key)})
     for key in ("dependencies", "dependentRequired", "dependentSchemas"):
-        for name, need in own.pop(key, {}).items():
+        for name, need in rules.pop(key, {}).items():
             need = {"required": need} if isinstance(need, list) else need
             also.append({"if": {"type": "object", "required": [name]}, "then": need})
     if also:
-        own["allOf"] = [*own.get("allOf", ()), *also]
-    return own
+        rules["allOf"] = [*rules.get("allOf", ()), *also]
+    return rules

@@ -6,4 +6,4 @@ class Refused(Exception):
 
 
 class Unenforceable(Exception):
-    """No grammar can hold a value to it. An answer may still do without that value."""
+    """No grammar can say it, or none in this form of call."""

@@ -1,25 +1,19 @@
-"""The strings and numbers that a case allows."""
+"""The strings and constants that a case allows."""
 
 import json
-import math
-from collections.abc import Iterator
 from fractions import Fraction
-from functools import reduce
-from itertools import pairwise
 from typing import Any, NamedTuple
 
-from chairlift.text.schema import lexer
 from chairlift.text.schema.cases import Case, kind_of
-from chairlift.text.schema.formats import FORMATS, INTEGER_FORMATS
+from chairlift.text.schema.formats import FORMATS, LONGEST_OF
+from chairlift.text.schema.matching import found
 from chairlift.text.schema.negation import Own
-from chairlift.text.schema.pattern import Pattern, translate
+from chairlift.text.schema.pattern import ANY_LETTER, Pattern, translate
+from chairlift.text.schema.values import exact
 
 LONGEST = 2**20  # characters; no answer gets that far
-_LARGEST = 9 * 10**18  # llguidance counts in 64 bits
-_PLACES = 12  # so that a number beside a bound is not rounded across it when it is parsed
-_FINEST = 10**5  # llguidance tracks each remainder, so multiples of a larger number are listed
-_LISTED = 250  # on each side of zero
-_UNITS = 20  # whole numbers on each side between which lie those that may not be whole
+
+Bounds = list[tuple[Fraction, bool]]  # each with whether it is itself excluded
 
 
 def literal(text: str) -> str:
@@ -36,33 +30,32 @@ class Text(NamedTuple):
     patterns: tuple[Pattern, ...] = ()
 
     def terminal(self, *conditions: str) -> str:
-        length = f"/(?s:.{{{self.least},{'' if self.most is None else self.most}}})/"
+        length = f"/{ANY_LETTER}{{{self.least},{'' if self.most is None else self.most}}}/"
         return " & ".join([length, *(pattern.terminal for pattern in self.patterns), *conditions])
-
-    def admits(self, value: str) -> bool:
-        fits = self.least <= len(value) and (self.most is None or len(value) <= self.most)
-        return fits and all(lexer.matches(pattern.terminal, value) for pattern in self.patterns)
 
 
 class Number(NamedTuple):
     whole: bool
     low: int | float | None = None
     high: int | float | None = None
-    step: int | float | None = None
+    step: Fraction | None = None
+    never_whole: bool = False
 
 
-def text_of(case: Case, formats: bool = True) -> Text:
-    sources = case.stated("pattern")
-    sources += [FORMATS[name] for name in case.stated("format") if formats and name in FORMATS]
-    patterns = [
-        *map(translate, sources),
-        *(translate(p, True) for p in case.stated(Own.NOT_PATTERN)),
-    ]
-    if barred := [literal(value) for value in _barred(case) if isinstance(value, str)]:
-        patterns.append(Pattern(f"~({' | '.join(barred)})", None))
-    most = case.most("maxLength")
-    most = None if most is None or most > LONGEST else most
-    return Text(case.least("minLength"), most, tuple(dict.fromkeys(patterns)))
+Search = tuple[str, bool]  # a pattern, and whether it may not be found
+
+
+def searches(case: Case) -> list[Search]:
+    wanted = case.stated("pattern") + [FORMATS[name] for name in case.stated("format")]
+    return [(p, False) for p in wanted] + [(p, True) for p in case.stated(Own.NOT_PATTERN)]
+
+
+def text_of(case: Case, sought: list[Search], words: list[str], rough: bool = False) -> Text:
+    """Texts of the case's lengths that pass these searches, and are none of these words."""
+    patterns = [translate(pattern, negated, rough) for pattern, negated in sought]
+    if words:
+        patterns.append(Pattern(f"~({' | '.join(map(literal, words))})", None))
+    return Text(case.least("minLength"), _longest(case), tuple(dict.fromkeys(patterns)))
 
 
 def constants(case: Case) -> list[Any]:
@@ -70,89 +63,49 @@ def constants(case: Case) -> list[Any]:
     listed: list[Any] = (
         [True, False, None] if case.values is None else [value for _, value in case.values]
     )
-    barred = {(kind_of(value), value) for value in _barred(case)}
-    values = [v for v in listed if kind_of(v) in case.kinds and (kind_of(v), v) not in barred]
-    if any(isinstance(value, str) for value in values):
-        text = text_of(case, formats=False)  # whoever lists a value knows its format best
-        values = [v for v in values if not isinstance(v, str) or text.admits(v)]
-    return [v for v in values if type(v) not in (int, float) or _within(case, _exact(v))]
+    return [value for value in listed if admits(case, value)]
 
 
-def numbers(case: Case) -> Iterator[Number | Constants]:
-    """Ranges that include their ends, with a gap at each number that is barred."""
-    steps = [
-        *map(_exact, case.stated("multipleOf")),
-        *[Fraction(1)] * ("fraction" not in case.kinds),
-    ]
-    step = reduce(_common_multiple, steps) if steps else None
-    whole = step is not None and step.denominator == 1
-    holes = [_exact(value) for value in _barred(case) if type(value) in (int, float)]
-    lows, highs = _bounds(case)
-    if "integer" not in case.kinds:
-        middle = round(min([max([Fraction(0), *(b for b, _ in lows)]), *(b for b, _ in highs)]))
-        holes += map(Fraction, range(middle - _UNITS, middle + _UNITS + 1))
-        lows, highs = [*lows, (holes[-1] - 2 * _UNITS, True)], [*highs, (holes[-1], True)]
-    if not (lows or highs or holes or case.stated("multipleOf")):
-        yield Number(whole)
-        return
-    for below, above in pairwise([Fraction(-_LARGEST), *sorted(set(holes)), Fraction(_LARGEST)]):
-        low: Fraction = max(_inward(*bound, step) for bound in [*lows, (below, True)])
-        high: Fraction = min(
-            -_inward(-bound, open_, step) for bound, open_ in [*highs, (above, True)]
-        )
-        if step and max(step.numerator, step.denominator // 10**4) > _FINEST:
-            first = math.ceil(max(low, min(high, Fraction(0)) - _LISTED * step) / step)
-            multiples = (n * step for n in range(first, first + 2 * _LISTED))
-            yield Constants([_plain(each) for each in multiples if each <= high])
-        elif low <= high:
-            yield Number(whole, _plain(low), _plain(high), _plain(step) if step else None)
+def admits(case: Case, value: Any) -> bool:
+    kind = kind_of(value)
+    if kind not in case.kinds:
+        return False
+    if case.values is not None:
+        if (kind, value) not in case.values:
+            return False
+    elif any(value == each and kind == kind_of(each) for each in barred(case)):
+        return False
+    if kind == "string":
+        most = _longest(case)
+        fits = case.least("minLength") <= len(value) and (most is None or len(value) <= most)
+        return fits and all(found(pattern, value) != negated for pattern, negated in searches(case))
+    return kind not in ("integer", "fraction") or _within(case, exact(value))
 
 
-def _barred(case: Case) -> list[Any]:
-    listed = (value for values in case.stated(Own.NOT_ENUM) for value in values)
-    return [value for value in listed if not isinstance(value, list | dict)]
+def barred(case: Case) -> list[Any]:
+    return [value for values in case.stated(Own.NOT_ENUM) for value in values]
 
 
-_Bounds = list[tuple[Fraction, bool]]  # each with whether it is itself excluded
-
-
-def _bounds(case: Case) -> tuple[_Bounds, _Bounds]:
-    ranges = [INTEGER_FORMATS[name] for name in case.stated("format") if name in INTEGER_FORMATS]
+def bounds(case: Case) -> tuple[Bounds, Bounds]:
     lows, highs = (
-        [(_exact(bound), False) for bound in case.stated(closed) + [r[side] for r in ranges]]
-        + [(_exact(bound), True) for bound in case.stated(open_)]
-        for side, (closed, open_) in enumerate(
-            [("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")]
-        )
+        [(exact(bound), False) for bound in case.stated(closed)]
+        + [(exact(bound), True) for bound in case.stated(open_)]
+        for closed, open_ in [("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")]
     )
     return lows, highs
 
 
+def _longest(case: Case) -> int | None:
+    formats = [LONGEST_OF[name] for name in case.stated("format") if name in LONGEST_OF]
+    most = min(case.stated("maxLength") + formats, default=None)
+    return None if most is None or most > LONGEST else int(most)
+
+
 def _within(case: Case, value: Fraction) -> bool:
-    lows, highs = _bounds(case)
+    lows, highs = bounds(case)
     return (
         all(value > low or (value == low and not open_) for low, open_ in lows)
         and all(value < high or (value == high and not open_) for high, open_ in highs)
-        and all(value % _exact(step) == 0 for step in case.stated("multipleOf"))
+        and all(value % exact(step) == 0 for step in case.stated("multipleOf"))
+        and all(value % exact(step) for step in case.stated(Own.NOT_MULTIPLE))
     )
-
-
-def _inward(low: Fraction, open_: bool, step: Fraction | None) -> Fraction:
-    """The least number to write. It has few enough digits to pass through a float unchanged."""
-    unit = Fraction(10) ** (len(str(abs(int(low)))) - _PLACES - 3)
-    if step and unit <= step:
-        unit = step
-    return (low // unit + 1 if open_ else math.ceil(low / unit)) * unit
-
-
-def _common_multiple(a: Fraction, b: Fraction) -> Fraction:
-    return Fraction(math.lcm(a.numerator, b.numerator), math.gcd(a.denominator, b.denominator))
-
-
-def _exact(number: int | float) -> Fraction:
-    """As it was written, and not as a float holds it."""
-    return Fraction(repr(number))
-
-
-def _plain(number: Fraction) -> int | float:
-    return int(number) if number.denominator == 1 else float(number)

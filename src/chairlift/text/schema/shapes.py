@@ -11,7 +11,6 @@ from chairlift.text.schema.scalars import Constants, Number, Text
 class Node:
     path: str  # of the first place in an answer that it stands for
     options: list["Shape"] = field(default_factory=list)
-    obstacle: str = ""  # why it has fewer options than it should
 
 
 class Entry(NamedTuple):
@@ -29,6 +28,8 @@ class Members(NamedTuple):
     least: int = 0
     most: int | None = None
     gapless: bool = False  # after an entry that is left out, nothing follows
+    then: Node | None = None  # an array whose items follow the entries, which are all required
+    unique: bool = False  # no item may come twice, which no grammar can say
 
 
 Shape = Constants | Text | Number | Members
@@ -51,6 +52,8 @@ def pruned(shape: Shape, possible: set[Node]) -> Shape | None:
     """Without the members that have no value, or None if it cannot do without them."""
     if not isinstance(shape, Members):
         return shape
+    if shape.then and shape.then not in possible:
+        return None
     entries, others = [], [entry for entry in shape.others if entry.value in possible]
     for entry in shape.entries:
         if entry.value in possible:
@@ -69,7 +72,7 @@ def pruned(shape: Shape, possible: set[Node]) -> Shape | None:
 def blamed(root: Node, possible: set[Node]) -> Node:
     """The innermost value that is needed and cannot be written."""
     trail = [root]
-    while not trail[-1].obstacle:
+    while True:
         needed = (
             entry.value
             for shape in trail[-1].options
@@ -78,6 +81,5 @@ def blamed(root: Node, possible: set[Node]) -> Node:
             if entry.required or shape.least
         )
         if not (inner := next((n for n in needed if n not in possible and n not in trail), None)):
-            break
+            return trail[-1]
         trail.append(inner)
-    return trail[-1]

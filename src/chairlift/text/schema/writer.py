@@ -2,22 +2,20 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from fractions import Fraction
 from itertools import accumulate
 from typing import Any
 
-from chairlift.text.schema import lexer
-from chairlift.text.schema.decimals import between
+from chairlift.text.schema.decimals import INTEGER, between, multiples_of_ten
 from chairlift.text.schema.errors import Refused, Unenforceable
+from chairlift.text.schema.escapes import escaped
 from chairlift.text.schema.rules import Rules
 from chairlift.text.schema.scalars import Constants, Number, Text, literal
 from chairlift.text.schema.shapes import Entry, Members, Node, Shape
 
 _MAX_COUNT = 2**16  # items; no answer gets that far
-
-# With more digits than these, a number would not parse, or would parse as infinity.
-_INTEGER = "-?(0|[1-9][0-9]{0,99})"
-_NUMBER = rf"{_INTEGER}(\.[0-9]{{1,100}})?([eE][+-]?[0-9]{{1,2}})?"
-_UNESCAPED = r'/[^"\\\x00-\x1f\x7f]*/'
+_NUMBER = rf"-?{INTEGER}(\.[0-9]{{1,100}})?([eE][+-]?[0-9]{{1,2}})?"
+_NOT_WHOLE = r"/-?[0-9]+\.[0-9]*[1-9][0-9]*|.*[eE]-0*[1-9].*/"
 
 
 class Writer:
@@ -27,30 +25,39 @@ class Writer:
 
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
-        self._names: dict[Node, str] = {}
-        self._pending: list[Node] = []
+        self._names: dict[tuple[Node, bool], str] = {}
+        self._pending: list[tuple[Node, bool]] = []
 
-    def value(self, node: Node) -> str:
-        """The rule has its name before its body, so that a schema can refer to itself."""
-        if node in self._names:
-            return self._names[node]
+    def value(self, node: Node, continued: bool = False) -> str:
+        """The rule has its name before its body, so that a schema can refer to itself.
+
+        With `continued`, it is for the rest of an array that has begun.
+        """
+        if (key := (node, continued)) in self._names:
+            return self._names[key]
         nested = any(isinstance(option, Members) for option in node.options)
-        self._names[node] = self.rules.name() if nested else self.rules.add(self._body(node))
+        self._names[key] = self.rules.name() if nested else self.rules.add(self._body(*key))
         if nested:
-            self._pending.append(node)
+            self._pending.append(key)
             if len(self._pending) == 1:  # the outermost call does the work, however deep it goes
                 for each in self._pending:
-                    self.rules.define(self._names[each], self._body(each))
+                    self.rules.define(self._names[each], self._body(*each))
                 self._pending.clear()
-        return self._names[node]
+        return self._names[key]
 
-    def _body(self, node: Node) -> str:
+    def _body(self, node: Node, continued: bool) -> str:
         try:
-            if body := " | ".join(dict.fromkeys(self.spellings(node))):
+            ways = self._continuations(node) if continued else self.spellings(node)
+            if body := " | ".join(dict.fromkeys(ways)):
                 return body
             raise Unenforceable("no value can be written in this form")
         except Unenforceable as error:
             raise Refused(f"at {node.path}, {error}") from None
+
+    def _continuations(self, node: Node) -> Iterator[str]:
+        for shape in node.options:
+            assert isinstance(shape, Members)
+            yield self.members(shape, self.rules.markup(self.separator)) or '""'
 
     def spellings(self, node: Node) -> Iterator[str]:
         for option in node.options:
@@ -62,16 +69,25 @@ class Writer:
                 yield from self.constants(values)
             case Text():
                 yield from self.text(shape)
-            case Number(whole, None, None, None):
-                yield f"/{_INTEGER if whole else _NUMBER}/"
-            case Number(False, low, high, None) if low is not None and high is not None:
-                yield self.rules.terminal(between(low, high))
-            case Number(whole, low, high, step):
-                bounds = {"type": "integer" if whole else "number", "minimum": low, "maximum": high}
-                yield self._scalar(bounds | ({} if step in (None, 1) else {"multipleOf": step}))
+            case Number():
+                yield self._number(shape)
             case Members():
                 opening, closing = map(literal, "{}" if shape.keyed else "[]")
                 yield f"{opening} {self.members(shape)} {closing}"
+
+    def _number(self, number: Number) -> str:
+        whole, low, high, step, never_whole = number
+        if step is None and not whole:
+            terminal = between(low, high)
+            if low is None and high is None:
+                terminal = f"/{_NUMBER}/ | {terminal}"
+            return self.rules.terminal(f"({terminal}) & {_NOT_WHOLE}" if never_whole else terminal)
+        step = step or Fraction(1)
+        if Fraction(10) ** (power := len(str(step.numerator)) - len(str(step.denominator))) == step:
+            return self.rules.terminal(between(low, high, multiples_of_ten(power)))
+        rules = {"minimum": low, "maximum": high, "multipleOf": int(step) if whole else float(step)}
+        stated = {key: value for key, value in rules.items() if value is not None}
+        return self._scalar({"type": "integer" if whole else "number"} | stated)
 
     def constants(self, values: list[Any]) -> Iterator[str]:
         """As one terminal, which the lexer makes a trie of."""
@@ -80,12 +96,12 @@ class Writer:
 
     def text(self, text: Text) -> Iterator[str]:
         if all(pattern.regex is not None for pattern in text.patterns):
-            own: dict[str, Any] = {"type": "string", "minLength": text.least}
-            own |= {} if text.most is None else {"maxLength": text.most}
+            rules: dict[str, Any] = {"type": "string", "minLength": text.least}
+            rules |= {} if text.most is None else {"maxLength": text.most}
             patterns = [{"pattern": f"^(?:{pattern.regex})$"} for pattern in text.patterns]
-            yield self._scalar(own | ({"allOf": patterns} if patterns else {}))
-        elif lexer.has_text(inside := text.terminal(_UNESCAPED)):
-            yield self.rules.terminal(rf'"\"" ({inside}) "\""')
+            yield self._scalar(rules | ({"allOf": patterns} if patterns else {}))
+        else:
+            yield self.rules.terminal(rf'"\"" ({escaped(text.terminal())}) "\""')
 
     def key(self, key: str | Text) -> str | None:
         """With what stands between it and its value. None if this form cannot spell it."""
@@ -99,8 +115,14 @@ class Writer:
     def order(self, entries: Iterable[Entry]) -> list[Entry]:
         return list(entries)
 
-    def members(self, shape: Members) -> str:
-        """A rule for each entry and each count of those before it that makes a difference."""
+    def members(self, shape: Members, lead: str = "") -> str:
+        """A rule for each entry and each count of those before it that makes a difference.
+
+        `lead` comes before the first member, if there is one.
+        """
+        if shape.then:
+            (first,) = shape.entries
+            return f"{lead} {self.member(first)} {self.value(shape.then, continued=True)}"
         entries = []
         for entry in self.order(shape.entries) if shape.keyed else shape.entries:
             if (member := self.member(entry)) is not None:
@@ -148,7 +170,7 @@ class Writer:
                 if ways:
                     here[count] = self.rules.add(" | ".join(ways))
             further = here
-        if (whole := rest(0, 0, "")) is None:
+        if (whole := rest(0, 0, lead)) is None:
             raise Unenforceable("too few of its members can be written in this form")
         return whole
 

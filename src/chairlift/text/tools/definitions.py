@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, NotRequired
 
 from chairlift.errors import RequestError
 from chairlift.text.schema.document import Budget
-from chairlift.text.schema.narrowing import shape_of
 from chairlift.text.schema.shapes import Node
+from chairlift.text.schema.shaping import shape_of
 from chairlift.validation import Rule, keyed
 
 MAX_TOOLS = 128
@@ -30,7 +30,7 @@ def checked_tools(tools: Any) -> Sequence[Tool]:
 def parameters(tool: Tool) -> Schema:
     """A function that declares no arguments takes none."""
     schema = dict(tool["function"].get("parameters") or {"properties": {}})
-    if schema.get("properties") == {}:
+    if "properties" in schema and schema["properties"] in ({}, None):  # Go's empty map is null
         schema.setdefault("unevaluatedProperties", False)
     return schema
 

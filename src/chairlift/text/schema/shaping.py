@@ -1,0 +1,68 @@
+"""Gives each value that a schema describes its shapes, starting from the root."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from chairlift.text.schema.arrays import Arrays
+from chairlift.text.schema.cases import Case
+from chairlift.text.schema.document import Budget, Document, Schema
+from chairlift.text.schema.errors import Refused
+from chairlift.text.schema.graph import Graph
+from chairlift.text.schema.numbers import numbers
+from chairlift.text.schema.objects import Objects
+from chairlift.text.schema.scalars import Constants, constants
+from chairlift.text.schema.shapes import Members, Node, Shape, blamed, pruned, with_a_value
+from chairlift.text.schema.strings import Strings
+
+
+def shape_of(schema: Any, budget: Budget, *also: Schema) -> Node:
+    """Raises Refused, with the path, if nothing at all can be written."""
+    graph = Graph(Document(schema, budget))
+    root, strings = graph.node([schema, *also], "$"), Strings(graph.document)
+    while graph.pending:
+        node, schemas = graph.pending.popleft()
+        try:
+            _fill(node, schemas, graph, strings)
+        except Refused as error:
+            raise Refused(f"at {node.path}, {error}") from None
+    for node in graph.nodes:
+        node.options = list(map(_capped, node.options))
+    if root not in (possible := with_a_value(graph.nodes, budget.spend)):
+        raise Refused(f"at {blamed(root, possible).path}, no value can be written")
+    for node in graph.nodes:
+        node.options = [shape for option in node.options if (shape := pruned(option, possible))]
+    return root
+
+
+def _fill(node: Node, schemas: list[Any], graph: Graph, strings: Strings) -> None:
+    listed: dict[str, Any] = {}
+    for case in graph.unfolder.cases(schemas):
+        graph.document.spend(4 + len(case.values or ()) * (1 + len(case.stated("pattern"))))
+        for shape in _shapes(case, node.path, graph, strings):
+            if isinstance(shape, Constants):
+                listed |= {repr(value): value for value in shape.values}
+            else:
+                node.options.append(shape)
+    if listed:
+        node.options.append(Constants(list(listed.values())))
+
+
+def _shapes(case: Case, path: str, graph: Graph, strings: Strings) -> Iterator[Shape]:
+    yield Constants(constants(case))
+    if case.values is None and "string" in case.kinds:
+        yield from strings.of(case)
+    if case.values is None and case.kinds & {"integer", "fraction"}:
+        yield from numbers(case)
+    if "array" in case.kinds:
+        yield from Arrays(graph, case, path).shapes()
+    if "object" in case.kinds:
+        yield from Objects(graph, strings, case, path).shapes()
+
+
+def _capped(shape: Shape) -> Shape:
+    """An array of unique values from a list is no longer than that list."""
+    if isinstance(shape, Members) and shape.unique and not shape.entries and shape.others:
+        match shape.others[0].value.options:
+            case [Constants(values)] if shape.most is None or len(values) < shape.most:
+                return shape._replace(most=len(values))
+    return shape
