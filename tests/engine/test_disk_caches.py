@@ -16,7 +16,7 @@ import pytest
 from checkpoints import SMOL
 from helpers import SAMPLES, answer, eventually, greedy, make_guesses_cheap, random_prompts
 
-from chairlift import LLM, OptionError
+from chairlift import LLM, EngineError, OptionError
 from chairlift.checkpoint.tensor import Tensor
 from chairlift.checkpoint.views import from_mxfp4
 from chairlift.cli import main
@@ -157,11 +157,36 @@ def test_damaged_entries_are_made_again(tiny, tmp_path, caplog, damage):
     options = {"cache_dir": tmp_path, "prefix_cache_dir": tmp_path, "max_gap_ms": 1e6}
     expected = run(tiny, **options)[0]
     for kind in ("weights", "costs", "prefix"):
-        DAMAGE[damage](files(tmp_path, kind)[0])
+        (path := files(tmp_path, kind)[0]).chmod(0o600)
+        DAMAGE[damage](path)
     found, mapped, cached = run(tiny, **options)
     assert found == expected and not mapped and cached < 288
     assert ["is damaged" in warning for warning in warnings(caplog)] == [True] * 3
     assert run(tiny, **options) == (expected, True, 288)
+
+
+@pytest.mark.parametrize("damage", ["first bit", "last bit", "cut", "empty"])
+@pytest.mark.parametrize("whose", ["model", "draft"])
+def test_no_answer_comes_from_weights_that_changed_in_use(tiny, tmp_path, damage, whose):
+    options = {"cache_dir": tmp_path, "weights": "float32", "draft_model": tiny}
+    expected = run(tiny, **options)[0]
+    draft, model = sorted(files(tmp_path, "weights"), key=os.path.getsize)
+    path = model if whose == "model" else draft
+    assert not path.stat().st_mode & 0o222
+    with engine(tiny, **options) as llm:
+        os.utime(path, (1, 1))  # as another start would, which is harmless
+        assert answer(llm.generate([PROMPT], PARAMS)[0]) == expected
+        path.chmod(0o600)
+        DAMAGE[damage](path)
+        with pytest.raises(EngineError, match=f"{path} was changed while in use"):
+            llm.generate([PROMPT], PARAMS)
+    assert run(tiny, **options)[0] == expected
+
+
+def test_a_full_disk_is_named(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    assert not Store(tmp_path, 2**30).write(entry_name("costs", bytes(16)), memoryview(b"1234"))
+    assert "its disk is too full for an entry of 4,100 bytes" in caplog.text
 
 
 def test_a_whole_block_under_another_name_is_not_used(tiny, tmp_path):
@@ -333,8 +358,8 @@ def test_being_killed_at_random_moments_spoils_neither_cache(variant, tmp_path, 
 
 def test_stored_entries_of_version_1_open(tmp_path):
     store = Store(shutil.copytree(SAMPLES / "cache", tmp_path / "cache"), 2**20)
-    assert store.map(entry_name("weights", bytes(16))) == bytes(range(64))
+    assert store.map(entry_name("weights", bytes(16))).contents == bytes(range(64))
     store.read(entry_name("prefix", bytes(16)), block := memoryview(bytearray(64)))
     assert block == bytes(range(64))
-    learned = json.loads(bytes(store.map(entry_name("costs", bytes(16)))))
+    learned = json.loads(bytes(store.map(entry_name("costs", bytes(16))).contents))
     assert loading.Costs(**learned["costs"]).weights == 0.01 and learned["spread"] == 0.85

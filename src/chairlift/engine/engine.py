@@ -112,7 +112,10 @@ class Engine:
                 else:
                     self._leave_turns()
                     self._inbox.get()()
+                    self._check_weights()  # before a step reads them
                 self._jobs.deliver()
+        except EngineError as error:
+            self._fail(error)
         except Exception as error:
             if not self.failure:
                 log.exception("the engine failed")
@@ -136,6 +139,7 @@ class Engine:
         self.step_began = clock()
         step = self.stepper.step()
         self.step_began = None
+        self._check_weights()  # before anyone sees what they gave
         for progress, vector in zip_longest(step.progress, step.vectors):
             self._jobs.absorb(progress, step.end, vector)
         if not self._warned_of_gap and not self.scheduler.pacer.attainable:
@@ -145,6 +149,10 @@ class Engine:
                 self.scheduler.pacer.max_gap * 1000,
                 self.scheduler.cost.predict(self.scheduler.cost.lone_decode) * 1000,
             )
+
+    def _check_weights(self) -> None:
+        for kept in self.loaded.kept:
+            kept.check_weights()
 
     def _start(self, jobs: list[Job], mailbox: Mailbox, arrived_at: float) -> None:
         self._jobs.register(jobs, mailbox, arrived_at)
@@ -179,6 +187,7 @@ class Engine:
                 backend.close()
         self._jobs.fail_all(self.failure)
         self._jobs.deliver()
+        self.scheduler.masks.close()
         if self._recorder:
             self._recorder.close()
         self.loaded.flush()

@@ -7,7 +7,8 @@ from functools import cached_property
 
 from chairlift.backends.base import Footprint
 from chairlift.engine.identity import Identity
-from chairlift.files.store import Damaged, Store, entry_name
+from chairlift.errors import EngineError
+from chairlift.files.store import Damaged, Mapped, Store, entry_name
 from chairlift.models.model import Model
 from chairlift.scheduling.cost import CostModel, Costs
 from chairlift.scheduling.shape import Structure
@@ -24,6 +25,7 @@ class Kept:
         self._about = f"{model.name}, {footprint.weights}, {footprint.isa}"
         self._lock = ExitStack()
         self._writer: threading.Thread | None = None
+        self._weights: Mapped | None = None
 
     @cached_property
     def identity(self) -> Identity:
@@ -38,7 +40,18 @@ class Kept:
             self._take_lock(self._store, name)
             if (packed := self._mapped(name)) is not None:
                 self._lock.close()
-        return packed
+        self._weights = packed
+        return packed.contents if packed else None
+
+    def check_weights(self) -> None:
+        """Mapped weights change with their file, and no answer may come from changed ones."""
+        if self._weights:
+            try:
+                self._weights.check()
+            except Damaged:
+                raise EngineError(
+                    f"{self._weights.path} was changed while in use. The next start makes it again"
+                ) from None
 
     def keep_weights(self, packed: memoryview) -> None:
         """Straight from the backend's memory, beside its first steps."""
@@ -57,7 +70,7 @@ class Kept:
             return None
         if (stored := self._mapped(entry_name("costs", self.identity.costs))) is None:
             return None
-        learned = json.loads(bytes(stored))
+        learned = json.loads(bytes(stored.contents))
         structure = structure._replace(spread=learned["spread"])
         return CostModel(Costs(**learned["costs"]), structure, _KNOWN_STD)
 
@@ -71,8 +84,9 @@ class Kept:
         if self._writer:
             self._writer.join()
         self._lock.close()
+        self._weights = None
 
-    def _mapped(self, name: str) -> memoryview | None:
+    def _mapped(self, name: str) -> Mapped | None:
         assert self._store
         try:
             return self._store.map(name)

@@ -49,7 +49,8 @@ class Loaded:
     backend: ModelBackend
     stepper: Stepper
     meter: StepMeter
-    backends: tuple[ModelBackend, ...]  # with any draft's
+    backends: list[ModelBackend]  # with any draft's
+    kept: list[Kept]  # likewise
     flush: Callable[[], None]  # after the last step: finishes what is being kept on disk
 
 
@@ -86,7 +87,7 @@ def load(model: Model, options: EngineOptions, serving: bool, host: Host | None 
         identity = kept.identity.prefixes(size.max_model_len) if prefix_files else b""
         calibrate = bool(serving or options.max_gap_ms or draft) and not graph.pool
         backend, cost = start(neighbour.sibling if neighbour else kind, kept, size, calibrate)
-        backends, prefixes = [backend], None
+        backends, all_kept, prefixes = [backend], [kept], None
         if prefix_files:
             prefixes = PrefixBackend(backend, prefix_files, identity)
             cleanup.callback(prefixes.close)
@@ -99,7 +100,8 @@ def load(model: Model, options: EngineOptions, serving: bool, host: Host | None 
         if draft:
             context = min(size.max_model_len, draft.graph.context)
             own_size = size._replace(max_model_len=context, layout=small.layout)
-            sibling, own_cost = start(backend.sibling, Kept(store, draft, small), own_size, True)
+            all_kept.append(Kept(store, draft, small))
+            sibling, own_cost = start(backend.sibling, all_kept[-1], own_size, True)
             backends.append(sibling)
             extra += small.weight_bytes + small.layout.capacity(size.blocks)
             vocabulary = min(graph.vocabulary, draft.graph.vocabulary)
@@ -109,7 +111,18 @@ def load(model: Model, options: EngineOptions, serving: bool, host: Host | None 
         stepper.observers.append(meter := StepMeter(scheduler))
         guess, flush = guess_costs(graph, footprint), cleanup.pop_all().close
     return Loaded(
-        model, footprint, spare, extra, size, guess, backend, stepper, meter, tuple(backends), flush
+        model,
+        footprint,
+        spare,
+        extra,
+        size,
+        guess,
+        backend,
+        stepper,
+        meter,
+        backends,
+        all_kept,
+        flush,
     )
 
 

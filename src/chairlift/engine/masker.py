@@ -59,6 +59,10 @@ class Masker(Masks):
         if self._suspects:
             self._suspects &= {_grammar(request.sequence) for request in self._requests.values()}
 
+    def close(self) -> None:
+        for pool in (self._quick, self._slow):
+            pool.shutdown(cancel_futures=True)
+
     def _submit(self, drafts: Drafts) -> "Future[tuple[float, bool]] | None":
         """The task, if it is worth waiting for. Guesses are not worth a slow mask."""
         first = next(iter(drafts))

@@ -11,6 +11,7 @@ import os
 import re
 import shutil
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -46,6 +47,30 @@ class Entry(NamedTuple):
         return ""
 
 
+class Mapped:
+    """An entry's pages, which all processes that map it share, and which outlast its removal."""
+
+    def __init__(self, path: Path, file: BinaryIO, header: Any) -> None:
+        self.path, self._header = path, header
+        self._descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+        self._modified = os.fstat(self._descriptor).st_mtime_ns
+        pages = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        with suppress(AttributeError, OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        self.contents = memoryview(pages)[HEADER:]
+        _check(path.name, header, self.contents)
+
+    def check(self) -> None:
+        """Raises Damaged if it has been written into. It reads only a file that was touched."""
+        status = os.fstat(self._descriptor)
+        if status.st_size < HEADER + len(self.contents):  # reading the rest would be a SIGBUS
+            raise Damaged(f"{self.path.name} was cut short")
+        if status.st_mtime_ns != self._modified:
+            _check(self.path.name, self._header, self.contents)
+            self._modified = status.st_mtime_ns
+
+
 def entry_name(kind: str, key: bytes) -> str:
     return f"{key[:16].hex()}.chairlift-{kind}"
 
@@ -75,14 +100,9 @@ class Store:
                     found.append(Entry(status.st_mtime, path, _kind(path.name), status.st_size))
         return sorted(found)
 
-    def map(self, name: str) -> memoryview:
-        """Its pages are shared with every process that maps it, and outlast its removal."""
+    def map(self, name: str) -> Mapped:
         with self._opened(name) as (file, header):
-            pages = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-            with suppress(AttributeError, OSError):
-                pages.madvise(mmap.MADV_HUGEPAGE)
-            _check(name, header, contents := memoryview(pages)[HEADER:])
-        return contents
+            return Mapped(self.folder / name, file, header)
 
     def read(self, name: str, into: memoryview) -> None:
         with self._opened(name) as (file, header):
@@ -101,6 +121,9 @@ class Store:
             with part.open("r+b") as file:
                 file.write(header.ljust(HEADER - 1).encode() + b"\n")
                 file.write(contents)
+            if _kind(name) == "weights":  # they stay mapped, so a write would reach running engines
+                with suppress(OSError):
+                    part.chmod(part.stat().st_mode & 0o444)
             part.replace(self.folder / name)
         except OSError as error:
             with suppress(OSError):
@@ -118,6 +141,8 @@ class Store:
     def _opened(self, name: str) -> Iterator[tuple[BinaryIO, Any]]:
         """A damaged entry is removed, with a warning."""
         with (path := self.folder / name).open("rb") as file:
+            with suppress(OSError):
+                os.utime(path)
             try:
                 try:
                     header = json.loads(file.read(HEADER))
@@ -129,8 +154,6 @@ class Store:
                 with suppress(OSError):
                     path.unlink()
                 raise
-        with suppress(OSError):
-            os.utime(path)
 
     def _reserve(self, size: int) -> None:
         """Removes what was used longest ago. It never takes over half of what the disk has left."""
@@ -138,8 +161,10 @@ class Store:
             entries = self.entries()
             taken = sum(entry.bytes for entry in entries)
             limit = min(self._limit, (taken + shutil.disk_usage(self.folder).free) // 2)
+            if size > self._limit:
+                raise OSError(f"an entry of {size:,} bytes is over its limit of {self._limit:,}")
             if size > limit:
-                raise OSError(f"it has room for {limit >> 20:,} MiB, and not for {size >> 20:,}")
+                raise OSError(f"its disk is too full for an entry of {size:,} bytes")
             wanted = max(size, limit // 32)
             for used, path, kind, freed in entries:
                 if kind in ("part", "lock"):

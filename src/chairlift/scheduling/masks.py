@@ -30,6 +30,9 @@ class Masks:
     def forget(self, request_id: int) -> None:
         """The request has ended."""
 
+    def close(self) -> None:
+        """No more will be asked for."""
+
 
 def fill(sequence: Sequence, draft: list[int]) -> None:
     assert sequence.guide
