@@ -14,11 +14,13 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from chairlift.errors import ChairliftError, brief
+from chairlift.files.json import to_json
 from chairlift.protocol import schemas
 from chairlift.protocol.api import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RERANK, RESPONSES
 from chairlift.protocol.embeddings import EmbeddingsBody, RerankBody
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.messages.request import CountBody, MessagesBody
+from chairlift.protocol.responses import stored
 from chairlift.protocol.responses.request import ResponsesBody
 from chairlift.server import logs
 from chairlift.server.auth import RequireKey
@@ -68,6 +70,7 @@ def create_app(service: Service, report: logs.Report = logs.report) -> FastAPI:
         ("/detokenize", api.detokenize, schemas.DetokenizeBody),
     ):
         post(url, handle.__name__, asked, partial(Lookup, handle=handle))
+    _add_response_routes(app, service)
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
@@ -120,6 +123,28 @@ def create_app(service: Service, report: logs.Report = logs.report) -> FastAPI:
     return app
 
 
+def _add_response_routes(app: FastAPI, service: Service) -> None:
+    """Those that read the stored responses, of which a key sees only its own."""
+    api = service.api
+
+    @app.post(f"{RESPONSES}/input_tokens", openapi_extra=request_body(ResponsesBody))
+    async def count_input_tokens(request: Request) -> Response:
+        handle = partial(api.count_input_tokens, key=Visit.of(request.scope).client)
+        return Lookup(service, request.scope, await read_body(request), handle)
+
+    def add(method: str, path: str, handle: Callable[..., schemas.Object]) -> None:
+        @app.api_route(f"{RESPONSES}/{path}", methods=[method], name=handle.__name__)
+        async def route(response_id: str, request: Request) -> Response:
+            await read_body(request)  # or a Reply would take it for the client's leaving
+            query = to_json(dict(request.query_params)).encode()
+            history = api.history(Visit.of(request.scope).client)
+            return Lookup(service, request.scope, query, partial(handle, history, response_id))
+
+    add("GET", "{response_id}", stored.retrieve_response)
+    add("DELETE", "{response_id}", stored.delete_response)
+    add("GET", "{response_id}/input_items", stored.list_input_items)
+
+
 def _guard(app: FastAPI, service: Service, report: logs.Report) -> None:
     """A request meets the middleware in the reverse of this order."""
     settings = service.settings
@@ -144,7 +169,9 @@ def _guard(app: FastAPI, service: Service, report: logs.Report) -> None:
         app.add_middleware(_under, root_path=settings.root_path)
 
     @app.exception_handler(ChairliftError)
-    async def refuse(request: Request, error: ChairliftError) -> Response:
+    @app.exception_handler(OSError)
+    @app.exception_handler(MemoryError)
+    async def refuse(request: Request, error: Exception) -> Response:
         return error_response(error, request.scope)
 
     @app.exception_handler(HTTPException)
