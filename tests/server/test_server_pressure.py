@@ -167,18 +167,25 @@ def two_in_flight(server, pool, **changes):
     return pool.submit(streamed), pool.submit(server.http.post, C, json=LONG | changes)
 
 
-@pytest.mark.parametrize("fault", ["1 / 0", "time.sleep(999)"])
-def test_a_broken_engine_gives_errors_and_red_health(tiny, fault):
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("{}['hush']", "the engine failed: KeyError: 'hush'"),
+        pytest.param("time.sleep(999)", "the engine has been stuck", marks=pytest.mark.slow),
+    ],
+)
+def test_a_broken_engine_gives_errors_and_exits_with_1(tiny, fault, cause):
     with (
         serving(tiny, "--stall-timeout", 1, before=FAULT.format(fault)) as server,
         ThreadPoolExecutor() as pool,
     ):
         streamed, whole = two_in_flight(server, pool)
-        assert isinstance(streamed.exception(), openai.APIError) and "engine" in str(
-            streamed.exception()
-        )
-        assert whole.result().status_code == server.http.get("/health").status_code == 503
-        server.post(C, 503, prompt="a")
+        assert isinstance(streamed.exception(), openai.APIError)
+        assert whole.result().status_code == 503
+        for said in (str(streamed.exception()), whole.result().text):
+            assert "engine" in said and "hush" not in said  # it could be of another's request
+        assert server.process.wait(60) == 1
+        assert server.log.splitlines()[-1].startswith(f"chairlift: {cause}")
 
 
 def test_a_stream_that_fails_ends_in_its_apis_way(tiny):

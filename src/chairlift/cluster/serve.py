@@ -25,6 +25,7 @@ log = logging.getLogger("chairlift")
 
 _UNREAD_LINES = 2**16
 _POLL_SECONDS = 0.25
+_CHECK_SECONDS = 2
 
 
 class Hub(LocalStore):
@@ -52,8 +53,14 @@ class _HubStore:
             ray.get(self._hub.put.remote(owner, name, text))
 
     def get(self, owner: str, name: str) -> str | None:
+        return self._reply(self._hub.get.remote(owner, name))
+
+    def delete(self, owner: str, name: str) -> None:
+        self._reply(self._hub.delete.remote(owner, name))
+
+    def _reply(self, call: Any) -> Any:
         try:
-            return ray.get(self._hub.get.remote(owner, name))
+            return ray.get(call)
         except RayError:
             raise EngineError("the stored responses cannot be reached") from None
 
@@ -70,7 +77,7 @@ class Replica:
 
     async def check_health(self) -> None:
         """Ray replaces a replica that raises here."""
-        self._service.tick()
+        self._service.tick(_CHECK_SECONDS)
         if fault := self._service.fault():
             raise RuntimeError(str(fault))
 
@@ -90,7 +97,7 @@ def serve_replicas(offers: Sequence[Offer], settings: Settings, replicas: int | 
         # More than its queue ever holds, so that 429 is ours to give.
         max_ongoing_requests=2 * sum(o.options.slots + settings.max_queue for o in offers) + 64,
         graceful_shutdown_timeout_s=settings.grace_period,
-        health_check_period_s=2,
+        health_check_period_s=_CHECK_SECONDS,
         logging_config={"enable_access_log": False},
     )(serve.ingress()(Replica))
     http = {

@@ -1,8 +1,12 @@
 """Errors in OpenAI's shape, and in Anthropic's."""
 
+import logging
+import traceback
 from typing import Any
 
 from chairlift.errors import ChairliftError, RequestError
+
+log = logging.getLogger("chairlift")
 
 _TYPES = {
     401: "authentication_error",
@@ -32,9 +36,24 @@ class ApiError(ChairliftError):
         return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
     @classmethod
-    def of(cls, error: ChairliftError) -> "ApiError":
+    def of(cls, error: Exception) -> "ApiError":
+        """Only a RequestError is the client's fault. The rest get 503, which clients retry."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, RequestError):
             return cls(400, str(error), param=error.param, code=error.code)
-        return cls(503, str(error), code="engine_unavailable")
+        if isinstance(error, ChairliftError):
+            return cls(503, str(error), code="engine_unavailable")
+        return cls(503, f"the server could not answer: {_logged(error)}", code="server_error")
+
+
+def _logged(error: Exception) -> str:
+    """Its cause, without its message, which may quote a request or name a file."""
+    cause = type(error).__name__
+    if isinstance(error, OSError | MemoryError):
+        cause = getattr(error, "strerror", None) or cause
+        log.error("a request failed: %s", cause)
+    else:
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        log.error("a request failed\nTraceback (most recent call last):\n%s%s", frames, cause)
+    return cause

@@ -10,7 +10,6 @@ from starlette.types import Scope, Send
 
 from chairlift.engine.job import Update
 from chairlift.engine.session import AsyncSession
-from chairlift.errors import ChairliftError
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.exchange import Exchange, Streamable
 from chairlift.protocol.schemas import Object
@@ -66,16 +65,16 @@ class Generation(Reply):
                         await self._write(
                             send, content if any(content) else [exchange.ping().encode()]
                         )
-        except ChairliftError as error:
+            ending = await self._work(
+                "reply",
+                exchange.size(exchange.usage.output),
+                lambda: self._frames(exchange, exchange.closing(), exchange.ending),
+            )
+        except Exception as error:
             if not self._session:
                 raise
-            self._visit.fail(error := ApiError.of(error))
-            return await self._write(send, [exchange.failure(error).encode()], last=True)
-        ending = await self._work(
-            "reply",
-            exchange.size(exchange.usage.output),
-            lambda: self._frames(exchange, exchange.closing(), exchange.ending),
-        )
+            self._visit.fail(failure := ApiError.of(error))
+            ending = [exchange.failure(failure).encode()]
         await self._write(send, ending, last=True)
 
     def _open(self, body: Any) -> tuple[Exchange, list[bytes]]:
@@ -101,7 +100,10 @@ class Generation(Reply):
     async def _updates(self, session: AsyncSession) -> list[Update]:
         if self._error:
             raise self._error
-        return await session.updates()
+        updates = await session.updates()
+        if any(update.job.failure for update in updates) and (fault := self._service.fault()):
+            raise fault
+        return updates
 
     async def _chunks(self, exchange: Streamable, updates: list[Update]) -> list[bytes]:
         size = exchange.size(sum(len(update.delta.token_ids) for update in updates if update.delta))

@@ -7,7 +7,6 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Scope
 
-from chairlift.errors import ChairliftError
 from chairlift.files.json import to_json
 from chairlift.protocol.api import MESSAGES
 from chairlift.protocol.errors import ApiError
@@ -43,7 +42,7 @@ def json_response(content: Any) -> Response:
     return Response(to_json(content), media_type="application/json")
 
 
-def error_response(error: ChairliftError, scope: Scope) -> Response:
+def error_response(error: Exception, scope: Scope) -> Response:
     """In the shape of the API that was asked, and noted for the log."""
     error, visit = ApiError.of(error), Visit.of(scope)
     visit.fail(error)

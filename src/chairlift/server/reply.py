@@ -10,7 +10,6 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from chairlift.engine.stepper import clock
-from chairlift.errors import ChairliftError
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.schemas import Object, may_constrain
 from chairlift.server.codec import decode, encode, parts
@@ -76,7 +75,7 @@ class Reply(Response, ABC):
     async def _answer_or_refuse(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await self._answer(send)
-        except ChairliftError as error:
+        except Exception as error:
             self._complete = True
             await error_response(error, scope)(scope, receive, send)
 

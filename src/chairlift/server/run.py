@@ -3,23 +3,28 @@
 import asyncio
 import gc
 import logging
+import math
 import resource
 import socket
 import sys
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
-from chairlift.errors import OptionError
+from chairlift.engine.stepper import clock
+from chairlift.errors import EngineError, OptionError
 from chairlift.server.app import create_app
 from chairlift.server.service import Service
 from chairlift.server.settings import Offer, Settings
+from chairlift.server.silence import Silence
 
 log = logging.getLogger("chairlift")
 
 _TICK_SECONDS = 0.25
+_WARNING_SECONDS = 60
 
 
 def serve(offers: Sequence[Offer], settings: Settings) -> None:
@@ -40,7 +45,10 @@ def serve(offers: Sequence[Offer], settings: Settings) -> None:
                 timeout_graceful_shutdown=2,
             )
             listener.listen(config.backlog)
-            _Server(config, service).run([listener])
+            server = _Server(config, service)
+            server.run([listener])
+    if server.failure:
+        raise server.failure
 
 
 class _Server(uvicorn.Server):
@@ -48,25 +56,42 @@ class _Server(uvicorn.Server):
 
     def __init__(self, config: uvicorn.Config, service: Service) -> None:
         super().__init__(config)
+        self.failure: EngineError | None = None
         self._service = service
+        self._silence = Silence(service.settings.keep_alive)
+        self._warned_at = -math.inf
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._service.drain()
 
     async def main_loop(self) -> None:
         service = self._service
+        asyncio.get_running_loop().set_exception_handler(self._on_loop_error)
         gaps = (engine.scheduler.pacer.max_gap for engine in service.engines)
         if gap := min(filter(None, gaps), default=None):
             log.info("holding gaps between tokens to %.0f ms", gap * 1000)
         announce(*self.servers[0].sockets[0].getsockname()[:2])
-        while service.deadline is None:
-            await asyncio.sleep(_TICK_SECONDS)
-            service.tick()
-        log.info("shutting down: %d requests may finish first", len(service.replies))
-        while service.replies and not service.overdue:
-            await asyncio.sleep(_TICK_SECONDS)
-            service.tick()
-        service.tick()
+        while service.deadline is None and not self.failure:
+            await self._tick()
+        if not self.failure:
+            log.info("shutting down: %d requests may finish first", len(service.replies))
+        while service.replies and not (service.overdue or self.failure):
+            await self._tick()
+        service.tick(0)
+
+    async def _tick(self) -> None:
+        await asyncio.sleep(_TICK_SECONDS)
+        self._service.tick(_TICK_SECONDS)
+        self._silence.tick(self.server_state.connections, _TICK_SECONDS)
+        self.failure = self._service.fatal()
+
+    def _on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """Out of descriptors, asyncio would log thousands of tracebacks a second."""
+        if "socket" not in context:
+            loop.default_exception_handler(context)
+        elif clock() > self._warned_at + _WARNING_SECONDS:
+            self._warned_at = clock()
+            log.warning("new connections have to wait: %s", context.get("exception"))
 
 
 def announce(host: str, port: int) -> None:

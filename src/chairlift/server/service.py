@@ -9,6 +9,7 @@ from chairlift.engine.engine import Engine
 from chairlift.engine.loading import open_model
 from chairlift.engine.registry import start_engines
 from chairlift.engine.stepper import clock
+from chairlift.errors import EngineError
 from chairlift.protocol.api import Api
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.responses.store import Store
@@ -65,6 +66,8 @@ class Service:
         self.watchers = Counter[str]()  # each client's live pages
         self.deadline: float | None = None  # set once it is shutting down
         self._reported = clock(), [engine.stats for engine in self.engines]
+        # How long each step in progress has lasted, by its engine and its start.
+        self._steps: dict[tuple[Engine, float | None], float] = {}
 
     def close(self) -> None:
         for engine in self.engines:
@@ -72,14 +75,19 @@ class Service:
 
     def fault(self) -> ApiError | None:
         """The engines run on the same threads, so one's fault is the whole server's."""
-        for engine in self.engines:
-            if engine.failure:
-                return ApiError.of(engine.failure)
-            began, timeout = engine.step_began, self.settings.stall_timeout
-            if began is not None and clock() - began > timeout:
-                message = f"the engine has been stuck in one step for over {timeout:g} s"
-                return ApiError(503, message, code="engine_unavailable")
-        return None
+        if any(engine.failure for engine in self.engines):  # its cause may quote another's request
+            message = "the engine failed: the server's log has the cause"
+        elif self._stuck_for() > (timeout := self.settings.stall_timeout):
+            message = f"the engine has been stuck in one step for over {timeout:g} s"
+        else:
+            return None
+        return ApiError(503, message, code="engine_unavailable")
+
+    def fatal(self) -> EngineError | None:
+        """What only a new process can mend. A step that is merely slow gets some more time."""
+        if self._stuck_for() > (patience := 2 * self.settings.stall_timeout):
+            return EngineError(f"the engine has been stuck in one step for over {patience:g} s")
+        return next((engine.failure for engine in self.engines if engine.failure), None)
 
     def check_open(self) -> None:
         if self.deadline is not None:
@@ -95,13 +103,20 @@ class Service:
     def overdue(self) -> bool:
         return self.deadline is not None and clock() >= self.deadline
 
-    def tick(self) -> None:
-        """Called a few times a second."""
+    def tick(self, seconds: float) -> None:
+        """Called every so many `seconds`. Ticks time a step, since a paused process makes none."""
+        steps = ((engine, engine.step_began) for engine in self.engines)
+        self._steps = {
+            step: self._steps.get(step, -seconds) + seconds for step in steps if step[1] is not None
+        }
         if error := _shutting_down() if self.overdue else self.fault():
             for reply in list(self.replies):
                 reply.interrupt(error)
         if clock() - self._reported[0] >= _REPORT_EVERY:
             self._report()
+
+    def _stuck_for(self) -> float:
+        return max(self._steps.get((engine, engine.step_began), 0.0) for engine in self.engines)
 
     def _report(self) -> None:
         then, earlier = self._reported
