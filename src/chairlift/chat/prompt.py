@@ -19,7 +19,8 @@ class ChatPrompt:
         tools = request.tools if request.calling.tools else ()
         self._variables: dict[str, Any] = {"tools": tools or None, **request.variables}
         if effort := request.effort:
-            told = intake.model.template.variables_for(effort, self._variables)
+            template = intake.model.template_for(request.params.lora)
+            told = template.variables_for(effort, self._variables)
             self._variables = told | self._variables
             if self._params.thinking_token_budget is None and effort not in told.values():
                 budget = _THINKING_TOKENS.get(effort)
@@ -30,7 +31,9 @@ class ChatPrompt:
         request = self._request
         if self._params.truncate_prompt_tokens:
             return self.job().prompt
-        return self._intake.tokenize(request.messages, self._variables, request.calling)
+        return self._intake.tokenize(
+            request.messages, self._variables, request.calling, self._params.lora
+        )
 
     def job(self) -> Job:
         request = self._request

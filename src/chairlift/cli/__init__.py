@@ -5,13 +5,24 @@ import os
 import sys
 from collections.abc import Sequence
 
-from chairlift.cli import batch, bench, cache, chat, generate, plan, serve, simulate, timeline
+from chairlift.cli import (
+    batch,
+    bench,
+    cache,
+    chat,
+    check,
+    generate,
+    plan,
+    serve,
+    simulate,
+    timeline,
+)
 from chairlift.cli.flags import Parser
 from chairlift.cli.paths import check_paths
 from chairlift.engine.environment import check_environment
 from chairlift.errors import ChairliftError
 
-COMMANDS = (generate, chat, serve, batch, simulate, plan, timeline, bench, cache)
+COMMANDS = (generate, chat, serve, batch, check, simulate, plan, timeline, bench, cache)
 
 
 def build_parser() -> Parser:

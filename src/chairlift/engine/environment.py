@@ -15,7 +15,7 @@ log = logging.getLogger("chairlift")
 _PREFIX = "CHAIRLIFT_"
 # Kubernetes sets these in every pod, for each service whose name starts as ours does.
 _SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT(_\d+_|$)")
-_TYPO = 0.8  # of likeness, which no variable of the server's has with an engine option
+_TYPO = 0.82  # of likeness, which no variable of the server's has with an engine option
 
 
 def check_environment(servers: Collection[str] = ()) -> None:

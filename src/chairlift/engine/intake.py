@@ -1,6 +1,6 @@
 """From a caller's prompt to a job. Every check is made here, on the caller's own thread."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, partial
 from itertools import repeat
 from typing import Any
@@ -28,6 +28,7 @@ MAX_COUNTED = 2**18  # tokens of a text that is only tokenised, unless the conte
 _CHARACTERS_PER_TOKEN = 4  # of real text
 
 Variables = Mapping[str, Any]
+_Encode = Callable[[str, bool], list[int]]
 _Read = tuple[list[int], ReplyForm]  # a prompt, and what is to follow it
 
 
@@ -57,7 +58,10 @@ class Intake:
         stop_if_cancelled()
         self.model.require("generate")
         params, variables = self._complete(params), variables or {}
-        tokens, form = self._truncated(*self._read(prompt, variables, calling, params), params)
+        read = self._read(
+            prompt, variables, calling, params.lora, partial(self.encode, params=params)
+        )
+        tokens, form = self._truncated(*read, params)
         length = len(tokens)
         if not length:
             raise RequestError("the prompt is empty", param="prompt")
@@ -79,10 +83,14 @@ class Intake:
         )
 
     def tokenize(
-        self, prompt: Prompt, variables: Variables | None = None, calling: Calling = NO_CALLS
+        self,
+        prompt: Prompt,
+        variables: Variables | None = None,
+        calling: Calling = NO_CALLS,
+        lora: str | None = None,
     ) -> list[int]:
         """The tokens that `job` would run, even where the context could not hold them."""
-        return self._read(prompt, variables or {}, calling, None)[0]
+        return self._read(prompt, variables or {}, calling, lora, self.encode)[0]
 
     def quote(self, text: str, own: bool = False) -> str:
         """A caller's text, on its way into a template."""
@@ -94,7 +102,7 @@ class Intake:
         return self.model.tokenizer.decode(self.checked_ids(ids, "tokens"))
 
     def _read(
-        self, prompt: Any, variables: Variables, calling: Calling, params: SamplingParams | None
+        self, prompt: Any, variables: Variables, calling: Calling, lora: str | None, encode: _Encode
     ) -> _Read:
         if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | Mapping):
             raise RequestError(
@@ -103,13 +111,13 @@ class Intake:
             )
         items = [] if isinstance(prompt, str) else list(listed(prompt, "prompt"))
         if items and isinstance(items[0], Mapping):
-            return self._read_conversation(items, variables, calling, params)
+            return self._read_conversation(items, variables, calling, lora, encode)
         for name in ("tools", "continue_final_message"):
             if variables.get(name):
                 raise RequestError(f"{name} needs a list of messages as the prompt", param=name)
         if isinstance(prompt, str):
             special = switch(variables, "add_special_tokens", bool(prompt))
-            return self.encode(prompt, special, params), RAW
+            return encode(prompt, special), RAW
         if len(items) > self._most_characters:
             raise self._too_long(f"{len(items)} tokens", len(items))
         return self.checked_ids(items, "prompt"), RAW
@@ -119,9 +127,10 @@ class Intake:
         messages: list[Any],
         variables: Variables,
         calling: Calling,
-        params: SamplingParams | None,
+        lora: str | None,
+        encode: _Encode,
     ) -> _Read:
-        template, size = self.model.template, 0
+        template, size = self.model.template_for(lora), 0
 
         def quote(text: str, own: bool) -> str:
             nonlocal size  # counted on the way in, so that no huge prompt is rendered
@@ -132,12 +141,9 @@ class Intake:
         if calling.tools:
             messages, variables = template.with_readable_tools(messages, variables)
         text = template.render(messages, variables, quote)
-        tokens = self.encode(text, switch(variables, "add_special_tokens"), params)
-        tokenizer, dialect = self.model.tokenizer, template.dialect(variables)
-        markers = template.markers(variables)
-        reasons = markers.closing in template.source(variables) or (
-            dialect.thinks_unasked and markers.closing in tokenizer.added
-        )
+        tokens = encode(text, switch(variables, "add_special_tokens"))
+        dialect, markers = template.dialect(variables), template.markers(variables)
+        reasons = template.reasons(variables, self.model.tokenizer.added)
         if continued := switch(variables, "continue_final_message"):
             thinking = thinking_within(normalise(messages[-1:])[0]["content"], markers)
         else:
@@ -271,8 +277,8 @@ def _union(ids: frozenset[int], more: Iterable[int]) -> frozenset[int]:
 
 def _eos_ids(model: Model) -> frozenset[int]:
     """The config's, as the dialect corrects them. The model's own stay, for its fingerprint."""
-    stops, markup = (
-        {model.tokenizer.added.get(token, -1) for token in tokens}
-        for tokens in (model.template.stops, model.template.markup)
-    )
-    return frozenset(i for i in (model.eos_ids | stops) - markup if 0 <= i < model.graph.vocabulary)
+    templates, added = (model.template, *model.adapter_templates.values()), model.tokenizer.added
+    stops = {added.get(token, -1) for template in templates for token in template.stops}
+    markup = {added.get(token, -1) for template in templates for token in template.markup}
+    ends = (model.eos_ids | model.turn_ends | stops) - markup
+    return frozenset(token for token in ends if 0 <= token < model.graph.vocabulary)

@@ -4,7 +4,7 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -173,6 +173,12 @@ class ChatTemplate:
 
     def markers(self, variables: Mapping[str, Any]) -> Markers:
         return self._program(variables).markers(variables)
+
+    def reasons(self, variables: Mapping[str, Any], added: Container[str]) -> bool:
+        """Whether the model knows its markers. `added` has its tokenizer's added tokens."""
+        closing = self.markers(variables).closing
+        unasked = self.dialect(variables).thinks_unasked and closing in added
+        return unasked or closing in self.source(variables)
 
     def between_turns(self, variables: Mapping[str, Any]) -> str:
         return self._program(variables).habits.between_turns

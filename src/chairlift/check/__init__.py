@@ -1,0 +1,1 @@
+"""`chairlift check`: easy tasks with known answers, tried on a real model."""
