@@ -29,7 +29,7 @@ class Members(NamedTuple):
     most: int | None = None
     gapless: bool = False  # after an entry that is left out, nothing follows
     then: Node | None = None  # an array whose items follow the entries, which are all required
-    unique: bool = False  # no item may come twice, which no grammar can say
+    unique: bool = False  # it is a set: no item may come twice, and an item's place means nothing
 
 
 Shape = Constants | Text | Number | Members

@@ -25,8 +25,6 @@ def shape_of(schema: Any, budget: Budget, *also: Schema) -> Node:
             _fill(node, schemas, graph, strings)
         except Refused as error:
             raise Refused(f"at {node.path}, {error}") from None
-    for node in graph.nodes:
-        node.options = list(map(_capped, node.options))
     if root not in (possible := with_a_value(graph.nodes, budget.spend)):
         raise Refused(f"at {blamed(root, possible).path}, no value can be written")
     for node in graph.nodes:
@@ -57,12 +55,3 @@ def _shapes(case: Case, path: str, graph: Graph, strings: Strings) -> Iterator[S
         yield from Arrays(graph, case, path).shapes()
     if "object" in case.kinds:
         yield from Objects(graph, strings, case, path).shapes()
-
-
-def _capped(shape: Shape) -> Shape:
-    """An array of unique values from a list is no longer than that list."""
-    if isinstance(shape, Members) and shape.unique and not shape.entries and shape.others:
-        match shape.others[0].value.options:
-            case [Constants(values)] if shape.most is None or len(values) < shape.most:
-                return shape._replace(most=len(values))
-    return shape
