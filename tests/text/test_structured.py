@@ -16,6 +16,7 @@ from servers import HI, H, serving
 
 from chairlift import LLM, RequestError, SamplingParams
 from chairlift.protocol.api import Api
+from chairlift.text.chat import ChatTemplate
 from chairlift.text.guide import GrammarGuide
 from chairlift.text.reasoning import ReasoningSplitter, Thinking
 from chairlift.text.tokenizer import Tokenizer
@@ -133,7 +134,7 @@ class SpecialTags(Hermes):
 
 @pytest.mark.parametrize("dialect", [HERMES, LLAMA3, SpecialTags()])
 def test_a_strict_tool_holds_calls_to_its_schema_and_leaves_text_free(smol, monkeypatch, dialect):
-    monkeypatch.setattr("chairlift.chat.prompt.dialect_of", lambda template: dialect)
+    monkeypatch.setattr(ChatTemplate, "dialect", lambda *_: dialect)
     intake = smol._engine.intake
     strict = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
 
@@ -338,7 +339,7 @@ def test_a_cap_counts_once_the_model_opens_the_tag(tiny, start, capped):
     tokenizer = Tokenizer((tiny / "tokenizer.json").read_text())
     guide = GrammarGuide(tokenizer, tokenizer.size, frozenset(), None, Thinking.MAYBE, 2, 0)
     forced = guide.forced(tokenizer.encode(f"{start}ab"))
-    assert tokenizer.decode(forced) == "</think>\n\n" * capped
+    assert tokenizer.decode(forced) == "\n</think>\n\n" * capped
 
 
 THINKER = (
@@ -370,8 +371,8 @@ def test_reasoning_is_split_capped_and_free_of_the_schema(smol_folder):
         reasoning, content = message(
             logit_bias={"11977": 100}, thinking_token_budget=2, guided_json=OK
         )
-        assert reasoning == " apple" * 2 and json.loads(content).keys() == {"ok"}
+        assert reasoning == " apple" * 2 + "\n" and json.loads(content).keys() == {"ok"}
         opens = {"logit_bias": {"44": 100}, "chat_template_kwargs": {}}  # "<"
         assert message(**opens, thinking_token_budget=9, max_tokens=3) == ("", "<<<")
         reasoning, content = message(**opens, thinking_token_budget=2, guided_choice=["yes"])
-        assert (reasoning, content) == ("<<", "yes")
+        assert (reasoning, content) == ("<<\n", "yes")

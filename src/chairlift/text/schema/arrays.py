@@ -1,16 +1,20 @@
 """The arrays that a case allows."""
 
-from collections.abc import Iterator
-from itertools import product
-from math import prod
+from collections.abc import Hashable, Iterator
+from functools import partial
+from itertools import accumulate, combinations, product
+from math import comb, prod
 from typing import Any
 
 from chairlift.text.schema.cases import Case
 from chairlift.text.schema.document import Schema
 from chairlift.text.schema.graph import Graph, check_count
+from chairlift.text.schema.scalars import Constants, constants
 from chairlift.text.schema.shapes import Entry, Members, Node, Shape
+from chairlift.text.schema.values import identity
 
 _MAX_STATES = 1000  # of counting what an array contains. Past that it is left to validation
+_MAX_CHOICES = 3000  # over all the states of remembering which listed values a set has
 
 _State = tuple[int, tuple[int, ...]]  # items so far, and those that match each `contains`
 
@@ -20,12 +24,12 @@ class Arrays:
         self._graph = graph
         self._path = path
         self._least, self._most = case.least("minItems"), case.most("maxItems")
-        self._unique = any(case.stated("uniqueItems"))
         self._wanted = [part for part in case.parts if "contains" in part]
         evaluating = [graph.within(case, part, "unevaluatedItems") for part in case.parts]
         parts = [*case.parts, *(inner for each in evaluating for inner in each)]
         self._leading = max((len(part.get("prefixItems", ())) for part in parts), default=0)
         check_count(self._leading, "leading items")
+        self._unique = any(case.stated("uniqueItems")) and not self._leading
         self._schemas = [  # for each leading item, and then for all the rest
             [_item(part, inner, index) for part, inner in zip(case.parts, evaluating, strict=True)]
             for index in range(self._leading + 1)
@@ -36,6 +40,14 @@ class Arrays:
     def shapes(self) -> list[Shape]:
         if any(_fewest(part) > part.get("maxContains", _fewest(part)) for part in self._wanted):
             return []
+        if self._unique and (listed := self._listed()) is not None:
+            size = len(listed)
+            self._most = size if self._most is None else min(self._most, size)
+            if self._least > self._most:
+                return []
+            choices = accumulate(comb(size, n) * (size - n) for n in range(self._least))
+            if self._least > 1 and not self._wanted and all(n <= _MAX_CHOICES for n in choices):
+                return self._subsets(listed)
         counts = prod(int(part.get("maxContains", _fewest(part))) + 1 for part in self._wanted)
         if counts * max(self._most or 0, self._least, self._leading, 1) > _MAX_STATES:
             self._least, self._wanted = max([self._least, *map(_fewest, self._wanted)]), []
@@ -43,6 +55,34 @@ class Arrays:
         for state in self._pending:
             self._rests[state].options += self._after(*state)
         return shapes
+
+    def _listed(self) -> list[Any] | None:
+        """The items, if they are constants."""
+        values: dict[Hashable, Any] = {}
+        for case in self._graph.unfolder.cases(self._schemas[0]):
+            if case.kinds & {"array", "object"}:
+                return None
+            if case.values is None and case.kinds - {"boolean", "null"}:
+                return None
+            values |= {identity(value): value for value in constants(case)}
+        return list(values.values())
+
+    def _subsets(self, listed: list[Any]) -> list[Shape]:
+        """No value comes twice until there are enough, since a repeat would leave too few."""
+        blank = partial(self._graph.blank, self._path)
+        items, enough = [blank() for _ in listed], blank()
+        for item, value in zip(items, listed, strict=True):
+            item.options.append(Constants([value]))
+        enough.options.append(self._uncounted(self._least, []))
+        later: dict[frozenset[Node], Node] = {}  # by the items that have come, of which one more
+        for size in reversed(range(self._least)):
+            here = {frozenset(used): blank() for used in combinations(items, size)}
+            for used, node in here.items():
+                for item in (item for item in items if item not in used):
+                    rest, first = later.get(used | {item}, enough), [Entry(item, required=True)]
+                    node.options.append(Members(False, first, [], then=rest, unique=True))
+            later = here
+        return later[frozenset()].options
 
     def _after(self, index: int, counts: tuple[int, ...]) -> Iterator[Members]:
         """The ways to go on. While items are counted, each leads to another state."""

@@ -11,7 +11,7 @@ from chairlift.text.schema.scalars import literal
 
 MAX_GRAMMAR = 2**18  # characters
 
-_TAG = re.compile("(<[^<>]+>)")
+_TAG = re.compile(r"(<[^<>]+>|\[[A-Z_]+\])")
 
 
 def check_size(characters: int) -> None:

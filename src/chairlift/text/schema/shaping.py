@@ -11,7 +11,7 @@ from chairlift.text.schema.graph import Graph
 from chairlift.text.schema.numbers import numbers
 from chairlift.text.schema.objects import Objects
 from chairlift.text.schema.scalars import Constants, constants
-from chairlift.text.schema.shapes import Members, Node, Shape, blamed, pruned, with_a_value
+from chairlift.text.schema.shapes import Node, Shape, blamed, pruned, with_a_value
 from chairlift.text.schema.strings import Strings
 
 

@@ -7,12 +7,11 @@ from typing import Any
 from chairlift.errors import brief
 from chairlift.text.schema import lexer
 from chairlift.text.schema.errors import Refused, Unenforceable
+from chairlift.text.schema.pattern import translate
 from chairlift.text.schema.rules import Rules
 from chairlift.text.schema.scalars import Text, literal
 from chairlift.text.schema.shapes import Members, Node
 from chairlift.text.schema.writer import Writer
-
-_ANY_KEY = "/[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}/"
 
 
 class Arguments(Writer):
@@ -36,7 +35,8 @@ class Arguments(Writer):
         before, after = self.around
         if isinstance(key, str):
             return literal(before + key + after) if re.fullmatch(self.names, key) else None
-        if not lexer.has_text(terminal := key.terminal(_ANY_KEY)):
+        readable = translate(f"^(?:{self.names})$").terminal
+        if not lexer.has_text(terminal := key.terminal(readable)):
             return None
         return self.rules.terminal(f"{literal(before)} ({terminal}) {literal(after)}")
 

@@ -37,8 +37,8 @@ def reply_grammar(
 def _prose(dialect: Dialect) -> str:
     if not dialect.openings:
         return rf"/\s*[^{dialect.first}\s](?s:.*)/"
-    # In brackets, the first letter keeps a special token from being spelled in the grammar.
-    spelled = "|".join(f"[{text[0]}]{re.escape(text[1:])}" for text in dialect.openings)
+    # As an escape, the first letter keeps a special token from being spelled in the grammar.
+    spelled = "|".join(rf"\x{ord(tag[0]):02x}{re.escape(tag[1:])}" for tag in dialect.openings)
     return f"/(?s:.+)/ & ~/(?s:.*)({spelled})(?s:.*)/"
 
 
