@@ -5,18 +5,31 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 import openai
 import psutil
+import pytest
+from guesses import SECRET, cached_tokens, guessed
 from helpers import chairlift, command, eventually
 
-from chairlift import LLM
+from chairlift import LLM, OptionError
 from chairlift.cluster.connect import private_environment
 
 ANN = {"x-api-key": "k"}
+# With a process namespace too, nothing of Ray's can outlive the test.
+ISOLATED = [
+    "unshare",
+    "--map-root-user",
+    "--net",
+    "--pid",
+    "--fork",
+    "--kill-child",
+    "--mount-proc",
+]
 NODE = {"num_cpus": 1, "object_store_memory": 2**27}
 
 
@@ -51,6 +64,47 @@ def local(model, folder):
     chairlift(*alone, status=3)
     chairlift(*flags, "--ray", "local", status=3)
     assert output.read_bytes() == expected.read_bytes()
+
+
+def served_locally(model, folder):
+    """It listens on loopback alone, its clients are kept apart, and no key is left anywhere."""
+    log, home = Path(folder, "log"), Path(folder, "home")
+    home.mkdir()
+    with tempfile.TemporaryDirectory() as files, log.open("w") as sink:  # short, for Ray's sockets
+        keys = ["--named-key", "ann=hush-1", "--api-key", "hush-2", "hush-3", "--operator", "ann"]
+        env = os.environ | {"HOME": str(home), "RAY_TMPDIR": files}
+        flags = ["serve", model, "--ray", "local", *keys]
+        process = subprocess.Popen(command(*flags), stderr=sink, env=env)
+        try:
+            eventually(lambda: "listening" in log.read_text() or process.poll() is not None, 180)
+            assert process.poll() is None, log.read_text()
+            sockets = [each.laddr for each in psutil.net_connections() if each.status == "LISTEN"]
+            assert len(sockets) > 1 and all("127.0.0.1" in each.ip for each in sockets), sockets
+
+            http = httpx.Client(base_url="http://127.0.0.1:8000", timeout=60)
+            assert [cached_tokens(http, "hush-2", SECRET) for _ in range(2)] == [0, 64]
+            assert guessed(http, "hush-3") == []
+            for key, status in (("", 401), ("hush-2", 403), ("hush-1", 200)):
+                assert http.get("/metrics", headers={"x-api-key": key}).status_code == status
+            with http.stream("GET", "/live", headers={"x-api-key": "hush-3"}) as feed:
+                assert json.loads(next(feed.iter_lines()))["kv_usage"] is None
+            process.terminate()
+            assert process.wait(90) == 0, log.read_text()
+        finally:
+            process.kill()
+        written = [path for path in (log, *Path(files).rglob("*")) if path.is_file()]
+        assert not [path for path in written if b"hush-" in path.read_bytes()]
+    assert not (home / ".ray" / "auth_token").exists()
+
+
+def exposed(*_):
+    """What a Ray that listens on every address all the same would meet."""
+    from chairlift.cluster import loopback
+
+    with socket.create_server(("0.0.0.0", 0)) as listener:
+        loopback.require_loopback(but_for_port=listener.getsockname()[1])
+        with pytest.raises(OptionError, match=r"listens on 0\.0\.0\.0"):
+            loopback.require_loopback(but_for_port=8000)
 
 
 def node_killed(model, folder):
@@ -130,6 +184,10 @@ def replicas(model, folder, embedder):
                 next(response.iter_lines())
             aborted = 'finished_reason="abort",model_name="m"} 1.0'
             eventually(lambda: aborted in httpx.get(f"{url}/metrics", headers=ANN).text)
+
+            from ray._private.state import jobs
+
+            assert not [job for job in jobs() if "ann=k" in job["Entrypoint"]]
 
             family = psutil.Process().children(recursive=True)
             victim = next(p for p in family if "ServeReplica" in " ".join(p.cmdline()))

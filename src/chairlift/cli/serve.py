@@ -148,7 +148,7 @@ def run(flags: Flags) -> int:
                 offer._replace(model=model, options=options)
                 for offer, (model, options) in zip(offers, portable, strict=True)
             ]
-            serve_replicas(offers, settings, flags.replicas)
+            serve_replicas(offers, settings, flags.replicas, local=flags.ray == "local")
     elif flags.replicas:
         raise OptionError("--replicas goes with --ray")
     else:

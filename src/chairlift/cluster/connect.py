@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -31,6 +32,8 @@ def private_environment() -> Iterator[dict[str, str]]:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_worker_niceness": "0",  # by default any other program would starve the engine
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
+            "RAY_AUTH_MODE": "token",  # or other users of the machine could run code as this one
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),  # or Ray would leave one in ~/.ray
             **dict.fromkeys(("http_proxy", "HTTP_PROXY"), nowhere),
             **dict.fromkeys(("no_proxy", "NO_PROXY"), "localhost,127.0.0.1"),
         }
@@ -60,6 +63,8 @@ def connect(address: str, *models: Named) -> Iterator[list[Named]]:
         try:
             import ray  # only now, since it reads those variables as it loads
 
+            # Ray would tell the cluster our command line, with any keys and prompts in it.
+            ray._private.utils.get_entrypoint_name = lambda: "chairlift"
             ray.init(address, **settings)
         except ImportError:
             raise OptionError("--ray needs Ray: install chairlift's ray extra") from None

@@ -13,6 +13,7 @@ from ray import serve
 from ray.exceptions import RayError
 
 from chairlift.cluster.connect import nodes, on_this_node
+from chairlift.cluster.loopback import bind_replica_to_loopback, require_loopback
 from chairlift.errors import EngineError, OptionError
 from chairlift.protocol.responses.store import LocalStore
 from chairlift.server import logs
@@ -68,6 +69,7 @@ class _HubStore:
 class Replica:
     def __init__(self, offers: Sequence[Offer], settings: Settings, cpus: int, hub: Any) -> None:
         offers = [offer._replace(options=on_this_node(offer.options, cpus)) for offer in offers]
+        bind_replica_to_loopback()
         self._service = Service(offers, settings, _HubStore(hub))
         self._report = hub.report.remote
         prepare_process()
@@ -82,7 +84,9 @@ class Replica:
             raise RuntimeError(str(fault))
 
 
-def serve_replicas(offers: Sequence[Offer], settings: Settings, replicas: int | None) -> None:
+def serve_replicas(
+    offers: Sequence[Offer], settings: Settings, replicas: int | None, local: bool
+) -> None:
     """One replica a node, or `replicas` that share the nodes' CPUs evenly."""
     sizes, threads = list(nodes().values()), offers[0].options.threads
     replicas = replicas or len(sizes)
@@ -115,6 +119,8 @@ def serve_replicas(offers: Sequence[Offer], settings: Settings, replicas: int | 
         raise EngineError(
             f"Ray Serve did not start: {str(error).strip().splitlines()[-1]}"
         ) from None
+    if local:
+        require_loopback(but_for_port=settings.port)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
     log.info("%d replicas with %d CPUs each", replicas, cpus)
