@@ -5,7 +5,6 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from queue import SimpleQueue
@@ -22,7 +21,6 @@ from chairlift.engine.stats import Stats
 from chairlift.engine.stepper import clock
 from chairlift.engine.turns import Member, Turns
 from chairlift.errors import ChairliftError, EngineError, OptionError, RequestError
-from chairlift.models.lora import load_adapter
 from chairlift.models.model import Model
 
 log = logging.getLogger("chairlift")
@@ -42,8 +40,7 @@ class Engine:
         if options.lora and model.task != "generate":
             raise OptionError(f"lora does not work with {model.name}, which does not generate")
         if options.lora:
-            adapters = (load_adapter(*named, model.graph) for named in options.lora.items())
-            model = replace(model, graph=model.graph.with_adapters(adapters))
+            model = model.with_adapters(options.lora)
         self.model, self.options = model, options
         self.loaded = loaded = load(model, options, serving, host)
         self.footprint, self.backend, self.meter = loaded.footprint, loaded.backend, loaded.meter
@@ -116,7 +113,7 @@ class Engine:
                 self._jobs.deliver()
         except EngineError as error:
             self._fail(error)
-        except Exception as error:
+        except BaseException as error:  # a panic in Rust is no Exception
             if not self.failure:
                 log.exception("the engine failed")
             self._fail(EngineError(f"the engine failed: {type(error).__name__}: {error}"))

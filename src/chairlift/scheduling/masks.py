@@ -36,5 +36,8 @@ class Masks:
 
 def fill(sequence: Sequence, draft: list[int]) -> None:
     assert sequence.guide
-    sequence.masks = sequence.guide.masks(sequence.tokens, draft)
+    try:
+        sequence.masks = sequence.guide.masks(sequence.tokens, draft)
+    except Exception as error:
+        sequence.fault, sequence.masks = error, [b""]  # what it samples next is thrown away
     sequence.masked = len(sequence.tokens)  # last, since another thread may be watching

@@ -280,7 +280,7 @@ class Scheduler:
         progress = Progress(sequence, picks[: chunk.scored], [])
         sequence.computed += len(chunk.tokens) - len(draft)
         sequence.unscored -= chunk.scored
-        if chunk.scored and any(token == NO_TOKEN for token, _, _ in progress.scored):
+        if sequence.fault or any(token == NO_TOKEN for token, _, _ in progress.scored):
             sequence.finish_reason = "error"
         elif sequence.computed == sequence.limit:  # a prompt that was only to be scored
             sequence.finish_reason = "length"

@@ -64,6 +64,7 @@ class Sequence:
     masks: list[bytes] = field(default_factory=list)
     masked: int = 0  # the length that they follow
     finish_reason: str | None = None
+    fault: Exception | None = None  # of its guide, which ends it alone
     keys: Keys = field(init=False)
     lookup: Lookup | None = None
 

@@ -64,8 +64,11 @@ def choose_drafts(
 
 def free_guesses(sequence: Sequence) -> Iterator[Guess]:
     """Those that take no model: what a grammar forces, or else what the text has said before."""
-    if sequence.guide and (forced := sequence.guide.forced(sequence.tokens)):
-        return ((token, _FORCED) for token in forced)
+    try:
+        if sequence.guide and (forced := sequence.guide.forced(sequence.tokens)):
+            return ((token, _FORCED) for token in forced)
+    except Exception as error:
+        sequence.fault = error
     sequence.lookup = sequence.lookup or Lookup(sequence.tokens)
     return sequence.lookup.guesses()
 

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from chairlift.engine.stepper import clock
+from chairlift.memo import for_client
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.schemas import Object, may_constrain
 from chairlift.server.codec import decode, encode, parts
@@ -80,6 +81,7 @@ class Reply(Response, ABC):
             await error_response(error, scope)(scope, receive, send)
 
     async def _work(self, stage: str, size: int, work: Callable[[], T]) -> T:
+        work = partial(for_client, self._service.clients[self._key].salt, work)
         return await self._service.workers.run((self._key, stage), size, work)
 
     async def _read(self, handle: Callable[[Any], T]) -> T:
