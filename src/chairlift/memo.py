@@ -34,6 +34,7 @@ def client_cache(maxsize: int) -> Callable[[Callable[P, T]], Callable[P, T]]:
         def call(*arguments: Any, **named: Any) -> T:
             return cached(_salt.get(), *arguments, **named)
 
+        vars(call)["cache_clear"] = cached.cache_clear
         return call
 
     return decorate
