@@ -66,4 +66,4 @@ def test_a_matrix_is_about_as_large_as_in_the_file(tmp_path, name):
     kind, shape = BLOCK_TYPES[name], (64, 2048)
     stored = shape[0] * shape[1] // kind.values * kind.size
     packed = Stack(((Tensor(tmp_path, name, shape, 0),),), name).bytes
-    assert packed <= stored * (1.25 if name == "Q2_K" else 1.1)
+    assert packed <= stored * {"Q2_K": 1.25, "IQ3_S": 1.28, "IQ3_XXS": 1.43}.get(name, 1.1)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from chairlift.checkpoint import codebooks
 from chairlift.checkpoint.quantised import RUN, BlockType, Coding, Decoded, Factors
 
 Bytes = NDArray[np.uint8]  # rows, blocks, and then what each block holds
@@ -37,8 +38,8 @@ def _halves(stored: Bytes) -> NDArray[np.float16]:
     return _rows(stored.copy().view("<f2"))
 
 
-def _whole(own: Bytes, of_run: Bytes, sign: int = 1) -> Factors:
-    return Factors(_rows(own.copy().view(np.int8)), _halves(of_run).astype(np.float32) * sign)
+def _whole(own: Bytes, of_run: Bytes, times: float = 1) -> Factors:
+    return Factors(_rows(own.copy().view(np.int8)), _halves(of_run).astype(np.float32) * times)
 
 
 def _five_bits(high: Bytes, low: Bytes) -> Bytes:
@@ -113,6 +114,25 @@ def _iq4_xs(blocks: Bytes) -> Decoded:
     return Decoded(_rows(_fields(codes, 4, 16)), _whole(own - np.uint8(32), scale))
 
 
+def _iq3_xxs(blocks: Bytes) -> Decoded:
+    """A group's word has four sets of seven signs, and its factor. An eighth sign evens a set."""
+    scale, entries, words = _parts(blocks, 2, 64, 32)
+    words = words.copy().view("<u4")
+    sevens = (words[..., None] >> np.arange(0, 28, 7, dtype=np.uint32) & 127).astype(np.uint8)
+    signs = np.unpackbits(sevens[..., None], -1, bitorder="little")
+    signs[..., 7] = np.bitwise_xor.reduce(signs, -1)
+    quarters = _whole((2 * (words >> 28) + 1).astype(np.uint8), scale, 0.25)
+    return Decoded(_rows(codebooks.IQ3_XXS[entries]) | _rows(signs) << 3, quarters)
+
+
+def _iq3_s(blocks: Bytes) -> Decoded:
+    scale, low, high, signs, factors = _parts(blocks, 2, 64, 8, 32, 4)
+    entries = np.unpackbits(high, -1, bitorder="little").astype(np.uint16) << 8 | low
+    signs = np.unpackbits(signs, -1, bitorder="little")
+    odd = _whole(2 * _fields(factors, 4, 1) + 1, scale)
+    return Decoded(_rows(codebooks.IQ3_S[entries]) | _rows(signs) << 3, odd)
+
+
 def _mxfp4(blocks: Bytes) -> Decoded:
     exponents, codes = _parts(blocks, 1, 16)
     return Decoded(_rows(_fields(codes, 4, 16)), mxfp4_scales(_rows(exponents)))
@@ -136,6 +156,11 @@ def _with_offsets(bits: int, group: int = 32, whole_factors: bool = False) -> Co
     return Coding(bits, tuple(range(1 << bits)), group, True, whole_factors)
 
 
+def _with_sign(sizes: tuple[int, ...]) -> Coding:
+    """A value from a codebook gets a code of its own: three bits for its size, and its sign."""
+    return Coding(4, (*sizes, *(-size for size in sizes)), whole_factors=True)
+
+
 BLOCK_TYPES = {
     "Q4_0": BlockType(32, 18, _signed(4), _q4_0),
     "Q4_1": BlockType(32, 20, _with_offsets(4), _q4_1),
@@ -150,4 +175,6 @@ BLOCK_TYPES = {
     "IQ4_NL": BlockType(32, 18, Coding(4, _IQ4_LEVELS), _q4_0),
     "IQ4_XS": BlockType(256, 136, Coding(4, _IQ4_LEVELS, whole_factors=True), _iq4_xs),
     "MXFP4": BlockType(32, 17, Coding(4, _MXFP4_LEVELS), _mxfp4),
+    "IQ3_XXS": BlockType(256, 98, _with_sign(codebooks.IQ3_XXS_SIZES), _iq3_xxs),
+    "IQ3_S": BlockType(256, 110, _with_sign(codebooks.IQ3_S_SIZES), _iq3_s),
 }
