@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE_1B = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GRANITE_4 = "ibm-granite/granite-4.0-350m"
 EOS = 256
 VOCABULARY = 300  # more logits than the tokenizer has tokens
 TEMPLATE = (
@@ -148,6 +149,36 @@ VARIANTS |= {
             "num_experts_per_tok": 2,
             **rope("yarn", factor=16.0, truncate=False, **ORIGINAL),
         },
+    ),
+}
+GRANITE4 = GRANITE | {"layer_types": ["attention"] * 2, "mamba_n_heads": 4}
+DENSE = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 200}
+MISTRAL_YARN = {"factor": 32.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
+VARIANTS |= {
+    "ministral3": (
+        "ministral3",
+        {"head_dim": 32, **rope("yarn", original_max_position_embeddings=32, **MISTRAL_YARN)},
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "intermediate_size": 40}),
+    "granite4": ("granitemoehybrid", GRANITE4 | DENSE | {"position_embedding_type": "rope"}),
+    "lfm3": ("lfm3", {"num_hidden_layers": 5, "head_dim": 32, "sliding_window": 24}),
+}
+# These differ from one of the above in too little to be run by every test.
+NEAR_VARIANTS = {
+    "ministral": (
+        "ministral",
+        {"head_dim": 32, "sliding_window": 24}
+        | {"layer_types": ["full_attention", "sliding_attention"]},
+    ),
+    "granite4-experts-no-rope": (
+        "granitemoehybrid",
+        GRANITE4 | {"num_local_experts": 3, "shared_intermediate_size": 56},
+    ),
+    "lfm3-plain": (
+        "lfm3",
+        VARIANTS["lfm3"][1]
+        | dict.fromkeys(("use_sandwich_norm", "use_attention_gate"), False)
+        | dict.fromkeys(("attention_bias", "conv_bias"), True),
     ),
 }
 LONGROPE = (

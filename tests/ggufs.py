@@ -14,6 +14,9 @@ Type = gguf.GGMLQuantizationType
 
 ARCHITECTURES = {
     "mistral": "llama",
+    "mixtral": "llama",
+    "ministral3": "mistral3",
+    "granitemoehybrid": "granite",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
     "qwen3_moe": "qwen3moe",
@@ -32,6 +35,7 @@ IMPLIED = {
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
 WIDE_IF_SET = {
     "moe_intermediate_size": 256,
+    "shared_intermediate_size": 256,
     "shared_expert_intermediate_size": 256,
     "linear_value_head_dim": 64,
     "block_multiple_of": 256,
@@ -76,6 +80,8 @@ FACTORS = {
     "Q6_K": {208: 1},
     "IQ4_NL": {0: 1},
     "IQ4_XS": {0: 1},
+    "IQ3_XXS": {0: 1},
+    "IQ3_S": {0: 1},
 }
 FUSED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
@@ -90,6 +96,11 @@ NAMES = {
     "linear_attn.dt_bias": "ssm_dt.bias",
     "feed_forward.expert_bias": "exp_probs_b.bias",
     "block_sparse_moe.router.weight": "ffn_gate_inp.weight",
+    "shared_mlp.output_linear.weight": "ffn_down.weight",
+    # LFM3's, which the package does not have. The others are as in LFM2.
+    "self_attn.g_proj.weight": "attn_gate.weight",
+    "post_operator_norm.weight": "post_attention_norm.weight",
+    "post_ffn_norm.weight": "post_ffw_norm.weight",
 }
 
 
@@ -198,7 +209,7 @@ def _hyperparameters(model, architecture):
         keys[key] = next((c[name] for name in names.split() if c.get(name) is not None), None)
     head = c.get("head_dim") or c["hidden_size"] // c["num_attention_heads"]
     types, rope = c.get("layer_types") or [], c["rope_parameters"]
-    if architecture.startswith("gemma"):
+    if architecture.startswith(("gemma", "lfm3")):
         keys["attention.sliding_window_pattern"] = [t == "sliding_attention" for t in types]
         keys["rope.freq_base_swa"] = rope["sliding_attention"]["rope_theta"]
         rope = rope["full_attention"]
@@ -206,13 +217,11 @@ def _hyperparameters(model, architecture):
     if architecture == "gemma4":
         layers = model.model.layers
         keys["attention.key_length_swa"] = head
-        keys["attention.key_length"] = dims = layers[-1].self_attn.head_dim
+        keys["attention.key_length"] = layers[-1].self_attn.head_dim
         keys["feed_forward_length"] = [layer.mlp.up_proj.out_features for layer in layers]
         groups = [layer.self_attn.num_key_value_groups for layer in layers]
         keys["attention.head_count_kv"] = [c["num_attention_heads"] // each for each in groups]
-        turning = int(dims * rope["partial_rotary_factor"] / 2)
-        divisors["rope_freqs"] = [1] * turning + [1e30] * (dims // 2 - turning)
-    elif architecture.startswith("lfm2"):
+    elif architecture.startswith("lfm"):
         keys["attention.head_count_kv"] = [c["num_key_value_heads"] * (t != "conv") for t in types]
         keys["feed_forward_length"] = model.model.layers[0].feed_forward.w1.out_features
         keys["expert_gating_func"] = 2 if architecture == "lfm2moe" else None
@@ -221,6 +230,12 @@ def _hyperparameters(model, architecture):
     elif architecture.startswith("qwen35"):
         keys["attention.recurrent_layers"] = [t == "linear_attention" for t in types]
         keys["ssm.inner_size"] = c["linear_num_value_heads"] * c["linear_value_head_dim"]
+    if rope["rope_type"] == "proportional":
+        dims = keys["attention.key_length"]
+        turning = int(dims * rope["partial_rotary_factor"] / 2)
+        divisors["rope_freqs"] = [1] * turning + [1e30] * (dims // 2 - turning)
+    keys["attention.temperature_scale"] = rope.get("llama_4_scaling_beta")
+    keys["rope.scaling.yarn_log_multiplier"] = rope.get("mscale_all_dim")
     keys |= {"rope.freq_base": float(rope["rope_theta"]), "rope.dimension_count": dims}
     if rope["rope_type"] == "llama3":
         plain = rope["rope_theta"] ** -(np.arange(0, dims, 2) / dims)
@@ -242,7 +257,8 @@ def _hyperparameters(model, architecture):
 def _converted(model, architecture, fused):
     """Each stored name, with a parameter's flat values and the places of the stored ones in them."""
     c = model.config
-    arch = next(arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    known = architecture.replace("lfm3", "lfm2")
+    arch = next(arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == known)
     names = gguf.get_tensor_name_map(arch, c.num_hidden_layers)
     for name, tensor in checkpoints.stored_tensors(model):
         values = tensor.detach().numpy().reshape(-1)
@@ -263,9 +279,11 @@ def _converted(model, architecture, fused):
                     each,
                 )
             continue
-        if architecture in ("llama", "smollm3", "granite", "granitemoe") and re.search(
-            "[qk]_proj", own
-        ):
+        if own == "shared_mlp.input_linear.weight":
+            for part, each in zip(("gate", "up"), np.split(places, 2), strict=True):
+                yield f"blk.{layer}.ffn_{part}.weight", values, each
+            continue
+        if re.match("llama|mistral3|smollm3|granite", architecture) and re.search("[qk]_proj", own):
             heads = c.num_attention_heads if "q_proj" in own else c.num_key_value_heads
             places = _swapped(places, heads, 2, -1)
         if own.startswith("linear_attn") and "norm" not in own:
@@ -275,6 +293,8 @@ def _converted(model, architecture, fused):
             if own in NAMES
             else names.get_name(name, (".weight", ".bias"))
         )
+        if architecture == "lfm3":
+            stored = stored.replace("token_embd_norm", "output_norm")
         yield stored, values, np.atleast_1d(places.squeeze())
 
 

@@ -60,7 +60,7 @@ def both(adapter, name):
     [
         *(
             (name, {"weights": "float32"}, 0.003)
-            for name in ("llama-biased", "phi3", "qwen3_5", "gemma4", "lfm2")
+            for name in ("llama-biased", "phi3", "qwen3_5", "gemma4", "lfm2", "lfm3")
         ),
         ("qwen3_5", {"backend": "reference"}, 0.003),
         ("llama-biased", {"weights": "bf16"}, 0.1),

@@ -6,7 +6,7 @@ import re
 import checkpoints
 import pytest
 import torch
-from checkpoints import GRANITE_1B, VARIANTS, edited, oracle_logprobs, random_model, save
+from checkpoints import GRANITE_1B, GRANITE_4, VARIANTS, edited, oracle_logprobs, random_model, save
 from helpers import ROOT, greedy, random_prompts
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
@@ -46,6 +46,12 @@ def test_family_matches_transformers(variant, name, backend):
 def test_smollm2_matches_transformers(backend):
     texts = ["Once upon a time", "The capital of France is", "def add(a, b):\n" * 9]
     assert_matches(checkpoints.SMOL, checkpoints.smol_oracle(), texts, backend=backend)
+
+
+@pytest.mark.parametrize("name", checkpoints.NEAR_VARIANTS)
+def test_near_variants_match_transformers(tmp_path, name):
+    model = random_model(*checkpoints.NEAR_VARIANTS[name])
+    assert_matches(save(model, tmp_path), model, random_prompts([70]))
 
 
 def divergences(folder, tokens, *precisions):
@@ -89,8 +95,22 @@ def test_the_real_granite():
     )
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "qwen3_moe", "lfm2_moe"])
-def test_experts_saved_as_transformers_holds_them(variant, tmp_path, name):
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_real_granite_4():
+    texts = ["Once upon a time", "The capital of France is", "def add(a, b):\n" * 9]
+    oracle = AutoModelForCausalLM.from_pretrained(GRANITE_4, dtype=torch.float32).eval()
+    assert_matches(GRANITE_4, oracle, texts)
+
+
+@pytest.mark.parametrize("types", [["mamba", "attention"], ["linear_attention"] * 2, None])
+def test_granite_with_mamba_layers_is_refused(variant, tmp_path, types):
+    with pytest.raises(ModelError, match="has Mamba layers"):
+        load_model(edited(variant("granite4")[0], tmp_path, layer_types=types))
+
+
+@pytest.mark.parametrize("name", ["granitemoe", "qwen3_moe", "lfm2_moe", "mixtral", "lfm3"])
+def test_tensors_saved_as_transformers_holds_them(variant, tmp_path, name):
     model = variant(name)[1]
     save(model, tmp_path, save_original_format=False)
     assert (

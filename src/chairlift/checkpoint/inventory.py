@@ -32,6 +32,9 @@ class Inventory:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return self._tensors[name].shape if name in self else None
+
     def take(self, name: str, *shape: int, dtypes: tuple[str, ...] = FLOATS) -> Tensor:
         if (tensor := self._tensors.get(name)) is None:
             raise ModelError(f"the checkpoint in {self._folder} has no tensor {name}")

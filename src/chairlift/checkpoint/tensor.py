@@ -20,6 +20,7 @@ STORED_AS: dict[str, np.dtype[Any]] = {
     "F16": np.dtype("<f2"),
     "F32": np.dtype("<f4"),
     "U8": np.dtype("u1"),
+    "F8_E4M3": np.dtype("u1"),
 }
 
 

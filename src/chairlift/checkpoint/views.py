@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,11 @@ def computed(tensor: Tensor, function: Callable[[NDArray[np.float32]], NDArray[A
     return View(
         tensor.path, "F32", tensor.shape, 0, lambda at, n: function(tensor.read())[at : at + n]
     )
+
+
+def constant(values: NDArray[np.float32]) -> Tensor:
+    """Values that follow from a config, and are in no file."""
+    return View(Path(), "F32", values.shape, 0, lambda at, count: values[at : at + count])
 
 
 def from_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from chairlift.checkpoint.tensor import Tensor
+from chairlift.checkpoint.views import transposed
 from chairlift.graph.builder import Builder
 from chairlift.graph.ops import Activate, Attention, Embed, Experts, Logits, Op, Precision, Route
 from chairlift.models.config import Config
@@ -13,14 +14,16 @@ Branch = Callable[[Builder, Op], Op]
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
-def pre_norm_decoder(b: Builder, c: Config, attend: Branch, feed_forward: Branch) -> Logits:
+def pre_norm_decoder(
+    b: Builder, c: Config, attend: Branch, feed_forward: Branch, mlp: str = "mlp"
+) -> Logits:
     """Llama's outline, which most families fill with branches of their own."""
     embedding, head = tables(b, c)
     x: Op = Embed(embedding)
     for layer in b.layers(c.num_hidden_layers):
         mixer = "linear_attn" if c.layer_type(layer.layer) == "linear_attention" else "self_attn"
         x += attend(layer[mixer], layer.norm("input_layernorm", x))
-        x += feed_forward(layer["mlp"], layer.norm("post_attention_layernorm", x))
+        x += feed_forward(layer[mlp], layer.norm("post_attention_layernorm", x))
     return Logits(b.norm("norm", x), head)
 
 
@@ -102,11 +105,19 @@ def experts(
             for name, shape in zip(names, shapes, strict=True)
         )
     else:
-        gate_up = b.tensor(stacked[0], len(each), 2 * inner, x.width)
-        downs = b.tensor(stacked[1], len(each), x.width, inner)
-        gate, up = zip(*(gate_up[expert].split(inner, inner) for expert in each), strict=True)
-        down = tuple(downs[expert] for expert in each)
+        gate_up = _unstacked(b, stacked[0], len(each), 2 * inner, x.width)
+        gate, up = zip(*(matrix.split(inner, inner) for matrix in gate_up), strict=True)
+        down = _unstacked(b, stacked[1], len(each), x.width, inner)
     return Experts(x, routes, gate, up, down, c.activation, down_precision(b, c))
+
+
+def _unstacked(b: Builder, name: str, count: int, outputs: int, inputs: int) -> tuple[Tensor, ...]:
+    """Qwen3-VL was published with its experts transposed, which only their shape shows."""
+    if outputs != inputs and b.inventory.shape_of(b.prefix + name) == (count, inputs, outputs):
+        whole = b.tensor(name, count, inputs, outputs)
+        return tuple(transposed(whole[expert]) for expert in range(count))
+    whole = b.tensor(name, count, outputs, inputs)
+    return tuple(whole[expert] for expert in range(count))
 
 
 def down_precision(b: Builder, c: Config) -> Precision:

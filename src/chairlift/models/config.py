@@ -44,6 +44,7 @@ class Config(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, defer_build=True)
 
     LAYER_TYPES: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
+    ROPE_EXTRAS: ClassVar[tuple[str, ...]] = ()  # keys beside RoPE's that this family reads
 
     vocab_size: Vocabulary
     hidden_size: Size
@@ -168,6 +169,6 @@ class Mixture(BaseModel):
     def experts(self) -> int:
         if not (count := self.num_local_experts or self.num_experts):
             raise ModelError("config.json has neither num_experts nor num_local_experts")
-        if count < self.num_experts_per_tok:
+        if not 0 < self.num_experts_per_tok <= count:
             raise ModelError(f"a token cannot go to {self.num_experts_per_tok} of {count} experts")
         return count

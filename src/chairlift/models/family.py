@@ -33,6 +33,8 @@ _ENDINGS = (
     *("ForCausalLM", "Model", "TextModel"),
     *("ForSequenceClassification", "ForMaskedLM", "ForPreTraining"),
 )
+# Models that see, whose text_config names its own family. With the one that is meant otherwise.
+_AROUND_ANY_DECODER = {"mistral3": "mistral", "lfm2_vl": "lfm2", "lfm3_vl": "lfm3"}
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,9 @@ def build_graph(given: Mapping[str, Any], inventory: Inventory, head: Head | Non
             settings = {**settings, "tie_word_embeddings": True}
         config = found.config.model_validate(settings)
         for key in _MUST_BE_READ:
-            places = (given, settings, config.rope_parameters or {})
-            if key not in found.config.model_fields and any(place.get(key) for place in places):
+            places = (given, settings, config.rope_parameters or {}, config.rope_scaling or {})
+            read = key in found.config.model_fields or key in found.config.ROPE_EXTRAS
+            if not read and any(place.get(key) for place in places):
                 raise ModelError(f"config.json sets {key}, which chairlift does not implement")
         builder = Builder(inventory, inventory.decoder_prefix, config.rms_norm_eps)
         output = found.build(builder, config)
@@ -105,11 +108,16 @@ def _identify(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
     if found := FAMILIES.get(f"{kind}_text"):
         tied = {"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}
         return found, config["text_config"] | tied
+    if kind in _AROUND_ANY_DECODER:
+        text = {"model_type": _AROUND_ANY_DECODER[kind], **config["text_config"]}
+        tied = {"tie_word_embeddings": True} if config.get("tie_word_embeddings", True) else {}
+        return _identify(text | tied | {"architectures": None})
     if found := FAMILIES.get(kind):
-        stem = found.architecture.removesuffix("ForCausalLM").removesuffix("Model")
-        spellings = {(stem + ending).lower() for ending in _ENDINGS}  # LFM2 is also Lfm2
+        kin = [each.architecture for each in FAMILIES.values() if each.config is found.config]
+        stems = [name.removesuffix("ForCausalLM").removesuffix("Model") for name in kin]
+        spellings = {(stem + end).lower() for stem in stems for end in _ENDINGS}  # LFM2 is Lfm2
         if not names or spellings & {name.lower() for name in names}:
             return found, config
-    known = ", ".join(sorted(each.architecture for each in FAMILIES.values()))
+    known = ", ".join(sorted({each.architecture for each in FAMILIES.values()}))
     name = names[0] if found else f"{kind} ({', '.join(names)})"
     raise ModelError(f"the architecture {brief(name)} is not supported; these are: {known}")

@@ -11,6 +11,7 @@ from typing import Any
 
 import chairlift.models.families  # noqa: F401  (they register themselves)
 from chairlift.checkpoint.folder import Source, read_json, read_text
+from chairlift.checkpoint.fp8 import is_fp8, widened
 from chairlift.checkpoint.gguf_source import GgufSource, locate
 from chairlift.checkpoint.inventory import Inventory, Placeholders
 from chairlift.checkpoint.safetensors import list_tensors
@@ -140,7 +141,8 @@ def _blaming(name: str) -> Iterator[None]:
 def _from_folder(source: Source, chat_template: str | None, check: Check | None) -> Model:
     folder = source.folder
     config = read_json(folder / "config.json")
-    outline = build_graph(config, Placeholders(_stored_as(config)))
+    plain = config | {"quantization_config": None} if is_fp8(config) else config
+    outline = build_graph(plain, Placeholders(_stored_as(config)))
     if check and source.remote:
         check(outline)
     # A cached decoder starts without asking the hub whether it is an embedder after all.
@@ -153,14 +155,17 @@ def _from_folder(source: Source, chat_template: str | None, check: Check | None)
     settings = tokenizer_settings(folder)
     if head and not head.max_length and type(stated := settings.get("model_max_length")) is int:
         head = replace(head, max_length=max(stated, 0))
-    graph = build_graph(config, Inventory(list_tensors(folder), folder), head)
+    tensors = list_tensors(folder)
+    if is_fp8(config):
+        tensors = widened(tensors, _stored_as(config))
+    graph = build_graph(plain, Inventory(tensors, folder), head)
     special, definition = special_tokens(folder), read_text(folder / "tokenizer.json")
     sources = {"default": chat_template} if chat_template else chat_templates(folder)
     template = ChatTemplate(sources, special)
     tokenizer = Tokenizer(definition, template.markup, settings, bool(head and head.lowercase))
 
     named = tokenizer.token_id(special["eos_token"]) if "eos_token" in special else None
-    eos = [named] if named is not None and named < tokenizer.stored_size else []
+    eos: list[Any] = [named] if named is not None and named < tokenizer.stored_size else []
     for part in (generation, config, config.get("text_config") or {}):
         eos += ids if isinstance(ids := part.get("eos_token_id"), list) else [ids]
     eos_ids = frozenset(i for i in eos if isinstance(i, int) and 0 <= i < graph.vocabulary)

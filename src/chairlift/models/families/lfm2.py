@@ -6,7 +6,7 @@ from chairlift.models.blocks import attend, experts, gated_mlp, project, tables
 from chairlift.models.config import Config, Count, Factor, Mixture, Positions, Size, Switch, Taps
 from chairlift.models.family import family
 
-_GATE_UP_DOWN = ("w1", "w3", "w2")
+GATE_UP_DOWN = ("w1", "w3", "w2")
 
 
 class Lfm2(Config):
@@ -39,7 +39,7 @@ class Lfm2(Config):
             if self.block_ffn_dim_multiplier:
                 inner = int(self.block_ffn_dim_multiplier * inner)
                 inner += -inner % self.block_multiple_of
-        return gated_mlp(mlp, x, self, inner=inner, names=_GATE_UP_DOWN)
+        return gated_mlp(mlp, x, self, inner=inner, names=GATE_UP_DOWN)
 
 
 class Lfm2Moe(Lfm2, Mixture):
@@ -52,7 +52,7 @@ class Lfm2Moe(Lfm2, Mixture):
 
     def feed_forward(self, mlp: Builder, x: Op) -> Op:
         if mlp.layer < self.num_dense_layers:
-            return gated_mlp(mlp, x, self, names=_GATE_UP_DOWN)
+            return gated_mlp(mlp, x, self, names=GATE_UP_DOWN)
         routes = Route(
             x,
             mlp.tensor("gate.weight", self.experts, x.width),
@@ -62,14 +62,13 @@ class Lfm2Moe(Lfm2, Mixture):
             preference=mlp.tensor("expert_bias", self.experts) if self.use_expert_bias else None,
         )
         inner = self.moe_intermediate_size
-        mixed = experts(mlp["experts"], x, routes, self, inner, names=_GATE_UP_DOWN)
+        mixed = experts(mlp["experts"], x, routes, self, inner, names=GATE_UP_DOWN)
         return mixed * self.routed_scaling_factor
 
 
-def short_conv(b: Builder, x: Op, c: Lfm2) -> Op:
-    bias = bool(c.conv_bias)
+def short_conv(b: Builder, x: Op, length: int, bias: bool) -> Op:
     gate_in, gate_out, z = b.linears("in_proj", x, x.width, x.width, x.width, bias=bias)
-    taps = b.tensor("conv.weight", x.width, 1, c.conv_L_cache)
+    taps = b.tensor("conv.weight", x.width, 1, length)
     mixed = Conv(gate_in * z, taps, b.tensor("conv.bias", x.width) if bias else None)
     return b.linear("out_proj", gate_out * mixed, x.width, bias)
 
@@ -88,7 +87,7 @@ def build(b: Builder, c: Lfm2) -> Logits:
     for layer in b.layers(c.num_hidden_layers):
         h = layer.norm("operator_norm", x)
         if c.layer_type(layer.layer) == "conv":
-            x += short_conv(layer["conv"], h, c)
+            x += short_conv(layer["conv"], h, c.conv_L_cache, bool(c.conv_bias))
         else:
             x += attention(layer["self_attn"], h, c)
         x += c.feed_forward(layer["feed_forward"], layer.norm("ffn_norm", x))

@@ -24,6 +24,18 @@ def _one_window(h: Hyperparameters, _: Settings) -> Settings:
     return _windows(h, 0)
 
 
+def _mixtral(h: Hyperparameters, config: Settings) -> Settings:
+    return _experts(h, config) | {"model_type": "mixtral"} if h.has("ffn_gate_inp.weight") else {}
+
+
+def _mistral3(h: Hyperparameters, config: Settings) -> Settings:
+    """The file keeps one of YaRN's two weights. The other is 1 in every published model."""
+    rope = {"llama_4_scaling_beta": h.get("attention.temperature_scale", float, 0.0)}
+    if weight := h.get("rope.scaling.yarn_log_multiplier", float, 0.0):
+        rope |= {"mscale": 1.0, "mscale_all_dim": weight}
+    return {"rope_parameters": config["rope_parameters"] | rope}
+
+
 def _smollm3(h: Hyperparameters, _: Settings) -> Settings:
     if (key := "attention.rope_pattern") not in h:
         return {}
@@ -141,6 +153,18 @@ def _lfm2_moe(h: Hyperparameters, _: Settings) -> Settings:
     }
 
 
+def _lfm3(h: Hyperparameters, config: Settings) -> Settings:
+    windows = _gemma(h, config)
+    layers = zip(h.each_layer("attention.head_count_kv"), windows["layer_types"], strict=True)
+    return {
+        **_lfm2(h, config),
+        **windows,
+        "layer_types": [kind if heads else "conv" for heads, kind in layers],
+        "use_sandwich_norm": h.has("post_ffw_norm.weight"),
+        "use_attention_gate": h.has("attn_gate.weight"),
+    }
+
+
 def _bert(h: Hyperparameters, config: Settings) -> Settings:
     """XLM-RoBERTa's too: the converter cuts off the positions that it does not use."""
     if h.get("attention.causal", bool, False):
@@ -162,12 +186,15 @@ def _bert(h: Hyperparameters, config: Settings) -> Settings:
 
 # Each architecture's family, and what it adds to the common keys, in order.
 ARCHITECTURES: dict[str, tuple[str, list[Callable[[Hyperparameters, Settings], Settings]]]] = {
-    "llama": ("llama", [_one_window]),  # Mistral too
+    "llama": ("llama", [_one_window, _mixtral]),  # Mistral too
+    "mistral3": ("ministral3", [_one_window, _mistral3]),  # Mistral Small 3 too
     "smollm3": ("smollm3", [_smollm3]),
     "phi3": ("phi3", [_one_window]),
     "qwen2": ("qwen2", []),
     "qwen3": ("qwen3", []),
     "qwen3moe": ("qwen3_moe", [_experts, _qwen3_moe]),
+    "qwen3vl": ("qwen3_vl_text", []),
+    "qwen3vlmoe": ("qwen3_vl_moe_text", [_experts, _qwen3_moe]),
     "qwen35": ("qwen3_5_text", [_qwen35]),
     "qwen35moe": ("qwen3_5_moe_text", [_experts, _qwen35]),
     "gemma3": ("gemma3_text", [_gemma, _gemma3]),
@@ -178,4 +205,5 @@ ARCHITECTURES: dict[str, tuple[str, list[Callable[[Hyperparameters, Settings], S
     "bert": ("bert", [_bert]),
     "lfm2": ("lfm2", [_lfm2]),
     "lfm2moe": ("lfm2_moe", [_experts, _lfm2, _lfm2_moe]),
+    "lfm3": ("lfm3", [_lfm3]),
 }

@@ -13,7 +13,7 @@ from chairlift.models.gguf.rope import rope_of
 # These only repeat the shapes of tensors, which are checked. Text has one position in all sections.
 _REDUNDANT = re.compile(
     r"vocab_size|attention\.value_length(_swa)?|(expert_(shared_)?)?feed_forward_length|ssm\.\w+"
-    r"|rope\.dimension_sections|full_attention_interval|classifier\.output_labels"
+    r"|rope\.dimension_sections|full_attention_interval|classifier\.output_labels|n_deepstack_layers"
 )
 # The values at which a key that no family reads changes nothing. For any other key that is 0.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {

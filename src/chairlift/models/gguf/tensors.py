@@ -13,6 +13,7 @@ from chairlift.models.gguf.hyperparameters import Hyperparameters
 from chairlift.models.gguf.rope import ROPE_TENSORS
 
 _MLP = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
+_NUMBERED = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
 def _mlps(mlp: str, experts: str, names: dict[str, str] = _MLP) -> dict[str, str]:
@@ -71,7 +72,7 @@ _QWEN35 = {
     "ssm_dt.bias": "linear_attn.dt_bias",
 }
 _LFM2 = {
-    **_mlps("feed_forward", "feed_forward.experts", {"gate": "w1", "up": "w3", "down": "w2"}),
+    **_mlps("feed_forward", "feed_forward.experts", _NUMBERED),
     **{f"shortconv.{part}": f"conv.{part}" for part in ("in_proj", "conv", "out_proj")},
     "token_embd_norm": "model.embedding_norm",
     "output_norm": "model.embedding_norm",
@@ -82,6 +83,12 @@ _LFM2 = {
     "ffn_norm": "ffn_norm",
     "ffn_gate_inp": "feed_forward.gate",
     "exp_probs_b.bias": "feed_forward.expert_bias",
+}
+_LFM3 = _LFM2 | {
+    **{part: _LLAMA[part] for part in ("attn_q_norm", "attn_k_norm", "attn_output")},
+    "attn_gate": "self_attn.g_proj",
+    "post_attention_norm": "post_operator_norm",
+    "post_ffw_norm": "post_ffn_norm",
 }
 _GRANITE_MOE = _mlps("mlp", "block_sparse_moe.experts") | {
     "ffn_gate_inp": "block_sparse_moe.router"
@@ -101,6 +108,9 @@ _BERT = {
     "cls.output": "classifier",
 }
 _UNLIKE_LLAMA = {
+    "llama": {
+        f"ffn_{theirs}_exps": f"mlp.experts.{{}}.{ours}" for theirs, ours in _NUMBERED.items()
+    },
     "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
     "gemma3": _GEMMA,
     "gemma4": _GEMMA4,
@@ -110,8 +120,9 @@ _UNLIKE_LLAMA = {
     "granitemoe": _GRANITE_MOE,
     "lfm2": _LFM2,
     "lfm2moe": _LFM2,
+    "lfm3": _LFM3,
 }
-_ROTATED_PAIRS_ARE_NEIGHBOURS = ("llama", "smollm3", "granite", "granitemoe")
+_ROTATED_PAIRS_ARE_NEIGHBOURS = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
 _GAINS_INCLUDE_ONE = ("gemma3", "qwen35", "qwen35moe")
 
 _NAME = re.compile(r"(?:blk\.(\d{1,4})\.)?(.*?)(\.weight|\.bias|)", re.S)
