@@ -9,7 +9,7 @@ import pydantic
 import pytest
 from checkpoints import GRANITE_1B, edited
 from dialects import checkpoint
-from openai.types.responses import ResponseStreamEvent
+from openai.types.responses import ResponseItemList, ResponseStreamEvent
 from servers import HI, H, M, R, serving
 
 from chairlift.protocol.responses import store
@@ -152,6 +152,46 @@ def test_stored_responses_are_kept_apart(thinker):
     for client, earlier in ((thinker.sdk.with_options(api_key="b"), kept), (thinker.sdk, unkept)):
         with pytest.raises(openai.BadRequestError, match="not stored for this key"):
             follow(client, earlier)
+
+
+def test_a_stored_response_is_read_and_deleted_by_its_key_alone(thinker):
+    ann, bob = thinker.sdk.responses, thinker.sdk.with_options(api_key="b").responses
+    ask = {"model": "m", "input": "Hi", "tools": [FUNCTION], "extra_body": SAYS_SLEET}
+    whole, unkept = ann.create(**ask), ann.create(**ask, store=False)
+    streamed = list(ann.create(**ask, stream=True))[-1].response
+    for action in (bob.retrieve, bob.delete, bob.input_items.list):
+        with pytest.raises(openai.NotFoundError, match="not stored for this key"):
+            action(whole.id)
+    with pytest.raises(openai.BadRequestError, match="not stored for this key"):
+        bob.input_tokens.count(model="m", previous_response_id=whole.id)
+    assert (ann.retrieve(whole.id), ann.retrieve(streamed.id)) == (whole, streamed)
+    with pytest.raises(openai.BadRequestError, match="streamed again"):
+        ann.retrieve(whole.id, stream=True)
+
+    ann.delete(whole.id)
+    for action in (ann.retrieve, ann.delete):
+        for gone in (whole, unkept):
+            with pytest.raises(openai.NotFoundError):
+                action(gone.id)
+    with pytest.raises(openai.BadRequestError, match="not stored"):
+        ann.create(**ask, previous_response_id=whole.id)
+
+
+def test_the_input_of_a_response_is_counted_and_listed(thinker):
+    responses = thinker.sdk.responses
+    first = responses.create(model="m", input="Hi", extra_body=SAYS_SLEET)
+    said = [{"role": role, "content": "A", "id": "same"} for role in ("user", "assistant", "user")]
+    ask = {"model": "m", "input": said, "previous_response_id": first.id, "tools": [FUNCTION]}
+    second = responses.create(**ask, max_output_tokens=1)
+    assert responses.input_tokens.count(**ask).input_tokens == second.usage.input_tokens
+
+    items = list(responses.input_items.list(second.id, limit=2, order="asc"))
+    thought = first.output[0].content[0].text
+    assert [item.content[0].text for item in items] == ["Hi", thought, "Sleet today.", *"AAA"]
+    page = thinker.http.get(f"{R}/{second.id}/input_items").json()
+    assert ResponseItemList.model_validate(page).data[::-1] == items
+    with pytest.raises(openai.BadRequestError, match="limit"):
+        responses.input_items.list(second.id, limit=0)
 
 
 def test_the_store_is_bounded_for_each_owner():
@@ -354,7 +394,7 @@ def user(*content):
         (R, {"input": [3]}, "input[0]"),
         (R, {"input": [{"role": "robot", "content": "a"}]}, "role"),
         (R, {"input": [{"type": "function_call", "name": "f"}]}, "call_id"),
-        (R, {"input": [{"type": "web_search_call"}]}, "web_search_call"),
+        (R, {"input": [{"type": "compaction"}]}, "compaction"),
         (R, {"input": [{"type": "item_reference", "id": "msg_0_0"}]}, "msg_0_0"),
         (R, {"input": user({"type": "input_image"})}, "input_image"),
         (R, {"input": user({"type": "input_text", "text": "\ud83d"})}, "input[0].content[0].text"),

@@ -5,11 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from chairlift.request import SamplingParams
-from chairlift.text.effort import Effort as Effort
-from chairlift.text.tools.calling import NO_CALLS
-from chairlift.text.tools.calling import Calling as Calling
-from chairlift.text.tools.calling import named_tools as named_tools
-from chairlift.text.tools.calling import unknown_choice as unknown_choice
+from chairlift.text.effort import Effort
+from chairlift.text.tools.calling import NO_CALLS, Calling
 from chairlift.text.tools.definitions import Tool
 from chairlift.text.tools.history import Messages
 

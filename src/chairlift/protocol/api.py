@@ -60,13 +60,9 @@ def _refusing() -> Iterator[None]:
     except ChairliftError:
         raise
     except Exception as error:
-        kind = type(error).__name__
         if isinstance(error, _TROUBLES) and not isinstance(error, RecursionError):
-            cause = getattr(error, "strerror", None) or kind  # without the machine's paths
-            log.error("a request could not be prepared: %s", cause)
-            message = f"the request could not be prepared just now: {cause}"
-            raise ApiError(503, message, code="server_unavailable") from error
-        log.warning("a request was refused after an unforeseen %s", kind)
+            raise ApiError.of(error) from error
+        log.warning("a request was refused after an unforeseen %s", type(error).__name__)
         raise RequestError(f"the request cannot be used: {brief(repr(error))}") from error
 
 
@@ -172,8 +168,7 @@ class Api:
     @_refusing()
     def count_input_tokens(self, given: Any, key: str) -> Object:
         target, body = self._parse(responses.ResponsesBody, given, "generate")
-        items = responses.conversation(body, self.history(key))
-        request = responses.chat_request(target, body, items, responses.Toolbox(body.tools))
+        request, _ = responses.chat_request(target, body, self.history(key))
         tokens = ChatPrompt(target.intake, request).tokens()
         return {"object": "response.input_tokens", "input_tokens": len(tokens)}
 

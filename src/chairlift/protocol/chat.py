@@ -1,31 +1,32 @@
 """/v1/chat/completions"""
 
-from collections.abc import Sequence
 from typing import Any
 
 from chairlift.chat.events import Call, Finished, Reasoning, Text, Turn
 from chairlift.chat.logprobs import AnswerScores
-from chairlift.chat.request import Calling, ChatRequest, named_tools, unknown_choice
+from chairlift.chat.request import ChatRequest
 from chairlift.engine.job import Job
 from chairlift.errors import RequestError
 from chairlift.protocol.choices import ChoicesExchange, token_text
 from chairlift.protocol.sampling import sampling_params
 from chairlift.protocol.schemas import ChatBody, Object
 from chairlift.protocol.target import Target
+from chairlift.protocol.toolbox import custom_input, custom_tool
 from chairlift.request import Choice
+from chairlift.text.tools.calling import calling_of
 from chairlift.text.tools.definitions import Tool, checked_tools
 
 
 def chat_request(target: Target, body: ChatBody) -> ChatRequest:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
-    tools = checked_tools(body.tools or [])
+    tools = checked_tools(list(map(_as_function, body.tools or [])))
     logprobs = (body.top_logprobs or 0) if body.logprobs else None
     return ChatRequest(
         messages=body.messages,
         params=sampling_params(target, body, logprobs=logprobs),
         tools=tools,
-        calling=_calling(body.tool_choice, tools, body.parallel_tool_calls),
+        calling=calling_of(_as_function_choice(body.tool_choice), tools, body.parallel_tool_calls),
         effort=body.reasoning_effort,
         include_reasoning=body.include_reasoning,
         variables=_variables(body),
@@ -40,24 +41,28 @@ class ChatExchange(ChoicesExchange):
         job = self._turn.job
         super().__init__(target, body, [job])
         self._scores = [AnswerScores(self._tokenizer, job) for _ in range(body.n * body.logprobs)]
-        self._prompt_ids = {"prompt_token_ids": job.prompt} if body.return_token_ids else {}
+        self._prompt: Object = {"prompt_token_ids": job.prompt} if body.return_token_ids else {}
+        if body.return_prompt_text:
+            self._prompt["prompt_text"] = self._tokenizer.decode(job.prompt)
         self._calls = [0] * body.n
+        self._custom = [t["custom"]["name"] for t in body.tools or () if t["type"] == "custom"]
         self._begun: set[int] = set()
 
     def lazy_reply(self) -> Object:
-        return super().lazy_reply() | self._prompt_ids
+        return super().lazy_reply() | self._prompt
 
     def _chunks(self, job: Job, index: int, delta: Choice) -> list[Object]:
         chunks = []
         if index not in self._begun:  # alone, or OpenAI's SDK counts the first logprobs twice
             role = {"role": "assistant", "content": ""}
             first = {"index": index, "delta": role, "logprobs": None, "finish_reason": None}
-            chunks.append(self._chunk(first) | ({} if self._begun else self._prompt_ids))
+            chunks.append(self._delta_chunk(job, first, 0) | ({} if self._begun else self._prompt))
             self._begun.add(index)
         fields, choice = self._render(index, delta)
         scored = choice["logprobs"] and choice["logprobs"]["content"]
+        chunk = self._delta_chunk(job, choice | {"delta": fields}, len(delta.token_ids))
         if fields or scored or choice["finish_reason"] or self._wants_ids:
-            chunks.append(self._chunk(choice | {"delta": fields}))
+            chunks.append(chunk)
         return chunks
 
     def _reply_choice(self, job: Job, index: int, choice: Choice) -> Object:
@@ -78,14 +83,18 @@ class ChatExchange(ChoicesExchange):
                     fields["content"] = text
                 case Call(identity, name, arguments):
                     call = {"index": self._calls[index], "id": f"call_{identity}"}
-                    call |= {"type": "function", "function": {"name": name, "arguments": arguments}}
-                    fields.setdefault("tool_calls", []).append(call)
+                    fields.setdefault("tool_calls", []).append(call | self._call(name, arguments))
                     self._calls[index] += 1
                 case Finished():
                     reason = event.reason
         logprobs = self._logprobs(index, delta) if self._scores else None
         choice = {"index": index, "logprobs": logprobs, "finish_reason": reason}
         return fields, choice | self._vllm_fields(delta)
+
+    def _call(self, name: str, arguments: str) -> Object:
+        if name in self._custom:
+            return {"type": "custom", "custom": {"name": name, "input": custom_input(arguments)}}
+        return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
     def _logprobs(self, index: int, delta: Choice) -> Object:
         def entry(piece: bytes, logprob: float) -> Object:
@@ -113,26 +122,20 @@ def _variables(body: ChatBody) -> Object:
     return variables | {"add_generation_prompt": opens} | (body.chat_template_kwargs or {})
 
 
-def _calling(choice: Any, tools: Sequence[Tool], several: bool) -> Calling:
-    match choice:
-        case "none":
-            return Calling()
-        case "auto":
-            return Calling(tools, False, several)
-        case "required" if tools:
-            return Calling(tools, True, several)
-        case {"type": "function"}:
-            return Calling(named_tools(tools, [_name(choice)]), True, several=False)
-        case {
-            "type": "allowed_tools",
-            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as allowed},
-        }:
-            return Calling(named_tools(tools, map(_name, allowed)), mode == "required", several)
-    raise unknown_choice(choice)
-
-
-def _name(tool: Any) -> Any:
+def _as_function(tool: Object) -> Tool:
     match tool:
-        case {"function": {"name": name}}:
-            return name
+        case {"type": "custom", "custom": {"name": name, "format": {"grammar": grammar}} as custom}:
+            return custom_tool(name, custom.get("description"), grammar)
+        case {"type": "custom", "custom": {"name": name} as custom}:
+            return custom_tool(name, custom.get("description"), None)
     return tool
+
+
+def _as_function_choice(choice: Any) -> Any:
+    match choice:
+        case {"type": "custom", "custom": named}:
+            return {"type": "function", "function": named}
+        case {"allowed_tools": {"tools": [*tools]} as allowed}:
+            allowed = allowed | {"tools": list(map(_as_function_choice, tools))}
+            return choice | {"allowed_tools": allowed}
+    return choice

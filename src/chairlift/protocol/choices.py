@@ -3,6 +3,7 @@
 import secrets
 import time
 from abc import abstractmethod
+from collections import Counter
 from typing import ClassVar
 
 from chairlift.engine.job import Job
@@ -24,6 +25,8 @@ class ChoicesExchange(Streamable):
         super().__init__(target, jobs, body.stream)
         self._tokenizer = target.intake.model.tokenizer
         self._wants_usage = body.include_usage
+        self._usage_so_far = body.include_usage and body.continuous_usage
+        self._written: Counter[int] = Counter()  # tokens of each choice
         self._wants_ids = body.return_token_ids
         identity = f"{self.prefix}-{secrets.token_hex(12)}"
         self._head = {"id": identity, "created": int(time.time()), "model": target.name}
@@ -50,6 +53,15 @@ class ChoicesExchange(Streamable):
 
     def _chunk(self, *choices: Object) -> Object:
         return self._head | {"object": self.chunk_kind, "choices": list(choices)}
+
+    def _delta_chunk(self, job: Job, choice: Object, tokens: int) -> Object:
+        """With vLLM's running usage, which is that of the one choice."""
+        self._written[choice["index"]] += tokens
+        if not self._usage_so_far:
+            return self._chunk(choice)
+        prompt, output = len(job.prompt), self._written[choice["index"]]
+        usage = {"prompt_tokens": prompt, "completion_tokens": output}
+        return self._chunk(choice) | {"usage": usage | {"total_tokens": prompt + output}}
 
     def _vllm_fields(self, choice: Choice) -> Object:
         fields: Object = {"token_ids": choice.token_ids} if self._wants_ids else {}

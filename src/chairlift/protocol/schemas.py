@@ -1,15 +1,15 @@
 """The fields of each request. Unknown ones are let through, and null counts as absent."""
 
 from functools import cache
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, ValidationError
 from pydantic.json_schema import SkipJsonSchema, WithJsonSchema
 
-from chairlift.chat.request import Effort
-from chairlift.errors import RequestError
+from chairlift.errors import RequestError, brief
 from chairlift.protocol.values import check_field
 from chairlift.request import MAX_LOGPROBS
+from chairlift.text.effort import Effort
 from chairlift.validation import locate
 
 Object = dict[str, Any]
@@ -31,19 +31,24 @@ _NOT_HONOURED: Neutral = {
     "image_data": ([],),
     "images": ([],),
     "logits_processors": ([],),
+    "logprob_token_ids": ([],),
     "lora": ([],),
     "mirostat": (0,),
     "modalities": (["text"], []),
+    "moderation": (),
     "n_probs": (0,),
     "prompt_embeds": (),
     "prompt_logprobs": (),
+    "repetition_detection": (),
     "return_token_strs": (False,),
     "return_tokens_as_token_ids": (False,),
+    "return_weight_versions": (False,),
     "structural_tag": (),
     "suffix": ("",),
     "top_n_sigma": (-1, 0),
     "typical_p": (1,),
     "use_beam_search": (False,),
+    "watermarking": (False,),
     "web_search_options": (),
     "with_pieces": (False,),
     "xtc_probability": (0,),
@@ -63,9 +68,9 @@ _RANDOM_SEED = -1  # to llama.cpp and vLLM
 
 def with_defaults(body: Object, defaults: Object) -> Object:
     """A default gives way to the body's own setting, under whichever name the body has it."""
-    own, groups = _stated(body), (_LENGTH, _REPETITION, _CONSTRAINT)
-    taken = [name for group in groups if own.keys() & group for name in group]
-    return {name: value for name, value in defaults.items() if name not in taken} | own
+    stated, groups = _stated(body), (_LENGTH, _REPETITION, _CONSTRAINT)
+    taken = [name for group in groups if stated.keys() & group for name in group]
+    return {name: value for name, value in defaults.items() if name not in taken} | stated
 
 
 def may_constrain(body: Any) -> bool:
@@ -76,10 +81,18 @@ def may_constrain(body: Any) -> bool:
 
 def _stated(body: Object) -> Object:
     """Without the values that stand for no setting."""
-    own = {name: value for name, value in body.items() if value is not None}
-    if own.get("seed") == _RANDOM_SEED:
-        del own["seed"]
-    return own
+    stated = {name: value for name, value in body.items() if value is not None}
+    if stated.get("seed") == _RANDOM_SEED:
+        del stated["seed"]
+    return stated
+
+
+def checked_effort(effort: Any, param: str) -> Effort | None:
+    """For one that is set in the middle of a conversation."""
+    if effort not in (None, *get_args(Effort)):
+        known = ", ".join(get_args(Effort))
+        raise RequestError(f"an effort must be one of {known}, not {brief(effort)}", param=param)
+    return effort
 
 
 def loose(*types: str) -> WithJsonSchema:
@@ -176,6 +189,9 @@ class ChoicesBody(Generation):
     include_usage: SkipJsonSchema[bool | None] = Field(
         None, validation_alias=AliasPath("stream_options", "include_usage")
     )
+    continuous_usage: SkipJsonSchema[bool | None] = Field(
+        None, validation_alias=AliasPath("stream_options", "continuous_usage_stats")
+    )
 
 
 class CompletionBody(ChoicesBody):
@@ -203,6 +219,7 @@ class ChatBody(ChoicesBody):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
+    return_prompt_text: bool = False
     echo: Literal[False] = False
 
 

@@ -3,21 +3,20 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import groupby
 from typing import Any, NoReturn
 
 from pydantic_core import from_json
 
-from chairlift.errors import RequestError, brief
+from chairlift.errors import RequestError
 from chairlift.request import Conversation
-from chairlift.text.tools.history import Messages
+from chairlift.text.parts import PartReader, absent, media_in, refuse_unread
+from chairlift.text.tools.history import Message, Messages, joined
 
 MAX_MESSAGES = 8192
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_MEDIA = (
-    *("image", "images", "image_url", "image_embeds", "image_pil", "input_image"),
-    *("audio", "audio_url", "input_audio", "video", "videos", "video_url", "file", "input_file"),
-)
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
 def normalise(conversation: Conversation, keep_developer: bool = False) -> Messages:
@@ -29,44 +28,67 @@ def normalise(conversation: Conversation, keep_developer: bool = False) -> Messa
         _refuse("messages must be a list with at least one message")
     if len(conversation) > MAX_MESSAGES:
         _refuse(f"there are {len(conversation):,} messages, and the limit is {MAX_MESSAGES:,}")
-    messages = []
+    messages: Messages = []
+    readers = []
     for index, given in enumerate(conversation):
         where = f"messages[{index}]"
         if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
             _refuse(f"{where} must have a role out of {', '.join(_ROLES)}")
-        message = {key: value for key, value in given.items() if not _absent(value)}
-        if media := _media(message):
-            _refuse(f"{where} has the field {media}, and only text is supported")
+        message = {key: value for key, value in given.items() if not absent(value)}
         if message["role"] == "developer" and not keep_developer:
             message["role"] = "system"
-        if message.get("refusal") and not message.get("content"):  # OpenAI sets it apart
-            message["content"] = message["refusal"]
-        if "content" not in message and message["role"] == "user":
-            _refuse(f"{where} has no content")
-        message["content"] = _text(message.get("content", ""), where)
+        _read_content(message, reader := PartReader(where))
         check_text(message["content"], where)
+        # Before there were tools, a turn had one call, with no id.
+        if "function_call" in message and "tool_calls" not in message:
+            call = {"id": f"call_{index}", "type": "function"}
+            message["tool_calls"] = [call | {"function": message.pop("function_call")}]
+        if message["role"] == "function":
+            message |= {"role": "tool", "tool_call_id": f"call_{index - 1}"}
         if "tool_calls" in message:
             message["tool_calls"] = _calls(message["tool_calls"], where)
         messages.append(message)
-    return messages
+        readers.append((message["role"], reader))
+    refuse_unread(readers)
+    return _with_results_in_order(messages)
 
 
-def _text(content: Any, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list) and not _media(content):
-        _refuse(f"{where}.content must be text or a list of text parts")
-    parts = [_unrefused(part) for part in (content if isinstance(content, list) else [content])]
-    for part in parts:
-        if _media(part) or not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
-            kind = _media(part) or (part.get("type") if isinstance(part, Mapping) else part)
-            _refuse(f"{where}.content has a part of type {brief(kind)}, and only text is supported")
-    return "\n".join(part["text"] for part in parts)
+def _with_results_in_order(messages: Messages) -> Messages:
+    """Most templates write no ids, so a model matches results to calls by their order."""
+    ordered: Messages = []
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if is_result and ordered:
+            calls = ordered[-1].get("tool_calls", ())
+            places = {str(call["id"]): at for at, call in enumerate(calls) if "id" in call}
+            if all(str(result.get("tool_call_id")) in places for result in run):
+                run.sort(key=lambda result: places[str(result["tool_call_id"])])
+        ordered += run
+    return ordered
 
 
-def _unrefused(part: Any) -> Any:
-    refusal = isinstance(part, Mapping) and part.get("type") == "refusal"
-    return {"text": part.get("refusal")} if refusal else part
+def _read_content(message: Message, reader: PartReader) -> None:
+    """Leaves it one text as content, and its reasoning under both names that templates read."""
+    texts, thoughts = [], []
+    for name in media_in(message):
+        texts.append(reader.note(name, f"has the field {name}, and only text is supported"))
+        message.pop(name, None)
+    if message.get("refusal") and not message.get("content"):  # OpenAI sets it apart
+        message["content"] = message["refusal"]
+    if "content" not in message and message["role"] == "user" and not texts:
+        _refuse(f"{reader.where} has no content")
+    for part in reader.parts(message.get("content", [])):
+        match message["role"], part:
+            case "assistant", {"type": "thinking", "thinking": thought}:
+                thoughts.append(reader.text(thought))
+            case "assistant", {"type": "redacted_thinking"}:
+                pass
+            case _:
+                texts.append(reader.part(part))
+    message["content"] = "\n".join(texts)
+    named = (text for name in _REASONING if isinstance(text := message.get(name), str) and text)
+    if reasoning := next(named, joined(*thoughts)):
+        message["reasoning"] = message["reasoning_content"] = reasoning
 
 
 def check_text(text: str, where: str) -> None:
@@ -79,21 +101,10 @@ def check_text(text: str, where: str) -> None:
         ) from None
 
 
-def _media(part: Any) -> str | None:
-    """What a part or a message holds besides text, going by its type or its fields."""
-    if not isinstance(part, Mapping):
-        return None
-    names = (part.get("type"), *(key for key, value in part.items() if not _absent(value)))
-    return next((name for name in names if name in _MEDIA), None)
-
-
-def _absent(value: Any) -> bool:
-    return value is None or (isinstance(value, list) and not value)
-
-
 def _calls(calls: Any, where: str) -> list[dict[str, Any]]:
     """Templates encode the arguments themselves, so they need an object, not OpenAI's string."""
     try:
+        calls = list(map(_as_function, calls))
         functions = [dict(call["function"]) for call in calls]
         for function in functions:
             function["arguments"] = _arguments(function.get("arguments"))
@@ -102,6 +113,15 @@ def _calls(calls: Any, where: str) -> list[dict[str, Any]]:
     except (KeyError, TypeError, ValueError):
         _refuse(f"{where}.tool_calls must each have a function with a name")
     return [{**call, "function": f} for call, f in zip(calls, functions, strict=True)]
+
+
+def _as_function(call: Any) -> Any:
+    """A custom tool takes free text, and models know it as a function of one string."""
+    match call:
+        case {"type": "custom", "custom": {"name": name} as custom}:
+            function = {"name": name, "arguments": {"input": custom.get("input") or ""}}
+            return {"id": call.get("id"), "type": "function", "function": function}
+    return call
 
 
 def _arguments(given: Any) -> Mapping[str, Any]:

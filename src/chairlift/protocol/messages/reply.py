@@ -4,14 +4,13 @@ import json
 import secrets
 
 from chairlift.chat.events import Call, Reasoning, Text
-from chairlift.chat.prompt import ChatPrompt
-from chairlift.errors import RequestError
+from chairlift.errors import ContextError
 from chairlift.protocol.blocks import Block, BlocksExchange
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.exchange import Usage
 from chairlift.protocol.messages.request import MessagesBody, chat_request
-from chairlift.protocol.messages.thinking import as_signature
 from chairlift.protocol.schemas import Object
+from chairlift.protocol.sealed import seal
 from chairlift.protocol.target import Target
 
 _EMPTY: dict[type, Object] = {
@@ -26,11 +25,9 @@ class MessagesExchange(BlocksExchange):
         request = chat_request(target, body)
         try:
             super().__init__(target, request, body.stream)
-        except RequestError as error:
-            if error.code == "context_length_exceeded":  # Claude Code reads these very words
-                tokens = len(ChatPrompt(target.intake, request).tokens())
-                most = target.intake.max_model_len - max(request.params.min_tokens, 1)
-                error.args = (f"prompt is too long: {tokens} tokens > {most} maximum",)
+        except ContextError as error:  # Claude Code reads these very words
+            most = target.intake.max_model_len - max(request.params.min_tokens, 1)
+            error.args = (f"prompt is too long: {error.tokens} tokens > {most} maximum",)
             raise
         self._omits_thinking = body.thinking.display == "omitted"
         self._head = {
@@ -86,7 +83,7 @@ class MessagesExchange(BlocksExchange):
                 call = {"id": f"toolu_{identity}", "name": name, "input": json.loads(arguments)}
                 return {"type": "tool_use", **call}
             case Reasoning(text):
-                shown, hidden = ("", as_signature(text)) if self._omits_thinking else (text, "")
+                shown, hidden = ("", seal(text)) if self._omits_thinking else (text, "")
                 return {"type": "thinking", "thinking": shown, "signature": hidden}
 
     def _stop(self) -> Object:

@@ -4,15 +4,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
-from chairlift.chat.request import ChatRequest, Effort
-from chairlift.chat.transcript import Transcript
+from chairlift.chat.request import ChatRequest
 from chairlift.errors import RequestError
-from chairlift.protocol.messages.thinking import from_signature
-from chairlift.protocol.messages.tools import Toolbox
-from chairlift.protocol.parts import part_text, parts_of, refusal, text_of
+from chairlift.protocol.messages.blocks import Conversation
+from chairlift.protocol.messages.tools import MessagesToolbox
 from chairlift.protocol.sampling import sampling_params
-from chairlift.protocol.schemas import HELLO, Generation, Object, example, loose
+from chairlift.protocol.schemas import HELLO, Generation, Object, checked_effort, example, loose
 from chairlift.protocol.target import Target
+from chairlift.text.effort import Effort
+from chairlift.text.parts import PartReader
 
 _BILLING = "x-anthropic-billing-header"  # it varies, which would spoil the cached prefix
 
@@ -37,7 +37,9 @@ class CountBody(Generation):
     not_honoured = Generation.not_honoured | {
         "container": (),
         "mcp_servers": ([],),
+        "resumption": ({"type": "enabled"}, {"type": "disabled"}),  # with no token
         "return_token_ids": (False,),
+        "thread": ({"type": "create"},),
     }
 
     messages: list[Object] = Field(min_length=1)
@@ -55,27 +57,20 @@ class CountBody(Generation):
 
 class MessagesBody(CountBody):
     model_config = example({"messages": HELLO, "max_tokens": 32})
+    not_honoured = CountBody.not_honoured | {"compaction": ()}
 
     max_tokens: int = Field(ge=0)
 
 
 def chat_request(target: Target, body: CountBody) -> ChatRequest:
-    transcript, toolbox = Transcript(), Toolbox(body.tools, body.tool_choice)
-    system = (part_text(part, "system") for part in parts_of(body.system, "system"))
+    conversation = Conversation(toolbox := MessagesToolbox(body.tools, body.tool_choice))
+    reader = PartReader("system")
+    system = map(reader.part, reader.parts(body.system))
     if instructions := "\n".join(text for text in system if not text.startswith(_BILLING)):
-        transcript.instruct(instructions)
-    for index, message in enumerate(body.messages):
-        where = f"messages[{index}].content"
-        match message:
-            case {"role": "system", "content": content}:
-                transcript.instruct(text_of(content, where))
-            case {"role": "user" | "assistant" as role, "content": content}:
-                _add(transcript, toolbox, role, parts_of(content, where), where)
-            case _:
-                problem = "needs content, and a role out of user, assistant and system"
-                raise refusal(f"messages[{index}]", problem)
+        conversation.transcript.instruct(instructions, reader)
+    conversation.read(body.messages)
 
-    messages, variables = transcript.messages(), body.chat_template_kwargs
+    messages, variables = conversation.transcript.messages(), body.chat_template_kwargs
     if messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
         if messages[-1]["content"]:
             variables = {"continue_final_message": True, "add_generation_prompt": False} | variables
@@ -84,48 +79,15 @@ def chat_request(target: Target, body: CountBody) -> ChatRequest:
     thinking = body.thinking
     budget = {"thinking_token_budget": thinking.budget_tokens} if thinking.type == "enabled" else {}
     schema = _schema(body.output_config.format or body.output_format)
+    effort = checked_effort(conversation.effort, "messages") or body.output_config.effort
     return ChatRequest(
         messages=messages,
         params=sampling_params(target, body, schema, **budget),
         tools=toolbox.listed,
         calling=toolbox.calling(),
-        effort=_effort(thinking, body.output_config.effort),
+        effort=_effort(thinking, effort),
         variables=variables,
     )
-
-
-def _add(
-    transcript: Transcript, toolbox: Toolbox, role: str, blocks: list[Any], where: str
-) -> None:
-    """Results come first, since a template wants them straight after their calls."""
-    texts = []
-    for block in blocks:
-        match role, block:
-            case "assistant", {"type": "thinking", "thinking": str(text)}:
-                transcript.think(text or from_signature(block.get("signature")))
-            case "assistant", {"type": "redacted_thinking"}:
-                pass
-            case "assistant", {"type": "tool_use", "id": str(), "name": str()}:
-                transcript.call(block["id"], block["name"], block.get("input"))
-            case "user", {"type": "tool_result", "tool_use_id": str(identity)}:
-                transcript.result(identity, _result(toolbox, block, where))
-            case _, {"type": "thinking" | "tool_use" | "tool_result" as kind}:
-                raise refusal(where, f"has a {kind} block that lacks a field or has the wrong role")
-            case _:
-                texts.append(part_text(block, where))
-    if texts:
-        transcript.say(role, "\n".join(texts))
-
-
-def _result(toolbox: Toolbox, block: Object, where: str) -> str:
-    def text(part: Any) -> str:
-        match part:
-            case {"type": "tool_reference", "tool_name": str(name)}:
-                return toolbox.load(name)
-        return part_text(part, where, lenient=True)
-
-    said = "\n".join(map(text, parts_of(block.get("content") or "", where)))
-    return f"Error: {said}" if block.get("is_error") else said
 
 
 def _effort(thinking: Thinking, effort: Effort | None) -> Effort | None:

@@ -10,11 +10,13 @@ from chairlift.files.json import to_json
 from chairlift.protocol.blocks import Block, BlocksExchange
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.exchange import Encode
-from chairlift.protocol.responses.request import ResponsesBody, chat_request, conversation
+from chairlift.protocol.responses.built_in import BUILT_IN, call_item
+from chairlift.protocol.responses.request import ResponsesBody, chat_request
 from chairlift.protocol.responses.store import History, item_id
-from chairlift.protocol.responses.tools import Toolbox
 from chairlift.protocol.schemas import Object
+from chairlift.protocol.sealed import seal
 from chairlift.protocol.target import Target
+from chairlift.protocol.toolbox import custom_input
 
 _ECHOED = {
     *("instructions", "metadata", "parallel_tool_calls", "previous_response_id", "reasoning"),
@@ -31,11 +33,12 @@ _KINDS = {
 
 class ResponsesExchange(BlocksExchange):
     def __init__(self, target: Target, body: ResponsesBody, history: History) -> None:
-        items, toolbox = conversation(body, history), Toolbox(body.tools)
-        super().__init__(target, chat_request(target, body, items, toolbox), body.stream)
-        self._origins = toolbox.origins
+        request, conversation = chat_request(target, body, history)
+        super().__init__(target, request, body.stream)
+        self._origins = conversation.toolbox.origins
+        self._seals = "reasoning.encrypted_content" in body.include
         self._history = history if body.store else None
-        self._input = [item for _, item in items] if body.store else []
+        self._input = conversation.items if body.store else []
         self._numbers = count()
         self._id = f"resp_{secrets.token_hex(16)}"
         self._response: Object = body.model_dump(include=_ECHOED) | {
@@ -76,8 +79,10 @@ class ResponsesExchange(BlocksExchange):
     def _opened(self, index: int, block: Block) -> list[Object]:
         item: Object = self._item(index, block) | {"status": "in_progress"}
         if isinstance(block, Call):
-            empty = item | {_KINDS[item["type"]][2]: ""}
-            return [_event("output_item.added", output_index=index, item=empty)]
+            if item["type"] in _KINDS:
+                item[_KINDS[item["type"]][2]] = ""
+            return [_event("output_item.added", output_index=index, item=item)]
+        item.pop("encrypted_content", None)
         part = item["content"][0] | {"text": ""}
         return [
             _event("output_item.added", output_index=index, item=item | {"content": []}),
@@ -85,13 +90,13 @@ class ResponsesExchange(BlocksExchange):
         ]
 
     def _grown(self, index: int, piece: Block) -> list[Object]:
-        return [_filling(index, self._item(index, piece), "delta")]
+        return _filling(index, self._item(index, piece), "delta")
 
     def _closed(self, index: int, block: Block) -> list[Object]:
         item = self._item(index, block)
         parts = item.get("content", ())
         return [
-            _filling(index, item, "done"),
+            *_filling(index, item, "done"),
             *(_event("content_part.done", **_place(index, item), part=part) for part in parts),
             _event("output_item.done", output_index=index, item=item),
         ]
@@ -127,23 +132,24 @@ class ResponsesExchange(BlocksExchange):
             case Reasoning(text):
                 part = {"type": "reasoning_text", "text": text}
                 item = {"type": "reasoning", "summary": [], "content": [part]}
+                if self._seals:  # some clients send back nothing else
+                    item["encrypted_content"] = seal(text)
             case Call():
                 item = self._call(block)
         cut = self._cut and index == len(self._blocks) - 1 and not isinstance(block, Call)
-        identity = item_id(_KINDS[item["type"]][0], self._id, index)
+        prefix = _KINDS[item["type"]][0] if item["type"] in _KINDS else "tc"
+        identity = item_id(prefix, self._id, index)
         return item | {"id": identity, "status": "incomplete" if cut else "completed"}
 
     def _call(self, call: Call) -> Object:
-        name, namespace, custom = self._origins[call.name]
-        item = {"call_id": f"call_{call.id}", "name": name}
-        item |= {"namespace": namespace} if namespace else {}
-        if not custom:
-            return item | {"type": "function_call", "arguments": call.arguments}
-        text = json.loads(call.arguments).get("input")
-        return item | {
-            "type": "custom_tool_call",
-            "input": text if isinstance(text, str) else call.arguments,
-        }
+        kind, name, namespace = self._origins[call.name]
+        item = {"call_id": f"call_{call.id}"}
+        if kind in BUILT_IN:
+            return item | call_item(kind, json.loads(call.arguments))
+        item |= {"name": name, "namespace": namespace} if namespace else {"name": name}
+        if kind == "custom":
+            return item | {"type": "custom_tool_call", "input": custom_input(call.arguments)}
+        return item | {"type": "function_call", "arguments": call.arguments}
 
 
 def _event(name: str, **fields: object) -> Object:
@@ -155,10 +161,12 @@ def _place(index: int, item: Object) -> Object:
     return place | {"content_index": 0} if "content" in item else place
 
 
-def _filling(index: int, item: Object, stage: str) -> Object:
-    """The event that brings an item's text: a piece of it, or all."""
+def _filling(index: int, item: Object, stage: str) -> list[Object]:
+    """The event that brings an item's text: a piece of it, or all. A built-in tool has none."""
+    if item["type"] not in _KINDS:
+        return []
     _, name, field = _KINDS[item["type"]]
     holder = item["content"][0] if "content" in item else item
     fields = {"delta" if stage == "delta" else field: holder[field]}
     fields |= {"logprobs": []} if "logprobs" in holder else {}
-    return _event(f"{name}.{stage}", **_place(index, item), **fields)
+    return [_event(f"{name}.{stage}", **_place(index, item), **fields)]

@@ -4,16 +4,16 @@ from typing import Annotated, Any, NoReturn
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
-from chairlift.chat.request import ChatRequest, Effort
-from chairlift.chat.transcript import Transcript
-from chairlift.errors import RequestError, brief
-from chairlift.protocol.parts import result_text, text_of
+from chairlift.chat.request import ChatRequest
+from chairlift.errors import RequestError
+from chairlift.protocol.responses.items import Conversation
 from chairlift.protocol.responses.store import History
-from chairlift.protocol.responses.tools import Toolbox, flat_name
+from chairlift.protocol.responses.tools import ResponsesToolbox
 from chairlift.protocol.sampling import ANY_OBJECT, sampling_params
-from chairlift.protocol.schemas import Generation, Object, example, loose
+from chairlift.protocol.schemas import Generation, Object, checked_effort, example, loose
 from chairlift.protocol.target import Target
 from chairlift.protocol.values import check_field
+from chairlift.text.effort import Effort
 
 
 class ReasoningSettings(BaseModel):
@@ -28,6 +28,8 @@ class ResponsesBody(Generation):
         "background": (False,),
         "context_management": ([],),
         "conversation": (),
+        "enable_response_messages": (False,),
+        "previous_input_messages": ([],),
         "prompt": (),
         "return_token_ids": (False,),
         "top_logprobs": (0,),
@@ -52,7 +54,7 @@ class ResponsesBody(Generation):
     chat_template_kwargs: Object = Field(default={})
 
 
-def conversation(body: ResponsesBody, history: History) -> list[tuple[str, Object]]:
+def _items(body: ResponsesBody, history: History) -> list[tuple[str, Object]]:
     """Every item, stored or sent, with the name that an error gives it."""
     earlier = history.through(body.previous_response_id) if body.previous_response_id else []
     items = [("an earlier item", item) for item in earlier]
@@ -70,62 +72,26 @@ def conversation(body: ResponsesBody, history: History) -> list[tuple[str, Objec
 
 
 def chat_request(
-    target: Target, body: ResponsesBody, items: list[tuple[str, Object]], toolbox: Toolbox
-) -> ChatRequest:
+    target: Target, body: ResponsesBody, history: History
+) -> tuple[ChatRequest, Conversation]:
     if "message.output_text.logprobs" in body.include:
         raise RequestError("logprobs come only with chat completions", param="include")
-    transcript = Transcript()
+    conversation = Conversation(ResponsesToolbox(body.tools, body.tool_choice), history)
     if body.instructions:
-        transcript.instruct(body.instructions)
-    for where, item in items:
-        _add(transcript, item, where)
-    return ChatRequest(
-        messages=transcript.messages(),
-        params=sampling_params(target, body, _schema(body.text.get("format"))),
-        tools=toolbox.tools,
-        calling=toolbox.calling(body.tool_choice, body.parallel_tool_calls),
-        effort=body.reasoning.effort,
+        conversation.transcript.instruct(body.instructions)
+    conversation.read(_items(body, history))
+    settings = {"effort": body.reasoning.effort, "format": body.text.get("format")}
+    settings |= conversation.settings
+    request = ChatRequest(
+        messages=conversation.transcript.messages(),
+        params=sampling_params(target, body, _schema(settings["format"])),
+        tools=conversation.toolbox.listed,
+        calling=conversation.toolbox.calling(body.parallel_tool_calls),
+        effort=checked_effort(settings["effort"], "input"),
         include_reasoning=body.include_reasoning,
         variables=body.chat_template_kwargs,
     )
-
-
-def _add(transcript: Transcript, item: Object, where: str) -> None:
-    kind = item.get("type") or "message"
-    match kind, item:
-        case "message", {"role": "system" | "developer", "content": content}:
-            transcript.instruct(text_of(content, f"{where}.content"))
-        case "message", {"role": "assistant", "content": None}:  # as beside a call
-            pass
-        case "message", {"role": "user" | "assistant" as role, "content": content}:
-            transcript.say(role, text_of(content, f"{where}.content"))
-        case "reasoning", _:
-            parts = "content" if item.get("content") else "summary"
-            transcript.think(text_of(item.get(parts) or "", f"{where}.{parts}"))
-        case "function_call", {"call_id": str(identity), "name": str()}:
-            transcript.call(identity, flat_name(item), item.get("arguments"))
-        case "custom_tool_call", {"call_id": str(identity), "name": str()}:
-            transcript.call(identity, flat_name(item), {"input": item.get("input") or ""})
-        case (
-            "function_call_output" | "custom_tool_call_output",
-            {"call_id": str(identity), "output": output},
-        ):
-            transcript.result(
-                identity, result_text("" if output is None else output, f"{where}.output")
-            )
-        case _:
-            _refuse(f"{where}, of type {brief(kind)}, {_needs(kind)}")
-
-
-def _needs(kind: Any) -> str:
-    match kind:
-        case "message":
-            return "needs content, and a role out of system, developer, user and assistant"
-        case "function_call" | "custom_tool_call":
-            return "needs call_id and name"
-        case "function_call_output" | "custom_tool_call_output":
-            return "needs call_id and output"
-    return "is not supported"
+    return request, conversation
 
 
 def _schema(wanted: Any) -> Any:

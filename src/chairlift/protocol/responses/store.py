@@ -69,7 +69,7 @@ class History:
         self._recalled = 0
 
     def save(self, response: Object, items: list[Object]) -> None:
-        lines = response["output"], items, response | {"output": []}
+        lines = [response["output"], items, response | {"output": []}]
         self._store.put(self._owner, response["id"], "\n".join(map(to_json, lines)))
 
     def response(self, response_id: str) -> Object:
@@ -90,12 +90,17 @@ class History:
         return list(map(self._counted, items + output))
 
     def item(self, identity: Any) -> Object:
+        if not (item := self.find(identity)):
+            raise _missing(identity, "input", "item_not_found")
+        return item
+
+    def find(self, identity: Any) -> Object | None:
         match str(identity).split("_"):
             case [_, response, _]:
                 for item in self._output(f"resp_{response}"):
                     if item["id"] == identity:
                         return self._counted(item)
-        raise _missing(identity, "input", "item_not_found")
+        return None
 
     def _lines(self, response_id: str) -> list[str]:
         if not (text := self._store.get(self._owner, response_id)):
