@@ -11,7 +11,7 @@ from chairlift.protocol.choices import ChoicesExchange, token_text
 from chairlift.protocol.sampling import sampling_params
 from chairlift.protocol.schemas import CompletionBody, Object
 from chairlift.protocol.target import Target
-from chairlift.request import Choice
+from chairlift.request import Choice, SamplingParams
 from chairlift.text.stream import Detokenizer
 from chairlift.text.tokenizer import Tokenizer
 
@@ -41,7 +41,7 @@ class CompletionExchange(ChoicesExchange):
         jobs = []
         for index, prompt in enumerate(self._prompts):
             with blaming("prompt", index) if len(self._prompts) > 1 else nullcontext():
-                jobs.append(target.intake.job(_ids(target.intake, prompt, body), params))
+                jobs.append(target.intake.job(_ids(target.intake, prompt, body, params), params))
         repeats = params.n * (body.echo or body.return_token_ids)
         self._repeated = repeats * sum(len(job.prompt) for job in jobs)
         if self._repeated * (1 + (params.prompt_logprobs or 0)) > MAX_ECHOED:
@@ -63,7 +63,10 @@ class CompletionExchange(ChoicesExchange):
         if job.params.prompt_logprobs is not None and len(job.scored) < len(job.prompt) - 1:
             return []
         ready, self._early[job] = self._early[job], []
-        return [self._chunk(self._reply_choice(job, index, delta)) for index, delta in ready]
+        return [
+            self._delta_chunk(job, self._reply_choice(job, index, delta), len(delta.token_ids))
+            for index, delta in ready
+        ]
 
     def _reply_choice(self, job: Job, index: int, choice: Choice) -> Object:
         fields, echoed, before = self._vllm_fields(choice), "", Object()
@@ -141,9 +144,9 @@ class _Offsets:
         return offsets
 
 
-def _ids(intake: Intake, prompt: Any, body: CompletionBody) -> Any:
+def _ids(intake: Intake, prompt: Any, body: CompletionBody, params: SamplingParams) -> Any:
     if isinstance(prompt, str):
-        return intake.encode(prompt, body.add_special_tokens and bool(prompt))
+        return intake.encode(prompt, body.add_special_tokens and bool(prompt), params)
     if not isinstance(prompt, list) or (prompt and isinstance(prompt[0], dict)):
         raise RequestError("prompt must be text, token ids, or a list of either", param="prompt")
     return prompt

@@ -2,12 +2,14 @@
 
 import secrets
 from base64 import b64encode
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from chairlift.engine.job import Job
 from chairlift.engine.texts import WINDOW, Ranked, Truncation
 from chairlift.errors import RequestError
 from chairlift.protocol.exchange import Exchange
@@ -20,26 +22,30 @@ MAX_REPEATED = 2**23  # characters of a query, times the documents: what a body 
 _BYTES_PER_VALUE = 20
 
 
-class _Truncating(Body):
+class _TextsBody(Body):
+    not_honoured: ClassVar[Neutral] = {"padding": ("do_not_pad",), "use_activation": (True,)}
+
+    priority: int = 0
+    cache_salt: str | None = None
     truncate_prompt_tokens: int | None = Field(None, ge=-1, description="-1 for what fits")
     truncation_side: Literal["left", "right"] = "right"
 
-    def truncation(self, own: int | None = None) -> Truncation | None:
+    def truncation(self, per_text: int | None = None) -> Truncation | None:
         if (total := self.truncate_prompt_tokens) == 0:
             raise RequestError("truncate_prompt_tokens cannot be 0", param="truncate_prompt_tokens")
-        if total is None and own is None:
+        if total is None and per_text is None:
             return None
-        return Truncation(None if total == -1 else total, own, self.truncation_side == "left")
+        return Truncation(None if total == -1 else total, per_text, self.truncation_side == "left")
 
 
-class EmbeddingsBody(_Truncating):
+class EmbeddingsBody(_TextsBody):
     model_config = example({"input": ["A chairlift never stops to load."]})
-    not_honoured: ClassVar[Neutral] = {
+    not_honoured = _TextsBody.not_honoured | {
+        "chat_template": (),
         "messages": (),
         "embed_dtype": ("float32",),
         "endianness": ("native", "little"),
         "normalize": (True,),
-        "use_activation": (True,),
     }
 
     input: Annotated[Any, loose("string", "array")]
@@ -49,23 +55,31 @@ class EmbeddingsBody(_Truncating):
     add_special_tokens: bool = True
 
 
-class RerankBody(_Truncating):
+class RerankBody(_TextsBody):
     model_config = example({"query": "Where can I ski?", "documents": ["In Tyrol.", "At noon."]})
-    not_honoured: ClassVar[Neutral] = {
+    not_honoured = _TextsBody.not_honoured | {
+        "add_special_tokens": (True,),  # as far as the model's form of a pair has any
         "rank_fields": ([], ["text"]),
         "relevant_spans": (False,),
-        "use_activation": (True,),
     }
 
     query: str
     documents: list[Annotated[Any, loose("string", "object")]]
     top_n: int = Field(0, ge=0)
     return_documents: bool = True
-    max_tokens_per_doc: int | None = Field(None, ge=1)
+    max_tokens_per_query: int = Field(0, ge=0, description="0 for no limit")
+    max_tokens_per_doc: int = Field(0, ge=0, description="0 for no limit")
     instruction: str | None = None
+    chat_template_kwargs: dict[Literal["instruction"], str] = Field(default={})
 
 
 class _VectorExchange(Exchange):
+    def __init__(self, target: Target, body: _TextsBody, jobs: list[Job]) -> None:
+        params = replace(jobs[0].params, priority=body.priority, cache_salt=body.cache_salt)
+        for job in jobs:
+            job.params = params
+        super().__init__(target, jobs)
+
     def places(self, capacity: int) -> int:
         return min(self.sequences, WINDOW, capacity)
 
@@ -93,7 +107,7 @@ class EmbeddingsExchange(_VectorExchange):
             raise RequestError(f"text {texts.index('')}: it is empty", param="input")
         cut, framed = body.truncation(), body.add_special_tokens
         jobs = target.intake.texts.to_embed(texts, body.prompt_name, cut, framed)
-        super().__init__(target, jobs)
+        super().__init__(target, body, jobs)
 
     def lazy_reply(self) -> Object:
         vectors = self.target.intake.texts.vectors(self.jobs)[:, : self._width]
@@ -120,7 +134,8 @@ class EmbeddingsExchange(_VectorExchange):
 class RerankExchange(_VectorExchange):
     def __init__(self, target: Target, body: RerankBody) -> None:
         given = _counted(body.documents, "documents")
-        if (len(body.query) + len(body.instruction or "")) * len(given) > MAX_REPEATED:
+        instruction = body.chat_template_kwargs.get("instruction", body.instruction)
+        if (len(body.query) + len(instruction or "")) * len(given) > MAX_REPEATED:
             raise RequestError(
                 "the query and the instruction, repeated for each document, come to over "
                 f"{MAX_REPEATED:,} characters: send fewer documents at a time",
@@ -128,9 +143,14 @@ class RerankExchange(_VectorExchange):
             )
         self._body = body
         self._texts = [each.get("text", each) if isinstance(each, dict) else each for each in given]
-        cut = body.truncation(body.max_tokens_per_doc)
-        jobs = target.intake.texts.to_rerank(body.query, self._texts, body.instruction, cut)
-        super().__init__(target, jobs)
+        cut, query_tokens = (
+            body.truncation(body.max_tokens_per_doc or None),
+            body.max_tokens_per_query,
+        )
+        jobs = target.intake.texts.to_rerank(
+            body.query, self._texts, instruction, cut, query_tokens
+        )
+        super().__init__(target, body, jobs)
 
     def lazy_reply(self) -> Object:
         texts, top_n = self.target.intake.texts, self._body.top_n or None

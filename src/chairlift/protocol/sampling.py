@@ -19,9 +19,9 @@ _BULK = 16  # a request with more choices makes way for its client's smaller one
 
 
 def sampling_params(
-    target: Target, body: Generation, schema: Any = None, prompts: int = 1, /, **own: Any
+    target: Target, body: Generation, schema: Any = None, prompts: int = 1, /, **particular: Any
 ) -> SamplingParams:
-    """`schema` and `own` are what the body's API has its own way to ask for."""
+    """`schema` and `particular` are what the body's API has its own way to ask for."""
     values = {name: value for name in _SAME_NAME if (value := getattr(body, name)) is not None}
     values["stop"] = [s for s in body.stop if s != ""] if isinstance(body.stop, list) else body.stop
     values["stop"] = values["stop"] or ()  # clients send "" and [""] for no stop
@@ -31,6 +31,10 @@ def sampling_params(
     values["logit_bias"] = {_token(key): bias for key, bias in (body.logit_bias or {}).items()}
     if body.max_tokens == -1:  # llama.cpp's word for no limit
         values["max_tokens"] = None
+    if body.thinking_token_budget == -1:  # and vLLM's
+        del values["thinking_token_budget"]
+    if body.truncate_prompt_tokens is None:  # vLLM lets a side pass where nothing is cut
+        values.pop("truncation_side", None)
     offered = [("json_schema", schema), *_constraints(body)]
     constraints = [(name, value) for name, value in offered if value is not None]
     if len(constraints) > 1:
@@ -41,7 +45,7 @@ def sampling_params(
             values["json_schema"] = parse_json(text)
         except ValueError as error:
             raise RequestError(f"the schema is not JSON: {error}", param="json_schema") from None
-    return SamplingParams(**values | own)
+    return SamplingParams(**values | particular)
 
 
 def _token(key: str) -> int:
