@@ -2,14 +2,18 @@
 
 import json
 from functools import partial
+from random import Random
 
 import pytest
 from dialects import FAMILIES, Player, checkpoint
 from helpers import APPLE
 from servers import HI, C, H, M, R
 
+from chairlift.engine.intake import Intake
 from chairlift.engine.job import Update
 from chairlift.errors import ChairliftError
+from chairlift.models.model import load_model
+from chairlift.protocol.api import EMBEDDINGS, RERANK, Api
 from chairlift.protocol.errors import ApiError
 from chairlift.scheduling.plan import Progress
 
@@ -128,9 +132,10 @@ def played(player, text, **body):
     whole, streamed = (player.api.open(H, {"messages": HI} | body) for _ in range(2))
     (job,), chunks = whole.jobs, []
     (sequence,) = job.start(player.tokenizer)
-    for token in player.tokenizer.encode(text):
+    for count, token in enumerate(tokens := player.tokenizer.encode(text), 1):
         sequence.tokens.append(token)
-        sequence.finish_reason = "stop" if token in sequence.stop_ids else None
+        if token in sequence.stop_ids or count == len(tokens):
+            sequence.finish_reason = "stop" if token in sequence.stop_ids else "length"
         delta = job.absorb(Progress(sequence, [], [(token, -1.0, [])]), 0.0)
         chunks += streamed.chunks([Update(job, delta, None)])
         if delta.finish_reason:
@@ -231,3 +236,108 @@ def test_the_machines_troubles_are_not_blamed_on_the_request(tiny, monkeypatch, 
         with pytest.raises(ChairliftError) as raised:
             route(body)
         assert ApiError.of(raised.value).status == status and "private" not in str(raised.value)
+
+
+# Tokens as a byte-level vocabulary has them: some end inside a character, or start inside one.
+PIECES = [
+    b" \xf0\x9f",
+    b"\x98",
+    b"\x80",
+    b"\x80!",
+    b"\xa9\xc3",
+    b"\xc3",
+    b"\xef",
+    b"\xed\xa0",
+    b"ab",
+]
+
+
+@pytest.mark.parametrize("family", ["qwen", "harmony"])
+def test_logprobs_spell_any_answer_wherever_it_is_cut(tiny, tmp_path, monkeypatch, family):
+    player, random = Player(checkpoint(tiny, tmp_path, family, "added")), Random(0)
+    encode, piece = player.tokenizer.encode, player.tokenizer.piece
+    pieces = dict(zip(encode("123456789"), PIECES, strict=True))
+    monkeypatch.setattr(player.tokenizer, "piece", lambda token: pieces.get(token) or piece(token))
+    words = [*"123456789" * 2, "123", "65", "\n", " ", "é", *FAMILIES[family].markers]
+    for _ in range(150):
+        script = SCRIPTS[family].format("".join(random.choices(words, k=random.randint(1, 9))))
+        body = random.choice([{}, {"stop": "b"}, {"stop": "é"}, {"stop_token_ids": encode("3")}])
+        body |= random.choice([{}, {"tools": [PING]}, {"include_stop_str_in_output": True}])
+        whole, chunks = played(player, script, logprobs=True, **body)
+        entries, content = whole["logprobs"]["content"], whole["message"]["content"] or ""
+        assert b"".join(bytes(entry["bytes"]) for entry in entries) == content.encode(), script
+        assert [e for c in chunks if c["logprobs"] for e in c["logprobs"]["content"]] == entries
+
+    def spelled(answer):
+        entries = played(player, SCRIPTS[family].format(answer), logprobs=True)[0]["logprobs"]
+        return [bytes(entry["bytes"]) for entry in entries["content"]]
+
+    assert spelled("124") == [b" \xf0\x9f", b"\x98", b"\x80!"]
+    assert spelled("912") == [b"ab", " \ufffd".encode(), b""]
+
+
+def test_logprobs_of_an_answer_that_ends_inside_a_character(server):
+    half = server.post("/tokenize", prompt=" 😀")["tokens"][0]
+    body = {"messages": HI, "max_tokens": 2, "logprobs": True, "logit_bias": {half: 100}}
+    (whole,), chunks = server.post(H, **body)["choices"], server.events(H, **body)
+    entries = whole["logprobs"]["content"]
+    assert [entry["token"] for entry in entries] == [" \ufffd"] * 2
+    scored = (chunk["choices"][0]["logprobs"] for chunk in chunks)
+    assert [entry for logprobs in scored if logprobs for entry in logprobs["content"]] == entries
+
+
+def test_vllms_defaults_change_nothing_and_what_is_not_done_is_refused(server):
+    defaults = {
+        **dict.fromkeys(("stop", "stop_token_ids", "bad_words"), ()),
+        **dict.fromkeys(("top_logprobs", "min_tokens", "priority"), 0),
+        **dict.fromkeys(("use_beam_search", "echo", "return_weight_versions"), False),
+        **dict.fromkeys(("return_token_offsets", "watermarking", "ignore_eos"), False),
+        "length_penalty": 1.0,
+        "spaces_between_special_tokens": True,
+        "thinking_token_budget": -1,
+        "tool_choice": "none",
+        "truncation_side": "left",
+    }
+    unknown = {"logprob_token_ids": [1], "watermarking": True, "return_weight_versions": True}
+    unknown["repetition_detection"] = {"max_pattern_size": 4, "min_count": 3}
+    body = APPLES | {"messages": HI}
+    for path in (C, H):
+        assert (
+            server.post(path, **body, **defaults)["choices"] == server.post(path, **body)["choices"]
+        )
+        for name, value in unknown.items():
+            assert server.post(path, 400, **body, **{name: value})["error"]["param"] == name
+    text = server.post("/detokenize", **server.post("/tokenize", messages=HI))["prompt"]
+    assert server.post(H, **body, return_prompt_text=True)["prompt_text"] == text
+
+
+@pytest.mark.parametrize("path", [C, H])
+def test_usage_in_every_chunk(server, path):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    *chunks, last = server.events(path, messages=HI, stream_options=options, **APPLES)
+    counts = [chunk["usage"]["completion_tokens"] for chunk in chunks]
+    assert counts == sorted(counts) and counts[0] == (path == C) and counts[-1] == 4
+    assert chunks[-1]["usage"]["total_tokens"] == last["usage"]["total_tokens"]
+
+
+def test_vllms_fields_for_vectors(encoder):
+    def api(name):
+        return Api({Intake(load_model(encoder(name)[0]), 300): ()})
+
+    def pair(query="a bad idea a cab", document="if a big badge", **body):
+        return reranker.open(RERANK[0], {"query": query, "documents": [document], **body}).jobs[0]
+
+    reranker, embedder = api("bert-pairs"), api("bert-no-prompt")
+    short = len(reranker.resolve(None).intake.encode("a bad", add_special_tokens=False))
+    assert pair(max_tokens_per_query=short).prompt == pair("a bad").prompt != pair().prompt
+    assert pair(max_tokens_per_query=0, max_tokens_per_doc=0).prompt == pair().prompt
+    told = pair(instruction="cab", chat_template_kwargs={"instruction": "face "})
+    assert told.prompt == pair(instruction="face ").prompt != pair().prompt
+    for name, value in {"padding": "max_length", "chat_template_kwargs": {"a": "b"}}.items():
+        with pytest.raises(ValueError, match=name):
+            pair(**{name: value})
+
+    fields = {"priority": -3, "cache_salt": "s"}
+    for job in (pair(**fields), *embedder.open(EMBEDDINGS, {"input": ["a", "b"], **fields}).jobs):
+        (sequence,) = job.start(reranker.resolve(None).intake.model.tokenizer)
+        assert sequence.params.priority == -3 and sequence.namespace.startswith(b"salt")

@@ -1,12 +1,16 @@
 """Which of a choice's tokens spell its answer."""
 
+import codecs
 from collections import deque
+from itertools import pairwise
 from typing import NamedTuple
 
 from chairlift.engine.job import Job
 from chairlift.request import Choice
 from chairlift.text.stream import Detokenizer
 from chairlift.text.tokenizer import Tokenizer
+
+_REPLACEMENT = "\ufffd".encode()
 
 
 class Scored(NamedTuple):
@@ -25,9 +29,51 @@ class _Written(NamedTuple):
 
     def cut(self, kept: str) -> list[Scored]:
         """What spells the part of its text that is kept."""
-        if kept == self.text and len(self.tokens) > 1:
+        spelled, wanted = b"".join(token.piece for token in self.tokens), kept.encode()
+        if wanted == spelled:
             return self.tokens
-        return [self.tokens[-1]._replace(piece=kept.encode())] if kept else []
+        if (start := spelled.find(wanted)) < 0:  # a break that stands for a header
+            return [self.tokens[-1]._replace(piece=wanted)]
+        end, shares = start + len(wanted), []
+        for token in self.tokens:
+            if piece := token.piece[max(start, 0) : max(end, 0)]:
+                shares.append(token._replace(piece=piece))
+            start, end = start - len(token.piece), end - len(token.piece)
+        return shares
+
+
+class _Run:
+    """Tokens that wait for the end of a character."""
+
+    def __init__(self) -> None:
+        self.tokens: list[Scored] = []
+        self.text = ""
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._decoded = bytearray()
+        self._marks: list[tuple[int, bytes]] = []  # what was decoded and held after each token
+
+    @property
+    def whole(self) -> bool:
+        return not self._utf8.getstate()[0]
+
+    def add(self, token: Scored, text: str) -> None:
+        self.tokens.append(token)
+        self.text += text
+        self._decoded += self._utf8.decode(token.piece).encode()
+        self._marks.append((len(self._decoded), self._utf8.getstate()[0]))
+
+    def mended(self) -> list[Scored]:
+        """Bytes that make no character become U+FFFD, in the token that has the first of them."""
+        decoded = bytes(self._decoded) + self._utf8.decode(b"", final=True).encode()
+        ends = [
+            at + len(held if decoded.startswith(held, at) else _REPLACEMENT)
+            for at, held in self._marks[:-1]
+        ]
+        spans = pairwise([0, *ends, len(decoded)])
+        return [
+            token._replace(piece=decoded[start:end])
+            for token, (start, end) in zip(self.tokens, spans, strict=True)
+        ]
 
 
 class AnswerScores:
@@ -40,7 +86,8 @@ class AnswerScores:
     def __init__(self, tokenizer: Tokenizer, job: Job) -> None:
         self._tokenizer, self._splitter = tokenizer, job.splitter()
         self._detokenizer = Detokenizer(tokenizer, job.prompt, job.params.skip_special_tokens)
-        self._partial: list[Scored] = []
+        self._speaks_stops = job.params.include_stop_str_in_output
+        self._run = _Run()
         self._written: deque[_Written] = deque()  # placed in the text of all the tokens
         self._share = ""  # of the answer, which the first of those has so far
         self._answer: deque[_Written] = deque()  # placed in the answer, with its calls
@@ -50,13 +97,19 @@ class AnswerScores:
     def push(self, delta: Choice, content: list[range] | None) -> list[Scored]:
         """`content` is what more of the answer has turned out to be no call, or None for all."""
         scores = zip(delta.token_ids, delta.logprobs or (), delta.top_logprobs or (), strict=True)
-        for token, logprob, top in scores:
+        spoken = list(scores)
+        stopped = delta.finish_reason == "stop" and not isinstance(delta.stop_reason, str)
+        if stopped and not self._speaks_stops:
+            del spoken[-1:]
+        for token, logprob, top in spoken:
             text = self._detokenizer.push(token)
             if text or token not in self._tokenizer.special_ids:
-                self._partial.append(Scored(token, self._tokenizer.piece(token), logprob, top))
-            self._write(text)
+                self._run.add(Scored(token, self._tokenizer.piece(token), logprob, top), text)
+            if self._run.whole:
+                self._write()
         if last := delta.finish_reason is not None:
-            self._write(self._detokenizer.flush())
+            self._run.text += self._detokenizer.flush()
+            self._write()
             self._splitter.flush()
             self._share_out()
             if self._share:
@@ -65,11 +118,11 @@ class AnswerScores:
         self._content += [range(before, self._told)] if content is None else content
         return self._release(last)
 
-    def _write(self, text: str) -> None:
-        if text:
-            self._written.append(_Written(self._written_end, text, self._partial))
+    def _write(self) -> None:
+        run, self._run = self._run, _Run()
+        if text := run.text:
+            self._written.append(_Written(self._written_end, text, run.mended()))
             self._written_end += len(text)
-            self._partial = []
             self._splitter.push(text)
             self._share_out()
 
@@ -78,8 +131,8 @@ class AnswerScores:
         for at, text in self._splitter.answered:
             while text:
                 end = self._written[0].start + len(self._written[0].text)
-                own = text[: max(end - at, 0)]
-                self._share, at, text = self._share + own, at + len(own), text[len(own) :]
+                part = text[: max(end - at, 0)]
+                self._share, at, text = self._share + part, at + len(part), text[len(part) :]
                 if at >= end:
                     self._settle()
 
