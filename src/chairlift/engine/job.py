@@ -29,7 +29,7 @@ class Update(NamedTuple):
     result: Result | None
 
 
-Mailbox = Callable[[list[Update]], None]  # called on the engine's thread, at most once a step
+Mailbox = Callable[[list[Update]], None]  # called at most once a step, or by a `Validation`
 
 
 class Job:
@@ -64,7 +64,7 @@ class Job:
         self.scored: list[Pick] = []  # prompt logprobs, from the second token on
         self.writers: dict[Sequence, Writer] = {}
         self.arrived_at = 0.0
-        self._form = form
+        self.form = form
         self._limit = limit
         self._namespace = namespace
         self._stop_ids = stop_ids
@@ -94,7 +94,7 @@ class Job:
             if choice:
                 sequence.unscored = 0  # the first choice scores the prompt for all of them
             self.writers[sequence] = Writer(
-                choice, sequence, tokenizer, self.splitter(), self._form.parser()
+                choice, sequence, tokenizer, self.splitter(), self.form.parser()
             )
         return list(self.writers)
 

@@ -1,10 +1,12 @@
 """The jobs that an engine holds, from their start to their one result."""
 
 from collections import defaultdict
+from threading import Thread
 
 from chairlift.engine.job import Job, Mailbox, Update
 from chairlift.engine.loading import Loaded
 from chairlift.engine.stepper import clock
+from chairlift.engine.validation import Validation
 from chairlift.errors import ChairliftError, RequestError
 from chairlift.request import Delta
 from chairlift.scheduling.plan import Progress
@@ -18,11 +20,15 @@ class OpenJobs:
         self._tokenizer = loaded.model.tokenizer
         self._jobs: dict[int, tuple[Job, Mailbox]] = {}
         self._outbox: dict[Mailbox, list[Update]] = defaultdict(list)
+        self._validations: dict[Job, Validation] = {}
+        self._validators: list[Thread] = []  # to start once the earlier updates are out
 
     def register(self, jobs: list[Job], mailbox: Mailbox, arrived_at: float) -> None:
         for job in jobs:
             job.arrived_at = arrived_at
             self._jobs[job.id] = job, mailbox
+            if job.form.promises(job.params):
+                self._validations[job] = Validation(job, mailbox, self._tokenizer)
 
     def start(self, job: Job) -> None:
         first, *others = job.start(self._tokenizer)
@@ -43,10 +49,12 @@ class OpenJobs:
         delta = job.absorb(progress, now)
         if delta.finish_reason:
             self._scheduler.abort(sequence, delta.finish_reason)  # after a stop string
+        validation = self._validations.get(job)
+        due = job.streaming and not (validation and validation.holds(delta))
         if delta.finish_reason and job.finished:
-            self._finish(job, delta if job.streaming else None)
+            self._finish(job, delta if due else None, validation)
             self._start_successor(job)
-        elif job.streaming and (delta.token_ids or delta.finish_reason):
+        elif due and (delta.token_ids or delta.finish_reason):
             self._outbox[mailbox].append(Update(job, delta, None))
 
     def abort(self, jobs: list[Job], failure: ChairliftError | None) -> None:
@@ -70,10 +78,17 @@ class OpenJobs:
         while self._outbox:
             mailbox, updates = self._outbox.popitem()
             mailbox(updates)
+        while self._validators:
+            self._validators.pop().start()
 
-    def _finish(self, job: Job, delta: Delta | None) -> None:
+    def _finish(self, job: Job, delta: Delta | None, validation: Validation | None = None) -> None:
         _, mailbox = self._jobs.pop(job.id)
-        self._outbox[mailbox].append(Update(job, delta, job.result(clock())))
+        self._validations.pop(job, None)
+        result = job.result(clock())
+        if validation:
+            self._validators.append(Thread(target=validation.finish, args=[result], daemon=True))
+        else:
+            self._outbox[mailbox].append(Update(job, delta, result))
         job.writers.clear()
         self._scheduler.masks.forget(job.id)
 

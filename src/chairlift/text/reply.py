@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from chairlift.errors import RequestError
-from chairlift.request import SamplingParams
+from chairlift.errors import RequestError, brief
+from chairlift.request import Choice, SamplingParams
 from chairlift.text.grammar import answer_rule
 from chairlift.text.lark import nested_rule
 from chairlift.text.reasoning import THINK, Markers, Thinking
+from chairlift.text.schema.validation import violation
 from chairlift.text.tools.calling import NO_CALLS, Calling
-from chairlift.text.tools.dialect import Dialect
+from chairlift.text.tools.definitions import Tool, parameters
+from chairlift.text.tools.dialect import Dialect, to_text
 from chairlift.text.tools.dialects import FALLBACK
 from chairlift.text.tools.grammar import PROSE, reply_grammar
 from chairlift.text.tools.parser import CallParser
@@ -31,6 +34,29 @@ class ReplyForm:
         tools, _, several = self.calling
         return CallParser(self.dialect, tools, several) if tools else None
 
+    def promises(self, params: SamplingParams) -> bool:
+        """Whether the answer or a call has to meet a schema."""
+        return params.json_schema is not None or bool(self._strict_tools)
+
+    def flaw_in(self, choice: Choice, answer: str, schema: Any) -> str | None:
+        """How a finished reply breaks its promises, in words. Being cut off is no flaw."""
+        strict = self._strict_tools
+        for call in (call for call in choice.tool_calls if call.name in strict):
+            if broken := violation(parameters(strict[call.name]), to_text(call.arguments)):
+                return f"the call to {brief(call.name)} does not meet its schema: {broken}"
+        if choice.tool_calls or choice.finish_reason != "stop":
+            return None
+        if self.calling.forced:
+            return f"the model had to call a tool, and wrote no whole call: {brief(answer)}"
+        if schema is not None and (broken := violation(schema, answer)):
+            return f"the answer does not meet its schema: {broken}"
+        return None
+
+    @property
+    def _strict_tools(self) -> dict[str, Tool]:
+        tools, forced, _ = self.calling
+        return {t["function"]["name"]: t for t in tools if forced or t["function"].get("strict")}
+
     def grammar(self, params: SamplingParams, added: Mapping[str, int]) -> str | None:
         """In Lark. None where the answer and any calls are free."""
         tools, forced, several = self.calling
@@ -40,7 +66,7 @@ class ReplyForm:
             )
         if forced and params.grammar:
             raise RequestError("grammar cannot be used together with these tools", param="grammar")
-        strict = any(tool["function"].get("strict") for tool in tools) and not params.ignore_eos
+        strict = bool(self._strict_tools) and not params.ignore_eos
         answer = nested_rule(params.grammar) if params.grammar else answer_rule(params)
         if not (forced or strict or answer):
             return None
