@@ -12,9 +12,10 @@ def batch(tiny, tmp_path, capsys):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         arguments = ["batch", tmp_path / name, "-o", tmp_path / output, "--model", tiny]
         arguments += ["--threads", 1, *flags]
-        assert main(list(map(str, arguments))) == status, capsys.readouterr().err
+        run.status = main(list(map(str, arguments)))
+        assert status in (run.status, None), capsys.readouterr().err
         run.out, errors = capsys.readouterr()
         run.printed = run.out + errors
-        return read(tmp_path / output) if status != 1 else None
+        return read(tmp_path / output) if run.status != 1 else None
 
     return run

@@ -68,8 +68,9 @@ def test_files_as_people_save_them(batch, name, content):
 
 def test_broken_cells_are_named_and_swallow_no_neighbour(batch):
     content = 'id,text\n1,"open\n2,fine\n3,a,b\n4,\n5,"also é fine"\n6,'.encode()
-    content += b" " * 2**19 + b"\xff\n"  # past the part that decides the encoding
-    rows = batch(content, *TABLE, status=3)
+    batch(content + b"\xff\n", *TABLE, status=1)
+    assert "--encoding utf-8" in batch.printed
+    rows = batch(content + b"\xff\n", *TABLE, "--encoding", "utf-8", status=3)
     assert [(row["line"], row["error"] is None) for row in rows] == [
         (line, line in (3, 6)) for line in range(2, 8)
     ]
@@ -77,7 +78,7 @@ def test_broken_cells_are_named_and_swallow_no_neighbour(batch):
 
 def test_columns_are_kept_and_formulas_are_escaped(batch):
     flags = ["--prompt", '{text} as {"a": {"b": 1}} or {{text}}', "--max-tokens", 1]
-    rows = batch("answer,text,=1+1\n-5,=cmd|' /C calc'!A0, @x\n", *flags, output="out.csv")
+    rows = batch("answer,text,=1+1\n-5,=cmd|' /C calc'!A0, @x()\n", *flags, output="out.csv")
     assert list(rows[0]) == [
         "answer",
         "text",
@@ -90,8 +91,9 @@ def test_columns_are_kept_and_formulas_are_escaped(batch):
     assert [rows[0][key] for key in ("answer", "text", "'=1+1")] == [
         "-5",
         "'=cmd|' /C calc'!A0",
-        "'@x",
+        "' @x()",
     ]
+    assert "(3 in this run): --no-escape" in batch.out
 
 
 def test_a_schema_holds_for_every_row_or_stops_the_job(batch, tmp_path):

@@ -67,22 +67,29 @@ def test_a_workbooks_types_survive(batch, tmp_path):
     assert [sheet[place].number_format for place in ("D2", "G2")] == ["yyyy-mm-dd", "0%"]
 
 
-def test_text_stays_text_in_a_workbook(batch, tmp_path, caplog):
+def test_text_stays_text_in_a_workbook(batch, tmp_path):
     texts = ["=1+1", "#N/A", "007", "+44 20", "a\x01b", "_x0001_", "😊" * 20000]
     content = "text,=note\n" + "".join(f"a,{text}\n" for text in texts)
-    batch(content, *TABLE, output="out.xlsx")
+    for _ in range(2):
+        rows = batch(content, *TABLE, output="out.xlsx", status=3)
+        assert [bool(row["error"]) for row in rows] == [False] * 6 + [True]
+        assert "line 8: '=note' is cut off" in batch.printed and "6 rows answered" in batch.out
     column = openpyxl.load_workbook(tmp_path / "out.xlsx").active["B"]
     assert {cell.data_type for cell in column} == {"s"}
-    assert "line 8: '=note' is cut off" in caplog.text
     again = batch((tmp_path / "out.xlsx").read_bytes(), *TABLE, name="in.xlsx")
     assert [row["=note"] for row in again] == [*texts[:-1], "😊" * 16378 + " [cut off]"]
 
 
 def test_a_sheet_can_be_chosen(batch):
-    content = book(One=[["text"], ["a"]], Two=[["text"], ["b"], ["c", "stray"]])
-    rows = batch(content, *TABLE, "--sheet", "two", name="in.xlsx", status=3)
-    assert rows[0]["text"] == "b" and "has 2 cells" in rows[1]["error"]
-    for flags, named in [([], "another sheet"), (["--sheet", "3"], "only 'One, Two'")]:
+    content = book(One=[["text"], ["a"]], Two=[["text"], ["b"], ["c"]], Blank=[["text"]])
+    batch(content, *TABLE, name="in.xlsx", status=1)
+    assert "in 2 sheets, 'One, Two': choose one with --sheet" in batch.printed
+    rows = batch(content, *TABLE, "--sheet", "two", name="in.xlsx")
+    assert [row["text"] for row in rows] == ["b", "c"]
+    for flags, named in [
+        (["--sheet", "One"], "another sheet"),
+        (["--sheet", "3"], "only 'One, Two, Blank'"),
+    ]:
         batch(content, *TABLE, *flags, name="in.xlsx", status=1)
         assert named in batch.printed
 
@@ -152,10 +159,8 @@ def test_damaged_and_enormous_files_are_refused(batch, tmp_path, monkeypatch):
     refused("but has 'body'", packed(pa.table({"body": ["a"]})))
     refused("--encoding is for text", good, "--encoding", "utf8")
     refused("--sheet is for Excel", table, "--sheet", "Data")
+    refused("1,048,576 rows", repacked(good, SHEET, lambda x: x.replace(b'r="2"', b'r="99999999"')))
     monkeypatch.setattr(workbook, "MAX_ROWS", 99)
-    refused(
-        "more than 99 rows", repacked(good, SHEET, lambda x: x.replace(b'r="2"', b'r="9999999999"'))
-    )
     refused("a sheet holds 98 rows", table, output="out.xlsx")
     monkeypatch.setattr(workbook, "MAX_CELLS", 1)
     refused("more than 1 cells", good)

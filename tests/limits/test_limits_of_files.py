@@ -51,14 +51,17 @@ def cells(path, count):
 
 
 def part(name, packed):
-    """The directory states these sizes for a part that nothing reads."""
+    """It takes that many bytes in the archive, and the directory states its size."""
 
     def read(path, size):
-        workbook(path)
-        with zipfile.ZipFile(path, "a") as archive:
-            archive.writestr(name, "")
-            listed = archive.getinfo(name)
-            listed.file_size, listed.compress_size = size, packed
+        workbook(plain := io.BytesIO())
+        with zipfile.ZipFile(plain) as source, zipfile.ZipFile(path, "w") as target:
+            parts = {name: b"<sst/>"} | {each: source.read(each) for each in source.namelist()}
+            link = b'<Relationship Id="s" Type="/sharedStrings" Target="sharedStrings.xml"/></Rel'
+            for each, content in parts.items():
+                content = content.replace(b"</Rel", link)
+                target.writestr(each, content.ljust(packed if each == name else 0))
+            target.getinfo(name).file_size = size
         read_table(path)
 
     return read
@@ -110,10 +113,10 @@ def tensors(path, count=1, rank=1):
 FILES = [
     ("a workbook", last_row, 2**20, "1,048,576 rows"),
     ("a workbook", cells, 50_000_000, "50,000,000 cells"),
-    ("a workbook", part("xl/worksheets/more.xml", 2**30), 2**30, "1,073,741,824"),
-    ("a workbook", part("xl/moreSharedStrings.xml", 2**28), 2**28, "268,435,456"),
-    ("a workbook", part("xl/more.xml", 2**24), 2**24, "16,777,216"),
-    ("a workbook", part("xl/worksheets/more.xml", 10**6), 200 * 10**6, "200,000,000"),
+    ("a workbook", part("xl/worksheets/sheet1.xml", 2**23), 2**30, "1,073,741,824"),
+    ("a workbook", part("xl/sharedStrings.xml", 2**21), 2**28, "268,435,456"),
+    ("a workbook", part("xl/styles.xml", 2**20), 2**24, "16,777,216"),
+    ("a workbook", part("xl/worksheets/sheet1.xml", 10**6), 200 * 10**6, "200,000,000"),
     ("a Parquet file", parquet_rows, 10**8, "100,000,000"),
     ("a Parquet file", row_group, 2048, "2,147,483,648"),
     ("a GGUF file's header", header_bytes, 2**26, "64 MiB"),

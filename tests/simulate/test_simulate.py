@@ -15,7 +15,7 @@ from chairlift import LLM, OptionError
 from chairlift.cli import build_parser
 from chairlift.config import EngineOptions
 from chairlift.engine.profile import Profile
-from chairlift.files.table import Table
+from chairlift.files.table import Reading, Table
 from chairlift.files.text import TextFile
 from chairlift.scheduling.shape import Shape
 from chairlift.simulate.run import simulate, simulate_range
@@ -114,7 +114,7 @@ def test_any_file_is_read_or_refused_clearly(tmp_path, header, pieces, junk):
         assert all(r.time >= 0 and r.input > 0 and r.output > 0 for r in requests)
 
 
-@given(st.lists(st.lists(st.text('a,;"\n\t é'), min_size=2, max_size=2)), st.sampled_from(",;\t"))
+@given(st.lists(st.lists(st.text('a,;"\n\t\r\\ é'), min_size=2, max_size=2)), st.sampled_from(",;\t"))
 def test_what_the_csv_module_writes_is_read_back(tmp_path, rows, separator):
     import csv
 
@@ -122,7 +122,8 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path, rows, separator):
     with (path := tmp_path / "t.csv").open("w", newline="") as file:
         csv.writer(file, delimiter=separator).writerows([["x", "y"], *rows])
     with TextFile(path) as file:
-        assert [list(row.values.values()) for row in Table(file, {"x", "y"}.issubset, "")] == rows
+        table = Table(file, {"x", "y"}.issubset, "", reading=Reading(multiline=True))
+        assert [list(row.values.values()) for row in table] == rows
 
 
 def test_a_lone_request_takes_what_the_profile_says():

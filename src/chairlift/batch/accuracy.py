@@ -6,9 +6,8 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from chairlift.batch.labelling import Spellings
+from chairlift.batch.labels import Spellings
 from chairlift.batch.layouts import Written
-from chairlift.batch.template import cell
 from chairlift.files.table import Row
 from chairlift.protocol.schemas import Object
 
@@ -33,10 +32,10 @@ def accuracy(done: Iterable[tuple[Row, Written]], column: str, labels: Collectio
     for row, (_, failed, cells) in done:
         given = ""
         with suppress(ValueError):  # a row of JSON lines may lack the column
-            given = cell(row.values, column)
+            given = row.text(column)
         if failed or not given:
             continue
-        if not (truth := spellings.label(given)):
+        if not (truth := spellings.label_in(row, column)):
             foreign, first_foreign = foreign + 1, first_foreign or given
             continue
         level = bisect_right(_LEVELS, float(cells["confidence"])) - 1

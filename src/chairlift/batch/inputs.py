@@ -3,16 +3,16 @@
 import json
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import Any
 
 from chairlift.batch.recipe import Recipe
-from chairlift.batch.tasks import Task, Work
+from chairlift.batch.tasks import Task, Work, cause_of
 from chairlift.batch.template import Template
 from chairlift.errors import OptionError, brief
-from chairlift.files.readers import Opened, open_table
+from chairlift.files.readers import Opened, check_unambiguous, open_table
 from chairlift.files.source import Source
-from chairlift.files.table import Row, Table, plain
+from chairlift.files.table import Reading, Row, Table
 from chairlift.files.text import TextFile
 
 MAX_COLUMNS = 16384
@@ -21,12 +21,14 @@ MAX_COLUMNS = 16384
 class BatchInput:
     columns: Sequence[str] = ()
 
-    def __init__(self, source: Source, recipe: Recipe, encoding: str | None) -> None:
+    def __init__(self, source: Source, recipe: Recipe, reading: Reading) -> None:
         self._recipe = recipe
         wanted = "--prompt, as in --prompt 'Classify: {text}', unless it is OpenAI's Batch JSONL"
         if source.kind:
             raise OptionError(f"{source.name} needs {wanted}")
-        self.table = Opened(Table(TextFile(source, encoding), lambda names: False, wanted))
+        file = TextFile(source, reading.encoding)
+        rows = Table(file, lambda names: False, wanted, reading=reading)
+        self.table = Opened(rows, encoding=file.encoding)
         self.count, shaped, models = 0, False, set[Any]()
         for row in self.table.rows:
             self.count += 1
@@ -64,18 +66,15 @@ class BatchInput:
         elif not isinstance(body, dict) or body.get("stream"):
             task.problem = "its body must be a JSON object that does not ask for a stream"
         else:
-            task.request = row.values.get("url"), self._recipe.complete(body, ordinal)
+            with _failing(task):
+                task.request = row.values.get("url"), self._recipe.complete(body, ordinal)
         return task
 
 
 class TableInput:
-    def __init__(
-        self, source: Source, prompt: str, encoding: str | None, sheet: str | None
-    ) -> None:
-        self.template = Template(prompt)
-        needed = set(map(plain, self.template.columns))
-        wanted = f"a column for each of {', '.join(self.template.columns)}"
-        self.table = open_table(source, needed.issubset, wanted, encoding, sheet)
+    def __init__(self, source: Source, prompt: str, reading: Reading) -> None:
+        self.template = template = Template(prompt)
+        self.table = open_table(source, template.is_header, template.wanted, reading)
         self.count, columns = 0, dict.fromkeys(self.table.rows.columns)
         for row in self.table.rows:
             self.count += 1
@@ -83,15 +82,21 @@ class TableInput:
             if len(columns) > MAX_COLUMNS:
                 raise OptionError(f"{source.name} has more than {MAX_COLUMNS:,} columns")
         self.columns = list(columns)
-        if not needed.issubset(map(plain, columns)):
-            raise OptionError(f"{source.name} needs {wanted}, but has {brief(', '.join(columns))}")
+        template.bind(source.name, self.columns, strict=not reading.former)
+        check_unambiguous(source.name, self.table.rows, template.columns)
 
     def tasks(self, work: Work) -> Iterator[Task]:
         for ordinal, row in enumerate(self.table.rows):
             task = Task(row.line, row.values, problem=row.problem)
-            try:
-                if not row.problem:
-                    task.request = work.request(self.template.fill(row.values), ordinal)
-            except ValueError as error:
-                task.problem = str(error)
+            if not row.problem:
+                with _failing(task):
+                    task.request = work.request(self.template.fill(row), ordinal)
             yield task
+
+
+@contextmanager
+def _failing(task: Task) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        task.problem = cause_of(error)

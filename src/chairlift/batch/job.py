@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
@@ -13,19 +13,22 @@ from chairlift.batch.fields import Fields
 from chairlift.batch.inputs import BatchInput, TableInput
 from chairlift.batch.journal import Journal
 from chairlift.batch.labelling import Labelling
-from chairlift.batch.layouts import Layout, failure
+from chairlift.batch.labels import LabelFlags
+from chairlift.batch.layouts import Layout, Written, failure
 from chairlift.batch.manifest import Manifest
 from chairlift.batch.output import Output
+from chairlift.batch.reading import Reader
 from chairlift.batch.recipe import Recipe
 from chairlift.batch.requests import Embedding, Generation, Requests
 from chairlift.batch.tasks import Answer, Runner, Task, Work
 from chairlift.errors import OptionError, brief
+from chairlift.files.readers import check_unambiguous
 from chairlift.files.source import Source
-from chairlift.files.table import plain
+from chairlift.files.table import Reading, Row, columns_like
 from chairlift.files.text import checked_encoding
 
 _SHOWN_FAILURES = 10
-_LENGTHS = ("max_tokens", "max_model_len", "--truncate")  # a retry may change what rows fail on
+_REMEDIES = ("max_tokens", "max_model_len", "--truncate", "--multiline")  # a retry may change these
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +37,7 @@ class Handling:
 
     encoding: str | None = None
     sheet: str | None = None
+    multiline: bool = False
     escape: bool = True
     limit: int | None = None
     retry_failed: bool = False
@@ -52,6 +56,7 @@ class Tally:
     prompt_tokens: int = 0
     output_tokens: int = 0
     seconds: float = 0.0
+    escaped: int = 0  # cells, in this run
     first_failures: list[str] = field(default_factory=list)
     labels: dict[str, int] | None = None
     accuracy: Accuracy | None = None
@@ -68,6 +73,7 @@ def run_job(
     start: Callable[[int | None], Runner],
     watch: Callable[[Tally], object],
     how: Handling = Handling(),
+    labels: LabelFlags = LabelFlags(),
 ) -> Tally:
     """Whatever can be refused without the model is refused before `start` loads it.
 
@@ -75,15 +81,21 @@ def run_job(
     """
     with ExitStack() as stack:
         source = stack.enter_context(Source(path, snapshot=name.parent))
-        given = _read(source, recipe, how)
-        output = Output(name, given, how.escape)
+        output = Output(name, how.escape)
         manifest = stack.enter_context(closing(Manifest(output.path, output.rows, how.overwrite)))
-        work = _choose_work(recipe, manifest.recorded.get("version"))
-        layout, may_change = output.layout(work.columns), _LENGTHS * how.retry_failed
+        reader = Reader(Reading(how.encoding, how.sheet, how.multiline), manifest.recorded)
+        given = _read(source, recipe, how, reader)
+        recipe, work = _choose_work(recipe, given, labels, reader)
+        if how.encoding and source.kind and not recipe.labels:
+            raise OptionError(f"--encoding is for text files, and {source.name} is {source.kind}")
+        layout = output.layout(given, work.columns, reader.former)
+        may_change = _REMEDIES if how.retry_failed else ()
+        stated = how.encoding and checked_encoding(how.encoding)
         identity = {"input": source.sha256()} | recipe.identity
         identity |= {
-            "encoding": how.encoding and checked_encoding(how.encoding),
+            "encoding": stated if reader.former else given.table.encoding,
             "sheet": given.table.sheet,
+            "--multiline": how.multiline or None,
             "escaping": how.escape,
         }
         manifest.check(identity, may_change)
@@ -106,38 +118,57 @@ def run_job(
             tally = Tally(rows, done, journal.failed, done, given.count - rows, first_prompt)
             _answer(tasks(), runner, journal, layout, tally, watch)
 
-        output.finish(journal, layout, manifest)
+        harmed = output.finish(given.table.rows, journal, layout, manifest)
+        tally.failed += len(harmed)
+        tally.first_failures = [*tally.first_failures, *harmed.values()][:_SHOWN_FAILURES]
+        tally.escaped = layout.escaped
+
+        def answered() -> Iterator[tuple[Row, Written]]:
+            return (pair for pair in journal.beside(given.table.rows) if pair[0].line not in harmed)
+
         if recipe.labels:
-            counts = Counter(w.cells["answer"] for _, w in journal.beside(given.table.rows))
+            counts = Counter(written.cells["answer"] for _, written in answered())
             tally.labels = {label: counts[label] for label in recipe.labels}
         if how.truth:
-            tally.accuracy = accuracy(journal.beside(given.table.rows), how.truth, recipe.labels)
+            tally.accuracy = accuracy(answered(), how.truth, recipe.labels)
+        output.verify(journal)
     return tally
 
 
-def _read(source: Source, recipe: Recipe, how: Handling) -> BatchInput | TableInput:
+def _read(source: Source, recipe: Recipe, how: Handling, reader: Reader) -> BatchInput | TableInput:
     if recipe.prompt is None:
-        return BatchInput(source, recipe, how.encoding)
-    given = TableInput(source, recipe.prompt, how.encoding, how.sheet)
+        return BatchInput(source, recipe, reader.of_input(source))
+    given = TableInput(source, recipe.prompt, reader.of_input(source))
     if not given.count:
         raise OptionError(f"{source.name} has no rows")
-    if how.truth and plain(how.truth) not in map(plain, given.columns):
+    if not how.truth:
+        return given
+    if not (truth := columns_like(how.truth, given.columns)):
         columns = brief(", ".join(given.columns))
         raise OptionError(f"{source.name} has no column {brief(how.truth)}, only {columns}")
-    if how.truth and plain(how.truth) in map(plain, given.template.columns):
+    check_unambiguous(source.name, given.table.rows, [how.truth])
+    if any(truth[0] in columns_like(name, given.columns) for name in given.template.columns):
         raise OptionError(f"--prompt shows the model {brief(how.truth)}, which is the --truth")
     return given
 
 
-def _choose_work(recipe: Recipe, version: int | None) -> Work:
-    if recipe.prompt is None:
-        return Requests(recipe)
+def _choose_work(
+    recipe: Recipe, given: BatchInput | TableInput, flags: LabelFlags, reader: Reader
+) -> tuple[Recipe, Work]:
+    """And the recipe, with what depends on the job's files and on its version."""
+    if isinstance(given, BatchInput):
+        return recipe, Requests(recipe)
     if recipe.embeds:
-        return Embedding(recipe)
-    if recipe.labels:
-        return Labelling(recipe)
+        return recipe, Embedding(recipe)
+    labels, examples = flags.read(given.template, reader)
+    if labels:
+        recipe = replace(recipe, labels=labels, examples=examples, thinking=None)  # they never do
+        return recipe, Labelling(recipe, given.template)
     schema = recipe.defaults.get("response_format", {}).get("json_schema", {}).get("schema")
-    return Generation(recipe, Fields(None if version == 1 else schema))  # which had no such columns
+    if schema is not None and recipe.thinking is None and not reader.former:
+        recipe = replace(recipe, thinking=False)
+    fields = Fields(None if reader.version == 1 else schema)  # which had no such columns
+    return recipe, Generation(recipe, fields)
 
 
 def _answer(
@@ -149,8 +180,13 @@ def _answer(
     watch: Callable[[Tally], object],
 ) -> None:
     def write(task: Task, answer: Answer) -> None:
+        try:
+            row = layout.write(task, answer)
+        except Exception as cause:  # which may lie in the answer, or in the row's cells
+            answer = Answer.failed(cause)
+            row = layout.write(Task(task.line, layout.salvaged(task.values)), answer)
         error = failure(task, answer)
-        journal.add(task.line, layout.write(task, answer), failed=bool(error))
+        journal.add(task.line, row, failed=bool(error))
         tally.done, tally.failed = journal.written, journal.failed
         tally.seconds = time.perf_counter() - began
         tally.prompt_tokens += answer.prompt_tokens

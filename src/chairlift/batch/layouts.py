@@ -3,21 +3,19 @@
 import csv
 import io
 import json
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from chairlift.batch.fields import PREFIX
 from chairlift.batch.tasks import Answer, Task
+from chairlift.files.formulas import is_formula
 from chairlift.files.json import to_json
 from chairlift.files.table import plain
 from chairlift.files.text import MAX_LINE
 from chairlift.files.values import as_json, as_text, read_numeral
 from chairlift.protocol.schemas import Object
-
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
 
 
 class Written(NamedTuple):
@@ -32,6 +30,7 @@ def failure(task: Task, answer: Answer) -> str | None:
 
 class Layout(ABC):
     header = b""
+    escaped = 0  # cells, in this run
     quoted = False  # whether a row can go on past a newline
 
     @abstractmethod
@@ -39,6 +38,15 @@ class Layout(ABC):
 
     @abstractmethod
     def read(self, row: bytes) -> Written: ...
+
+    def salvaged(self, values: Object) -> Object:
+        """Those of a row's cells that can be written, if the row as a whole cannot."""
+        kept = {}
+        for name, value in values.items():
+            with suppress(Exception):
+                self.write(Task(1, {name: value}), Answer({}))
+                kept[name] = value
+        return kept
 
 
 class BatchLines(Layout):
@@ -114,11 +122,11 @@ class CsvColumns(Columns):
         added: Sequence[str],
         separator: str = ",",
         marked: bool = False,
-        escape: bool = True,
+        needs_escape: Callable[[object], bool] = is_formula,
     ) -> None:
         super().__init__(columns, added)
         csv.field_size_limit(max(csv.field_size_limit(), 8 * MAX_LINE))
-        self._separator, self._escape = separator, escape
+        self._separator, self._needs_escape = separator, needs_escape
         self.header = "\ufeff".encode() * marked + self._encode(self.names)
 
     def write(self, task: Task, answer: Answer) -> bytes:
@@ -127,8 +135,11 @@ class CsvColumns(Columns):
         )
 
     def read(self, row: bytes) -> Written:
-        texts = next(csv.reader(io.StringIO(row.decode(), newline=""), delimiter=self._separator))
-        texts = [_unescaped(text) if self._escape else text for text in texts[len(self._columns) :]]
+        try:
+            (texts,) = csv.reader(io.StringIO(row.decode(), newline=""), delimiter=self._separator)
+        except csv.Error as error:
+            raise ValueError(error) from None
+        texts = [*map(self._unescaped, texts[len(self._columns) :])]
         cells = dict(zip(self._added, texts, strict=True))
         return Written(int(cells["line"]), bool(cells["error"]), cells)
 
@@ -136,15 +147,14 @@ class CsvColumns(Columns):
         """Every cell is quoted, so no choice of separator can split a formula out of one."""
         text = io.StringIO()
         writer = csv.writer(text, delimiter=self._separator, quoting=csv.QUOTE_ALL)
-        writer.writerow(map(_escape_formula if self._escape else as_text, values))
+        writer.writerow(map(self._escaped, values))
         return text.getvalue().encode(errors="backslashreplace")
 
+    def _escaped(self, value: object) -> str:
+        if not self._needs_escape(value):
+            return as_text(value)
+        self.escaped += 1
+        return f"'{as_text(value)}"
 
-def _escape_formula(value: object) -> str:
-    text = as_text(value)
-    is_number = isinstance(value, float) or _NUMBER.fullmatch(text)
-    return f"'{text}" if _FORMULA.match(text) and not is_number else text
-
-
-def _unescaped(text: str) -> str:
-    return text[1:] if text == _escape_formula(text[1:]) else text
+    def _unescaped(self, text: str) -> str:
+        return text[1:] if text.startswith("'") and self._needs_escape(text[1:]) else text

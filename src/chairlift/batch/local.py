@@ -10,8 +10,8 @@ from chairlift.batch.tasks import Answer, Task, Work
 from chairlift.config import EngineOptions
 from chairlift.engine.engine import Engine
 from chairlift.engine.loading import open_model
-from chairlift.engine.rounds import await_one, run_each, run_one
-from chairlift.errors import ChairliftError, OptionError, RequestError
+from chairlift.engine.rounds import Rounds, await_one, run_each, run_one
+from chairlift.errors import OptionError, RequestError
 from chairlift.models.fingerprint import fingerprint
 from chairlift.protocol.api import Api
 from chairlift.protocol.errors import ApiError
@@ -42,24 +42,30 @@ class LocalRunner:
         return sample and self._prompt_of(sample)
 
     def answer(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Answer]]:
-        works = ((task, self._answerer(task.request)) for task in tasks)
+        works = ((task, self._rounds(task.request)) for task in tasks)
         for task, outcome in run_each(self._engine, works, self._window):
-            yield task, Answer.refusal(outcome) if isinstance(outcome, ChairliftError) else outcome
+            yield task, Answer.failed(outcome) if isinstance(outcome, Exception) else outcome
 
     async def answer_one(self, request: Any) -> Answer:
         try:
-            return await await_one(self._engine, self._answerer(request))
-        except ChairliftError as error:
-            return Answer.refusal(error)
+            return await await_one(self._engine, self._rounds(request))
+        except Exception as error:
+            return Answer.failed(error)
 
     def close(self) -> None:
         self._engine.close()
+
+    def _rounds(self, request: Any) -> Rounds[Answer]:
+        try:
+            return (yield from self._answerer(request))
+        except Exception as error:  # whatever it is, the other rows go on
+            return Answer.failed(error)
 
     def _prompt_of(self, request: Any) -> str | None:
         try:
             with closing(self._answerer(request)) as rounds:
                 return self._engine.model.tokenizer.decode(next(rounds)[0].prompt)
-        except ChairliftError:  # which the row will report
+        except Exception:  # which the row will report
             return None
 
 

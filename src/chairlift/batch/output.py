@@ -1,16 +1,19 @@
 """A job's output, in the format that its name asks for."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 from chairlift.batch.inputs import BatchInput, TableInput
-from chairlift.batch.journal import Journal, replacing
+from chairlift.batch.journal import Journal, disturbed, replacing
 from chairlift.batch.layouts import AddedColumns, BatchLines, CsvColumns, JsonColumns, Layout
 from chairlift.batch.manifest import Manifest
+from chairlift.batch.tasks import cause_of
 from chairlift.errors import OptionError
-from chairlift.files.readers import require_library
+from chairlift.files.formulas import is_formula, was_formula
+from chairlift.files.readers import Rows, require_library
 from chairlift.files.source import PARQUET, WORKBOOK
 from chairlift.files.table import Row
 
@@ -20,17 +23,15 @@ _UNWRITABLE = (".xls", ".xlsm", ".xlsb", ".ods", ".gz", ".zip")
 
 
 class Output:
-    def __init__(self, name: Path, given: BatchInput | TableInput, escape: bool) -> None:
+    def __init__(self, name: Path, escape: bool) -> None:
         self.path, self._suffix = name.resolve(), name.suffix.lower()
-        self._given, self._escape = given, escape
+        self._name, self._escape = name, escape
         self._exported = _EXPORTED.get(self._suffix)
         self.rows = Path(f"{self.path}.rows") if self._exported else self.path  # the journal's
         if self._suffix in _UNWRITABLE:
             raise OptionError(
                 f"{self._suffix} files cannot be written: use .csv, .tsv, .jsonl, .xlsx or .parquet"
             )
-        if not given.columns and self._suffix in (*_DELIMITED, *_EXPORTED):
-            raise OptionError(f"OpenAI's batch results are JSON lines, so name {name} .jsonl")
         if not escape and self._suffix not in _DELIMITED:
             raise OptionError("--no-escape is for .csv and .tsv: no other format is escaped")
         for path in (self.path, self.rows):
@@ -41,21 +42,25 @@ class Output:
         if self._exported:
             require_library(self._exported)
 
-    def layout(self, added: Sequence[str]) -> Layout:
+    def layout(self, given: BatchInput | TableInput, added: Sequence[str], former: bool) -> Layout:
         """A CSV keeps the input's separator, and is marked as UTF-8 unless that was plain UTF-8."""
-        columns, table = self._given.columns, self._given.table
+        columns, table = given.columns, given.table
+        if not columns and self._suffix in (*_DELIMITED, *_EXPORTED):
+            raise OptionError(f"OpenAI's batch results are JSON lines, so name {self._name} .jsonl")
         if not columns:
             return BatchLines()
         if self._suffix in _DELIMITED:
             separator = "\t" if self._suffix == ".tsv" else ";" if table.separator == ";" else ","
-            return CsvColumns(columns, added, separator, table.marked, self._escape)
+            rule = was_formula if former else is_formula
+            needs_escape = rule if self._escape else lambda value: False
+            return CsvColumns(columns, added, separator, table.marked, needs_escape)
         if not self._exported:
             return JsonColumns(columns, added)
         layout = AddedColumns(columns, added)
         if self._exported == WORKBOOK:
             from chairlift.files.workbook import check_fit
 
-            check_fit(self._given.count, len(layout.names))
+            check_fit(given.count, len(layout.names))
         return layout
 
     def discard(self) -> None:
@@ -73,38 +78,52 @@ class Output:
                 "pass --overwrite"
             )
 
-    def finish(self, journal: Journal, layout: Layout, manifest: Manifest) -> None:
+    def finish(
+        self, given: Rows, journal: Journal, layout: Layout, manifest: Manifest
+    ) -> dict[int, str]:
+        """Returns the errors, by line, of rows that were answered and that the format harms."""
         if not isinstance(layout, AddedColumns):
             journal.sort()
-            return
+            return {}
+        harmed: dict[int, str] = {}
 
-        def rows() -> Iterator[Row]:
-            for row, written in journal.beside(self._given.table.rows):
-                yield row._replace(values=row.values | layout.named(written.cells))
+        def rows(check: Callable[[Row], None] | None = None) -> Iterator[Row]:
+            for row, written in journal.beside(given):
+                row = row._replace(values=row.values | layout.named(written.cells))
+                try:
+                    if check and not written.failed:
+                        check(row)
+                except Exception as error:
+                    harmed[row.line] = f"line {row.line}: {cause_of(error)}"
+                    row.values.update(layout.named({"error": harmed[row.line]}))
+                yield row
 
-        try:
-            with replacing(self.path) as draft:
-                if self._exported == WORKBOOK:
-                    from chairlift.files.workbook import write_workbook
+        with journal.writing(self.path), replacing(self.path) as draft:
+            if self._exported == WORKBOOK:
+                from chairlift.files.workbook import check_cells, write_workbook
 
-                    write_workbook(draft, layout.names, rows())
-                else:
-                    from chairlift.files.parquet import write_parquet
+                write_workbook(draft, layout.names, rows(check_cells))
+            else:
+                from chairlift.files.parquet import write_parquet
 
-                    write_parquet(draft, layout.names, rows, self._given.table.rows)
-                self.check_unchanged(manifest)
-                manifest.record({"exports": [self._digest(), _sha256(draft)]})  # either may be left
-        except OSError as error:
-            raise OptionError(
-                f"{self.path} cannot be written ({error.strerror}). {journal.written:,} rows are "
-                "safe: make room and run the same command again"
-            ) from None
+                write_parquet(draft, layout.names, rows, given)
+            journal.verify()
+            self.check_unchanged(manifest)
+            self._made = _sha256(draft)
+            manifest.record({"exports": [self._digest(), self._made]})  # either may be left
+        return harmed
+
+    def verify(self, journal: Journal) -> None:
+        """That the file which the user named is the one that was written, and is whole."""
+        if not self._exported:
+            journal.verify()
+        if self._name.resolve() != self.path or (self._exported and self._digest() != self._made):
+            raise disturbed(self._name)
 
     def _digest(self) -> str | None:
-        if not self.path.exists() or not self.path.stat().st_size:
-            return None
-        with self.path.open("rb") as file:
-            return _sha256(file)
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            return _sha256(file) if file.read(1) else None
+        return None
 
 
 def _sha256(file: IO[bytes]) -> str:

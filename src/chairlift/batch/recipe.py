@@ -21,6 +21,7 @@ class Recipe:
     examples: Sequence[tuple[str, str]] = ()  # prompts and their labels
     embeds: bool = False
     truncates: bool = False
+    thinking: bool | None = None  # None leaves it to the model
 
     @property
     def identity(self) -> Object:
@@ -29,6 +30,7 @@ class Recipe:
             "system prompt": self.system,
             "sampling": self.defaults,
             "seed": self.seed,
+            "--thinking": self.thinking,
             "--embed": self.embeds or None,
             "--truncate": self.truncates or None,
             "set of labels": [*map(list, self.labels.items())] or None,
@@ -39,7 +41,12 @@ class Recipe:
     def complete(self, body: Object, ordinal: int) -> Object:
         """The seed depends on the job and the row alone, so resuming changes no answer."""
         body = with_defaults(body, self.defaults)
-        return {"seed": int.from_bytes(_digest([self.seed, ordinal, body])[:7])} | body
+        body = {"seed": int.from_bytes(_digest([self.seed, ordinal, body])[:7])} | body
+        variables = body.get("chat_template_kwargs") or {}
+        row_decides = body.get("reasoning_effort") or not isinstance(variables, dict)
+        if self.thinking is not None and "messages" in body and not row_decides:
+            body["chat_template_kwargs"] = {"enable_thinking": self.thinking} | variables
+        return body
 
 
 def _digest(content: Any) -> bytes:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from chairlift.engine.intake import Intake
 from chairlift.engine.rounds import Rounds
-from chairlift.errors import ChairliftError, EngineError
+from chairlift.errors import ChairliftError, EngineError, brief
 from chairlift.protocol.api import Api
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.schemas import Object
@@ -27,12 +27,21 @@ class Answer(NamedTuple):
     output_tokens: int = 0
 
     @classmethod
-    def refusal(cls, error: ChairliftError) -> "Answer":
+    def failed(cls, error: BaseException) -> "Answer":
         """A failed engine is no fault of the row, which is tried again when the job resumes."""
         if isinstance(error, EngineError):
             raise error
+        if not isinstance(error, ChairliftError):
+            error = ApiError(500, cause_of(error))
         error = ApiError.of(error)
         return cls({"status_code": error.status, "body": error.body}, str(error))
+
+
+def cause_of(error: BaseException) -> str:
+    """A ValueError says what is wrong with a row. Any other is a fault of ours or a library's."""
+    if isinstance(error, ValueError):
+        return str(error)
+    return f"chairlift met an unexpected {type(error).__name__}: {brief(str(error))}"
 
 
 Answerer = Callable[[Any], Rounds[Answer]]  # of one request

@@ -15,6 +15,7 @@ from chairlift.cli.flags import (
     add_model,
     add_ray,
     add_sampling,
+    add_thinking,
     engine_given,
     flag,
     number,
@@ -23,7 +24,7 @@ from chairlift.cli.flags import (
 )
 from chairlift.cli.output import printable
 from chairlift.config import EngineOptions
-from chairlift.errors import OptionError, brief
+from chairlift.errors import OptionError
 from chairlift.files.json import parse_json
 from chairlift.files.text import TextFile
 from chairlift.request import SamplingParams
@@ -87,20 +88,27 @@ def add_flags(parser: Parser) -> None:
     add("--limit", type=number(int, 1), metavar="N", help="only the first rows, for a trial")
     add("--retry-failed", action="store_true", help="do the rows that failed again")
     add("--overwrite", action="store_true", help="discard the output, and start again")
-    add("--sheet", metavar="NAME", help="of a workbook (default: the first with the columns)")
-    add("--encoding", metavar="NAME", help="of the input (default: Unicode or Windows-1252)")
+    add("--sheet", metavar="NAME", help="of a workbook (default: the one with the columns)")
+    add("--encoding", metavar="NAME", help="of the input, labels and examples (default: detected)")
+    add(
+        "--multiline",
+        action="store_true",
+        help="a quoted CSV cell is one cell, even if its lines look like rows",
+    )
     add(
         "--no-escape",
         dest="escape",
         action="store_false",
         help="put no ' before a CSV cell that a spreadsheet would run as a formula",
     )
+    add_thinking(parser, "off for labels, fields and schemas, or else the model's")
     add_sampling(parser)
     add_engine(parser)
 
 
 def run(flags: Flags) -> int:
     from chairlift.batch.job import Handling, run_job
+    from chairlift.batch.labels import LabelFlags
     from chairlift.batch.tasks import Runner
     from chairlift.cli.progress import job_progress
     from chairlift.cli.tally import draw, summary
@@ -111,7 +119,8 @@ def run(flags: Flags) -> int:
     options = EngineOptions.resolve(engine_given(flags))
     names = [*flags.served_model_name, flags.model]
     recipe = _recipe(flags, [*names, *(options.lora or ())])
-    how = Handling(**{own.name: getattr(flags, own.name) for own in fields(Handling)})
+    how = Handling(**{field.name: getattr(flags, field.name) for field in fields(Handling)})
+    labels = LabelFlags(flags.labels, flags.examples, flags.describe)
 
     def start(begun_with: int | None) -> Runner:
         nonlocal options
@@ -129,7 +138,7 @@ def run(flags: Flags) -> int:
         return RayRunner(model, options, names)
 
     with ExitStack() as cleanup, job_progress() as watch:
-        tally = run_job(flags.input, flags.output, recipe, start, watch, how)
+        tally = run_job(flags.input, flags.output, recipe, start, watch, how, labels)
     for line in tally.first_failures:
         print(printable(line), file=sys.stderr)
     print(json.dumps(asdict(tally)) if flags.json else printable(summary(tally, flags.output)))
@@ -150,7 +159,12 @@ def _check_flags(flags: Flags) -> None:
     unused = [name for name in ("schema", "fields", *sampling_given(flags)) if name in given]
     if unused and given & {"labels", "examples"}:
         raise OptionError(f"labels are scored, not generated, so leave out {flag(unused[0])}")
-    unused += [name for name in ("labels", "examples", "system") if name in given]
+    if flags.thinking and given & {"labels", "examples"}:
+        raise OptionError(
+            "labels are scored with no thinking: for a model to think and then choose, use "
+            "--fields 'label:a|b' with --thinking on"
+        )
+    unused += [name for name in ("labels", "examples", "system", "thinking") if name in given]
     if unused and flags.embed:
         raise OptionError(f"--embed gives vectors, not text, so leave out {flag(unused[0])}")
 
@@ -170,37 +184,16 @@ def _recipe(flags: Flags, names: list[str]) -> "Recipe":
         defaults.setdefault("temperature", 0.0)
     if flags.prompt is not None and (adapter := only_adapter(flags)):
         defaults["model"] = adapter
-    labels, examples = _labels(flags)
     return Recipe(
         prompt=flags.prompt,
         system=system,
         seed=defaults.pop("seed", 0),
         defaults=defaults,
         names=names,
-        labels=labels,
-        examples=examples,
         embeds=bool(flags.embed),
         truncates=bool(flags.truncate),
+        thinking=flags.thinking,
     )
-
-
-def _labels(flags: Flags) -> tuple[dict[str, str], list[tuple[str, str]]]:
-    from chairlift.batch.labelling import Spellings, read_examples, read_labels
-    from chairlift.batch.template import Template
-    from chairlift.engine.classify import checked_labels
-
-    if flags.labels is None and flags.examples is None:
-        return {}, []
-    labels = {} if flags.labels is None else checked_labels(read_labels(flags.labels))
-    examples = []
-    if flags.examples is not None:
-        examples = read_examples(flags.examples, Template(flags.prompt), labels)
-        labels = labels or checked_labels(dict.fromkeys(label for _, label in examples))
-    for name, text in flags.describe or ():
-        if not (label := Spellings(labels).label(name)):
-            raise OptionError(f"--describe has {brief(name)}, which is not one of the labels")
-        labels[label] = text
-    return labels, examples
 
 
 def _schema(path: str) -> dict[str, Any]:

@@ -22,6 +22,11 @@ def summary(tally: Tally, output: Path) -> str:
     ending = f"{_rows(answered)} answered and {tally.failed:,} failed"
     ending += f", {tally.resumed:,} of them before this run" if tally.resumed else ""
     ending += f": {output} ({tally.seconds:.1f} s)"
+    if tally.escaped:
+        ending += (
+            f"\na ' was put before cells that a spreadsheet would run as formulas "
+            f"({tally.escaped:,} in this run): --no-escape leaves it out"
+        )
     if tally.left:
         ending += f"\nrun it without --limit for the other {_rows(tally.left)}"
         ending += f", in about {duration(tally.seconds_for(tally.left))}" if tally.seconds else ""
@@ -73,4 +78,4 @@ def _headline(accuracy: Accuracy) -> str:
 
 
 def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
+    return "1 row" if count == 1 else f"{count:,} rows"

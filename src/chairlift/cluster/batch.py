@@ -26,6 +26,7 @@ log = logging.getLogger("chairlift")
 _STARTS_PER_NODE = 3
 _NODE_POLL_SECONDS = 5.0
 _WARN_SECONDS = 30.0
+_ENGINE_LOST = (RayError, EngineError)  # any other error is the fault of one row
 
 
 class Worker:
@@ -104,7 +105,12 @@ class RayRunner:
     def _send(self, engine: _Engine, task: Task) -> None:
         engine.room -= 1
         self._outstanding += 1
-        self._track(engine, task, engine.actor.answer.remote(task.request))
+        try:
+            self._track(engine, task, engine.actor.answer.remote(task.request))
+        except Exception as error:  # as for a request that cannot be pickled
+            unsent: Future[Any] = Future()
+            unsent.set_exception(error)
+            self._completed.put((engine, task, unsent))
 
     def _track(self, engine: _Engine, task: Task | None, reference: Any) -> None:
         def report(reference: Any, future: Future[Any]) -> None:  # holds the reference until then
@@ -122,13 +128,15 @@ class RayRunner:
         self._outstanding -= task is not None
         try:
             result = future.result()
-        except RayError as error:
+        except Exception as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
             if isinstance(cause, ChairliftError) and not self.identity:
                 raise cause from None
-            self._drop_engine(engine, cause)
-            self._retries.extend([task] if task else [])
-            return None
+            if not task or isinstance(cause, _ENGINE_LOST):
+                self._drop_engine(engine, cause)
+                self._retries.extend([task] if task else [])
+                return None
+            result = Answer.failed(cause)
         if task:
             engine.room += 1
             return task, result

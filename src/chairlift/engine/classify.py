@@ -88,7 +88,7 @@ class Classifier:
             raise RequestError(
                 f"a prompt to label must be text, not {brief(prompt)}", param="prompt"
             )
-        tokens = self._intake.tokenize(self.conversation(prompt), _VARIABLES) + self._opening
+        tokens = self._tokens(prompt) + self._opening
         self._intake.job([*tokens, *self._tree.deepest], None)  # so that every fork has room
         return tokens
 
@@ -103,6 +103,9 @@ class Classifier:
         for text, label in self._examples:
             turns += ("user", text), ("assistant", self._spoken[label])
         return [{"role": role, "content": text} for role, text in [*turns, ("user", prompt)]]
+
+    def _tokens(self, prompt: str) -> list[int]:
+        return self._intake.tokenize(self.conversation(prompt), _VARIABLES, lora=self._lora)
 
     def _survey(self, prompt: list[int], every_fork: bool = False) -> Rounds[Evidence]:
         """Asks until all that is unknown is negligible. Later rounds find the prompt cached."""
@@ -151,7 +154,7 @@ class Classifier:
 
     def _before_answer(self) -> list[int]:
         """What a model has to write first, if its template leaves it reasoning or in a header."""
-        template = self._intake.model.template
+        template = self._intake.model.template_for(self._lora)
         markers = template.dialect(_VARIABLES).markers
         text = template.render([{"role": "user", "content": "Hi"}], _VARIABLES)
         thinks = thinking_after(text, markers, able=False) is Thinking.YES
@@ -166,9 +169,7 @@ class Classifier:
         instruction, length, spare = self._instruction, 0, {}
         for _ in range(3):  # a dash is nearly always one token, and then the second try fits
             self._instruction = "-" + " -" * length + f"\n{instruction}"
-            both = [
-                self._intake.tokenize(self.conversation(self._frame(t)), _VARIABLES) for t in "A1"
-            ]
+            both = [self._tokens(self._frame(text)) for text in "A1"]
             spare[self._instruction] = over = len(common_start(both)) % BLOCK
             length = (length - over) % BLOCK
         self._instruction = min(spare, key=spare.__getitem__)

@@ -4,7 +4,7 @@ from typing import Any
 
 from chairlift.errors import OptionError, brief
 
-VERSIONS = {"profile": 2, "record": 1, "job": 2, "bench": 1, "weights": 1, "costs": 1, "prefix": 1}
+VERSIONS = {"profile": 2, "record": 1, "job": 3, "bench": 1, "weights": 1, "costs": 1, "prefix": 1}
 
 
 def stamp(kind: str) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date, datetime, time, timedelta
-from itertools import islice
+from itertools import groupby, islice
 from typing import IO, Any
 
 import pyarrow as pa
@@ -20,6 +20,7 @@ MAX_GROUP_BYTES = 2**31  # unpacked
 _READ_ROWS = 256
 _GROUP_ROWS = 4096
 _LONG = "long"
+_UNREPRESENTABLE = (ValueError, OverflowError)  # Python has no nanoseconds, and no year past 9999
 _TYPES = {
     bool: pa.bool_(),
     int: pa.int64(),
@@ -48,7 +49,7 @@ class Parquet:
                 f"{source.name} has a row group of {max(sizes):,} bytes, and the limit is "
                 f"{MAX_GROUP_BYTES:,}: write it with smaller ones"
             )
-        self.columns = distinct(self.schema.names, source.name)
+        self.names, self.columns = self.schema.names, [*distinct(self.schema.names)]
         if not is_header(set(map(plain, self.columns))):
             names = brief(", ".join(self.columns))
             raise OptionError(f"{source.name} needs {wanted}, but has {names}")
@@ -74,18 +75,29 @@ class Parquet:
 
 
 def _values(column: Any) -> list[Any]:
+    if pa.types.is_float32(column.type):  # or 0.1 would become 0.10000000149011612
+        column = column.cast(pa.string()).cast(pa.float64())
     try:
         return column.to_pylist()
-    except (ValueError, OverflowError):  # Python has no nanoseconds, and no year past 9999
+    except _UNREPRESENTABLE:
         return [*map(_value, column)]
 
 
 def _value(scalar: Any) -> Any:
     try:
         return scalar.as_py()
-    except UnicodeDecodeError:
-        return scalar.as_buffer().to_pybytes()
-    except (ValueError, OverflowError):
+    except _UNREPRESENTABLE as error:
+        if isinstance(scalar, pa.ListScalar):
+            return _values(scalar.values)
+        if isinstance(scalar, pa.StructScalar):
+            names = distinct(field.name for field in scalar.type)
+            return {name: _value(scalar[at]) for at, name in enumerate(names)}
+        if isinstance(scalar, pa.DictionaryScalar | pa.ExtensionScalar):
+            return _value(scalar.value)
+        if isinstance(error, UnicodeDecodeError):
+            return scalar.as_buffer().to_pybytes()
+        if isinstance(scalar, pa.DurationScalar):
+            return f"{scalar.value} {scalar.type.unit}"
         return scalar.cast(pa.string()).as_py()
 
 
@@ -101,10 +113,11 @@ def write_parquet(
     for row in rows():
         for name, kinds in found.items():
             kinds.update(_kinds(row.values.get(name)))
-    own = [pa.field(name, _type(kinds) or pa.string()) for name, kinds in found.items()]
-    schema = pa.schema([*copied, *own], copied.metadata)
+    added = [pa.field(name, _type(kinds) or pa.string()) for name, kinds in found.items()]
+    named = (field.with_name(name) for field, name in zip(copied, columns, strict=False))
+    schema = pa.schema([*named, *added], copied.metadata)
     batches = (
-        pa.record_batch([*kept, *(_array(some, field) for field in own)], schema=schema)
+        pa.record_batch([*kept, *(_array(some, field) for field in added)], schema=schema)
         for some, kept in _in_batches(rows(), source)
     )
     with pq.ParquetWriter(file, schema) as writer:
@@ -122,9 +135,10 @@ def _in_batches(rows: Iterator[Row], source: object) -> Iterator[tuple[list[Row]
         while row and row.line < first + len(batch):
             some.append(row)
             row = next(rows, None)
-        if some:
-            whole = len(some) == len(batch)
-            yield some, (batch if whole else batch.take([r.line - first for r in some])).columns
+        # In runs of neighbours, since Arrow can slice every type but cannot `take` from some.
+        for _, run in groupby(enumerate(some), lambda pair: pair[1].line - pair[0]):
+            neighbours = [each for _, each in run]
+            yield neighbours, batch.slice(neighbours[0].line - first, len(neighbours)).columns
         if not row:
             return
         first += len(batch)

@@ -1,19 +1,20 @@
 """A table from a file of any kind, known by its first bytes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from typing import NamedTuple, Protocol
 
-from chairlift.errors import OptionError
+from chairlift.errors import OptionError, brief
 from chairlift.files.source import PARQUET, WORKBOOK, Source
-from chairlift.files.table import IsHeader, Row, Table
+from chairlift.files.table import IsHeader, Reading, Row, Table, columns_like
 from chairlift.files.text import TextFile
 
 _LIBRARIES = {WORKBOOK: ("Excel", "openpyxl"), PARQUET: ("Parquet", "pyarrow")}
 
 
 class Rows(Protocol):
-    columns: list[str]
+    names: list[str]  # of the columns, as the file has them
+    columns: list[str]  # the same, with none blank and none twice
 
     def __iter__(self) -> Iterator[Row]: ...
 
@@ -21,6 +22,7 @@ class Rows(Protocol):
 class Opened(NamedTuple):
     rows: Rows
     separator: str | None = None
+    encoding: str | None = None
     marked: bool = True  # whether a CSV made from it should start with a byte-order mark
     sheet: str | None = None
 
@@ -32,20 +34,14 @@ def require_library(kind: str) -> None:
 
 
 def open_table(
-    source: Source,
-    is_header: IsHeader,
-    wanted: str,
-    encoding: str | None = None,
-    sheet: str | None = None,
+    source: Source, is_header: IsHeader, wanted: str, reading: Reading = Reading()
 ) -> Opened:
-    if sheet is not None and source.kind != WORKBOOK:
+    if reading.sheet is not None and source.kind != WORKBOOK:
         raise OptionError(f"--sheet is for Excel workbooks, and {source.name} is not one")
     if source.kind not in _LIBRARIES:
-        file = TextFile(source, encoding)
-        table = Table(file, is_header, wanted, verbatim=True)
-        return Opened(table, table.separator, file.encoding != "utf_8")
-    if encoding:
-        raise OptionError(f"--encoding is for text files, and {source.name} is {source.kind}")
+        file = TextFile(source, reading.encoding)
+        table = Table(file, is_header, wanted, verbatim=True, reading=reading)
+        return Opened(table, table.separator, file.encoding, file.encoding != "utf_8")
     require_library(source.kind)
     if source.kind == PARQUET:
         from chairlift.files.parquet import Parquet
@@ -53,5 +49,12 @@ def open_table(
         return Opened(Parquet(source, is_header, wanted), marked=False)
     from chairlift.files.workbook import Sheet
 
-    found = Sheet(source, is_header, wanted, sheet)
+    found = Sheet(source, is_header, wanted, reading)
     return Opened(found, sheet=found.title)
+
+
+def check_unambiguous(file: str, rows: Rows, used: Iterable[str]) -> None:
+    """Two columns may share a name, unless it is one that is used."""
+    for name in used:
+        if len(columns_like(name, rows.names)) > 1:
+            raise OptionError(f"{file} has two columns named {brief(name)}: rename one")

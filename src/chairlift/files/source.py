@@ -16,6 +16,9 @@ _KINDS = {
     b"PK\x03\x04": WORKBOOK,
     b"PAR1": PARQUET,
     b"\x1f\x8b": "compressed",
+    b"%PDF-": "a PDF",
+    b"\x89PNG": "a picture",
+    b"\xff\xd8\xff": "a picture",
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file",
 }
 

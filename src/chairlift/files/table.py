@@ -2,37 +2,84 @@
 
 import logging
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import count, islice
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from chairlift.errors import OptionError, brief
-from chairlift.files.delimited import Record, records
+from chairlift.files.delimited import DOUBLED, WHOLE_LINE, Record, quote_of, records
 from chairlift.files.json import parse_json
 from chairlift.files.text import TextFile, flaw
-from chairlift.files.values import as_text, read_numeral
+from chairlift.files.values import Formula, as_text, read_numeral
 
 log = logging.getLogger("chairlift")
 
 IsHeader = Callable[[set[str]], bool]  # given a row's plain names
 
-_WHOLE_LINE = "\x1f"  # the separator of a table with one column, whose commas are only text
-_SEPARATORS = (_WHOLE_LINE, ",", "\t", ";", "|")
+_SEPARATORS = (WHOLE_LINE, ",", "\t", ";", "|")
 _TITLE_LINES = 20
-_MOST_WARNINGS = 10
+_NAMED_LINES = 10
+_FENCE = re.compile(r"\s*(```+|~~~+) ?\w*\s*")  # around a block of code in Markdown
+
+
+class Reading(NamedTuple):
+    """What is known of a file, beyond what it says itself."""
+
+    encoding: str | None = None
+    sheet: str | None = None
+    multiline: bool = False  # a quoted cell is one cell, even if its lines look like rows
+    former: bool = False  # rows and columns are those that a job of version 1 or 2 found
 
 
 class Row(NamedTuple):
     line: int
-    values: dict[str, Any]
+    values: dict[str, Any]  # as they are stored
     problem: str | None = None
-    formats: Mapping[str, str] = {}  # of a workbook's numbers and dates, by column
+    formats: Mapping[str, str] = {}  # of a workbook's cells, by column
+    shown: Callable[[str], str] | None = None  # of a column, where it may differ from its value
+
+    def text(self, name: str) -> str:
+        """What a person sees in a column. Raises a ValueError that says why there is nothing."""
+        if len(keys := columns_like(name, self.values)) != 1:
+            raise ValueError(f"it has {'several columns like' if keys else 'no'} {name}")
+        if isinstance(value := self.values[keys[0]], Formula):
+            raise ValueError(
+                f"its {name} is the formula {brief(str(value))}, whose result was not saved: "
+                "open the workbook in a spreadsheet, and save it"
+            )
+        return (self.shown(keys[0]) if self.shown else as_text(value)).strip()
 
 
 def plain(name: str) -> str:
     """A column's name without its case, spaces and punctuation."""
-    return re.sub(r"[\W_]", "", name.casefold())
+    return re.sub(r"[\W_]", "", normalize("NFC", name).casefold())
+
+
+def columns_like(name: str, columns: Collection[str]) -> list[str]:
+    """Those that are spelled most nearly so."""
+    for spelling in (str, str.casefold, plain):
+        wanted = spelling(name)
+        if found := [column for column in columns if spelling(column) == wanted]:
+            return found
+    return []
+
+
+def distinct(names: Iterable[str]) -> Iterator[str]:
+    """A name that comes again gets a number, as in `Other (2)`."""
+    seen: dict[str, int] = {}
+    for name in names:
+        unique = name
+        while unique in seen:
+            seen[name] += 1
+            unique = f"{name} ({seen[name]})"
+        seen[unique] = 1
+        yield unique
+
+
+def is_fence(line: str) -> bool:
+    return bool(_FENCE.fullmatch(line))
 
 
 class Header(NamedTuple):
@@ -45,12 +92,19 @@ class Header(NamedTuple):
         """The first row that satisfies `is_header`, so a title is skipped."""
         top, found = list(islice(rows, _TITLE_LINES)), None
         for index, record in enumerate(top):
-            cells = [as_text(cell).strip() for cell in record.cells]
+            cells = cls.names_in(record)
             if is_header(set(map(plain, cells))):
                 if _filled(cells) > 1:
                     return cls(record.line, cells, top[:index])
                 found = found or cls(record.line, cells, top[:index])  # it may be a title
         return found
+
+    @staticmethod
+    def names_in(record: Record) -> list[str]:
+        return [
+            record.shown(at) if record.shown and not isinstance(cell, str | None) else _name(cell)
+            for at, cell in enumerate(record.cells)
+        ]
 
     @property
     def is_data(self) -> bool:
@@ -58,30 +112,77 @@ class Header(NamedTuple):
         full = [row.line for row in self.above if _filled(row.cells) >= _filled(self.cells) > 1]
         return len(full) == len(self.above) and full[-1:] == [self.line - 1]
 
-    def columns(self, file: str) -> list[str]:
-        if self.above:
-            log.warning("%s: the header is taken to be line %d", file, self.line)
-        width = max(i for i, name in enumerate(self.cells, 1) if name)
-        return distinct(
-            [name or f"column {i}" for i, name in enumerate(self.cells[:width], 1)], file
-        )
+
+class Grid:
+    """The rows under a header. Up to `widest`, a cell with no name above it gets a column too."""
+
+    def __init__(self, file: str, header: Header, blank: Any, widest: int, former: bool) -> None:
+        if any(not _is_fence(record) for record in header.above):
+            log.info("%s: the header is taken to be line %d", file, header.line)
+        width = max((at for at, name in enumerate(header.cells, 1) if name), default=1)
+        self._file, self._header, self._blank = file, header, blank
+        self._is_fenced = any(map(_is_fence, header.above)) and not former
+        names = [*header.cells[:width], *[""] * (0 if former else widest - width)]
+        self._columns = [*distinct(name or f"column {at}" for at, name in enumerate(names, 1))]
+        self._places = {column: at for at, column in enumerate(self._columns)}
+        self._has_reported = False
+        self.names, self.columns = names[:width], self._columns[:width]
+
+    def rows(self, found: Iterable[Record]) -> Iterator[Row]:
+        has_ended, repeats, named = False, 0, []
+        for record in found:
+            if record.line <= self._header.line:
+                continue
+            if self._is_fenced and _is_fence(record):
+                has_ended = not has_ended
+            elif has_ended:
+                yield self._row(record._replace(problem="it is after the ``` that ends the table"))
+            elif self._is_header(record):  # as in files that were joined
+                repeats += 1
+                named += [str(record.line)] if repeats <= _NAMED_LINES else []
+            else:
+                yield self._row(record)
+        if repeats and not self._has_reported:
+            self._has_reported = True
+            lines = f"{repeats:,} in all: line {', '.join(named)}"
+            log.warning("%s: a line that repeats the header is not a row (%s)", self._file, lines)
+
+    def _is_header(self, record: Record) -> bool:
+        if (
+            _filled(self.names) < 2
+            or _name(record.cells[0] if record.cells else "") != self.names[0]
+        ):
+            return False
+        return [*filter(None, Header.names_in(record))] == [*filter(None, self.names)]
+
+    def _row(self, record: Record) -> Row:
+        cells, problem, width = record.cells, record.problem, len(self.columns)
+        if _filled(cells[width:]):
+            if len(cells) <= len(self._columns):
+                width = max(at for at, cell in enumerate(cells, 1) if _filled([cell]))
+            elif not problem:
+                problem = f"it has {len(cells)} cells, and the header has {width}"
+                if record.spanned:
+                    last = record.line + len(record.spanned) - 1
+                    problem += f": a quote carries it on to line {last}"
+        values = dict(zip(self._columns[:width], [*cells, *[self._blank] * width], strict=False))
+        formats = dict(zip(self._columns, record.formats, strict=False))
+        shown = record.shown
+        if not shown:
+            return Row(record.line, values, problem, formats)
+        return Row(record.line, values, problem, formats, lambda name: shown(self._places[name]))
 
 
-def distinct(columns: list[str], file: str) -> list[str]:
-    for name, count in Counter(map(str.casefold, columns)).items():
-        if count > 1:
-            raise OptionError(f"{file} has two columns named {brief(name)}: rename one")
-    return columns
+def _name(cell: Any) -> str:
+    return _one_newline(as_text(cell)).strip()
 
 
-def as_row(record: Record, columns: Sequence[str], blank: Any) -> Row:
-    problem, width = record.problem, len(columns)
-    if _filled(record.cells[width:]):
-        problem = f"it has {len(record.cells)} cells, and the header has {width}"
-        if record.spanned:
-            problem += f": a quote carries it on to line {record.line + len(record.spanned) - 1}"
-    cells = [*record.cells, *[blank] * width]
-    return Row(record.line, dict(zip(columns, cells, strict=False)), problem)
+def _one_newline(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _is_fence(record: Record) -> bool:
+    return _filled(record.cells) == 1 and is_fence(as_text(record.cells[0]))
 
 
 def _filled(cells: Sequence[Any]) -> int:
@@ -92,15 +193,22 @@ class Table:
     """With `verbatim`, a JSON number that a float would change keeps its spelling."""
 
     def __init__(
-        self, file: TextFile, is_header: IsHeader, wanted: str, verbatim: bool = False
+        self,
+        file: TextFile,
+        is_header: IsHeader,
+        wanted: str,
+        verbatim: bool = False,
+        reading: Reading = Reading(),
     ) -> None:
-        self._file = file
+        self._file, self._reading = file, reading
         self._numbers = read_numeral if verbatim else None
-        self._warned: set[int] = set()
+        self.names: list[str] = []
         self.columns: list[str] = []
         self.separator: str | None = None  # stays None for JSON lines
-        if not (first := next((line.strip() for line in file.lines() if line.strip()), "")):
+        filled = (line.strip() for line in file.lines() if line.strip() and not is_fence(line))
+        if not (first := next(filled, "")):
             raise OptionError(f"{file.name} is empty")
+        filled.close()
         if first in ("[", "{") or re.match(r'\[\s*{"', first):
             raise OptionError(f"{file.name} is one JSON document: write one object a line instead")
         if file.name.lower().endswith((".jsonl", ".ndjson")) or re.match(r'{\s*"', first):
@@ -113,16 +221,18 @@ class Table:
         self.separator = max(found, key=lambda each: _filled(found[each].cells), default="")
         if not found or (header := found[self.separator]).is_data:
             raise OptionError(f"{file.name} needs {wanted}, but it starts {brief(first)}")
-        self._header_line, self.columns = header.line, header.columns(file.name)
+        self._quote = DOUBLED if reading.former else quote_of(file.lines, self.separator)
+        self._grid = Grid(file.name, header, "", len(header.cells), reading.former)
+        self.names, self.columns = self._grid.names, self._grid.columns
 
     def __iter__(self) -> Iterator[Row]:
-        return self._delimited(self.separator) if self.separator else self._objects()
+        return self._grid.rows(self._records(self.separator)) if self.separator else self._objects()
 
     def _objects(self) -> Iterator[Row]:
         for number, line in enumerate(self._file.lines(), 1):
             if problem := flaw(line):
                 yield Row(number, {}, problem)
-            elif line.strip(" \t\n\x1a"):
+            elif line.strip(" \t\n\x1a") and (self._reading.former or not is_fence(line)):
                 try:
                     value = parse_json(line, self._numbers)
                 except ValueError as error:
@@ -133,24 +243,38 @@ class Table:
                     Row(number, value) if is_object else Row(number, {}, "it is not a JSON object")
                 )
 
-    def _delimited(self, separator: str) -> Iterator[Row]:
-        width = len(self.columns)
-        for record in records(self._file.lines(), separator):
-            if record.line <= self._header_line or (width > 1 and record.cells == self.columns):
-                continue
-            counts = {line.count(separator) + 1 for line in record.spanned if line.strip()}
-            if width > 1 and counts == {width}:
-                self._warn_of_merged_rows(record)
-            yield as_row(record, self.columns, "")
+    def _records(self, separator: str) -> Iterator[Record]:
+        may_join = self._reading.multiline or self._reading.former or len(self.columns) == 1
+        for record in records(self._file.lines(newline=""), separator, self._quote):
+            if not record.spanned:
+                yield record
+            elif may_join or not (rows := _as_rows(record, separator, len(self.columns))):
+                yield record._replace(shown=partial(_shown, record.cells))
+            else:
+                problem = (
+                    f"quotes join lines {rows[0].line} to {rows[-1].line}, though each looks like "
+                    "a row: remove the quotes, or pass --multiline if the lines are one row"
+                )
+                yield from (row._replace(problem=problem) for row in rows)
 
-    def _warn_of_merged_rows(self, record: Record) -> None:
-        """Two stray quotes are valid CSV, so only the user can tell."""
-        if record.line not in self._warned and len(self._warned) < _MOST_WARNINGS:
-            self._warned.add(record.line)
-            log.warning(
-                "%s: a quote on line %d joins the lines up to %d into one row, though each looks "
-                "like a row of its own. If they are, remove that quote",
-                self._file.name,
-                record.line,
-                record.line + len(record.spanned) - 1,
-            )
+
+def _shown(cells: Sequence[str], at: int) -> str:
+    return _one_newline(cells[at]) if at < len(cells) else ""
+
+
+def _as_rows(record: Record, separator: str, width: int) -> list[Record]:
+    """Its lines, if each looks like a row. Two stray quotes are valid CSV, and join rows."""
+    rows = [
+        Record(number, line.rstrip("\r\n").split(separator))
+        for number, line in zip(count(record.line), record.spanned)
+        if line.strip()
+    ]
+    if len(record.cells) > width or any(len(row.cells) != width for row in rows):
+        return []
+    # In prose a space follows a comma, and words do not line up under numbers.
+    spaced = {any(cell.startswith(" ") for cell in row.cells[1:]) for row in rows}
+    if len(rows) == 1 or (separator in ",;" and len(spaced) > 1):
+        return []
+    first = [row.cells[0].strip() for row in rows]
+    is_quoted = "\n" in _one_newline(record.cells[0])
+    return rows if is_quoted or len({cell.isdigit() for cell in first if cell}) < 2 else []

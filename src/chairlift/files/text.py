@@ -3,8 +3,6 @@
 import codecs
 import io
 import logging
-import math
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
@@ -17,8 +15,14 @@ log = logging.getLogger("chairlift")
 MAX_LINE = 16 * 2**20  # characters
 TOO_LONG = "\udcff"  # stands in for a longer line; no valid text holds it
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # with more, short texts are misread
-_CONTINUATION = re.compile(rb"[\x80-\xbf]|.?[\xdc-\xdf]", re.DOTALL)  # in UTF-8 or UTF-16
+# Those that spreadsheets and editors save in. With rarer ones, short Western texts are misread.
+_ENCODINGS = [
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"),
+    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),
+    *("gb18030", "big5hkscs", "euc_jis_2004", "iso8859-2", "koi8-r", "mac-roman"),
+]
+_SAMPLE_BYTES = 200_000
+_REMEDY = "save it as UTF-8, or give a batch job its --encoding"
 _INVALID = "\udc80"  # stands in for bytes that do not decode
 
 codecs.register_error("chairlift", lambda error: (_INVALID, error.end))
@@ -30,7 +34,7 @@ class TextFile:
         self.name, self.raw = self._source.name, self._source.raw
         if self._source.kind:
             raise OptionError(f"{self.name} is {self._source.kind}: save it as text, CSV or JSONL")
-        self.encoding = checked_encoding(encoding) if encoding else self._choose_encoding()
+        self.encoding = checked_encoding(encoding) if encoding else self._detected()
 
     def __enter__(self) -> Self:
         return self
@@ -38,14 +42,17 @@ class TextFile:
     def __exit__(self, *exception: object) -> None:
         self.raw.close()
 
-    def lines(self) -> Iterator[str]:
-        """Each with a newline at its end. Bad bytes become lone surrogates: see `flaw`."""
+    def lines(self, newline: str | None = None) -> Iterator[str]:
+        """Each with its end, which `newline` treats as `open` does.
+
+        Bad bytes become lone surrogates: see `flaw`.
+        """
         self.raw.seek(0)
-        reader = io.TextIOWrapper(self.raw, self.encoding, "chairlift")
+        reader = io.TextIOWrapper(self.raw, self.encoding, "chairlift", newline)
         try:
-            while line := reader.readline(MAX_LINE + 1):
-                if len(line) > MAX_LINE and not line.endswith("\n"):
-                    while line and not line.endswith("\n"):
+            while line := reader.readline(MAX_LINE + 2):
+                if len(line) > MAX_LINE and len(line.rstrip("\r\n")) > MAX_LINE:
+                    while line and not line.endswith(("\r", "\n")):
                         line = reader.readline(MAX_LINE)
                     line = TOO_LONG + "\n"
                 yield line.removeprefix("\ufeff")  # files joined with cat have a mark each
@@ -55,26 +62,50 @@ class TextFile:
             if not self.raw.closed:
                 reader.detach()
 
-    def _choose_encoding(self) -> str:
-        from charset_normalizer import from_bytes
+    def _detected(self) -> str:
+        encoding = detect_encoding(sample := sample_of(self._source))
+        if encoding and encoding.startswith("utf"):
+            return encoding
+        if (is_damaged := _is_damaged_utf8(sample)) or not encoding:
+            self.raw.close()
+            cause = "is UTF-8 with some bytes that are not" if is_damaged else "is not text"
+            raise OptionError(
+                f"{self.name} {cause}: save it again, or give a batch job its --encoding. With "
+                "--encoding utf-8, only the rows with such bytes fail"
+            )
+        example = brief(sample.strip().splitlines()[0].decode(encoding, "replace"))
+        log.info("%s is read as %s, as in %s: if not, %s", self.name, encoding, example, _REMEDY)
+        return encoding
 
-        matches = from_bytes(
-            self._sample(), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-        )
-        if not matches:
-            raise OptionError(f"{self.name} is neither Unicode nor Windows-1252: save it as UTF-8")
-        # The matches are those that decode. By its own ranking, a short "£5" would become "Â£5".
-        match = min(matches, key=lambda match: match.encoding == "cp1252")
-        if match.encoding == "cp1252":
-            log.warning("%s is not UTF-8, so it is read as Windows-1252", self.name)
-        return "utf_8_sig" if match.encoding == "utf_8" and match.bom else match.encoding
 
-    def _sample(self) -> bytes:
-        """One block keeps memory flat: the first that is not ASCII, to the end of a character."""
-        sample = next((block for block in self._source.blocks() if not block.isascii()), b"")
-        after = self.raw.read(1024)
-        ends = (at for at in range(0, len(after), 4) if not _CONTINUATION.match(after, at))
-        return sample + after[: next(ends, len(after))]
+def detect_encoding(sample: bytes) -> str | None:
+    if sample.isspace():
+        return "utf_8"  # of which ASCII is a part. Most runs need not load the detector
+    import chardet
+
+    found = chardet.detect(
+        sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS, compat_names=False
+    )
+    return found["encoding"] and checked_encoding(found["encoding"])
+
+
+def _is_damaged_utf8(sample: bytes) -> bool:
+    """The detector's confidence cannot tell: a stray byte often scores higher than a £ does."""
+    text = sample.decode("utf_8", "replace")
+    return len(text) - len(text.encode("ascii", "ignore")) >= 2 * text.count("\ufffd") > 0
+
+
+def sample_of(source: Source) -> bytes:
+    """The lines that are not ASCII, wherever they are. The rest would only outweigh them."""
+    start = next(source.blocks(), b"")
+    if b"\0" in start[:4]:  # characters of two or four bytes cannot be split into lines
+        return start
+    sample = b"\n" if start[:1].isascii() else b""  # or a word could pass for a format's signature
+    for block in source.blocks():
+        sample += b"".join(line for line in block.splitlines(keepends=True) if not line.isascii())
+        if len(sample) > _SAMPLE_BYTES:
+            break
+    return sample
 
 
 def checked_encoding(name: str) -> str:
@@ -93,7 +124,7 @@ def flaw(text: str) -> str | None:
     if text.strip() == TOO_LONG:
         return f"it is longer than {MAX_LINE:,} characters"
     if "\0" in text:
-        return "it has NUL characters, as UTF-16 without a byte-order mark has: save it as UTF-8"
+        return f"it has NUL characters, as UTF-16 has: {_REMEDY}"
     if _INVALID in text:
-        return "it has bytes that are not valid in the file's encoding: save it as UTF-8"
+        return f"it has bytes that are not valid in the file's encoding: {_REMEDY}"
     return None

@@ -11,6 +11,10 @@ class Numeral(str):
     """A number as a JSON file spelled it, where a float would spell it otherwise."""
 
 
+class Formula(str):
+    """A workbook's formula whose result was not saved."""
+
+
 def read_numeral(text: str) -> float | Numeral:
     return number if repr(number := float(text)) == text else Numeral(text)
 

@@ -1,135 +1,129 @@
 """Excel workbooks, read and written a row at a time."""
 
-import logging
 import math
 import re
-import warnings
-import zipfile
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from datetime import date, datetime, time, timedelta
+from contextlib import suppress
+from datetime import date, time, timedelta
 from decimal import Decimal
+from functools import partial
 from itertools import chain
 from typing import IO, Any
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import openpyxl
 from openpyxl.cell import WriteOnlyCell
-from openpyxl.styles.numbers import is_datetime
+from openpyxl.writer.excel import ExcelWriter
 
 from chairlift.errors import OptionError, brief
 from chairlift.files.delimited import Record
+from chairlift.files.number_formats import DIGITS, GENERAL
 from chairlift.files.source import Source
-from chairlift.files.table import Header, IsHeader, Row, as_row
+from chairlift.files.table import Grid, Header, IsHeader, Reading, Row
 from chairlift.files.values import as_text
+from chairlift.files.xlsx import MAX_COLUMNS, MAX_ROWS, Book, Cell, Merge, Tab
 
-log = logging.getLogger("chairlift")
+MAX_CELL = 32_767  # Excel's own
+MAX_CELLS = 50_000_000  # with the blank ones before each row's last, and merged ones
 
-MAX_ROWS = 1_048_576  # these three are Excel's own
-MAX_COLUMNS = 16_384
-MAX_CELL = 32_767
-MAX_CELLS = 50_000_000  # with the blank ones before each row's last
-MAX_SHEET_BYTES = 2**30  # unpacked. A sheet is streamed, and the other parts are held in memory
-MAX_STRINGS_BYTES = 2**28
-MAX_PART_BYTES = 2**24
-MAX_RATIO = 200  # of a large part's size to its packed size. Real ones reach about 30
-
-_DIGITS = 15  # all that Excel keeps of a number
 _CUT = " [cut off]"
-# Excel writes what XML cannot hold as _x000D_, and so has to escape text that looks like that.
-_ESCAPED = re.compile(r"_x(00[01][0-9A-F]|D[89A-F][0-9A-F]{2}|FFF[EF]|005F)_")
+_EMPTY = Cell(None)
 _UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 
 class Sheet:
-    """The named sheet, or else the first visible one that has the header."""
+    """The named sheet, or else the visible one that has the header."""
 
-    def __init__(self, source: Source, is_header: IsHeader, wanted: str, name: str | None) -> None:
-        self._name = source.name
-        with self._reading():
-            self._check_sizes(source.raw)
-            book = openpyxl.load_workbook(
-                source.raw, read_only=True, data_only=True, keep_links=False
-            )
-        titles = brief(", ".join(sheet.title for sheet in book.worksheets))
-        sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+    def __init__(self, source: Source, is_header: IsHeader, wanted: str, reading: Reading) -> None:
+        self._name, self._book, self._former = source.name, Book(source), reading.former
+        self._merged: dict[Tab, list[Merge]] = {}
+        titles, name = brief(", ".join(tab.title for tab in self._book.tabs)), reading.sheet
+        tabs = [tab for tab in self._book.tabs if tab.visible]
         if name is not None:
-            sheets = [each for each in book.worksheets if each.title.casefold() == name.casefold()]
-            if not sheets:
+            tabs = [tab for tab in self._book.tabs if tab.title.casefold() == name.casefold()]
+            if not tabs:
                 raise OptionError(f"{source.name} has no sheet {brief(name)}, only {titles}")
-        for self._sheet in sheets:
-            self._sheet.reset_dimensions()  # many programs state them wrongly
-            header = Header.find((record for record, _ in self._records()), is_header)
-            if header and not header.is_data:
-                break
-        else:
+        found = self._headers(tabs, is_header)
+        if not found:
             where = f"its sheet {brief(name)}" if name else f"one of its sheets, which are {titles}"
             raise OptionError(f"{source.name} needs {wanted} in {where}")
-        self.title: str = self._sheet.title
-        if len(sheets) > 1:
-            log.warning("%s: the sheet is taken to be %s", source.name, brief(self.title))
-        self._header_line, self.columns = header.line, header.columns(source.name)
+        filled = [tab for tab, header in found.items() if self._has_rows(tab, header)]
+        if len(filled) > 1 and not reading.former:
+            raise OptionError(
+                f"{source.name} has {wanted} in {len(filled)} sheets, "
+                f"{brief(', '.join(tab.title for tab in filled))}: choose one with --sheet"
+            )
+        self._tab = (filled or [*found])[0]
+        self._grid = Grid(source.name, found[self._tab], None, MAX_COLUMNS, reading.former)
+        self.title, self.names, self.columns = self._tab.title, self._grid.names, self._grid.columns
 
     def __iter__(self) -> Iterator[Row]:
-        for record, formats in self._records():
-            if record.line > self._header_line:
-                named = zip(self.columns, formats, strict=False)
-                own = {column: form for column, form in named if form not in (None, "General")}
-                yield as_row(record, self.columns, None)._replace(formats=own)
+        return self._grid.rows(self._records(self._tab))
 
-    def _records(self) -> Iterator[tuple[Record, list[str]]]:
-        numbered, count = enumerate(self._sheet.iter_rows(), 1), 0
-        rows = ((line, cells) for line, cells in numbered if cells or line > MAX_ROWS)
-        while True:
-            with self._reading():
-                line, cells = next(rows, (0, None))
-                if cells is None:
-                    return
-                if line > MAX_ROWS:
-                    raise OptionError(f"{self._name} has more than {MAX_ROWS:,} rows")
-                if (count := count + len(cells)) > MAX_CELLS:
-                    raise OptionError(f"{self._name} has more than {MAX_CELLS:,} cells")
-                filled = [end for end, cell in enumerate(cells, 1) if cell.value is not None]
-                cells = cells[: max(filled, default=0)]
-                values, formats = [*map(_value, cells)], [cell.number_format for cell in cells]
-            if any(as_text(value).strip() for value in values):
-                yield Record(line, values), formats
+    def _headers(self, tabs: list[Tab], is_header: IsHeader) -> dict[Tab, Header]:
+        found: dict[Tab, Header] = {}
+        for tab in tabs:
+            try:
+                header = Header.find(self._records(tab), is_header)
+                if header and not header.is_data:
+                    found[tab] = self._whole(header, tab)
+            except OptionError:
+                if not found:  # after that, it is only a sheet that the job does not use
+                    raise
+        return found
 
-    def _check_sizes(self, file: IO[bytes]) -> None:
-        """From the directory alone: the zip reader never gives more than that states."""
-        for part in zipfile.ZipFile(file).infolist():
-            name, size = part.filename.lower(), part.file_size
-            limit = MAX_STRINGS_BYTES if "sharedstrings" in name else MAX_PART_BYTES
-            if name.startswith(("xl/worksheets/", "xl/media/", "xl/pivotcache/", "xl/calcchain")):
-                limit = MAX_SHEET_BYTES
-            limit = min(limit, max(MAX_RATIO * part.compress_size, MAX_PART_BYTES))
-            if size > limit:
-                raise OptionError(
-                    f"{self._name} is too large: its part {brief(part.filename)} unpacks to "
-                    f"{size:,} bytes, and the limit is {limit:,}. Save the sheet as CSV"
-                )
+    def _whole(self, header: Header, tab: Tab) -> Header:
+        """Cells that are merged downwards make a header of several rows. The lowest name counts."""
+        merges = (merge for merge in self._merges(tab) if merge.top <= header.line)
+        bottom = max([header.line, *(merge.bottom for merge in merges)])
+        names = dict(enumerate(header.cells))
+        for record in self._records(tab):
+            if record.line > bottom:
+                break
+            if record.line > header.line:
+                names |= {at: name for at, name in enumerate(Header.names_in(record)) if name}
+        cells = [names.get(at, "") for at in range(max(names) + 1)]
+        return Header(bottom, cells, header.above)
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            with warnings.catch_warnings(action="ignore"):  # of styles and extensions, not values
-                yield
-        except OptionError:
-            raise
-        except Exception as error:  # the library raises whatever a damaged part leads to
-            raise OptionError(
-                f"{self._name} is damaged, or is not an .xlsx workbook: {brief(str(error))}"
-            ) from None
+    def _has_rows(self, tab: Tab, header: Header) -> bool:
+        return any(record.line > header.line for record in self._records(tab))
 
+    def _merges(self, tab: Tab) -> list[Merge]:
+        if tab not in self._merged:
+            self._merged[tab] = [] if self._former else self._book.merges(tab)
+        return self._merged[tab]
 
-def _value(cell: Any) -> Any:
-    value, form = cell.value, cell.number_format
-    if isinstance(value, str):
-        return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), value)
-    if type(value) is int and value >= 0 and re.fullmatch("00+", form):  # a code, such as 00123
-        return str(value).zfill(len(form))
-    if isinstance(value, datetime) and value.time() == time() and is_datetime(form) == "date":
-        return value.date()
-    return value
+    def _records(self, tab: Tab) -> Iterator[Record]:
+        """A merged cell is seen in all its places, and its value goes down its first column."""
+        merges, count = self._merges(tab)[::-1], 0
+        spreading: list[tuple[Merge, Cell]] = []
+        for line, cells in self._book.rows(tab):
+            while merges and merges[-1].top <= line:
+                merge = merges.pop()
+                corner = cells.get(merge.columns.start, _EMPTY) if merge.top == line else _EMPTY
+                spreading.append((merge, corner))
+            spreading = [(merge, corner) for merge, corner in spreading if merge.bottom >= line]
+            count += max(cells, default=-1) + 1 + sum(len(merge.columns) for merge, _ in spreading)
+            if count > MAX_CELLS:
+                raise OptionError(f"{self._name} has more than {MAX_CELLS:,} cells")
+            if not any(as_text(cell.stored).strip() for cell in cells.values()):
+                continue
+            seen = dict(cells)
+            for merge, corner in spreading:
+                cells[merge.columns.start] = corner
+                seen |= dict.fromkeys(merge.columns, corner)
+            filled = (at for at, cell in cells.items() if cell.stored is not None)
+            row = [cells.get(at, _EMPTY) for at in range(max(filled, default=-1) + 1)]
+            yield Record(
+                line,
+                [*map(self._book.value, row)],
+                shown=None if self._former else partial(self._shown, seen),
+                formats=[cell.style.stored for cell in row],
+            )
+
+    def _shown(self, cells: dict[int, Cell], column: int) -> str:
+        return self._book.shown(cells.get(column, _EMPTY))
 
 
 def check_fit(rows: int, columns: int) -> None:
@@ -140,13 +134,36 @@ def check_fit(rows: int, columns: int) -> None:
         )
 
 
+def check_cells(row: Row) -> None:
+    """Raises a ValueError if a sheet cannot hold them whole."""
+    for column, value in row.values.items():
+        if not _is_native(value) and len(_units(value)) > 2 * MAX_CELL:
+            raise ValueError(
+                f"{brief(column)} is cut off at Excel's {MAX_CELL:,} characters: any other format "
+                "keeps all of it"
+            )
+
+
 def write_workbook(file: IO[bytes], columns: Sequence[str], rows: Iterable[Row]) -> None:
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet("Answers")
     sheet.freeze_panes = "A2"
-    for row in chain([Row(0, {column: column for column in columns})], rows):
-        sheet.append([_cell(sheet, row, column) for column in columns])
-    book.save(file)
+    try:  # openpyxl keeps the rows in a temporary file
+        for row in chain([Row(0, {column: column for column in columns})], rows):
+            sheet.append([_cell(sheet, row, column) for column in columns])
+        sheet.close()
+    except OSError as error:
+        raise OptionError(
+            f"a workbook is put together in {tempfile.gettempdir()}, which cannot be written "
+            f"({error.strerror}). The answers are safe: make room there or set TMPDIR, and run "
+            "the same command again"
+        ) from None
+    finally:
+        if not sheet.closed:  # or it would print a traceback as it is collected
+            with suppress(Exception):
+                sheet.close()
+    with ZipFile(file, "w", ZIP_DEFLATED) as archive:  # which `book.save` leaves open if it fails
+        ExcelWriter(book, archive).write_data()
 
 
 def _cell(sheet: Any, row: Row, column: str) -> Any:
@@ -155,20 +172,20 @@ def _cell(sheet: Any, row: Row, column: str) -> Any:
         return None
     if _is_native(value):
         cell = WriteOnlyCell(sheet, value)
-        cell.number_format = row.formats.get(column, cell.number_format)
-        return cell
-    text = _UNWRITABLE.sub(lambda found: f"_x{ord(found[0]):04X}_", as_text(value))
-    if len(units := text.encode("utf-16-le")) > 2 * MAX_CELL:
-        text = units[: 2 * (MAX_CELL - len(_CUT))].decode("utf-16-le", "ignore") + _CUT
-        log.warning(
-            "line %d: %s is cut off at Excel's %s characters: any other format keeps all of it",
-            row.line,
-            brief(column),
-            f"{MAX_CELL:,}",
-        )
-    cell = WriteOnlyCell(sheet, text)
-    cell.data_type = "s"  # never a formula or an error
+    else:
+        if len(units := _units(value)) > 2 * MAX_CELL:
+            units = units[: 2 * (MAX_CELL - len(_CUT))] + _CUT.encode("utf-16-le")
+        cell = WriteOnlyCell(sheet, units.decode("utf-16-le", "ignore"))
+        cell.data_type = "s"  # never a formula or an error
+    if (form := row.formats.get(column, GENERAL)) != GENERAL:
+        cell.number_format = form
     return cell
+
+
+def _units(value: Any) -> bytes:
+    """Its text as a sheet holds it, in the units that Excel counts."""
+    text = _UNWRITABLE.sub(lambda found: f"_x{ord(found[0]):04X}_", as_text(value))
+    return text.encode("utf-16-le")
 
 
 def _is_native(value: Any) -> bool:
@@ -177,7 +194,7 @@ def _is_native(value: Any) -> bool:
         case float():
             return math.isfinite(value)
         case int() | Decimal():
-            return len(Decimal(value).as_tuple().digits) <= _DIGITS
+            return len(Decimal(value).as_tuple().digits) <= DIGITS
         case date() | time():
             return not getattr(value, "tzinfo", None) and getattr(value, "year", 1900) >= 1900
     return isinstance(value, timedelta)

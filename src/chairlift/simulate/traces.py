@@ -2,7 +2,9 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -79,6 +81,10 @@ def _from_table(file: TextFile) -> Iterator[Arrival]:
         return all(names.intersection(known) for known in _NAMES.values())
 
     table = Table(file, is_header, "columns for arrival, input and output")
+    used = {*chain(*_NAMES.values()), "hashids", "client", "weight"}
+    for name, count in Counter(map(plain, table.names)).items():
+        if count > 1 and name in used:
+            raise OptionError(f"{file.name} has two columns named {brief(name)}: rename one")
     rows = [_Reader(file.name, row, table.separator not in (",", None)).read() for row in table]
     for line, when, _ in rows:
         if when.form != (usual := rows[0][1].form):
