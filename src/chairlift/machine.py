@@ -49,7 +49,7 @@ def _cpu_quotas(root: Path) -> Iterator[int]:
 
 
 def usable_cores(root: Path = ROOT) -> int:
-    """Physical cores within the affinity mask and the cgroup quota."""
+    """Physical cores of any speed, within the affinity mask and the cgroup quota."""
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"

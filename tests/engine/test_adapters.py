@@ -19,7 +19,6 @@ from test_same_answer import ALONE, random_options, random_requests
 
 from chairlift import LLM, ModelError, OptionError, RequestError
 from chairlift.config import EngineOptions
-from chairlift.models.model import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:The following .*_pattern keys")
 
@@ -194,7 +193,14 @@ def test_an_adapter_brings_its_own_template(variant, adapter, tmp_path):
     edited(plain, tmp_path, "adapter_config.json")
     (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}{{ eos_token }}?")
     sources, hello = {"own": str(tmp_path), "plain": str(plain)}, [{"role": "user", "content": "a"}]
-    model = load_model(base).with_adapters(sources)
-    found = [model.template_for(name).render(hello, {}) for name in ("own", "plain", None)]
+    with LLM(base, lora=sources) as llm:
+        results = [llm.chat(hello, greedy(1, lora=name))[0] for name in (*sources, None)]
+    found = [load_model(base).tokenizer.decode(result.prompt_token_ids) for result in results]
     assert found == ["a<eos>?", "<user>a\n<assistant>", "<user>a\n<assistant>"]
     assert load_model(base, "b").with_adapters(sources).template_for("own").render(hello, {}) == "b"
+
+
+def test_the_markup_of_an_adapters_template_reaches_the_parsers(tiny):
+    tokenizer = load_model(tiny).tokenizer
+    assert tokenizer.special_ids and not tokenizer.with_markup(["<eos>"]).special_ids
+    assert tokenizer.special_ids

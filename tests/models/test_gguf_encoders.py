@@ -73,6 +73,22 @@ def test_a_reranker_that_has_lost_its_pooler_is_refused(encoder, tmp_path):
         LLM(write(encoder("bert-pairs")[1], tmp_path / "a.gguf"))
 
 
+@pytest.mark.parametrize(
+    ("file", "name", "missing"),
+    [
+        ("LaBSE-Q8_0", None, "the dense layer"),
+        ("a", "Stella_En_1.5B_V5", "the dense layer"),
+        ("gte-Qwen2-1.5B-instruct", None, "that it attends both ways"),
+        ("a", "Qwen3 Embedding 0.6B", "that each text ends in"),
+    ],
+)
+def test_an_embedder_that_has_lost_a_part_is_refused(tmp_path, file, name, missing):
+    keys = {"qwen3.pooling_type": LAST, "general.name": name}
+    path = ggufs.write(ggufs.random_model("qwen3"), tmp_path / f"{file}.gguf", metadata=keys)
+    with pytest.raises(ModelError, match=f"left out {missing}.*use the model's own folder"):
+        LLM(path)
+
+
 def test_quantised_tables_and_matrices(tmp_path):
     oracle = SentenceTransformer(MINILM)
     with LLM(write(oracle, tmp_path / "a.gguf", dtype="Q8_0")) as llm:
@@ -83,6 +99,8 @@ def test_quantised_tables_and_matrices(tmp_path):
 def test_decoders(tmp_path):
     model = ggufs.random_model("qwen3")
     keys = {"qwen3.pooling_type": LAST, "tokenizer.ggml.add_eos_token": True}
+    keys |= {"general.name": "Qwen3 Embedding", **ggufs.byte_vocabulary(300)}
+    keys["tokenizer.ggml.tokens"][ggufs.EOS] = "<|endoftext|>"
     with LLM(ggufs.write(model, tmp_path / "a.gguf", metadata=keys)) as llm, torch.no_grad():
         tokens = torch.tensor([llm._engine.model.tokenizer.encode("Hello")])
         assert tokens[0, -1] == ggufs.EOS

@@ -6,6 +6,7 @@ import re
 import checkpoints
 import pytest
 import torch
+import transformers
 from checkpoints import GRANITE_1B, GRANITE_4, VARIANTS, edited, oracle_logprobs, random_model, save
 from helpers import ROOT, greedy, random_prompts
 from safetensors.torch import load_file, save_file
@@ -101,6 +102,15 @@ def test_the_real_granite_4():
     texts = ["Once upon a time", "The capital of France is", "def add(a, b):\n" * 9]
     oracle = AutoModelForCausalLM.from_pretrained(GRANITE_4, dtype=torch.float32).eval()
     assert_matches(GRANITE_4, oracle, texts)
+
+
+@pytest.mark.parametrize(
+    "kind", ["nemotron_h", "gemma3n", "qwen3_next", "glm4_moe_lite", "olmo3", "modernbert", "mpnet"]
+)
+def test_a_model_without_a_family_is_refused_by_its_config_alone(tmp_path, kind):
+    transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match=f"the architecture '{kind}.* is not supported; these are"):
+        load_model(tmp_path)
 
 
 @pytest.mark.parametrize("types", [["mamba", "attention"], ["linear_attention"] * 2, None])

@@ -114,3 +114,6 @@ def test_the_marker_after_an_answer_ends_the_turn(tiny, tmp_path, marker):
     template = CHATML.replace("END", marker)
     model = load_model(edited(tiny, tmp_path, CONFIG, chat_template=template, **tokens))
     assert model.eos_ids == {EOS} and model.turn_ends == {EOS, 258}
+    with LLM(tmp_path) as llm:
+        (result,) = llm.generate("a", SamplingParams(max_tokens=5, logit_bias={258: 100}))
+    assert (result.token_ids, result.text, result.finish_reason) == ([258], "", "stop")

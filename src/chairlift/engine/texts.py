@@ -23,6 +23,7 @@ WINDOW = 64  # of one caller's texts that are in the queue, so that others' need
 MAX_CHARACTERS = 2**20  # of a text that are looked at
 
 _TRUNCATE = "split it, or give truncate=True, --truncate or over HTTP truncate_prompt_tokens: -1"
+_NO_PROMPTS = "it has none (GGUF files never do): write any prompt before the text"
 _PROMPT_ONLY = SamplingParams(max_tokens=0, temperature=0, seed=0)
 _NO_TEXT = partial(ReasoningSplitter, Thinking.NO, FALLBACK.markers)
 _FIELD = re.compile(r"\{(query|document|instruction)\}")
@@ -60,7 +61,7 @@ class Texts:
         """`prompt` names one of the model's. Token ids get neither that nor a frame."""
         head, jobs = self._head("embed"), []
         if prompt is not None and not (isinstance(prompt, str) and prompt in head.prompts):
-            known = f"these are: {', '.join(head.prompts)}" if head.prompts else "it has none"
+            known = f"these are: {', '.join(head.prompts)}" if head.prompts else _NO_PROMPTS
             raise RequestError(
                 f"{self._model.name} has no prompt {brief(prompt)}; {known}", param="prompt_name"
             )

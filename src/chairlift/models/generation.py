@@ -1,8 +1,8 @@
 """The sampling settings that a model's makers chose, from generation_config.json."""
 
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Set
+from typing import Any, NamedTuple
 
 from chairlift.errors import ModelError, RequestError
 from chairlift.request import SamplingParams
@@ -10,17 +10,23 @@ from chairlift.request import SamplingParams
 # Both with the values at which they change nothing.
 _APPLIED = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _NOT_APPLIED = {
-    **dict.fromkeys(("begin_suppress_tokens", "bad_words_ids", "sequence_bias")),
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "no_repeat_ngram_size"), 0),
     **dict.fromkeys(("min_new_tokens", "epsilon_cutoff", "eta_cutoff"), 0),
     **dict.fromkeys(("mirostat", "xtc_probability"), 0),
-    "stop_strings": None,
+    "begin_suppress_tokens": None,
     "typical_p": 1,
     "num_beams": 1,
 }
 _NEVER = -1e9  # as a bias, at any temperature
 
 log = logging.getLogger("chairlift")
+
+
+class Rules(NamedTuple):
+    """What a model's makers want of every answer. A request's own come on top."""
+
+    stop: tuple[str, ...] = ()
+    logit_bias: Mapping[int, float] = {}
 
 
 def sampling_defaults(name: str, generation: Mapping[str, Any], vocabulary: int) -> dict[str, Any]:
@@ -38,3 +44,21 @@ def sampling_defaults(name: str, generation: Mapping[str, Any], vocabulary: int)
     if left := [key for key, off in _NOT_APPLIED.items() if (generation.get(key) or off) != off]:
         log.warning("%s sets %s, which chairlift does not apply", name, ", ".join(left))
     return _APPLIED | stated
+
+
+def rules_of(name: str, generation: Mapping[str, Any], vocabulary: int, ends: Set[int]) -> Rules:
+    """As in transformers, a token that `ends` an answer cannot be banned."""
+    try:
+        stop = SamplingParams(stop=generation.get("stop_strings") or ()).stop
+        biased = [(ids, float(bias)) for ids, bias in generation.get("sequence_bias") or ()]
+        banned = (ids for ids in generation.get("bad_words_ids") or () if not {*ids} <= ends)
+        biased += [(ids, _NEVER) for ids in banned]
+        biases = {int(ids[0]): max(bias, _NEVER) for ids, bias in biased if len(ids) == 1}
+    except (RequestError, TypeError, ValueError, LookupError) as error:
+        raise ModelError(
+            "in generation_config.json, stop_strings, sequence_bias or bad_words_ids makes no "
+            f"sense: {error}"
+        ) from None
+    if any(len(ids) > 1 for ids, _ in biased):
+        log.warning("%s bans or favours a run of tokens, which chairlift does not apply", name)
+    return Rules(tuple(stop), {i: bias for i, bias in biases.items() if 0 <= i < vocabulary})

@@ -56,11 +56,7 @@ class _Settings(BaseModel):
         return next(matching, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
 
-def load_adapter(name: str, source: str, graph: Graph) -> Adapter:
-    return read_adapter(name, source, graph)[0]
-
-
-def read_adapter(name: str, source: str, graph: Graph) -> tuple[Adapter, Path]:
+def load_adapter(name: str, source: str, graph: Graph) -> tuple[Adapter, Path]:
     """With its folder."""
     try:
         folder = _folder(source)

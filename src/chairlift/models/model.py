@@ -18,12 +18,12 @@ from chairlift.checkpoint.safetensors import list_tensors
 from chairlift.errors import ModelError, RequestError
 from chairlift.graph.graph import Graph
 from chairlift.models.family import build_graph
-from chairlift.models.generation import sampling_defaults
+from chairlift.models.generation import Rules, rules_of, sampling_defaults
 from chairlift.models.gguf.config import sampling_of
 from chairlift.models.gguf.graph import graph_of
 from chairlift.models.gguf.tokenizer import templates, vocabulary_of
 from chairlift.models.head import Head, Task
-from chairlift.models.lora import read_adapter
+from chairlift.models.lora import load_adapter
 from chairlift.models.sentence_transformers import read_head
 from chairlift.models.tokenizer_files import chat_templates, special_tokens, tokenizer_settings
 from chairlift.models.turn_ends import turn_ends
@@ -44,6 +44,7 @@ class Model:
     sampling_defaults: dict[str, Any]
     tokenizer_text: str  # as it is stored, before any correction
     head: Head | None = None  # of a model that does not generate
+    rules: Rules = field(default_factory=Rules)
     keeps_template: bool = False  # the user gave it, so no adapter's replaces it
     adapter_templates: Mapping[str, ChatTemplate] = field(default_factory=dict)
 
@@ -59,7 +60,7 @@ class Model:
 
     def with_adapters(self, sources: Mapping[str, str]) -> "Model":
         """`sources` has the folder or the hub id of each, by name."""
-        loaded = {name: read_adapter(name, source, self.graph) for name, source in sources.items()}
+        loaded = {name: load_adapter(name, source, self.graph) for name, source in sources.items()}
         templates = {
             name: ChatTemplate(found, {**self.template.special_tokens, **special_tokens(folder)})
             for name, (_, folder) in loaded.items()
@@ -179,6 +180,7 @@ def _from_folder(source: Source, chat_template: str | None, check: Check | None)
         sampling_defaults(source.name, generation, graph.vocabulary),
         definition,
         head,
+        rules_of(source.name, generation, graph.vocabulary, eos_ids),
         keeps_template=bool(chat_template),
     )
 

@@ -7,6 +7,7 @@ from chairlift.graph.ops import Pooling
 from chairlift.models.family import build_graph
 from chairlift.models.gguf.config import architecture_of, config_of
 from chairlift.models.gguf.hyperparameters import Hyperparameters, Settings
+from chairlift.models.gguf.refusals import refuse_incomplete_embedder, refuse_ollamas_own
 from chairlift.models.gguf.tensors import tensors_of
 from chairlift.models.gguf.tokenizer import templates
 from chairlift.models.head import Head
@@ -17,8 +18,10 @@ _RANK = 4
 
 def graph_of(header: Header, outline: bool = False) -> tuple[Graph, Settings, Head | None]:
     """With the config and any head behind it. An `outline` reads nothing past the header."""
+    refuse_ollamas_own(header)
     stated = Hyperparameters(header, architecture_of(header.metadata), outline)
-    head = _head_of(stated, header)
+    if (head := _head_of(stated, header)) and head.task == "embed":
+        refuse_incomplete_embedder(header)
     config, path = config_of(stated), header.tensors["token_embd.weight"].path
     inventory = Inventory(tensors_of(stated), path, quantised=True)
     return build_graph(config, inventory, head), config, head
