@@ -9,4 +9,5 @@ USER chairlift
 ENV PATH=/opt/chairlift/bin:$PATH HF_HOME=/models
 EXPOSE 8000
 ENTRYPOINT ["chairlift"]
+# It refuses to start without CHAIRLIFT_API_KEY, CHAIRLIFT_NAMED_KEY or CHAIRLIFT_NO_AUTH=1.
 CMD ["serve", "--host", "0.0.0.0"]

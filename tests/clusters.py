@@ -52,6 +52,13 @@ def two_nodes():
             cluster.shutdown()
 
 
+def entrypoints(cluster):
+    from ray._raylet import GcsClient
+
+    jobs = GcsClient(address=cluster.address).get_all_job_info(timeout=30)
+    return [job.entrypoint for job in jobs.values()]
+
+
 def job(model, folder, rows, name):
     source, output = Path(folder, "in.csv"), Path(folder, f"{name}.jsonl")
     source.write_text("id,text\n" + "".join(f"{i},row {i}\n" for i in range(rows)) + "0,\n")
@@ -185,9 +192,7 @@ def replicas(model, folder, embedder):
             aborted = 'finished_reason="abort",model_name="m"} 1.0'
             eventually(lambda: aborted in httpx.get(f"{url}/metrics", headers=ANN).text)
 
-            from ray._private.state import jobs
-
-            assert not [job for job in jobs() if "ann=k" in job["Entrypoint"]]
+            assert entrypoints(cluster) == ["chairlift"]  # and not a command line with a key
 
             family = psutil.Process().children(recursive=True)
             victim = next(p for p in family if "ServeReplica" in " ".join(p.cmdline()))

@@ -166,6 +166,13 @@ def test_text_before_tokenising(capped):
     )
 
 
+def test_tokens_that_are_only_counted(capped):
+    two_bytes = "\N{LATIN SMALL LETTER E WITH ACUTE}"
+    assert capped.post("/tokenize", prompt=two_bytes * 2**17)["count"] == 2**18
+    refused = capped.post("/tokenize", 400, prompt=two_bytes * 2**18)["error"]
+    assert refused["code"] == "context_length_exceeded"
+
+
 def test_ids_to_detokenize(capped):
     assert len(capped.post("/detokenize", tokens=[64] * 2**18)["prompt"]) == 2**18
     assert (
