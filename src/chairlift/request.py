@@ -184,7 +184,7 @@ class Choice:
     tool_calls: list[ToolCall] = field(default_factory=list)  # which `text` leaves out
 
     def __post_init__(self) -> None:
-        # Where in the model's answer `text` is from, if calls may have been taken out of it.
+        # Where in the model's answer `text` is from, if parts may have been taken out of it.
         self._spans: list[range] | None = None
 
 

@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import re
+import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -42,6 +43,7 @@ _SAMPLING = {
 class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)
+        self._keys: list[str] = []
         # No flag starts with a digit or a sign, so a word such as -1,0,1 is a value.
         self._negative_number_matcher = re.compile(r"-[^-a-zA-Z]")
 
@@ -49,7 +51,8 @@ class Parser(argparse.ArgumentParser):
         self, args: Sequence[str] | None = None, namespace: Flags | None = None
     ) -> tuple[Flags, list[str]]:
         """Refuses what it does not know, so that the error is the command's and not the top's."""
-        args = args and list(map(self._respelled, args))
+        args = list(map(self._respelled, sys.argv[1:] if args is None else args))
+        self._keys = _keys_among(args)
         flags, unknown = super().parse_known_args(args, namespace or Flags())
         for name in (word.partition("=")[0] for word in unknown if word.startswith("-")):
             near = difflib.get_close_matches(name, self._option_string_actions, n=1)
@@ -65,7 +68,22 @@ class Parser(argparse.ArgumentParser):
         return dashed + equals + value if dashed in self._option_string_actions else word
 
     def error(self, message: str) -> NoReturn:
+        for key in self._keys:
+            message = re.sub(rf"(?<![\w-]){re.escape(key)}(?![\w-])", "(a key)", message)
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def _keys_among(args: Sequence[str]) -> list[str]:
+    """What may be an API key, and so is kept out of every message. The longest come first."""
+    keys, after_flag = [], False
+    for word in args:
+        name, _, value = word.partition("=")
+        if word.startswith("--"):
+            after_flag = name.endswith("key")
+            keys += [value] if after_flag else []
+        elif after_flag:  # argparse quotes parts of a word that it takes for a flag
+            keys += [word, name, word[2:]] if word.startswith("-") else [word]
+    return sorted(filter(None, keys), key=len, reverse=True)
 
 
 class Named(argparse.Action):

@@ -1,7 +1,7 @@
 """From a caller's prompt to a job. Every check is made here, on the caller's own thread."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import repeat
 from typing import Any
 
@@ -11,6 +11,7 @@ from chairlift.cancellation import stop_if_cancelled
 from chairlift.engine.job import Job
 from chairlift.engine.texts import Texts
 from chairlift.errors import ContextError, RequestError, brief
+from chairlift.memo import client_cache
 from chairlift.models.model import Model
 from chairlift.request import Prompt, SamplingParams, altered, listed
 from chairlift.scheduling.sequence import Guide
@@ -42,8 +43,8 @@ class Intake:
         self.texts = Texts(self)
         self._eos_ids = _eos_ids(model)
         self.compiler = Compiler(model.tokenizer, model.graph.vocabulary, self._eos_ids)
-        self._turn_ids = lru_cache(4)(self._special_ids_in)
-        self._bad_words = lru_cache(32)(partial(BadWords.spell, tokenizer=model.tokenizer))
+        self._turn_ids = lru_cache(4)(self._only_between)
+        self._bad_words = client_cache(32)(partial(BadWords.spell, tokenizer=model.tokenizer))
 
     def job(
         self,
@@ -148,12 +149,14 @@ class Intake:
             thinking = thinking_within(normalise(messages[-1:])[0]["content"], markers)
         else:
             thinking = thinking_after(text, markers, reasons)
-        turn_ids = self._turn_ids(template.between_turns(variables))
+        turn_ids = self._turn_ids(*template.turn_marks(variables))
         return tokens, ReplyForm(dialect, markers, reasons, thinking, continued, calling, turn_ids)
 
-    def _special_ids_in(self, text: str) -> frozenset[int]:
+    def _only_between(self, between: str, within: str) -> frozenset[int]:
+        """The special tokens that a template writes between two turns, and not within one."""
         tokenizer = self.model.tokenizer
-        ids = tokenizer.special_ids.intersection(tokenizer.encode(text, add_special_tokens=False))
+        outer, inner = (tokenizer.encode(t, add_special_tokens=False) for t in (between, within))
+        ids = tokenizer.special_ids.intersection(outer).difference(inner)
         return frozenset(token for token in ids if token < self.model.graph.vocabulary)
 
     def _truncated(self, tokens: list[int], form: ReplyForm, params: SamplingParams) -> _Read:
@@ -170,6 +173,8 @@ class Intake:
             return tokens, form
         if params.truncation_side == "right":  # what the template wrote last is gone
             return tokens[:keep], ReplyForm(form.dialect, calling=form.calling, continued=True)
+        if keep > 1 and tokens[:1] == self._bos:  # without which some models are much worse
+            return tokens[:1] + tokens[1 - keep :], form
         return tokens[-keep:], form
 
     def _guides(
@@ -199,6 +204,14 @@ class Intake:
             inner: Iterable[Guide | None] = guides or repeat(None, params.n)
             return [Bans(each, *bans, params.min_tokens) for each in inner]
         return guides
+
+    @cached_property
+    def _bos(self) -> list[int]:
+        """The token that the tokenizer puts before every text, if it does."""
+        with_it, without = (
+            self.model.tokenizer.encode("a", add_special_tokens=a) for a in (True, False)
+        )
+        return with_it[:1] if with_it[:1] != without[:1] else []
 
     @property
     def _most_characters(self) -> int:

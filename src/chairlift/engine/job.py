@@ -65,6 +65,7 @@ class Job:
         self.writers: dict[Sequence, Writer] = {}
         self.arrived_at = 0.0
         self.form = form
+        self._reader = form.reader_maker(params)
         self._limit = limit
         self._namespace = namespace
         self._stop_ids = stop_ids
@@ -94,7 +95,11 @@ class Job:
             if choice:
                 sequence.unscored = 0  # the first choice scores the prompt for all of them
             self.writers[sequence] = Writer(
-                choice, sequence, tokenizer, self.splitter(), self.form.parser()
+                choice,
+                sequence,
+                tokenizer,
+                self.splitter(),
+                self._reader() if self._reader else None,
             )
         return list(self.writers)
 

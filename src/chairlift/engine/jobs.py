@@ -1,5 +1,7 @@
 """The jobs that an engine holds, from their start to their one result."""
 
+import logging
+import traceback
 from collections import defaultdict
 from threading import Thread
 
@@ -8,8 +10,10 @@ from chairlift.engine.loading import Loaded
 from chairlift.engine.stepper import clock
 from chairlift.engine.validation import Validation
 from chairlift.errors import ChairliftError, RequestError
-from chairlift.request import Delta
+from chairlift.request import Delta, Result
 from chairlift.scheduling.plan import Progress
+
+log = logging.getLogger("chairlift")
 
 
 class OpenJobs:
@@ -31,7 +35,11 @@ class OpenJobs:
                 self._validations[job] = Validation(job, mailbox, self._tokenizer)
 
     def start(self, job: Job) -> None:
-        first, *others = job.start(self._tokenizer)
+        try:
+            first, *others = job.start(self._tokenizer)
+        except Exception as error:
+            job.writers.clear()  # the scheduler has none of them
+            return self.abort([job], _unforeseen(error))
         self._scheduler.add(first)
         for sequence in others:
             self._scheduler.add(sequence, twin=first)
@@ -41,12 +49,17 @@ class OpenJobs:
         if sequence.request_id not in self._jobs:
             return  # another of its choices has failed in this step
         job, mailbox = self._jobs[sequence.request_id]
+        if sequence.fault:
+            return self.abort([job], _unforeseen(sequence.fault))
         if sequence.finish_reason == "error":
             cause = (sequence.guide and sequence.guide.failure) or "its logits are not finite"
             self.abort([job], RequestError(f"the model gave no usable token: {cause}"))
             return
         job.vector = vector
-        delta = job.absorb(progress, now)
+        try:
+            delta = job.absorb(progress, now)
+        except Exception as error:
+            return self.abort([job], _unforeseen(error))
         if delta.finish_reason:
             self._scheduler.abort(sequence, delta.finish_reason)  # after a stop string
         validation = self._validations.get(job)
@@ -84,8 +97,8 @@ class OpenJobs:
     def _finish(self, job: Job, delta: Delta | None, validation: Validation | None = None) -> None:
         _, mailbox = self._jobs.pop(job.id)
         self._validations.pop(job, None)
-        result = job.result(clock())
-        if validation:
+        result = _result(job)
+        if validation and not job.failure:
             self._validators.append(Thread(target=validation.finish, args=[result], daemon=True))
         else:
             self._outbox[mailbox].append(Update(job, delta, result))
@@ -96,3 +109,18 @@ class OpenJobs:
         successor, job.successor = job.successor, None
         if successor and successor.id in self._jobs:
             self.start(successor)
+
+
+def _result(job: Job) -> Result:
+    try:
+        return job.result(clock())
+    except Exception as error:
+        job.failure = job.failure or _unforeseen(error)
+        return Result(index=job.index, error=str(job.failure))
+
+
+def _unforeseen(error: Exception) -> ChairliftError:
+    """A bug that one request runs into ends only that one. Its message may quote the request."""
+    frames, kind = "".join(traceback.format_tb(error.__traceback__)), type(error).__name__
+    log.error("a request failed\nTraceback (most recent call last):\n%s%s", frames, kind)
+    return ChairliftError(f"the answer could not be written: an unforeseen {kind}")

@@ -1,14 +1,12 @@
 """Turns one sequence's tokens into its choice: reasoning, text, calls and logprobs."""
 
-import json
-
-from chairlift.request import Choice, Delta, ToolCall
+from chairlift.request import Choice, Delta
 from chairlift.scheduling.batch import Pick
 from chairlift.scheduling.sequence import Sequence
+from chairlift.text.answer import AnswerReader
 from chairlift.text.reasoning import ReasoningSplitter, Thinking
 from chairlift.text.stream import Detokenizer, Scanner
 from chairlift.text.tokenizer import Tokenizer
-from chairlift.text.tools.parser import CallParser
 
 
 class Writer:
@@ -18,7 +16,7 @@ class Writer:
         sequence: Sequence,
         tokenizer: Tokenizer,
         splitter: ReasoningSplitter,
-        parser: CallParser | None,
+        reader: AnswerReader | None,
     ) -> None:
         self.whole = Choice()
         self.longest_gap = 0.0
@@ -29,8 +27,8 @@ class Writer:
         self._sequence = sequence
         self._detokenizer = Detokenizer(tokenizer, sequence.tokens, params.skip_special_tokens)
         self._splitter = splitter
-        self._parser = parser
-        self.whole._spans = [] if parser else None
+        self._reader = reader
+        self.whole._spans = [] if reader else None
         self._stops = Scanner(params.stop)
         self._unspoken = frozenset() if params.include_stop_str_in_output else sequence.stop_ids
         self._owed = params.min_tokens  # once it is negative, stop strings count
@@ -51,10 +49,9 @@ class Writer:
             delta.text += self._stops.flush()
         if self._stops.found or self._sequence.finish_reason:
             self._end(delta)
-        if self._parser:
-            delta.text, calls = self._parser.push(delta.text, last=bool(delta.finish_reason))
-            delta.tool_calls = [ToolCall(name, json.loads(arguments)) for name, arguments in calls]
-            delta._spans = self._parser.spans
+        if self._reader:
+            delta.text, delta.tool_calls = self._reader.push(delta.text, bool(delta.finish_reason))
+            delta._spans = self._reader.spans
         if self.whole.logprobs is not None:
             kept = picks[: len(delta.token_ids)]
             delta.logprobs = [logprob for _, logprob, _ in kept]

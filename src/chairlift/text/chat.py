@@ -148,7 +148,11 @@ class _Program:
 
     def _probe(self, messages: Messages) -> str:
         messages, tools = supplement(messages, self._source, None)
-        return self.run({**self._defaults, "messages": messages, "tools": tools})
+        context = {**self._defaults, "messages": messages}
+        try:
+            return self.run(context | {"tools": tools})
+        except RequestError:  # a template that is only for tools loops over them unasked
+            return self.run(context | {"tools": []})
 
 
 class ChatTemplate:
@@ -180,8 +184,8 @@ class ChatTemplate:
         unasked = self.dialect(variables).thinks_unasked and closing in added
         return unasked or closing in self.source(variables)
 
-    def between_turns(self, variables: Mapping[str, Any]) -> str:
-        return self._program(variables).habits.between_turns
+    def turn_marks(self, variables: Mapping[str, Any]) -> tuple[str, str]:
+        return self._program(variables).habits.turn_marks
 
     def variables_for(self, effort: Effort, variables: Mapping[str, Any]) -> dict[str, Any]:
         """What tells this template of a reasoning effort."""

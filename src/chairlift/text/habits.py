@@ -67,14 +67,17 @@ class Habits:
         return messages if self._keeps_reasoning else list(map(inlined, messages))
 
     @cached_property
-    def between_turns(self) -> str:
-        """What the template writes from the end of an answer to the next question."""
+    def turn_marks(self) -> tuple[str, str]:
+        """What stands between an answer and the next question, and what begins an answer."""
         try:
-            text = self._render(_probe("user assistant user"))
+            prompt, text = (self._render(_probe(r)) for r in ("user", "user assistant user"))
         except Exception:  # a template is a program, and can raise anything
-            return ""
-        between, found, _ = text.partition(_word(1))[2].partition(_word(2))
-        return between if found else ""
+            return "", ""
+        opening = prompt.partition(_word(0))[2]
+        before, _, after = text.partition(_word(0))[2].partition(_word(1))
+        between, found, _ = after.partition(_word(2))
+        begins = before.removeprefix(opening) if before.startswith(opening) else ""
+        return between if found else "", begins
 
     @cached_property
     def _keeps_reasoning(self) -> bool:

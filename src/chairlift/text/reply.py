@@ -1,14 +1,16 @@
 """What is to follow a prompt: perhaps reasoning, and then an answer or calls."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from chairlift.errors import RequestError, brief
 from chairlift.request import Choice, SamplingParams
+from chairlift.text.answer import AnswerReader
 from chairlift.text.grammar import answer_rule
 from chairlift.text.lark import nested_rule
 from chairlift.text.reasoning import THINK, Markers, Thinking
+from chairlift.text.schema.repeats import sets_of
 from chairlift.text.schema.validation import violation
 from chairlift.text.tools.calling import NO_CALLS, Calling
 from chairlift.text.tools.definitions import Tool, parameters
@@ -30,9 +32,18 @@ class ReplyForm:
     calling: Calling = NO_CALLS
     turn_ids: frozenset[int] = frozenset()  # the tokens between two turns, which end an answer
 
-    def parser(self) -> CallParser | None:
+    def reader_maker(self, params: SamplingParams) -> Callable[[], AnswerReader] | None:
+        """None where the content is the answer as it stands."""
+        schemas: dict[str | None, Any] = {None: params.json_schema}
+        for name, tool in self._strict_tools.items():
+            schemas[name] = parameters(tool)
+        sets = {name: root for name, schema in schemas.items() if (root := sets_of(schema))}
         tools, _, several = self.calling
-        return CallParser(self.dialect, tools, several) if tools else None
+
+        def make() -> AnswerReader:
+            return AnswerReader(CallParser(self.dialect, tools, several) if tools else None, sets)
+
+        return make if tools or sets else None
 
     def promises(self, params: SamplingParams) -> bool:
         """Whether the answer or a call has to meet a schema."""

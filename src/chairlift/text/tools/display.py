@@ -16,7 +16,7 @@ Shows = Callable[[str, Schema], bool]  # whether a template shows all of a param
 
 _MOST_INLINED = 256  # references in one tool, each of which may hold many more
 _DEFINITIONS = ("$defs", "definitions")
-_UNSHOWN = {"title", "additionalProperties", "$schema"}  # and not missed, unless they hold a schema
+_UNSHOWN = {"additionalProperties", "$schema"}  # and not missed, unless they hold a schema
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
 
 
@@ -39,12 +39,12 @@ def _shown(function: Mapping[str, Any], shows: Shows) -> dict[str, Any]:
     schema = simplifier.simplified(root, ())
     for name, inner in schema.get("properties", {}).items():
         if inner and not shows(name, inner):
-            notes.append(f"The JSON Schema of {name} is {to_text(inner)}")
+            notes.append(f"The JSON Schema of {name} is {to_text(inner)}.")
     if any(key in schema for key in ("anyOf", "oneOf", "allOf", "$ref")):
-        notes.append(f"The JSON Schema of the arguments is {to_text(schema)}")
+        notes.append(f"The JSON Schema of the arguments is {to_text(schema)}.")
     if simplifier.incomplete:
         definitions = {key: root[key] for key in _DEFINITIONS if key in root}
-        notes += [f"References are to {to_text(definitions)}"] if definitions else []
+        notes += [f"References are to {to_text(definitions)}."] if definitions else []
     return {**function, "description": joined(*notes, gap=" "), "parameters": schema}
 
 
@@ -59,6 +59,9 @@ class _Simplifier:
         if not isinstance(given, dict):
             return {}
         schema = {key: value for key, value in given.items() if key not in _DEFINITIONS}
+        schema.pop("title", None)
+        if schema.get("default", "") is None:  # which pydantic gives every optional field
+            del schema["default"]
         if isinstance(properties := schema.pop("properties", None), dict):
             schema["properties"] = {k: self.simplified(v, within) for k, v in properties.items()}
         for key in ("items", "additionalProperties"):
@@ -85,7 +88,7 @@ class _Simplifier:
 
 
 def _without_null(schema: Schema) -> Schema:
-    """ "X or null" becomes X with `nullable`, and a choice of one becomes that one."""
+    """A choice of X or null becomes X with `nullable`, and a choice of one becomes that one."""
     if isinstance(types := schema.get("type"), list) and len(types) == 2 and "null" in types:
         schema = schema | {"type": types[types.index("null") - 1], "nullable": True}
     for key in ("anyOf", "oneOf", "allOf"):

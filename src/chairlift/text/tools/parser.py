@@ -32,6 +32,7 @@ class CallParser:
         self._found: list[Call] = []
         self._space: list[tuple[int, str]] = []  # held back, since around a call it is only layout
         self._at = 0  # characters that are known to be text or calls
+        self._called_at = 0  # where the last call's closing ended
 
     def push(self, text: str, last: bool) -> tuple[str, list[Call]]:
         for start in range(0, len(text), _PIECE):
@@ -59,6 +60,7 @@ class CallParser:
         self._scanner = Scanner(self._openings)
         if opening == self._dialect.trailer:
             self._at += len(opening)
+            self._space = [(at, space) for at, space in self._space if at < self._called_at]
         elif opening in self._dialect.openings:
             self._block = _Block(self._dialect, opening)
         else:  # a bare one is the start of the call itself
@@ -78,7 +80,7 @@ class CallParser:
         self._block, text = None, "".join(block.parts)
         if calls := self._parse(text):
             self._found += calls
-            self._at += len(block.opening) + len(text)
+            self._at = self._called_at = self._at + len(block.opening) + len(text)
             self._scanner = Scanner([*self._openings, *filter(None, [self._dialect.trailer])])
         else:
             self._show(block.opening + text)

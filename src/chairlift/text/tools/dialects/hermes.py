@@ -26,10 +26,13 @@ class Hermes(Dialect):
     arguments_key = "arguments"
 
     def taught_by(self, template: str) -> bool:
-        return all(sign in template for sign in self.signs) and "<function=" not in template
+        in_xml = "<function=" in template or "<arg_key>" in template  # inside the same tags
+        return all(sign in template for sign in self.signs) and not in_xml
 
     def read(self, text: str, schemas: Mapping[str, Schema]) -> Iterable[Function]:
-        return map(self.function, _each_value(text.removesuffix(self.closing)))
+        for value in _each_value(text.removesuffix(self.closing)):
+            listed = isinstance(value, list) and self.openings  # as SmolLM2 was taught
+            yield from map(self.function, value if listed else [value])
 
     def function(self, call: Any) -> Function:
         # Outside tags, JSON with only a name is more likely an answer than a call.
@@ -52,7 +55,8 @@ class Hermes(Dialect):
 
     def with_calls(self, message: Message) -> str:
         calls = [to_text({"name": name, "arguments": own}) for name, own in functions(message)]
-        return joined(message["content"], self.written(calls), gap="\n")
+        gap = "" if message["content"].endswith("\n") else "\n"
+        return joined(message["content"], self.written(calls), gap=gap)
 
     def spelled_out(self, messages: Messages) -> Messages:
         """Earlier calls and their results as plain text."""

@@ -6,9 +6,9 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any, ClassVar
 
+from chairlift.memo import client_cache
 from chairlift.text.schema.cases import kind_of
 from chairlift.text.schema.document import Budget
 from chairlift.text.schema.errors import Refused
@@ -70,7 +70,7 @@ class Qwen35(Dialect):
         return [with_reasoning(m, "reasoning_content", reasoning(m)) for m in ordered]
 
 
-@lru_cache(maxsize=32)
+@client_cache(maxsize=32)
 def _declared(schema: str) -> Node:
     try:
         return arguments_of(json.loads(schema), Budget())
