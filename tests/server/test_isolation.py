@@ -36,6 +36,18 @@ def test_json_in_pieces_is_the_same_json(value, times):
     assert codec._CountingDecoder().decode(json.dumps(value, indent=1)) == value
 
 
+@given(st.text("01 ,\n-.[]", max_size=8), st.sampled_from([0, 16383, 16384, 16385]))
+@settings(max_examples=60)
+def test_ids_are_read_or_refused_as_the_json_module_would(middle, before):
+    def read(decoder):
+        try:
+            return decoder.decode(f"[{'7,' * before}{middle}8]")
+        except ValueError:
+            return None
+
+    assert read(codec._CountingDecoder()) == read(json.JSONDecoder())
+
+
 @pytest.mark.parametrize(
     ("tail", "named"), [("NaN]", "NaN"), ("[" * 64 + "]" * 65, "64 levels"), ("]", "not valid")]
 )

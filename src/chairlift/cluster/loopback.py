@@ -2,7 +2,7 @@
 
 from ipaddress import ip_address
 
-import psutil
+import psutil  # type: ignore[import-untyped]
 import ray
 from ray.serve._private import replica
 

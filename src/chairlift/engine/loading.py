@@ -1,7 +1,7 @@
 """From a model and options to a stepper that is ready to run: sized, packed and calibrated."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -49,8 +49,8 @@ class Loaded:
     backend: ModelBackend
     stepper: Stepper
     meter: StepMeter
-    backends: list[ModelBackend]  # with any draft's
-    kept: list[Kept]  # likewise
+    backends: Sequence[ModelBackend]  # with any draft's
+    kept: Sequence[Kept]  # likewise
     flush: Callable[[], None]  # after the last step: finishes what is being kept on disk
 
 

@@ -4,7 +4,9 @@ The json module keeps the GIL for a whole document, and every stream would stall
 """
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from json import decoder, scanner
 from typing import Any, NoReturn
 
@@ -16,6 +18,7 @@ MAX_VALUES = 2**20
 MAX_CONTAINERS = 2**17  # each of them lengthens every full garbage collection
 
 _QUICK = 2**17  # bytes, which C reads in a few milliseconds whatever they are
+_IDS = re.compile(r"([0-9, \t\n\r]{1,32768})([,\]])")  # a piece of an array of token ids
 _SLICE = 64  # items of a list that are encoded in one call
 _PART = 2**18  # bytes that are written in one call
 
@@ -35,7 +38,7 @@ class _CountingDecoder(json.JSONDecoder):
     def __init__(self) -> None:
         super().__init__(parse_constant=_refuse_constant)
         self._values = self._containers = self._depth = 0
-        self.parse_array = self._nested(decoder.JSONArray, 1)  # type: ignore[attr-defined]
+        self.parse_array = self._nested(self._array, 1)
         self.parse_object = self._nested(decoder.JSONObject, 2)  # type: ignore[attr-defined]
         self.scan_once = scanner.py_make_scanner(self)  # type: ignore[attr-defined]
 
@@ -54,6 +57,22 @@ class _CountingDecoder(json.JSONDecoder):
             return parsed
 
         return counted
+
+    def _array(self, place: tuple[str, int], value: Callable[..., Any]) -> tuple[list[Any], int]:
+        """Token ids are most of what is large, and C reads them ten times as fast."""
+        text, start = place
+        ids: list[Any] = []
+        with suppress(ValueError):  # the reader below says what is wrong, and where
+            while (piece := _IDS.match(text, start)) and (more := json.loads(f"[{piece[1]}]")):
+                ids += more
+                start = piece.end()
+                stop_if_cancelled()
+                if self._values + len(ids) > MAX_VALUES:
+                    raise _too_many(MAX_VALUES, "values")
+                if piece[2] == "]":
+                    self._values += len(ids)
+                    return ids, start
+        return decoder.JSONArray(place, value)  # type: ignore[attr-defined]
 
     def _value(self, text: str, start: int) -> Any:
         self._values += 1
