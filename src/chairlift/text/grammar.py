@@ -4,11 +4,11 @@ import json
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
 from typing import Any
 
 from chairlift.cancellation import stop_if_cancelled
 from chairlift.errors import RequestError
+from chairlift.memo import client_cache
 from chairlift.request import SamplingParams
 from chairlift.text.guide import Grammar
 from chairlift.text.schema import lexer
@@ -47,7 +47,7 @@ def answer_rule(params: SamplingParams) -> str | None:
     return None
 
 
-@lru_cache(maxsize=8)
+@client_cache(maxsize=8)
 def _json_rule(schema: str) -> str:
     check_unicode(schema)
     rules = Rules({})
@@ -84,7 +84,7 @@ class Compiler:
         self._special = [text for text, i in tokenizer.added.items() if i in tokenizer.special_ids]
         self._vocabulary: Any = None
         self._building = threading.Lock()
-        self.compile = lru_cache(maxsize=32)(self._compile)
+        self.compile = client_cache(maxsize=32)(self._compile)
 
     def prepare(self) -> None:
         """Indexes the vocabulary. That does hold the GIL, for 10 microseconds a token."""

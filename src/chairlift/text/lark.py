@@ -1,14 +1,14 @@
 """A grammar that the caller wrote, in Lark or GBNF, as one rule of a larger one."""
 
 from contextlib import suppress
-from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from chairlift.errors import RequestError, brief
+from chairlift.memo import client_cache
 
 
-@lru_cache(maxsize=32)
+@client_cache(maxsize=32)
 def nested_rule(grammar: str) -> str:
     """The right-hand side of a Lark rule."""
     from llguidance import gbnf_to_lark as gbnf

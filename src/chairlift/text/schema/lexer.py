@@ -2,10 +2,11 @@
 
 import random
 import re
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 from chairlift.cancellation import stop_if_cancelled
+from chairlift.memo import client_cache
 from chairlift.text.schema.errors import Unenforceable
 
 _SLICE = 4096  # bytes that are matched in one call, which holds the GIL
@@ -42,7 +43,7 @@ def has_text(terminal: str) -> bool:
     return _start(terminal) is not None
 
 
-@lru_cache(maxsize=1024)
+@client_cache(maxsize=1024)
 def try_out(terminal: str, looks_around: bool = False) -> None:
     """Some expressions compile, and outgrow the lexer only once a text is under way."""
     rng, fuel = random.Random(0), _SEARCH_FUEL if looks_around else _TRIAL_FUEL
@@ -60,7 +61,7 @@ def try_out(terminal: str, looks_around: bool = False) -> None:
             matcher.consume_token(last)
 
 
-@lru_cache(maxsize=256)
+@client_cache(maxsize=256)
 def _start(terminal: str) -> Any:
     """None where no text matches."""
     matcher = _matcher(terminal, _SEARCH_FUEL)

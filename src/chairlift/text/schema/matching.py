@@ -1,12 +1,12 @@
 """Whether a pattern is found in a text, for any pattern and within a bounded time."""
 
 import re
-from functools import lru_cache
 from typing import Any
 
 import regex
 
 from chairlift.errors import brief
+from chairlift.memo import client_cache
 from chairlift.text.schema import lexer
 from chairlift.text.schema.errors import Refused, Unenforceable
 from chairlift.text.schema.pattern import (
@@ -45,7 +45,7 @@ def check_searchable(pattern: str) -> None:
         raise Refused(f"the pattern {brief(pattern)} is too complex: it repeats too much")
 
 
-@lru_cache(maxsize=128)
+@client_cache(maxsize=128)
 def _searcher(pattern: str) -> Any:
     """None if it would be too large."""
     tokens = tokens_of(pattern)

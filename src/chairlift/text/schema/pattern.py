@@ -9,12 +9,12 @@ those two and JavaScript disagree matches neither a class nor its opposite.
 
 import re
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import NamedTuple
 
 from chairlift.errors import brief
+from chairlift.memo import client_cache
 from chairlift.text.schema.errors import Refused, Unenforceable
 
 MAX_PATTERN = 4096  # characters
@@ -73,7 +73,7 @@ class Pattern(NamedTuple):
 _UNENFORCED = Pattern(f"/{_ANYTHING}/", _ANYTHING, exact=False)
 
 
-@lru_cache(maxsize=1024)
+@client_cache(maxsize=1024)
 def translate(pattern: str, negated: bool = False, rough: bool = False) -> Pattern:
     """A `rough` one has no lookaround and no counts, which are what exhausts a lexer."""
     try:

@@ -8,10 +8,10 @@ import json
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import chain, count
 from typing import Any
 
+from chairlift.memo import client_cache
 from chairlift.text.schema.document import Budget
 from chairlift.text.schema.errors import Refused
 from chairlift.text.schema.shapes import Entry, Members, Node
@@ -29,7 +29,7 @@ def without_repeats(root: Node | None, text: str) -> str:
     return Repeats(root).push(text, last=True) if root else text
 
 
-@lru_cache(maxsize=256)
+@client_cache(maxsize=256)
 def _root(schema: str) -> Node | None:
     try:
         return shape_of(json.loads(schema), Budget())
