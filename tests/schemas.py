@@ -58,10 +58,16 @@ def bounded(kind, **bounds):
 
 Ride = Annotated[Bus | Train, Field(discriminator="kind")]
 
+# A grammar allows more than these do.
+INEXACT = [
+    bounded(dict[str, int], min_length=3, max_length=4),
+    bounded(set[str], min_length=2, max_length=3),
+    bounded(int, gt=0, multiple_of=2**30),
+]
 # pydantic itself must accept the answers for these.
 PARSED = [
     *(str, int, float, bool, None, Any, bytes, Colour, Tree, Point, Options, Walk, Ride),
-    *(dt.date, dt.time, dt.datetime, dt.timedelta, pydantic.AwareDatetime, pathlib.Path),
+    *(dt.date, dt.time, dt.datetime, pydantic.AwareDatetime, pathlib.Path),
     *(uuid.UUID, pydantic.UUID4, ipaddress.IPv4Address, ipaddress.IPv6Address),
     *(pydantic.IPvAnyAddress, pydantic.SecretStr, pydantic.JsonValue, pydantic.Base64Bytes),
     *(pydantic.PositiveInt, pydantic.NegativeFloat, pydantic.FiniteFloat),
@@ -72,12 +78,11 @@ PARSED = [
     *(collections.deque[int], collections.Counter[str], collections.OrderedDict[str, list[str]]),
     dict[bounded(str, pattern="^x_[a-z]+$"), int],
     dict[bounded(str, min_length=2, max_length=3), int],
-    bounded(dict[str, int], min_length=3, max_length=4),
-    bounded(set[str], min_length=2, max_length=3),
+    *INEXACT,
+    bounded(set[Colour], min_length=2),
     bounded(list[Colour], min_length=2, max_length=5),
     bounded(int, ge=-(2**63), le=2**63 - 1),
     bounded(int, gt=3, lt=100, multiple_of=7),
-    bounded(int, gt=0, multiple_of=2**30),
     bounded(float, gt=0, lt=1),
     bounded(float, ge=-90, le=90),
     bounded(float, ge=0.25, multiple_of=0.25, le=9),
@@ -92,6 +97,7 @@ OTHERS = [
     *(decimal.Decimal, fractions.Fraction, complex, re.Pattern, pydantic.ByteSize),
     *(pydantic.AnyUrl, pydantic.HttpUrl, pydantic.PostgresDsn, pydantic.FilePath),
     *(ipaddress.IPv4Network, pydantic.Json[list[int]], pydantic.PastDate, dict[int, str]),
+    dt.timedelta,
     bounded(decimal.Decimal, max_digits=5, decimal_places=2, ge=0),
 ]
 
@@ -169,3 +175,50 @@ OLD_DRAFTS = [
     {"type": "array", "items": [text(), INTEGER], "additionalItems": False},
     CAT | {"dependencies": {"name": ["lives"], "lives": {"required": ["name"]}}},
 ]
+
+
+def random_schema(rng, depth):
+    def inner():
+        return random_schema(rng, depth - 1)
+
+    def some(make, most=2):
+        return [make() for _ in range(rng.randint(1, most))]
+
+    def count():
+        return rng.randrange(4)
+
+    def value():
+        return rng.choice([0, 1, 2.5, -3, True, None, "", "a", "1", "null", "ab", [1], {"a": 0}])
+
+    def name():
+        return rng.choice(["a", "b", "ab"])
+
+    def pattern():
+        return rng.choice(["^a", "b$", r"^\d*$", r"\W", "^(?!a)", "a|^$"])
+
+    kinds = ["string", "integer", "number", "boolean", "null", "array", "object"]
+    sizes = [side + what for side in ("min", "max") for what in ("Length", "Items", "Properties")]
+    bounds = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]
+    makers = {
+        "enum": lambda: some(value, 4),
+        "const": value,
+        "pattern": pattern,
+        "required": lambda: list({*some(name)}),
+        "multipleOf": lambda: rng.choice([0.5, 2, 3]),
+        "uniqueItems": lambda: True,
+        "dependentRequired": lambda: {name(): [name()]},
+        **dict.fromkeys(sizes, count),
+        **dict.fromkeys(bounds, lambda: rng.choice([-2.5, -1, 0, 0.125, 1, 10, 99.99])),
+    }
+    single = ["not", "if", "then", "else", "items", "contains", "propertyNames"]
+    single += ["additionalProperties", "unevaluatedProperties", "unevaluatedItems"]
+    nested = {
+        **dict.fromkeys(single, inner),
+        **dict.fromkeys(["allOf", "anyOf", "oneOf", "prefixItems"], lambda: some(inner, 3)),
+        "properties": lambda: {name(): inner(), name(): rng.choice([inner(), {"$ref": "#"}])},
+        "patternProperties": lambda: {pattern(): inner()},
+    }
+    chosen = rng.sample([*makers.items()], rng.randrange(3))
+    chosen += rng.sample([*nested.items()], rng.randint(1, 3) * (depth > 0))
+    typed = {"type": rng.sample(kinds, rng.randint(1, 2))} if rng.random() < 0.6 else {}
+    return typed | {key: make() for key, make in chosen}

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
-from typing import Any
-from urllib.parse import unquote
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urljoin
 
 from chairlift.cancellation import stop_if_cancelled
 from chairlift.errors import brief
@@ -15,9 +16,16 @@ MAX_STEPS = 100_000  # references can double the work at every level
 MAX_SECONDS = 10  # of processor time, since a step with hundreds of patterns is a slow one
 MAX_REFERENCE = 4096  # characters
 
+_ROOT = "file:///"  # stands in for the address of a document that has none
+
 Schema = dict[Any, Any]
 
 TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+
+
+class Reference(NamedTuple):
+    text: str
+    base: str  # the `$id` under which it stands
 
 
 def _of(*types: type) -> Callable[[Any], bool]:
@@ -39,7 +47,8 @@ _CHECKS: dict[str, Callable[[Any], bool]] = {
     "required": _each(list, str),
     "uniqueItems": _of(bool),
     "nullable discriminator": lambda value: True,
-    "$ref $dynamicRef $recursiveRef pattern format": _of(str),
+    "$ref": _of(str, Reference),
+    "$dynamicRef $recursiveRef pattern format": _of(str),
     "allOf anyOf oneOf prefixItems": _each(list, dict, bool),
     "not if then else contains propertyNames additionalItems unevaluatedItems": _of(dict, bool),
     "additionalProperties unevaluatedProperties": _of(dict, bool),
@@ -83,40 +92,64 @@ class Document:
         """Those that forbid something, as the 2020 draft writes them. One schema gives one dict."""
         if id(schema) not in self._read:
             self.spend(len(schema))
-            self._read[id(schema)] = schema, _modern(_checked(schema))  # which keeps its id taken
+            rules = _checked(schema)
+            if isinstance(text := rules.get("$ref"), str):
+                rules["$ref"] = Reference(text, self._index.bases.get(id(schema), _ROOT))
+            self._read[id(schema)] = schema, _modern(rules)  # which keeps its id taken
         return self._read[id(schema)][1]
 
     def opposite(self, schema: Any) -> Schema:
         """Made once, so that recursion comes back to the same ids."""
         return self._opposites.setdefault(id(schema), {"not": schema})
 
-    def follow(self, reference: str) -> Any:
-        if len(reference) > MAX_REFERENCE:
-            raise Refused(f"the $ref {brief(reference)} has over {MAX_REFERENCE:,} characters")
-        base, _, fragment = reference.partition("#")
+    def follow(self, reference: Reference) -> Any:
+        """From its own `$id`, or else from the root, as generators that nest schemas mean it."""
+        text, named = reference.text, self._index.named
+        if len(text) > MAX_REFERENCE:
+            raise Refused(f"the $ref {brief(text)} has over {MAX_REFERENCE:,} characters")
+        address, _, fragment = text.partition("#")
         anchor, *steps = unquote(fragment).split("/")
-        found = self._named.get(f"#{anchor}" if anchor else base) if base or anchor else self.root
-        for step in steps:
-            if isinstance(found, list):
-                found = {str(index): item for index, item in enumerate(found)}
-            key = step.replace("~1", "/").replace("~0", "~")
-            found = found.get(key) if isinstance(found, dict) else None
-        if not isinstance(found, dict | bool):
-            raise Refused(f"the $ref {brief(reference)} leads to nothing in this schema")
-        return found
+        for base in (reference.base, self._index.bases[id(self.root)], _ROOT):
+            found = named.get((_joined(base, address), anchor))
+            for step in steps:
+                if isinstance(found, list):
+                    found = {str(index): item for index, item in enumerate(found)}
+                key = step.replace("~1", "/").replace("~0", "~")
+                found = found.get(key) if isinstance(found, dict) else None
+            if isinstance(found, dict | bool):
+                return found
+        raise Refused(f"the $ref {brief(text)} leads to nothing in this schema")
 
     @cached_property
-    def _named(self) -> dict[str, Schema]:
-        named, pending = {}, [self.root]
-        while pending:
-            self.spend()
-            if isinstance(part := pending.pop(), dict):
-                for key, lead in (("$id", ""), ("$anchor", "#"), ("$dynamicAnchor", "#")):
-                    if isinstance(name := part.get(key), str):
-                        named[lead + name.rstrip("#")] = part
-                part = list(part.values())
-            pending += (inner for inner in part if isinstance(inner, dict | list))
-        return named
+    def _index(self) -> "_Index":
+        index = _Index({}, {(_ROOT, ""): self.root})
+        parts = [(self.root, _ROOT)]
+        for part, base in parts:
+            if isinstance(part, dict):
+                names = [part.get("$anchor"), part.get("$dynamicAnchor")]
+                if isinstance(stated := part.get("$id"), str):
+                    self.spend(1 + (len(base) + len(stated)) // 100)
+                    address, _, anchor = stated.partition("#")
+                    base = _joined(base, address)
+                    names.append(anchor)
+                for name in (name for name in names if isinstance(name, str)):
+                    index.named.setdefault((base, name), part)
+                    index.named.setdefault((_ROOT, name), part)
+                index.bases[id(part)] = base
+            inner = part.values() if isinstance(part, dict) else part
+            parts += ((each, base) for each in inner if isinstance(each, dict | list))
+        return index
+
+
+class _Index(NamedTuple):
+    bases: dict[int, str]  # by a schema's id
+    named: dict[tuple[str, str], Schema]  # by address and anchor
+
+
+def _joined(base: str, address: str) -> str:
+    with suppress(ValueError):
+        return urljoin(base, address)
+    return address
 
 
 def _checked(schema: Schema) -> Schema:

@@ -3,8 +3,8 @@
 import json
 import re
 from collections import defaultdict
-from functools import lru_cache
 
+from chairlift.memo import client_cache
 from chairlift.text.schema import lexer
 from chairlift.text.schema.scalars import literal
 
@@ -24,7 +24,7 @@ def _inside(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
-@lru_cache(maxsize=1024)
+@client_cache(maxsize=1024)
 def _letter(letters: str) -> str:
     letters = r"[\x00-\x{10ffff}]" if letters == "." else letters
     endings: dict[str, str] = defaultdict(str)  # by what comes before an escape's last character

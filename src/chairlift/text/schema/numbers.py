@@ -44,39 +44,79 @@ def numbers(case: Case) -> Iterator[Number | Constants]:
             if not (never_whole and low is not None and low == high and low % 1 == 0):
                 yield Number(False, _plain(low), _plain(high), never_whole=never_whole)
         elif low is not None and high is not None and _listable(low, high, step, off):
-            multiples = (low + n * step for n in range(int((high - low) / step) + 1))
-            yield Constants([_plain(m) for m in multiples if all(m % each for each in off)])
+            yield _listed(low, high, step, off)
         else:
             yield from _multiples(low, high, step)
 
 
 def _listable(low: Fraction, high: Fraction, step: Fraction, off: list[Fraction]) -> bool:
     """Whether the multiples are few, and there is no other way to tell them."""
-    return high - low < _LISTED * step and bool(off or not _divisible(low, high, step))
+    if high - low >= _LISTED * step:
+        return False
+    return (
+        bool(off)
+        or (high - low < 2 * step.numerator and step % 1 != 0)
+        or not _divisible(low, high, step)
+    )
 
 
 def _divisible(low: Fraction | None, high: Fraction | None, step: Fraction) -> bool:
     """Whether llguidance can find these multiples."""
-    reachable = (low or 0) < _LARGEST and (high or 0) > -_LARGEST
-    return reachable and max(step.numerator, step.denominator // 10**4) <= _FINEST
+    if (low or 0) > _LARGEST or (high or 0) < -_LARGEST:
+        return False
+    if max(step.numerator, step.denominator // 10**4) > _FINEST:
+        return False
+    if step.denominator > _LISTED // 2 and any((end or 0) % step.numerator for end in (low, high)):
+        return False  # too many to list, between a bound and the next whole multiple
+    for each in _by_places(step):  # it counts the digits in floats, where 0.07 has sixteen
+        digits = float(each)
+        while digits % 1:
+            digits *= 10
+        if digits >= 2**32:
+            return False
+    return True
 
 
-def _multiples(low: Fraction | None, high: Fraction | None, step: Fraction) -> Iterator[Number]:
+def _by_places(step: Fraction) -> list[Fraction]:
+    """llguidance wants as many places as the step has: 0.50 for 0.25. So 0.5 is a step too."""
+    steps, unit = [_common_multiple(step, Fraction(1))], Fraction(1)
+    while steps[-1] != step:
+        unit /= 10
+        steps.append(_common_multiple(step, unit))
+    return list(dict.fromkeys(steps))
+
+
+def _multiples(
+    low: Fraction | None, high: Fraction | None, step: Fraction
+) -> Iterator[Number | Constants]:
     ten = Fraction(10) ** len(str(step.numerator))
     while step % ten:  # the largest power of ten that divides it
         ten /= 10
     if step == ten or not _divisible(low, high, step):
-        plain = None if ten == 1 else ten
-        yield Number(ten.denominator == 1, _plain(low), _plain(high), plain)
+        yield _stepped(low, high, ten)
         return
-    # llguidance wants as many places as the step has: 0.50 for 0.25. So 0.5 is a step too.
-    units = (Fraction(1, 10**places) for places in range(len(str(ten.denominator))))
-    for each in dict.fromkeys(_common_multiple(step, unit) for unit in units):
-        first = None if low is None or low < -_LARGEST else math.ceil(low / each) * each
-        last = None if high is None or high > _LARGEST else high // each * each
-        if first is None or last is None or first <= last:
-            plain = None if each == 1 else each
-            yield Number(each.denominator == 1, _plain(first), _plain(last), plain)
+    low = None if low is None or low < -_LARGEST else low
+    high = None if high is None or high > _LARGEST else high
+    # llguidance rounds a bound in floats, so it only gets those that are whole multiples.
+    whole = step.numerator
+    first = None if low is None else Fraction(math.ceil(low / whole) * whole)
+    last = None if high is None else Fraction(high // whole * whole)
+    yield from (_stepped(first, last, each) for each in _by_places(step))
+    for start, end in ((low, first), (last, high)):
+        if start is not None and end is not None and start < end:
+            yield _listed(start, end, step, [])
+
+
+def _stepped(low: Fraction | None, high: Fraction | None, step: Fraction) -> Number:
+    return Number(step.denominator == 1, _plain(low), _plain(high), None if step == 1 else step)
+
+
+def _listed(low: Fraction, high: Fraction, step: Fraction, off: list[Fraction]) -> Constants:
+    multiples = (low + n * step for n in range(int((high - low) / step) + 1))
+    values = [_plain(each) for each in multiples if all(each % other for other in off)]
+    if step % 1:  # or a model that begins 1.0 would have to end with 1.5
+        values += [float(value) for value in values if abs(value) < 2**53]
+    return Constants(values)
 
 
 def _least(lows: list[tuple[Fraction, bool]], step: Fraction | None) -> Fraction | None:

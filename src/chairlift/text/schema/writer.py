@@ -79,7 +79,7 @@ class Writer:
         whole, low, high, step, never_whole = number
         if step is None and not whole:
             terminal = between(low, high)
-            if low is None and high is None:
+            if low is None and high is None and not never_whole:
                 terminal = f"/{_NUMBER}/ | {terminal}"
             return self.rules.terminal(f"({terminal}) & {_NOT_WHOLE}" if never_whole else terminal)
         step = step or Fraction(1)
