@@ -19,6 +19,7 @@ from test_same_answer import ALONE, random_options, random_requests
 
 from chairlift import LLM, ModelError, OptionError, RequestError
 from chairlift.config import EngineOptions
+from chairlift.models.model import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:The following .*_pattern keys")
 

@@ -18,6 +18,7 @@ from chairlift.config import EngineOptions
 from chairlift.models.model import load_model
 
 BACKENDS = ["native", "reference"]
+TEXTS = ["Once upon a time", "The capital of France is", "def add(a, b):\n" * 9]
 
 
 def assert_matches(folder, oracle, prompts=None, **options):
@@ -45,8 +46,7 @@ def test_family_matches_transformers(variant, name, backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_smollm2_matches_transformers(backend):
-    texts = ["Once upon a time", "The capital of France is", "def add(a, b):\n" * 9]
-    assert_matches(checkpoints.SMOL, checkpoints.smol_oracle(), texts, backend=backend)
+    assert_matches(checkpoints.SMOL, checkpoints.smol_oracle(), TEXTS, backend=backend)
 
 
 @pytest.mark.parametrize("name", checkpoints.NEAR_VARIANTS)
@@ -84,9 +84,8 @@ def test_lower_precisions_stay_close(variant, name, bounds):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_real_granite():
-    texts = ["Once upon a time", "The capital of France is", "def add(a, b):\n" * 9]
     oracle = AutoModelForCausalLM.from_pretrained(GRANITE_1B, dtype=torch.float32).eval()
-    assert_matches(GRANITE_1B, oracle, texts)
+    assert_matches(GRANITE_1B, oracle, TEXTS)
     del oracle
     # Not a text that it knows by heart: there a few tokens hang on one route, even in bf16.
     text = (ROOT / "docs" / "scheduling.md").read_text()
@@ -97,11 +96,9 @@ def test_the_real_granite():
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
 def test_the_real_granite_4():
-    texts = ["Once upon a time", "The capital of France is", "def add(a, b):\n" * 9]
     oracle = AutoModelForCausalLM.from_pretrained(GRANITE_4, dtype=torch.float32).eval()
-    assert_matches(GRANITE_4, oracle, texts)
+    assert_matches(GRANITE_4, oracle, TEXTS)
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,16 @@ def test_lowercasing_spares_the_special_tokens(encoder, tmp_path, name):
         np.testing.assert_allclose(llm.embed(TEXTS), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("settings", [{"truncation_side": "left"}, {"split_special_tokens": True}])
+def test_an_embedder_cuts_and_splits_as_its_tokenizer_says(encoder, tmp_path, settings):
+    folder, unchanged = encoder("bert-mean")
+    texts = ["a b " * 200 + "c [SEP] d", "a [SEP] b"]
+    expected = SentenceTransformer(str(edited(folder, tmp_path, CONFIG, **settings))).encode(texts)
+    with LLM(tmp_path) as llm:
+        np.testing.assert_allclose(llm.embed(texts, truncate=True), expected, atol=1e-4)
+    assert not np.allclose(unchanged.encode(texts), expected, atol=1e-4)
+
+
 @pytest.mark.parametrize(("settings", "words"), [({}, 3), ({"fix_mistral_regex": False}, 1)])
 def test_tekken_splits_digits_whatever_its_file_says(settings, words):
     names = ["<unk>", "<s>", "</s>", "[INST]", "1", "111", *map("x{}".format, range(2**17))]

@@ -1,7 +1,7 @@
 """From a caller's texts to jobs that give a vector each, and from the vectors to an answer."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -43,7 +43,7 @@ class Truncation:
 
     total: int | None = None  # with all that surrounds it
     own: int | None = None
-    keeps_end: bool = False
+    keeps_end: bool | None = None  # or else as the tokenizer says
 
     def __call__(self, items: Any, room: int) -> Any:
         return items[max(len(items) - room, 0) :] if self.keeps_end else items[:room]
@@ -59,7 +59,7 @@ class Texts:
         self, texts: Any, prompt: Any = None, cut: Truncation | None = None, framed: bool = True
     ) -> list[Job]:
         """`prompt` names one of the model's. Token ids get neither that nor a frame."""
-        head, jobs = self._head("embed"), []
+        head, jobs, cut = self._head("embed"), [], self._sided(cut)
         if prompt is not None and not (isinstance(prompt, str) and prompt in head.prompts):
             known = f"these are: {', '.join(head.prompts)}" if head.prompts else _NO_PROMPTS
             raise RequestError(
@@ -91,8 +91,8 @@ class Texts:
         query_tokens: int | None = None,
     ) -> list[Job]:
         """`cut` is for the documents alone. The query keeps its first `query_tokens`."""
-        head, jobs = self._head("rerank"), []
-        query = self._checked(query, "query", Truncation() if query_tokens else None)
+        head, jobs, cut = self._head("rerank"), [], self._sided(cut)
+        query = self._checked(query, "query", Truncation(keeps_end=False) if query_tokens else None)
         if query_tokens and len(ids := self._encode(query)) > query_tokens:
             query = self._tokenizer.decode(ids[:query_tokens])
         prompt = head.default_prompt
@@ -151,13 +151,18 @@ class Texts:
     def _pair_frame(self) -> list[list[int]]:
         return _between(self._tokenizer.encode_pair("a", "b"), self._encode("a"), self._encode("b"))
 
+    def _sided(self, cut: Truncation | None) -> Truncation | None:
+        if cut and cut.keeps_end is None:
+            return replace(cut, keeps_end=self._tokenizer.cuts_left)
+        return cut
+
     def _checked(self, text: Any, param: str, cut: Truncation | None = None) -> str:
         """Of a long text, no more is tokenised than it takes to cut it or to refuse it."""
         if not isinstance(text, str):
             raise RequestError(f"{param} takes text, not {brief(text)}", param=param)
         limit = self._intake.max_model_len
         if cut:
-            return self._tokenizer.clipped(cut(text, MAX_CHARACTERS), limit, cut.keeps_end)
+            return self._tokenizer.clipped(cut(text, MAX_CHARACTERS), limit, bool(cut.keeps_end))
         if len(text) > MAX_CHARACTERS:
             size = f"{len(text):,} characters, and the limit is {MAX_CHARACTERS:,}"
         elif self._tokenizer.overflow(text, limit):
@@ -172,6 +177,8 @@ class Texts:
         )
 
     def _encode(self, text: str) -> list[int]:
+        if self._tokenizer.splits_special:
+            text = self._tokenizer.quote(text)
         return self._tokenizer.encode(text, add_special_tokens=False)
 
     def _templated(
@@ -189,8 +196,10 @@ class Texts:
         model = self._model
         fields = {name: self._intake.quote(text) for name, text in fields.items()}
         if model.head and (template := model.head.pair_template):
-            return self._encode(_FIELD.sub(lambda field: fields[field[1]], template))
-        return self._encode(model.template.render_pair(**fields))
+            text = _FIELD.sub(lambda field: fields[field[1]], template)
+        else:
+            text = model.template.render_pair(**fields)
+        return self._tokenizer.encode(text, add_special_tokens=False)
 
     def _fitted(self, ids: list[int], around: int, cut: Truncation | None) -> list[int]:
         limit = self._intake.max_model_len

@@ -22,7 +22,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 _PIECE = 2**15  # characters that are tokenised at a time, where they are only counted
-_CUT = 512  # tokens that a cut is taken to add at most. One in a long word adds up to 200
+_CUT = 256  # tokens that a cut is taken to add at most. One in a long word adds up to 200
 
 
 class Tokenizer:
@@ -59,6 +59,8 @@ class Tokenizer:
         decoder = repr(loaded.decoder)
         self._byte_level = "ByteLevel" in decoder
         self._byte_fallback = "ByteFallback" in decoder
+        self.cuts_left = settings.get("truncation_side") == "left"
+        self.splits_special = settings.get("split_special_tokens") is True  # they are plain text
         self._anchor = self.encode("a", add_special_tokens=False)[-1:]
         self._pieces: dict[int, bytes] = {}
 
