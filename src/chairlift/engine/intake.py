@@ -262,8 +262,11 @@ class Intake:
         self.checked_ids(params.stop_token_ids, "stop_token_ids")
         defaults = self.model.sampling_defaults
         unset = {name: value for name, value in defaults.items() if getattr(params, name) is None}
-        if suppressed := defaults.get("logit_bias"):
-            unset["logit_bias"] = {**suppressed, **params.logit_bias}
+        rules = self.model.rules
+        if biases := {**rules.logit_bias, **defaults.get("logit_bias", {})}:
+            unset["logit_bias"] = {**biases, **params.logit_bias}
+        if rules.stop and not params.ignore_eos:
+            unset["stop"] = (*params.stop, *rules.stop)
         temperature = unset.get("temperature") or params.temperature or 0.0
         # The first is no different from greedy, and its inverse may overflow.
         if 0 < temperature < 1e-5 or unset.get("top_p", params.top_p) == 0:
