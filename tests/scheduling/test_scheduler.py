@@ -225,7 +225,9 @@ def test_every_request_ends_once_and_no_block_leaks(layout, seed, blocks, scratc
     usage, rig.scheduler.masks = [], Unreliable(rng)
     rig.stepper.observers.append(lambda step: usage.append((step.kv_usage, rig.backend.resident)))
     scheduler, sequences, ends = rig.scheduler, [], Counter()
-    clients = [Client(name, rng.choice([0.01, 1, 3])) for name in "abcd"[: rng.choice([1, 2, 4])]]
+    salts = {"a": b"", "b": b"", "c": b"c", "d": b"d"}
+    names = "abcd"[: rng.choice([1, 2, 4])]
+    clients = [Client(name, rng.choice([0.01, 1, 3]), salts[name]) for name in names]
     for _ in range(14):
         length = rng.randint(1, rng.choice([blocks * BLOCK, 20]))
         prompt = [*stem[: length - 1], rng.randrange(3)] if rng.random() < 0.6 else length

@@ -10,6 +10,12 @@ from helpers import eventually
 from servers import C, H, M, R, serving
 
 KEYS = ["--named-key", "ann=a,ann=a2,bob=b,root=r", "--api-key", "first", "second"]
+COUNTING = """
+import sys
+from chairlift.text.grammar import Compiler
+compile = Compiler._compile
+Compiler._compile = lambda *given: print("compiling", file=sys.stderr) or compile(*given)
+"""
 
 
 @contextmanager
@@ -20,7 +26,8 @@ def keyless(server):
 
 @pytest.fixture(scope="module")
 def team(tiny):
-    with serving(tiny, *KEYS, "--operator", "root", "--prefill-budget", 16, key="r") as server:
+    flags = ["--operator", "root", "--prefill-budget", 16, "--prefix-cache-tokens", 1024]
+    with serving(tiny, *KEYS, *flags, before=COUNTING, key="r") as server:
         yield server
         assert "Traceback" not in server.log
 
@@ -35,6 +42,15 @@ def http(team):
 def test_a_hundred_guesses_find_nothing(http, sender, guesser):
     assert [cached_tokens(http, sender, SECRET) for _ in range(2)] == [0, 64]
     assert guessed(http, guesser) == []
+
+
+def test_no_client_pushes_another_out_of_the_cache(http):
+    """Or what it had lost would tell it the length of the other's prompt."""
+    cached_tokens(http, "b", 12)
+    for token in range(5):
+        body = {"prompt": [token] * 1000, "max_tokens": 1}
+        assert http.post(C, json=body, headers={"x-api-key": "first"}).status_code == 200
+    assert cached_tokens(http, "b", 12) == 64
 
 
 def test_keys_of_one_name_have_one_cache(http):
@@ -79,6 +95,16 @@ def test_on_disk_a_cache_follows_its_name_or_its_key(tiny, tmp_path):
     ):
         assert guessed(http, "a") == guessed(http, "second") == []
         assert [cached_tokens(http, key, SECRET) for key in ("new", "first")] == [64, 64]
+
+
+def test_a_schema_is_compiled_again_for_another_client(team, http):
+    """Or a quick answer would confirm a guess at it."""
+    counts = []
+    for key in ("a", "a2", "b"):
+        body = {"prompt": "a", "max_tokens": 1, "guided_json": {"enum": ["a secret", 1]}}
+        assert http.post(C, json=body, headers={"x-api-key": key}).status_code == 200
+        counts.append(team.log.count("compiling"))
+    assert counts == [1, 1, 2]
 
 
 def test_only_an_operator_reads_the_metrics(http):

@@ -292,6 +292,22 @@ def test_bad_settings_are_named_and_keys_are_not(started, capsys, line, variable
     assert named in (said := capsys.readouterr().err) and "hush" not in said
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "serve name --api-key first -hush",
+        "serve name --api-key first -zhush=",
+        "serve name --api-key=first hush",
+        "serve name --api_key=first --port 1 --apikey hush",
+        "--api-key hush serve",
+    ],
+)
+def test_a_line_that_cannot_be_parsed_is_refused_without_its_keys(capsys, line):
+    with pytest.raises(SystemExit):
+        main(line.split())
+    assert "--help" in (said := capsys.readouterr().err) and "ush" not in said
+
+
 @pytest.mark.parametrize("command", ["serve", "generate", "bench serve"])
 def test_an_unknown_flag_gets_the_nearest_and_its_commands_help(capsys, command):
     with pytest.raises(SystemExit):

@@ -11,9 +11,9 @@ _ORIGIN = bytes(32)
 class Keys:
     """`tokens` is the sequence's own list, which grows. A cache knows a sequence by its keys."""
 
-    def __init__(self, tokens: list[int], namespace: bytes = b"") -> None:
-        """Sequences in different namespaces share nothing."""
-        self.tokens = tokens
+    def __init__(self, tokens: list[int], namespace: bytes = b"", owner: bytes = b"") -> None:
+        """Sequences in different namespaces share nothing. Blocks count against their `owner`."""
+        self.tokens, self.owner = tokens, owner
         self._digests = [hashlib.sha256(namespace).digest() if namespace else _ORIGIN]
 
     def learn_from(self, twin: "Keys") -> None:

@@ -54,7 +54,7 @@ class Paged(Kind):
         """A step stores all of a layer's keys and values before it reads any."""
         table = self.tables[keys]
         while table.published < known // BLOCK and self._caching:
-            self.pool.publish(table.blocks[table.published], keys[table.published])
+            self.pool.publish(table.blocks[table.published], keys[table.published], keys.owner)
             table.published += 1
 
     def commit(self, keys: Keys, length: int) -> None:

@@ -30,12 +30,32 @@ class Budget:
         pool.evict(block)
 
 
+class _Idle:
+    """One owner's cached blocks that nobody holds."""
+
+    def __init__(self) -> None:
+        # By their worth, and then oldest first with their times.
+        self.by_worth: dict[int, OrderedDict[int, int]] = defaultdict(OrderedDict)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.by_worth.values()))
+
+    def oldest(self) -> tuple[int, int]:
+        firsts = (next(iter(blocks.items())) for blocks in self.by_worth.values() if blocks)
+        return min((time, block) for block, time in firsts)
+
+
 class BlockPool:
+    """Each owner may keep `idle_limit` blocks.
+
+    Under one limit for all, a client could tell the length of another's prompt from how much of
+    its own cache that had pushed out.
+    """
+
     def __init__(self, budget: Budget, block_bytes: int = 1, idle_limit: int = 0) -> None:
         budget.pools.append(self)
         self.block_bytes = block_bytes
-        # Cached and unheld blocks, by their worth, and then oldest first with their times.
-        self._idle: dict[int, OrderedDict[int, int]] = defaultdict(OrderedDict)
+        self._idle: dict[bytes, _Idle] = defaultdict(_Idle)
         self._worth: dict[int, int] = {}
         self._hit: set[int] = set()
         self._budget = budget
@@ -46,6 +66,7 @@ class BlockPool:
         self._unused = count()
         self._block_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
+        self._owner_of: dict[int, bytes] = {}
 
     @property
     def used(self) -> int:
@@ -72,11 +93,12 @@ class BlockPool:
 
     def share(self, block: int) -> None:
         if not (holders := self.holders(block)):
-            self._idle[self._worth.get(block, ORDINARY)].pop(block, None)
+            self._leave_idle(block)
             self._budget.available -= self.block_bytes
         self._holders[block] = holders + 1
 
     def release(self, blocks: Iterable[int]) -> None:
+        owners = set()
         for block in blocks:
             self._holders[block] -= 1
             if self._holders[block]:
@@ -84,17 +106,20 @@ class BlockPool:
             del self._holders[block]
             self._budget.available += self.block_bytes
             if block in self._digest_of:
-                worth = self._worth.get(block, ORDINARY)
-                self._idle[worth][block] = next(self._budget.clock) + worth
+                owner, worth = self._owner_of[block], self._worth.get(block, ORDINARY)
+                self._idle[owner].by_worth[worth][block] = next(self._budget.clock) + worth
+                owners.add(owner)
             else:
                 self._freed.append(block)
-        while sum(map(len, self._idle.values())) > self._idle_limit and (oldest := self.oldest()):
-            self.evict(oldest[1])
+        for owner in sorted(owners):
+            while len(idle := self._idle[owner]) > self._idle_limit:
+                self.evict(idle.oldest()[1])
 
-    def publish(self, block: int, digest: bytes) -> None:
+    def publish(self, block: int, digest: bytes, owner: bytes) -> None:
         if digest not in self._block_of:
             self._block_of[digest] = block
             self._digest_of[block] = digest
+            self._owner_of[block] = owner
 
     def is_published(self, block: int) -> bool:
         return block in self._digest_of
@@ -114,13 +139,12 @@ class BlockPool:
 
     def oldest(self) -> tuple[int, int] | None:
         """The time and the number of the idle block that is next to go."""
-        firsts = (next(iter(idle.items())) for idle in self._idle.values() if idle)
-        return min(((time, block) for block, time in firsts), default=None)
+        return min((idle.oldest() for idle in self._idle.values() if idle), default=None)
 
     def evict(self, block: int) -> None:
         """Unless somebody holds it."""
-        if self._idle[self._worth.get(block, ORDINARY)].pop(block, None) is not None:
-            del self._block_of[self._digest_of.pop(block)]
+        if self._leave_idle(block):
+            del self._block_of[self._digest_of.pop(block)], self._owner_of[block]
             self._worth.pop(block, None)
             self._hit.discard(block)
             self._freed.append(block)
@@ -131,3 +155,10 @@ class BlockPool:
         self._discarded.append(block := self._freed.pop())
         self._budget.unbacked += self.block_bytes
         return block
+
+    def _leave_idle(self, block: int) -> bool:
+        """Whether it was idle."""
+        if block not in self._owner_of:
+            return False
+        blocks = self._idle[self._owner_of[block]].by_worth[self._worth.get(block, ORDINARY)]
+        return blocks.pop(block, None) is not None

@@ -96,7 +96,7 @@ class Recurrent(Kind):
         )
 
     def _publish(self, keys: Keys, table: Table, length: int) -> None:
-        self.pool.publish(table.blocks[length - 1], keys[length // BLOCK - 1])
+        self.pool.publish(table.blocks[length - 1], keys[length // BLOCK - 1], keys.owner)
         if (common := self._snapshots.is_fork(keys, length)) or length >= _LONG:
             self.pool.value(table.blocks[length - 1], COMMON if common else COSTLY)
         outdated = self._snapshots.outdated_by(keys, length)

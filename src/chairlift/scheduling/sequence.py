@@ -71,7 +71,7 @@ class Sequence:
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
         self.namespace += self.client.salt
-        self.keys = Keys(self.tokens, self.namespace)
+        self.keys = Keys(self.tokens, self.namespace, self.client.salt)
         if self.params.prompt_logprobs is not None:
             self.unscored = self.prompt_length - 1
 

@@ -10,6 +10,7 @@ from starlette.types import Scope, Send
 
 from chairlift.engine.job import Update
 from chairlift.engine.session import AsyncSession
+from chairlift.errors import EngineError
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.exchange import Exchange, Streamable
 from chairlift.protocol.schemas import Object
@@ -90,20 +91,20 @@ class Generation(Reply):
         self._service.check_open()
         served = self._service.served[exchange.target.intake]
         with served.queue.reserve(self._key, exchange.places(served.queue.capacity)):
-            self._session = AsyncSession(served.engine, exchange.jobs, UNREAD_CHUNKS)
             try:
+                self._session = AsyncSession(served.engine, exchange.jobs, UNREAD_CHUNKS)
                 yield self._session
+            except EngineError as error:  # whose own message may quote another's request
+                raise self._service.fault() or error from None
             finally:
-                self._account(served, exchange)
-                self._session.close()
+                if self._session:
+                    self._account(served, exchange)
+                    self._session.close()
 
     async def _updates(self, session: AsyncSession) -> list[Update]:
         if self._error:
             raise self._error
-        updates = await session.updates()
-        if any(update.job.failure for update in updates) and (fault := self._service.fault()):
-            raise fault
-        return updates
+        return await session.updates()
 
     async def _chunks(self, exchange: Streamable, updates: list[Update]) -> list[bytes]:
         size = exchange.size(sum(len(update.delta.token_ids) for update in updates if update.delta))
