@@ -41,7 +41,12 @@ def watched(tokenizer, monkeypatch):
 def test_a_huge_text_is_known_by_its_start(kinds, monkeypatch, unit):
     lengths = watched(kinds["bytes"], monkeypatch)
     size = kinds["bytes"].overflow(unit * (4_000_000 // len(unit)), 131_072)
-    assert sum(lengths) == size < 800_000 and max(lengths) == PIECE
+    assert size < sum(lengths) < 800_000 and max(lengths) == PIECE
+
+
+def test_a_text_of_long_tokens_is_known_though_it_is_not_far_over(kinds):
+    text = " x".rjust(64) * 4000
+    assert kinds["bytes"].overflow(text, int(len(kinds["bytes"].encode(text)) * 0.8))
 
 
 @pytest.mark.parametrize("kind", ["bytes", "wordpiece", "sentencepiece"])

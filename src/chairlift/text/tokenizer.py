@@ -22,7 +22,9 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 _PIECE = 2**15  # characters that are tokenised at a time, where they are only counted
-_CUT = 256  # tokens that a cut is taken to add at most. One in a long word adds up to 200
+_SEAM = 512  # characters on each side of a cut that show how many tokens it adds
+_DOUBT = 16  # tokens that it may add further away
+_MARGIN = 256  # tokens past a limit, so that none within it lies near the last cut
 
 
 class Tokenizer:
@@ -95,13 +97,20 @@ class Tokenizer:
         if len(text) <= max(_PIECE, limit // 4):
             return None
         # Some tokens take in the spaces beside them, which may reach into another piece.
-        count, swallows = 0, any(token.search(text) for token in self._swallowing)
-        for size in range(_PIECE, len(text), _PIECE):
-            start = len(text) - size if from_end else size - _PIECE
+        swallows = any(token.search(text) for token in self._swallowing)
+
+        def count(start: int, end: int) -> int:
             # A lone surrogate is left for `encode` to name.
-            piece = text[start : start + _PIECE].encode(errors="ignore").decode()
-            count += len(self.encode(piece.strip() if swallows else piece)) - _CUT
-            if count > limit:
+            piece = text[max(start, 0) : end].encode(errors="ignore").decode()
+            return len(self.encode(piece.strip() if swallows else piece, add_special_tokens=False))
+
+        total = 0
+        for size in range(_PIECE, len(text), _PIECE):
+            cut = len(text) - size if from_end else size
+            total += count(cut, cut + _PIECE) if from_end else count(cut - _PIECE, cut)
+            apart = count(cut - _SEAM, cut) + count(cut, cut + _SEAM)
+            total -= max(apart - count(cut - _SEAM, cut + _SEAM), 0) + _DOUBT
+            if total > limit + _MARGIN:
                 return size
         return None
 
