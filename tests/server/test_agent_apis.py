@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import re
+from functools import partial
 
 import anthropic
 import openai
@@ -9,7 +11,7 @@ import pydantic
 import pytest
 from checkpoints import GRANITE_1B, edited
 from dialects import checkpoint
-from openai.types.responses import ResponseItemList, ResponseStreamEvent
+from openai.types.responses import ResponseFailedEvent, ResponseItemList, ResponseStreamEvent
 from servers import HI, H, M, R, serving
 
 from chairlift.protocol.responses import store
@@ -283,6 +285,55 @@ def test_schemas_through_both_parse_helpers(server):
     assert isinstance(server.sdk.responses.parse(**ask).output_parsed, Verdict)
     ask = {"model": "m", "messages": HI, "max_tokens": 30, "output_format": Verdict}
     assert isinstance(claude(server).messages.parse(**ask).parsed_output, Verdict)
+
+
+@pytest.mark.parametrize("as_call", [False, True], ids=["answer", "call"])
+def test_an_answer_that_breaks_its_schema_is_an_error_to_each_sdk(thinker, as_call):
+    unlike = {"type": "string", "pattern": r"^(.)(?!\1).$", "minLength": 2, "maxLength": 2}
+    schema = {"type": "object", "properties": {"x": unlike}, "required": ["x"]}
+    schema["additionalProperties"] = False
+    script = {
+        "thinking_token_budget": 0,
+        "temperature": 0,
+        "logit_bias": {ord("a") - ord("!"): 100},
+    }
+    chat, response, message = {}, {}, {}
+    if as_call:
+        function = {"name": "f", "parameters": schema}
+        chat["tools"] = [{"type": "function", "function": function}]
+        response["tools"] = [{"type": "function", **function}]
+        chat["tool_choice"] = {"type": "function", "function": {"name": "f"}}
+        response["tool_choice"] = {"type": "function", "name": "f"}
+        message["tools"] = [{"name": "f", "input_schema": schema}]
+        message["tool_choice"] = {"type": "tool", "name": "f"}
+    else:
+        named = {"name": "s", "schema": schema}
+        chat["response_format"] = {"type": "json_schema", "json_schema": named}
+        response["text"] = {"format": {"type": "json_schema", **named}}
+        message["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+    common, rule = {"model": "m", "extra_body": script}, "'aa' breaks pattern"
+    chat = partial(thinker.sdk.chat.completions.create, messages=HI, **chat, **common)
+    response = partial(thinker.sdk.responses.create, input="Hi", **response, **common)
+    message = partial(
+        claude(thinker).messages.create, messages=HI, max_tokens=200, **message, **common
+    )
+
+    for create in (chat, response, message):
+        with pytest.raises((openai.BadRequestError, anthropic.BadRequestError), match=rule):
+            create()
+    seen = []
+    for create in (chat, message):
+        with pytest.raises((openai.APIError, anthropic.APIStatusError), match=rule):
+            seen.extend(event.to_json(indent=None) for event in create(stream=True))
+    *events, last = response(stream=True)
+    failed = ResponseFailedEvent.model_validate(last.to_dict()).response
+    assert failed.status == "failed" and rule in failed.error.message
+    seen += [event.to_json(indent=None) for event in events if "response" not in event.to_dict()]
+    assert seen and not re.search(
+        '"stop"|end_turn|tool_calls|tool_use|function_call', "".join(seen)
+    )
+    with pytest.raises(openai.NotFoundError):
+        thinker.sdk.responses.retrieve(failed.id)
 
 
 def test_the_context_ends_in_each_apis_words(thinker):

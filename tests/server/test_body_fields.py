@@ -183,6 +183,16 @@ def test_logprobs_follow_an_answer_of_several_messages(tiny, tmp_path, kind, sec
     assert [e for c in chunks if c["logprobs"] for e in c["logprobs"]["content"]] == entries
 
 
+def test_logprobs_leave_out_a_repeat_in_a_set(tiny):
+    schema = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+    player = Player(tiny)
+    whole, chunks = played(player, '["é", "é", "b"]', logprobs=True, guided_json=schema)
+    entries = whole["logprobs"]["content"]
+    assert whole["message"]["content"] == '["é", "b"]'
+    assert b"".join(bytes(entry["bytes"]) for entry in entries).decode() == '["é", "b"]'
+    assert [e for c in chunks if c["logprobs"] for e in c["logprobs"]["content"]] == entries
+
+
 def test_a_call_that_could_not_be_sent_back_stays_text(tiny):
     call = '<tool_call>{"name": "ping", "arguments": {"a": "\\ud83d"}}</tool_call>'
     assert Player(tiny).say(call, tools=[PING]).content == call

@@ -13,6 +13,8 @@ from chairlift.text.tools.history import joined
 MAX_MENTIONED = 8 * 2**20  # characters
 
 _PER_MENTION = 32  # of the sentence around a name
+# Told only that it "can call" a function, a small model explains to its user how to call it.
+_ADDED = "This function is now one of your tools. Call it as you call the others."
 _ONE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -58,9 +60,9 @@ class Toolbox:
             if not in_place:
                 self._listed[name] = self._shown[name] = tool
             if self._shown.get(name) == tool:
-                told.append(f"The function {name} is described above.")
+                told.append(f"{name} is one of your tools, and is described above.")
             else:
-                told.append(f"You can now call this function:\n{to_text(tool['function'])}")
+                told.append(f"{to_text(tool['function'])}\n{_ADDED}")
             self._offered[name] = self._shown[name] = tool
         return "\n".join(told)
 

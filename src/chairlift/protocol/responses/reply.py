@@ -69,7 +69,9 @@ class ResponsesExchange(BlocksExchange):
         return self.frame(_event("in_progress", response=self._brief_response()))
 
     def failure(self, error: ApiError) -> str:
-        code = "server_error" if error.status >= 500 else error.code or "invalid_prompt"
+        code = (
+            "server_error" if error.status >= 500 else "invalid_prompt"
+        )  # the SDK's list is closed
         failed = {"status": "failed", "error": {"code": code, "message": str(error)}}
         return self.frame(_event("failed", response=self._brief_response() | failed))
 
