@@ -14,6 +14,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from chairlift import LLM, ModelError, RequestError, SamplingParams
 from chairlift.checkpoint.folder import Source
 from chairlift.checkpoint.safetensors import tensors_in
+from chairlift.models.fingerprint import fingerprint
 from chairlift.models.model import load_model
 
 TOWER = {"hidden_size": 32, "intermediate_size": 32}
@@ -120,6 +121,20 @@ def test_suppressed_tokens_are_never_sampled(tiny, tmp_path, backend):
             params = SamplingParams(max_tokens=40, temperature=temperature, seed=0, top_p=0.99)
             assert {*llm.generate("a", params)[0].token_ids} <= {0, 1}
         assert llm.generate("a", greedy(1, logit_bias={7: 100}))[0].token_ids == [7]
+
+
+def test_a_models_stop_strings_bans_and_biases_hold(tiny, tmp_path, caplog):
+    tokenizer = load_model(tiny).tokenizer
+    a, b = tokenizer.encode("ab")
+    rules = {"stop_strings": ["aaa"], "bad_words_ids": [[b]]}
+    edited(tiny, tmp_path, "generation_config.json", sequence_bias=[[[a], 50], [[b], 90]], **rules)
+    with LLM(tmp_path) as llm:
+        (result,) = llm.generate("x", greedy(9))
+    assert (result.token_ids, result.finish_reason) == ([a] * 3, "stop")
+    assert fingerprint(load_model(tmp_path)) == fingerprint(load_model(tiny))
+    assert "does not apply" not in caplog.text
+    with pytest.raises(ModelError, match="bad_words_ids makes no sense"):
+        load_model(edited(tmp_path, tmp_path, "generation_config.json", bad_words_ids=[3]))
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "model.gguf"])
