@@ -2,12 +2,14 @@
 
 import json
 import random
+import re
 from itertools import permutations, product
 
 import jsonschema
 import pytest
 from keywords import CHECKED, EXACT, A, array
 from schemas import INTEGER, NULL, random_schema, record, text
+from servers import HI, H
 from walkers import tool, walkers
 
 from chairlift import RequestError
@@ -205,3 +207,56 @@ def test_only_the_unfinished_item_of_a_set_is_held_back():
     pieces = ['{"a": "x', '", "b": [1', ", 2, ", "3]"]
     assert [repeats.push(p, False) for p in pieces] == ['{"a": "x', '", "b": [', "1, 2", ", 3]"]
     assert sets_of(record(a=array())) is None
+
+
+NEVER = record(["x"], x=text(pattern="^ab(?<!ab)$"))  # its grammar writes "ab"
+BROKEN = "at $.x, 'ab' breaks pattern"
+
+
+def wanting(schema):
+    return {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
+    }
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (H, {"messages": HI} | wanting(NEVER)),
+        (H, {"messages": HI, "tools": [tool(NEVER)], "tool_choice": "required"}),
+        ("/v1/completions", {"prompt": "a", "max_tokens": 50} | wanting(NEVER)),
+        (
+            "/v1/responses",
+            {
+                "input": "a",
+                "text": {"format": {"type": "json_schema", "name": "s", "schema": NEVER}},
+            },
+        ),
+        (
+            "/v1/messages",
+            {
+                "messages": HI,
+                "max_tokens": 99,
+                "tools": [{"name": "f", "input_schema": NEVER}],
+                "tool_choice": {"type": "tool", "name": "f"},
+            },
+        ),
+    ],
+)
+def test_every_api_reports_an_answer_that_breaks_its_schema(server, path, body, stream):
+    reply = server.http.post(path, json=body | {"model": "m", "stream": stream, "temperature": 0})
+    assert BROKEN in reply.text and reply.is_error != stream
+    assert not re.search(r'_reason": ?"(stop|tool_\w+|end_turn)"|response\.completed', reply.text)
+
+
+def test_a_stream_and_its_logprobs_leave_a_repeat_out(server):
+    (more,) = server.post("/tokenize", prompt='",')["tokens"]
+    body = {"messages": HI, "temperature": 0, "logprobs": True, "logit_bias": {more: 100}}
+    body |= wanting(array(text(pattern="^a$"), uniqueItems=True, minItems=1, maxItems=9))
+    whole = server.post(H, **body)
+    (choice,), chunks = whole["choices"], [e["choices"][0] for e in server.events(H, **body)]
+    streamed = "".join(chunk["delta"].get("content") or "" for chunk in chunks)
+    scored = "".join(bytes(each["bytes"]).decode() for each in choice["logprobs"]["content"])
+    assert choice["message"]["content"] == streamed == scored == '["a"]'
+    assert whole["usage"]["completion_tokens"] > 18

@@ -64,7 +64,7 @@ class Arrays:
                 return None
             if case.values is None and case.kinds - {"boolean", "null"}:
                 return None
-            values |= {identity(value): value for value in constants(case)}
+            values |= {identity(v): v for v in constants(case, self._graph.document.spend)}
         return list(values.values())
 
     def _subsets(self, listed: list[Any]) -> list[Shape]:

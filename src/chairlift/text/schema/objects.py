@@ -42,12 +42,13 @@ class Objects:
         keys = list(self._graph.unfolder.cases([_STRING, *case.stated("propertyNames")]))
         self._spend(len(keys) * len(names))
         shut = self._shut(list(names))
-        names |= {name: None for key in keys if key.values for name in constants(key)}
+        names |= {name: None for key in keys if key.values for name in constants(key, self._spend)}
         check_count(len(names), "properties")
         self._spend(len(names) * len(case.parts) // 4)
 
         entries = []
         for name in names:
+            self._spend(0)  # a pattern may take long over each
             schemas = self._declared(name) if any(admits(key, name) for key in keys) else [False]
             entries.append(Entry(node(schemas, f"{self._path}.{name}"), name, name in required))
         others = [
@@ -88,9 +89,12 @@ class Objects:
 
     def _declared(self, name: str) -> list[Any]:
         parts = (each for part, inner in self._parts for each in (part, *inner))
-        patterns = [pattern for part in parts for pattern in part.get("patternProperties", ())]
-        self._spend(len(patterns))
-        return self._asked(name, {pattern for pattern in patterns if found(pattern, name)})
+        matched = set()
+        for pattern in (pattern for part in parts for pattern in part.get("patternProperties", ())):
+            self._spend()
+            if found(pattern, name):
+                matched.add(pattern)
+        return self._asked(name, matched)
 
     def _undeclared(
         self, patterns: list[str], shut: bool
