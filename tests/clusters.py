@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -189,8 +190,8 @@ def replicas(model, folder, embedder):
                 "POST", f"{url}/v1/completions", json=body, headers={"x-api-key": "k"}
             ) as response:
                 next(response.iter_lines())
-            aborted = 'finished_reason="abort",model_name="m"} 1.0'
-            eventually(lambda: aborted in httpx.get(f"{url}/metrics", headers=ANN).text)
+            aborted = re.compile(r'finished_reason="abort",model_name="m",replica="\w+"} 1.0')
+            eventually(lambda: aborted.search(httpx.get(f"{url}/metrics", headers=ANN).text))
 
             assert entrypoints(cluster) == ["chairlift"]  # and not a command line with a key
 

@@ -112,6 +112,22 @@ def test_a_burst_shows_in_lanes_and_cards_behind_a_prefix(locked, page, width):
 
 
 @pytest.mark.slow
+def test_a_client_among_others_sees_its_own_lanes(tiny, page):
+    flags = ["--named-key", "ann=a,bob=b", "--slots", 5, "--prefill-budget", 4]
+    with serving(tiny, *flags, before=SLOW, key="a") as server:
+        with server.connect(C, prompt="a", max_tokens=1000, ignore_eos=True, stream=True) as other:
+            assert other.recv(100)
+            enter(page, server.url, "b")
+            expect(page.locator("#about")).to_contain_text("your requests only")
+            expect(page.locator("#running")).to_have_text("0 / 5")
+            expect(page.locator("#kv")).to_have_text("\N{EN DASH}")
+            assert not page.evaluate(COLOURED)
+        card = ask(page, 9, "x" * 800)
+        expect(card).to_contain_text(re.compile(r"Reading 8\d\d tokens"))
+        eventually(lambda: page.evaluate(COLOURED))
+
+
+@pytest.mark.slow
 def test_a_wrong_key_is_called_wrong_and_a_right_one_is_kept(locked, page):
     for key in ("x", "é", "鍵"):
         enter(page, locked.url, key)

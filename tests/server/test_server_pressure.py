@@ -179,12 +179,13 @@ def test_a_broken_engine_gives_errors_and_exits_with_1(tiny, fault, cause):
         serving(tiny, "--stall-timeout", 1, before=FAULT.format(fault)) as server,
         ThreadPoolExecutor() as pool,
     ):
+        feed = pool.submit(server.http.get, "/live")
         streamed, whole = two_in_flight(server, pool)
         assert isinstance(streamed.exception(), openai.APIError)
         assert whole.result().status_code == 503
         for said in (str(streamed.exception()), whole.result().text):
             assert "engine" in said and "hush" not in said  # it could be of another's request
-        assert server.process.wait(60) == 1
+        assert server.process.wait(60) == 1 and "hush" not in feed.result().text
         assert server.log.splitlines()[-1].startswith(f"chairlift: {cause}")
 
 

@@ -69,10 +69,12 @@ _SETTINGS = {
     "port": _Setting("N", "0 takes any free one", number(int, 0, 65535)),
     "root_path": _Setting("PATH", "a prefix that a proxy leaves on each path", _root_path),
     "api_key": _Setting("KEY", "keys that need no name", lambda text: [text], "several"),
-    "named_key": _Setting("NAME[:WEIGHT]=KEY", "keys of clients", lambda text: [text], "several"),
-    "operator": _Setting("NAME", "a client that may see all; repeatable", _names, "append"),
-    "no_auth": _Setting("", "serve other machines with no key", _boolean, "store_true"),
-    "share_prefix_cache": _Setting("", "one for clients that trust each other", _boolean, _SWITCH),
+    "named_key": _Setting("NAME[:WEIGHT]=KEY", "keys with a name", lambda text: [text], "several"),
+    "operator": _Setting(
+        "NAME", "a key's name that may read /metrics; repeatable", _names, "append"
+    ),
+    "no_auth": _Setting("", "listen off loopback with no key", _boolean, "store_true"),
+    "share_prefix_cache": _Setting("", "among keys that trust each other", _boolean, _SWITCH),
     "served_model_name": _Setting("NAME", "names to answer to", lambda text: [text], "several"),
     "chat_template": _Setting("FILE", "a Jinja file, or the template itself"),
     "allowed_origins": _Setting(

@@ -70,7 +70,8 @@ class Replica:
     def __init__(self, offers: Sequence[Offer], settings: Settings, cpus: int, hub: Any) -> None:
         offers = [offer._replace(options=on_this_node(offer.options, cpus)) for offer in offers]
         bind_replica_to_loopback()
-        self._service = Service(offers, settings, _HubStore(hub))
+        name = serve.get_replica_context().replica_id.unique_id
+        self._service = Service(offers, settings, _HubStore(hub), name)
         self._report = hub.report.remote
         prepare_process()
 
@@ -114,7 +115,7 @@ def serve_replicas(
     try:
         serve.start(http_options=http)
         serve.run(deployment.bind(offers, settings, cpus, hub), name="chairlift")
-    except RuntimeError as error:
+    except (RuntimeError, RayError) as error:
         serve.delete("chairlift")
         raise EngineError(
             f"Ray Serve did not start: {str(error).strip().splitlines()[-1]}"

@@ -1,6 +1,7 @@
 """The live page's feed. The engine does nothing for it unless somebody is watching."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import AsyncIterator
 from itertools import count
@@ -28,7 +29,7 @@ async def feed(service: Service, client: str, model: str | None = None) -> Async
     """JSON lines of steps: numbers only, and nobody's text."""
     target = service.api.resolve(model)
     engine = service.served[target.intake].engine
-    view = (_WholeView if client in service.operators else _ClientView)(engine, client)
+    view = (_OperatorView if client in service.operators else _ClientView)(engine, client)
     steps: deque[Step] = deque(maxlen=_BACKLOG)
     watch = steps.append
     # Replaced, not changed, since the engine's thread may be going through the list.
@@ -57,29 +58,18 @@ async def feed(service: Service, client: str, model: str | None = None) -> Async
         engine.stepper.observers = [o for o in engine.stepper.observers if o is not watch]
 
 
-class _WholeView:
-    """Every client's requests, in steps as a record has them."""
+class _View(ABC):
+    """What one client's page is told of an engine."""
 
     def __init__(self, engine: Engine, client: str) -> None:
         self.origin = clock()
         self._engine, self._client = engine, client
 
-    def figures(self) -> Fields:
-        stats, began = self._engine.stats, self._engine.step_began
-        return {
-            "running": stats.running,
-            "waiting": stats.waiting,
-            "kv_usage": stats.kv_usage,
-            "in_step": 0.0 if began is None else clock() - began,
-        }
+    @abstractmethod
+    def figures(self) -> Fields: ...
 
-    def entries(self, steps: list[Step]) -> list[Fields]:
-        """`sampled` gives gaps between one request's tokens, which may be many steps long."""
-        return [
-            step_entry(step, self._engine.options.slots, self.origin)
-            | {"sampled": [each.sequence.serial for each in step.progress if each.sampled]}
-            for step in steps
-        ]
+    @abstractmethod
+    def entries(self, steps: list[Step]) -> list[Fields]: ...
 
     def marked(self, steps: list[Step]) -> list[Fields]:
         """What lets a page match its cards to lanes."""
@@ -103,6 +93,34 @@ class _WholeView:
         """Those of the client that is watching."""
         return [chunk for chunk in step.plan.chunks if chunk.sequence.client.name == self._client]
 
+    @abstractmethod
+    def _number(self, sequence: Sequence) -> int: ...
+
+    @abstractmethod
+    def _read(self, chunk: Chunk) -> int | None:
+        """The tokens of its prompt that have been computed."""
+
+
+class _OperatorView(_View):
+    """Every client's requests, in steps as a record has them."""
+
+    def figures(self) -> Fields:
+        stats, began = self._engine.stats, self._engine.step_began
+        return {
+            "running": stats.running,
+            "waiting": stats.waiting,
+            "kv_usage": stats.kv_usage,
+            "in_step": 0.0 if began is None else clock() - began,
+        }
+
+    def entries(self, steps: list[Step]) -> list[Fields]:
+        """`sampled` gives gaps between one request's tokens, which may be many steps long."""
+        return [
+            step_entry(step, self._engine.options.slots, self.origin)
+            | {"sampled": [each.sequence.serial for each in step.progress if each.sampled]}
+            for step in steps
+        ]
+
     def _number(self, sequence: Sequence) -> int:
         return sequence.serial
 
@@ -110,7 +128,7 @@ class _WholeView:
         return min(chunk.start + len(chunk.tokens), chunk.sequence.prompt_length)
 
 
-class _ClientView(_WholeView):
+class _ClientView(_View):
     """One client's requests, as if there were no others.
 
     Slots and serial numbers would count the others' requests, so it has its own of both. A chunk's

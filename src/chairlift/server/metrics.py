@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -62,8 +63,9 @@ _TOKENS_BY_KEY = ("prompt_tokens", "cached_tokens", "output_tokens")  # fields o
 class Metrics:
     """Those of the server as a whole, and of each engine that it watches."""
 
-    def __init__(self, keys: Iterable[str]) -> None:
+    def __init__(self, keys: Iterable[str], replica: str | None = None) -> None:
         self._keys = list(keys)
+        self._replica = replica
         self._registry = registry = CollectorRegistry()
         self._engines: list[EngineMetrics] = []
         self._histograms = {
@@ -98,7 +100,7 @@ class Metrics:
                 tokens.labels(visit.key, visit.model).inc(getattr(visit, field) or 0)
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(_OfReplica(self._registry, self._replica))
 
     def collect(self) -> Iterable[Metric]:
         families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
@@ -109,6 +111,20 @@ class Metrics:
                     families[name] = kind(name, _words(name), labels=[*_LABELS, *more])
                 families[name].add_metric([*engine.labels, *more.values()], value)
         return families.values()
+
+
+class _OfReplica(NamedTuple):
+    """Replicas answer one URL in turn. Unlabelled, their counts would pass for one that jumps."""
+
+    registry: CollectorRegistry
+    replica: str | None
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in self.registry.collect():
+            if self.replica:
+                label = {"replica": self.replica}
+                metric.samples = [s._replace(labels=s.labels | label) for s in metric.samples]
+            yield metric
 
 
 class EngineMetrics:

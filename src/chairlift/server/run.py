@@ -73,7 +73,9 @@ class _Server(uvicorn.Server):
         announce(*self.servers[0].sockets[0].getsockname()[:2])
         while service.deadline is None and not self.failure:
             await self._tick()
-        if not self.failure:
+        if self.failure:
+            service.drain()  # which ends the live feeds
+        else:
             log.info("shutting down: %d requests may finish first", len(service.replies))
         while service.replies and not (service.overdue or self.failure):
             await self._tick()

@@ -41,7 +41,11 @@ class Service:
     """Used from the event loop only."""
 
     def __init__(
-        self, offers: Sequence[Offer], settings: Settings, store: Store | None = None
+        self,
+        offers: Sequence[Offer],
+        settings: Settings,
+        store: Store | None = None,
+        replica: str | None = None,
     ) -> None:
         self.settings = settings
         self.engines = start_engines(
@@ -49,7 +53,7 @@ class Service:
         )
         names = {engine.intake: o.names for engine, o in zip(self.engines, offers, strict=True)}
         self.api = Api(names, store, settings.embed_token_ids)
-        self.metrics = Metrics(settings.weights)
+        self.metrics = Metrics(settings.weights, replica)
         self.workers = Workers()
         self.clients = settings.clients
         self.operators = settings.operators
