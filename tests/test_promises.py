@@ -20,6 +20,7 @@ from chairlift.batch.manifest import Manifest
 from chairlift.cli import build_parser, main
 from chairlift.config import SPECS
 from chairlift.engine.profile import Profile
+from chairlift.protocol.api import Api
 from chairlift.simulate.timeline import Timeline
 from chairlift.simulate.traces import read_trace
 
@@ -131,3 +132,48 @@ def test_a_half_finished_job_is_finished(tmp_path, caplog):
     """Its manifest pins the model's fingerprint: another one would strand every stored job."""
     rows = resumed(tmp_path, "half-done-1.csv", *CAPITALS, "--max-tokens", 10)
     assert "Lima" in rows[2]["answer"] and "other arithmetic" in caplog.text
+
+
+INT8 = ["--weights", "int8", "--threads", "1"]
+
+
+def finished(tmp_path, monkeypatch, name, *flags, status=0):
+    """The released code began these jobs. Returns the rows that this code adds."""
+    shutil.copytree(SAMPLES / "jobs", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    begun = (tmp_path / name).read_bytes()
+    for _ in range(2):  # the manifest still holds after this code has written to it
+        (tmp_path / name).write_bytes(begun)
+        assert main(["batch", *flags, "-o", name, "--model", SMOL]) == status
+    assert (whole := (tmp_path / name).read_bytes()).startswith(begun)
+    return list(csv.reader(whole.removeprefix(begun).decode().splitlines()))
+
+
+@pytest.mark.slow
+def test_a_job_of_version_2_keeps_its_encoding_rows_and_escaping(tmp_path, monkeypatch):
+    flags = ["--prompt", "{text}", "--labels", "cyrillic-labels.txt", *INT8]
+    rows = finished(
+        tmp_path, monkeypatch, "half-done-2-cyrillic.csv", "cyrillic.csv", *flags, status=3
+    )
+    assert [row[:3] for row in rows] == [["4", "Ïëîõî", "'-.5"], ["5", "Ïðèâåò", "c"]]
+    assert rows[0][3] in ("õîðîøî", "ïëîõî") and "it has 4 cells" in rows[1][-2]
+
+
+@pytest.mark.slow
+def test_a_job_of_version_2_keeps_its_sheet_columns_and_thinking(tmp_path, monkeypatch):
+    bodies, original = [], Api.open
+    monkeypatch.setattr(Api, "open", lambda *given: bodies.append(given[2]) or original(*given))
+    flags = ["--prompt", "{text} {share}", "--fields", "up:bool", *INT8]
+    rows = finished(
+        tmp_path, monkeypatch, "half-done-2-shares.csv", "shares.xlsx", *flags, status=3
+    )
+    assert [(*row[:2], len(row)) for row in rows] == [("Down", "0.5", 7), ("Flat", "0.1", 7)]
+    assert bodies[-1]["messages"][-1]["content"] == "Flat 0.1"
+    assert "chat_template_kwargs" not in bodies[-1]
+
+
+@pytest.mark.slow
+def test_a_job_of_version_1_keeps_its_encoding(tmp_path, monkeypatch):
+    flags = ["stray-byte.csv", "--prompt", "{text}", "--max-tokens", "2", "--backend", "reference"]
+    rows = finished(tmp_path, monkeypatch, "half-done-1-stray-byte.csv", *flags, status=3)
+    assert "not valid in the file's encoding" in rows[0][-2] and rows[1][0] == "Très bon"

@@ -2,6 +2,17 @@ import pytest
 from jobs import read
 
 from chairlift.cli import main
+from chairlift.protocol.api import Api
+
+
+@pytest.fixture
+def bodies(monkeypatch):
+    """Those of the requests that jobs make."""
+    seen, original = [], Api.open
+    monkeypatch.setattr(
+        Api, "open", lambda api, url, body: seen.append(body) or original(api, url, body)
+    )
+    return seen
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import random
 import signal
 import subprocess
 import sys
-import zipfile
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
@@ -14,40 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import command, eventually
-from jobs import read
+from jobs import SHEET, book, packed, read, repacked
 
 from chairlift.files import parquet, readers, workbook
 
 TABLE = ["--prompt", "{text}", "--max-tokens", 2]
-SHEET = "xl/worksheets/sheet1.xml"
-
-
-def book(formats=None, **sheets):
-    made = openpyxl.Workbook()
-    made.remove(made.active)
-    for title, rows in sheets.items():
-        sheet = made.create_sheet(title)
-        for row in rows:
-            sheet.append(row)
-    for place, form in (formats or {}).items():
-        sheet[place].number_format = form
-    made.save(file := io.BytesIO())
-    return file.getvalue()
-
-
-def repacked(content, name, change):
-    with (
-        zipfile.ZipFile(io.BytesIO(content)) as old,
-        zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as new,
-    ):
-        for part in old.namelist():
-            new.writestr(part, change(old.read(part)) if part == name else old.read(part))
-    return file.getvalue()
-
-
-def packed(table, **options):
-    pq.write_table(table, file := io.BytesIO(), **options)
-    return file.getvalue()
 
 
 def test_a_workbooks_types_survive(batch, tmp_path):

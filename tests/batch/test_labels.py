@@ -122,6 +122,7 @@ def test_the_report_is_printed_and_drawn(batch, tmp_path):
         ([*LABELS[:2], "--truth", "truth"], "--truth goes with --labels"),
         ([*LABELS, "--temperature", 0], "leave out --temperature"),
         ([*LABELS, "--fields", "a"], "leave out --fields"),
+        ([*LABELS, "--thinking", "on"], "labels are scored with no thinking"),
         ([*LABELS, "--describe", "c", "d"], "not one of the labels"),
         ([*LABELS, "--truth", "gold"], "no column 'gold'"),
         ([*LABELS, "--truth", "text"], "shows the model"),

@@ -12,10 +12,8 @@ from helpers import ROOT, chairlift
 
 @pytest.mark.slow
 def test_labels_are_the_same_on_ray(tiny, tmp_path):
-    from test_cluster import ISOLATED
-
     paths = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
-    command = [*ISOLATED, sys.executable, __file__, tiny, tmp_path]
+    command = [*clusters.ISOLATED, sys.executable, __file__, tiny, tmp_path]
     subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": paths})
 
 

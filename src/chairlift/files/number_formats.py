@@ -89,7 +89,7 @@ def _sections(form: str) -> list[_Section]:
 
 def _section_for(value: float, sections: list[_Section]) -> tuple[_Section, bool]:
     """And whether it leaves a minus sign to be added."""
-    if len(sections) > 1 and sections[-1].has("@"):
+    if sections[-1].has("@") and not any(_is_time(code) for code, _ in sections[-1].tokens):
         sections = sections[:-1]
     usual = [(">" if len(sections) > 2 else ">=", 0.0), ("<", 0.0)]
     for index, section in enumerate(sections[:3]):
@@ -109,8 +109,8 @@ def _general(value: float) -> str:
 
 def _number(value: float, section: _Section) -> str:
     tokens, number = section.tokens, Decimal(_general(value))
-    if section.has("general", "@") or not section.has(*_PLACES):
-        return "".join(_general(value) if c in ("general", "@") else text for c, text in tokens)
+    if section.has("general") or not section.has(*_PLACES):
+        return "".join(_general(value) if code == "general" else text for code, text in tokens)
     codes = [token.code for token in tokens]
     if "%" in codes:
         number *= 100
