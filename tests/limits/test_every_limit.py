@@ -9,7 +9,7 @@ from test_limits_of_requests import REQUESTS
 WITH_TESTS_OF_THEIR_OWN = (
     *("a prompt's text", "waiting choices", "live pages", "ids to detokenize"),
     *("a call's arguments", "[`cache_dir`", "a silent connection", "tokens in a text"),
-    *("a namespace of tools", "the text that tells of tools"),
+    *("a namespace of tools", "the text that tells of tools", "validating an answer"),
 )
 
 
