@@ -21,7 +21,7 @@ from tables import ROOT, report
 sys.path.insert(0, str(ROOT / "tests"))
 from servers import serving
 
-MOST = 1024  # tokens of a reply
+MOST = 768  # tokens of a reply
 MARKER = re.compile(r"</?(think|tool_call|tool_response|response)>|<\||^(user|assistant)\n", re.M)
 
 # A function, what it does, and its parameter.
@@ -44,12 +44,16 @@ TRIPS = [
     ("Please check order 5530.", {"error": "that order was cancelled"}, "cancel"),
     ("How many kettles do we have?", {"in_stock": 348}, "348"),
     ("Are there any desk lamps left?", {"in_stock": 0, "restock": "March"}, "March"),
-    ("Can we fill an order for 50 tents?", {"in_stock": 37}, "37"),
+    ("Do we have 50 tents in the warehouse?", {"in_stock": 37}, "37"),
     ("¿Cuántas sillas quedan en el almacén?", {"in_stock": 126}, "126"),
-    ("Which port does config.toml set?", '[server]\nhost = "localhost"\nport = 8443', "8443"),
+    (
+        "Read config.toml: which port does it set?",
+        "[server]\nport = 8443",
+        "8443",
+    ),
     ("What is first in todo.txt?", "1. Renew the passport\n2. Water the plants", "passport"),
-    ("Read VERSION and tell me the version.", "4.17.2", r"4\.17\.2"),
-    ("What went wrong, according to build.log?", "error: libfoo.so was not found", "libfoo"),
+    ("Read the file version.txt, and tell me what it says.", "4.17.2", r"4\.17\.2"),
+    ("Read build.log and say briefly what went wrong.", "error: libfoo.so was not found", "libfoo"),
     ("When is the next train to Lyon?", {"leaves": "14:52", "platform": 9}, ":52"),
     ("Which platform for the next train to Leeds?", {"leaves": "08:10", "platform": 16}, "16"),
     ("Is the next train to Basel on time?", {"leaves": "19:05", "delay_minutes": 25}, "25"),

@@ -69,6 +69,7 @@ def after_a_call(**said):
 def test_a_call_comes_back_after_its_reasoning(player, said, settings, written):
     prompt = player("inline").prompt(after_a_call(**said), tools=TOOLS, **settings)
     assert f"assistant\n{written}{CALL}{END}" in prompt
+    assert prompt.endswith("assistant\n<think>\n\n</think>\n")
 
 
 def test_a_conversation_with_no_reasoning_in_it_is_as_the_template_writes_it(player):
@@ -88,9 +89,8 @@ def test_an_invented_turn_ends_the_answer(player, name):
 @pytest.mark.parametrize(
     ("text", "settings"),
     [
-        (f"<think>It is 21.{END}", {}),
-        (f"<think>It is 21.</think>\n{END}", {}),
-        ("<think>It is 21.</think>\n<|im_start|>", {}),
+        (f"<think>ab\n</think>\n{END}", {"thinking_token_budget": 2}),
+        ("<think>ab<|im_start|>", {"guided_choice": ["yes"]}),
         ("</think>\nIt is 21.", {}),
         ("<think>a</think>\n</think>", {}),
         ("<think>a", OFF),
@@ -100,6 +100,14 @@ def test_an_invented_turn_ends_the_answer(player, name):
 def test_what_would_leave_the_content_empty_or_marked_cannot_be_written(player, text, settings):
     with pytest.raises(Refused, match=r"^<"):
         player("inline").say(text, **settings)
+
+
+def test_a_turn_that_ends_inside_its_reasoning_has_answered_there(player):
+    say = player("inline").say
+    assert say(f"<think>\nIt is 21.{END}") == Reply("It is 21.", "It is 21.")
+    assert say(f"<think>So {CALL}{END}", tools=TOOLS)[1:] == ("So", [("ping", {})], "tool_calls")
+    assert say("<think>It is 21.") == Reply("It is 21.", "", [], "length")
+    assert say(f"<think>Nothing to add.</think>{END}") == Reply("Nothing to add.", "")
 
 
 def test_an_answer_may_speak_of_the_markers(player):

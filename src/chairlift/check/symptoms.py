@@ -14,6 +14,7 @@ from chairlift.text.control import LOOKS_SPECIAL
 from chairlift.text.tokenizer import Tokenizer
 
 _REASONING = re.compile(r"</?(think|thinking|response)>|\[/?THINK\]|<\|channel>|<channel\|>")
+_CLOSING = re.compile(r"</think>|\[/THINK\]|<channel\|>|<\|end\|>")
 _CALLING = re.compile(r"<\W?\W?tool_calls?\W?>|\[TOOL_CALLS\]|</function>")
 # A whole call in each of the notations that are not JSON, of the function that is called NAME.
 _CALLS = (
@@ -38,8 +39,9 @@ def fault_in(choice: Choice, tokenizer: Tokenizer, tools: Collection[str] = ()) 
     if marker:
         return f"the content has the marker {marker[0][:40]}"
     said = choice.text.strip() or choice.tool_calls
-    if choice.finish_reason == "stop" and choice.reasoning.strip() and not said:
-        return "the turn ended with nothing but reasoning"
+    closed = _CLOSING.search(tokenizer.decode(choice.token_ids))
+    if choice.finish_reason == "stop" and choice.reasoning.strip() and not (said or closed):
+        return "the answer was left in the reasoning"
     return None
 
 

@@ -45,7 +45,7 @@ class Writer:
                 break
         if self._sequence.finish_reason and not self._stops.found:
             self._add(delta, *self._splitter.push(self._detokenizer.flush()))
-            self._add(delta, *self._splitter.flush())
+            self._add(delta, *self._splitter.flush(self._sequence.finish_reason == "stop"))
             delta.text += self._stops.flush()
         if self._stops.found or self._sequence.finish_reason:
             self._end(delta)

@@ -24,7 +24,7 @@ from chairlift.text.reasoning import Markers, Thinking, thinking_after
 from chairlift.text.tools.definitions import checked_tools
 from chairlift.text.tools.dialect import Dialect
 from chairlift.text.tools.dialects import FALLBACK, dialect_of, takes_tools
-from chairlift.text.tools.history import Message, Messages
+from chairlift.text.tools.history import Message, Messages, reasoning
 from chairlift.text.tools.prompt import announce_tools, supplement
 from chairlift.text.variables import Unread, switch
 
@@ -91,13 +91,22 @@ class _Program:
         """With each turn's reasoning where the model wrote it, if it is to reason now."""
         if self._second_switch and "enable_thinking" in variables:
             variables = {"thinking": variables["enable_thinking"], **variables}
-        write = self._left_open if switch(variables, "continue_final_message") else self._whole
+        continued = switch(variables, "continue_final_message")
+        write = self._left_open if continued else self._whole
         text, markers = write(self._context(messages, variables)), self.markers(variables)
-        if not self._reasons or thinking_after(text, markers, able=True) is Thinking.NO:
+        thinking = thinking_after(text, markers, self._reasons)
+        if thinking is Thinking.NO or self.habits.keeps_reasoning:
             return text
         knows_empty = markers.as_empty_in(self._source) is not None
-        inlined = self.habits.with_reasoning_kept(messages, markers, knows_empty)
-        return text if inlined == messages else write(self._context(inlined, variables))
+        inlined = [_with_reasoning_inline(message, markers, knows_empty) for message in messages]
+        context = self._context(inlined, variables)
+        if inlined != messages:
+            text = write(context)
+        # SmolLM3 was never taught to think after a result: if it may, it answers inside the tags.
+        answers_result = messages[-1]["role"] == "tool" and context["add_generation_prompt"]
+        if knows_empty and answers_result and thinking is Thinking.MAYBE and not continued:
+            return text + markers.written("", "")
+        return text
 
     def _context(self, messages: Messages, variables: Mapping[str, Any]) -> dict[str, Any]:
         """With the messages in a form of which the template refuses and drops nothing."""
@@ -252,6 +261,18 @@ class ChatTemplate:
 
     def _program(self, variables: Mapping[str, Any]) -> _Program:
         return self._programs[self.source(variables)]
+
+
+def _with_reasoning_inline(message: Message, markers: Markers, knows_empty: bool) -> Message:
+    """A model that sees its own call with no reasoning before it loses track of its markers.
+
+    So if the client has sent none, the call gets empty reasoning, where the model knows that.
+    """
+    text, thought = message["content"], reasoning(message)
+    lacking = thought or (knows_empty and "tool_calls" in message)
+    if message["role"] != "assistant" or markers.closing in text or not lacking:
+        return message
+    return message | {"content": markers.written(thought, text)}
 
 
 def _quoted(value: Any, where: str, quote: Quote | None, own: bool = False) -> Any:

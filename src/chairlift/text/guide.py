@@ -1,7 +1,6 @@
 """Steers one sequence: reasoning is free up to its cap, and the answer follows the grammar.
 
-With no grammar it only keeps the two apart: a turn cannot end before its answer has begun, and an
-answer cannot begin with a marker.
+With no grammar, it still keeps the markers of reasoning from the start of an answer.
 """
 
 import threading
@@ -170,7 +169,7 @@ class GrammarGuide:
             if self._markers.header:
                 return _State(Thinking.MAYBE, thought=state.thought)  # more reasoning may follow
             blank = not tail.partition(closing)[2].strip()
-            return _State(Thinking.NO, thought=state.thought, blank=blank)
+            return _State(Thinking.NO, blank=blank)
         return self._capped(state._replace(tail=tail, thought=state.thought + 1))
 
     def _opens(self, token: int) -> bool:
@@ -187,16 +186,15 @@ class GrammarGuide:
 
     def _barred(self, state: _State) -> frozenset[int]:
         """What may not come next, where no grammar says."""
-        if state.thinking is Thinking.YES:
-            return self._ends
+        if state.thinking is Thinking.YES:  # kept from ending, a model may ramble on and on
+            return self._ends if self._matcher else frozenset()
         if state.thinking is Thinking.MAYBE:
             return self._tags.intersection(self._close)
         if self._markers.header:  # of which the script has left the channel's name to the model
             return frozenset(self._open[:1] if state.cut and state.blank else ())
-        if state.blank:
-            return self._tags | self._ends if state.thought else self._tags
-        # Elsewhere an answer may well speak of the tags.
-        return self._tags if state.cut and state.thought else frozenset()
+        if state.cut and state.thought:
+            return self._tags | self._ends if state.blank else self._tags
+        return self._tags if state.blank else frozenset()  # later, it may well speak of the tags
 
     def _mask(self, state: _State) -> bytes:
         if state.script:

@@ -5,7 +5,6 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from chairlift.text.reasoning import Markers
 from chairlift.text.tools.history import (
     REASONING,
     SYSTEM_ROLES,
@@ -13,7 +12,6 @@ from chairlift.text.tools.history import (
     Messages,
     joined,
     one_call_each,
-    reasoning,
 )
 
 
@@ -50,22 +48,6 @@ class Habits:
             system, rest = [], [_merged(system + asked) | {"role": "user"}, *rest[len(asked) :]]
         return system + self._without_runs(rest)
 
-    def with_reasoning_kept(self, messages: Messages, markers: Markers, empty: bool) -> Messages:
-        """Where the template has no place for reasoning, it goes back into the message's text.
-
-        A model that sees its own call with no reasoning before it loses track of its markers. So
-        if the client has sent none, and the model knows `empty` reasoning, the call gets that.
-        """
-
-        def inlined(message: Message) -> Message:
-            text, thought = message["content"], reasoning(message)
-            lacking = thought or (empty and "tool_calls" in message)
-            if message["role"] != "assistant" or markers.closing in text or not lacking:
-                return message
-            return message | {"content": markers.written(thought, text)}
-
-        return messages if self._keeps_reasoning else list(map(inlined, messages))
-
     @cached_property
     def turn_marks(self) -> tuple[str, str]:
         """What stands between an answer and the next question, and what begins an answer."""
@@ -80,7 +62,7 @@ class Habits:
         return between if found else "", begins
 
     @cached_property
-    def _keeps_reasoning(self) -> bool:
+    def keeps_reasoning(self) -> bool:
         """That of a call whose result is the last message, which every such template keeps."""
         messages = _probe("user assistant tool")
         call = {"id": "call_1", "type": "function", "function": {"name": "f", "arguments": {}}}

@@ -78,6 +78,7 @@ class ReasoningSplitter:
         self._markers = markers
         self._answers_close = bool(markers.answer_closing) and not constrained
         self._undecided = ""
+        self._thought: list[str] = []  # the reasoning since the last opening
         self._closings = [*{markers.closing, markers.answer_closing} - {""}]
         self._end = Scanner(self._closings)
         self._after_tag = thinking is Thinking.YES  # newlines there are only layout
@@ -107,17 +108,22 @@ class ReasoningSplitter:
                 self._breaks[kind] = "\n\n"
             text, self._end = self._end.rest, Scanner(self._closings)
             self.thinking = Thinking.MAYBE if self._markers.answer_closing else Thinking.NO
-            self._after_tag, self._at = True, None
+            self._after_tag, self._at, self._thought = True, None, []
         return known[Thinking.YES], known[Thinking.NO]
 
-    def flush(self) -> tuple[str, str]:
+    def flush(self, ended: bool = False) -> tuple[str, str]:
+        """A model that has `ended` its turn without closing its reasoning has answered there."""
         self.answered = []
         if self.thinking is Thinking.MAYBE:
             text = self._markers.begin(self._undecided)[1]
             self.answered.append((self._seen - len(text), text))
             return "", text
         held = self._spaced(self._end.flush())
-        return (held, "") if self.thinking is Thinking.YES else ("", held)
+        if self.thinking is Thinking.NO:
+            return "", held
+        answer = "".join(self._thought) if ended and not self._markers.header else ""
+        self.answered.append((self._seen - len(answer), answer))
+        return held, answer
 
     def _begin(self, text: str) -> str:
         """Holds text back until its kind is known."""
@@ -136,4 +142,6 @@ class ReasoningSplitter:
             text, self._breaks[self.thinking] = self._breaks.get(self.thinking, "") + text, ""
             if self.thinking is Thinking.NO:
                 self.answered.append((self._at - len(text), text))
+            else:
+                self._thought.append(text)
         return text
