@@ -28,14 +28,15 @@ class _TextsBody(Body):
     priority: int = 0
     cache_salt: str | None = None
     truncate_prompt_tokens: int | None = Field(None, ge=-1, description="-1 for what fits")
-    truncation_side: Literal["left", "right"] = "right"
+    truncation_side: Literal["left", "right"] | None = None
 
     def truncation(self, per_text: int | None = None) -> Truncation | None:
         if (total := self.truncate_prompt_tokens) == 0:
             raise RequestError("truncate_prompt_tokens cannot be 0", param="truncate_prompt_tokens")
         if total is None and per_text is None:
             return None
-        return Truncation(None if total == -1 else total, per_text, self.truncation_side == "left")
+        keeps_end = None if self.truncation_side is None else self.truncation_side == "left"
+        return Truncation(None if total == -1 else total, per_text, keeps_end)
 
 
 class EmbeddingsBody(_TextsBody):
