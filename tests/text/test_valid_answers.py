@@ -166,10 +166,23 @@ def test_a_pattern_that_backtracks_is_still_decided():
     assert "breaks pattern" in violation(schema, f'"{"a" * 60}d"')
 
 
-def test_a_schema_that_doubles_the_work_at_every_level_is_given_up():
+def test_a_schema_that_doubles_the_work_at_every_level_is_given_up(monkeypatch):
+    monkeypatch.setattr("chairlift.text.schema.validation.MAX_SECONDS", 0.1)
     levels = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)}
     schema = {"$ref": "#/$defs/0", "$defs": levels | {"40": NULL}}
     assert violation(schema, "null") == "it cannot be checked: the schema takes too long to check"
+
+
+@pytest.mark.parametrize(
+    ("items", "item"),
+    [
+        ({"oneOf": [{"const": n} for n in range(300)]}, 299),
+        ({"anyOf": [record(kind={"const": n}, x=INTEGER) for n in range(100)]}, {"kind": 99}),
+        ({"enum": list(range(10_000))}, 9999),
+    ],
+)
+def test_a_long_answer_to_a_large_union_is_not_given_up(items, item):
+    assert violation(array(items), json.dumps([item] * 500)) is None
 
 
 SET = array(uniqueItems=True)

@@ -2,9 +2,9 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from fractions import Fraction
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from chairlift.errors import brief
@@ -14,8 +14,8 @@ from chairlift.text.schema.formats import FORMATS, LONGEST_OF
 from chairlift.text.schema.matching import found
 from chairlift.text.schema.values import exact, identity
 
-MAX_SECONDS = 0.5  # of processor time, and as much again for each `_CHARACTERS` of the answer
-_CHARACTERS = 10_000
+MAX_SECONDS = 2  # of processor time, and as much again for each `_CHARACTERS` of the answer
+_CHARACTERS = 5000
 
 _ONE = {"not", "if", "then", "else", "items", "contains", "propertyNames"}
 _ONE |= {"additionalProperties", "unevaluatedProperties", "unevaluatedItems"}
@@ -54,8 +54,8 @@ def violation(schema: Any, text: str) -> str | None:
 
 
 def _cause(error: Any) -> Any:
-    """In a union, the fault of the one branch whose types and tags the value has."""
-    others = {e.relative_schema_path[0] for e in error.context if e.validator in ("type", "enum")}
+    """In a union, the fault of the one branch whose type and tags the value has."""
+    others = {e.relative_schema_path[0] for e in error.context if e.validator == "type"}
     faults = [e for e in error.context if e.relative_schema_path[0] not in others]
     meant = {e.relative_schema_path[0] for e in faults}
     return _cause(faults[0]) if len(meant) == 1 else error
@@ -68,7 +68,8 @@ def _rule(error: Any) -> str:
         return f"{error.validator} ({error.message[:100]})"
     if error.validator in _ONE | _SEVERAL:
         return str(error.validator)
-    return f"{error.validator} {brief(error.validator_value)}"
+    stated = error.validator_value
+    return f"{error.validator} {brief(list(stated) if error.validator == 'enum' else stated)}"
 
 
 class _Linked(dict[str, Any]):
@@ -79,26 +80,38 @@ class _Linked(dict[str, Any]):
 
     def __init__(self, linker: "_Linker", schema: Schema) -> None:
         self._linker = linker
-        self._pending: Schema | None = schema
+        self._schema = schema
+        self._rules: dict[str, Any] | None = None
 
-    def _filled(self) -> dict[str, Any]:
+    def filled(self) -> dict[str, Any]:
         self._linker.check_time()
-        if self._pending is not None:
-            schema, self._pending = self._pending, None
-            self.update(self._linker.keywords(schema))
-        return self
+        if self._rules is None:
+            self._rules = self._linker.keywords(self._schema)
+            self.update(self._rules)
+        return self._rules
 
     def items(self) -> Any:
-        return dict.items(self._filled())
+        return self.filled().items()
 
     def get(self, key: str, default: Any = None) -> Any:
-        return dict.get(self._filled(), key, default)
+        return self.filled().get(key, default)
 
     def __contains__(self, key: object) -> bool:
-        return dict.__contains__(self._filled(), key)
+        return key in self.filled()
 
     def __repr__(self) -> str:
         return "a schema"  # jsonschema quotes it in messages, and it may have cycles
+
+
+class _Listed(list[Any]):
+    """An `enum`, in which a value is found at once."""
+
+    @cached_property
+    def _identities(self) -> frozenset[Hashable]:
+        return frozenset(map(identity, self))
+
+    def __contains__(self, value: object) -> bool:
+        return identity(value) in self._identities
 
 
 class _Linker:
@@ -123,6 +136,8 @@ class _Linker:
 
     def keywords(self, schema: Schema) -> dict[str, Any]:
         rules = dict(self._document.keywords(schema))
+        if "enum" in rules:
+            rules["enum"] = _Listed(rules["enum"])
         if "$ref" in rules:
             rules["allOf"] = [self._document.follow(rules.pop("$ref")), *rules.get("allOf", ())]
         rules |= {key: self.linked(rules[key]) for key in _ONE & rules.keys()}
@@ -139,6 +154,20 @@ class _Linker:
                 if found(pattern, key):
                     named[key] = {"allOf": [named.get(key, True), self.linked(inner)]}
         return rules | {"properties": named}
+
+
+def _ruled_out(schema: Any, value: Any, depth: int = 4) -> bool:
+    """By a constant or a tag. That spares jsonschema most branches of a large union."""
+    if not isinstance(schema, _Linked) or not depth:
+        return False
+    rules = schema.filled()
+    if "enum" in rules and value not in rules["enum"]:
+        return True
+    if isinstance(value, dict):
+        for name, inner in rules["properties"].items():
+            if name in value and _ruled_out(inner, value[name], min(depth - 1, 2)):
+                return True
+    return any(_ruled_out(inner, value, depth - 1) for inner in rules.get("allOf", ()))
 
 
 def _has_format(name: str, text: str) -> bool:
@@ -169,7 +198,21 @@ def _validator() -> Any:
                 yield ValidationError(f"{brief(item)} comes twice")
             seen.add(key)
 
+    def listed(_: Any, values: _Listed, value: Any, __: Any) -> Iterator[Exception]:
+        if value not in values:
+            yield ValidationError("")
+
+    def union(keyword: str) -> Callable[..., Iterator[Exception]]:
+        def check(validator: Any, branches: list[Any], value: Any, schema: Any) -> Any:
+            left = [branch for branch in branches if not _ruled_out(branch, value)]
+            return Draft202012Validator.VALIDATORS[keyword](validator, left, value, schema)
+
+        return check
+
     ours = {
+        "enum": listed,
+        "anyOf": union("anyOf"),
+        "oneOf": union("oneOf"),
         "pattern": rule("string", found),
         "format": rule("string", _has_format),
         "multipleOf": rule("number", _is_multiple),
