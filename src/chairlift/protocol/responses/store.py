@@ -69,7 +69,7 @@ class History:
         self._recalled = 0
 
     def save(self, response: Object, items: list[Object]) -> None:
-        lines = [response["output"], items, response | {"output": []}]
+        lines: list[Any] = [response["output"], items, response | {"output": []}]
         self._store.put(self._owner, response["id"], "\n".join(map(to_json, lines)))
 
     def response(self, response_id: str) -> Object:
