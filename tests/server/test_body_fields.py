@@ -270,7 +270,9 @@ def test_logprobs_spell_any_answer_wherever_it_is_cut(tiny, tmp_path, monkeypatc
     monkeypatch.setattr(player.tokenizer, "piece", lambda token: pieces.get(token) or piece(token))
     words = [*"123456789" * 2, "123", "65", "\n", " ", "é", *FAMILIES[family].markers]
     for _ in range(150):
-        script = SCRIPTS[family].format("".join(random.choices(words, k=random.randint(1, 9))))
+        form = random.choice([SCRIPTS[family], SCRIPTS[family], "{}"])  # or it never stops thinking
+        script = form.format("".join(random.choices(words, k=random.randint(1, 9))))
+        script += random.choice(["", FAMILIES[family].stops[0]])
         body = random.choice([{}, {"stop": "b"}, {"stop": "é"}, {"stop_token_ids": encode("3")}])
         body |= random.choice([{}, {"tools": [PING]}, {"include_stop_str_in_output": True}])
         whole, chunks = played(player, script, logprobs=True, **body)

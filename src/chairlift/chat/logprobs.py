@@ -110,7 +110,7 @@ class AnswerScores:
         if last := delta.finish_reason is not None:
             self._run.text += self._detokenizer.flush()
             self._write()
-            self._splitter.flush()
+            self._splitter.flush(delta.finish_reason == "stop")
             self._share_out()
             if self._share:
                 self._settle()
