@@ -462,8 +462,6 @@ def test_gemmas_results_are_named_and_leave_its_turn_open(player):
     assert player("gemma").say("a<channel|>b<turn|>", messages=HISTORY, **THINKING) == Reply(
         "a", "b"
     )
-    with pytest.raises(RequestError, match="must follow its call"):
-        player("gemma").prompt([*HI, HISTORY[-1]])
 
 
 @each_family

@@ -22,6 +22,9 @@ def steps(messages: Messages) -> list[Step]:
     for index, message in enumerate(messages):
         if message["role"] == "tool" and found and "tool_calls" in found[-1].message:
             found[-1].results.append(message)
+        elif message["role"] == "tool":  # a client has cut its call from the history
+            told = {"role": "user", "content": f"A result from a tool:\n{message['content']}"}
+            found.append(Step(told, [], index > asked))
         else:
             found.append(Step(message, [], index > asked))
     return [step._replace(results=_matched(step)) if step.results else step for step in found]

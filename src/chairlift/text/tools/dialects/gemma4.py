@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import starmap
 from typing import Any, ClassVar
 
-from chairlift.errors import RequestError
 from chairlift.text.reasoning import Markers
 from chairlift.text.schema.rules import Rules
 from chairlift.text.schema.scalars import Text, literal
@@ -49,8 +48,6 @@ class Gemma4(Dialect):
         """
         written: Messages = []
         for message, results, current in steps(messages):
-            if message["role"] == "tool":
-                raise RequestError("a tool's result must follow its call", param="messages")
             text, thought = message["content"], reasoning(message)
             last = written[-1] if written and message["role"] == "assistant" else {}
             if "tool_responses" in last and "tool_calls" not in message:

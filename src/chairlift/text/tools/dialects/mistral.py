@@ -61,8 +61,6 @@ def _numbered(messages: Messages) -> Messages:
     ids = (f"call{number:05}" for number in count(1))
     written: Messages = []
     for message, results, _ in steps(messages):
-        if message["role"] == "tool":  # it follows no call
-            message = message | {"tool_call_id": next(ids)}
         if "tool_calls" in message:
             old = [call.get("id") for call in message["tool_calls"]]
             calls = [call | {"id": next(ids)} for call in message["tool_calls"]]
