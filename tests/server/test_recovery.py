@@ -137,7 +137,7 @@ def test_the_servers_own_troubles_get_503(troubled, path, seed):
 
 @pytest.mark.parametrize(
     "before",
-    ["import sys; sys.modules['uvloop'] = None", pytest.param("", marks=pytest.mark.slow)],
+    [pytest.param("import sys; sys.modules['uvloop'] = None", marks=pytest.mark.slow), ""],
     ids=["asyncio", "uvloop"],
 )
 def test_silent_connections_make_room_when_descriptors_run_out(tiny, before):
