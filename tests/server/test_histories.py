@@ -502,6 +502,13 @@ def test_each_result_stays_with_its_call(client):
         assert client.prompt(R, HI + items) == client.prompt(H, HI + messages)
 
 
+def test_a_result_whose_call_was_cut_from_the_history_reaches_the_model(client):
+    for path in (H, R, M):
+        result = in_a_result(path, as_part("Sleet."))[-1]
+        for history in ([result, *HI], [*HI, result], [*HI, assistant("So."), result]):
+            assert "Sleet." in client.prompt(path, history)
+
+
 def test_reasoning_comes_back_to_the_same_turn_in_every_api(clients, client):
     text = "Hm.</think>\n\nLook.\n\n" + written("weather", city="Oslo").partition("\n\n")[2]
     qwen, tool = clients["qwen"], {"name": "weather", "input_schema": CITY}
