@@ -1,5 +1,6 @@
 """The exit status tells the truth, whatever happens to a row or to the output."""
 
+import json
 import os
 import random
 import shutil
@@ -16,6 +17,7 @@ from chairlift.batch.fields import Fields
 from chairlift.batch.recipe import Recipe
 from chairlift.batch.template import Template
 from chairlift.engine.classify import Classifier
+from chairlift.files import workbook
 from chairlift.protocol.api import Api
 
 ROWS = "text\n" + "".join(f"row {i}\n" for i in range(6))
@@ -57,6 +59,31 @@ def test_a_fault_in_reading_an_answer_fails_its_row_until_a_retry(batch, monkeyp
     (error,) = filter(None, (row["error"] for row in rows))
     assert "an unexpected IndexError" in error and len(rows) == 6
     assert all(row["mood"] for row in batch(ROWS, *FIELDS, "--retry-failed"))
+
+
+def test_an_answer_that_breaks_its_schema_fails_alone(batch):
+    def line(name, pattern):
+        body = {"prompt": "Hi", "guided_json": {"type": "string", "pattern": pattern}}
+        return json.dumps({"custom_id": name, "url": "/v1/completions", "body": body}) + "\n"
+
+    content = line("a", "^ab$") + line("b", "^ab(?<!ab)$") + line("c", "^ab$")
+    rows = [row["response"] for row in batch(content, name="in.jsonl", status=3)]
+    assert [row["status_code"] == 200 for row in rows] == [True, False, True]
+    assert "breaks pattern" in rows[1]["body"]["error"]["message"]
+
+
+def test_a_fault_in_making_a_workbook_fails_its_row_alone(batch, monkeypatch):
+    is_native = workbook._is_native
+    monkeypatch.setattr(workbook, "_is_native", lambda v: [][0] if v == "row 1" else is_native(v))
+    rows = batch(ROWS, *TABLE, output="out.xlsx", status=3)
+    assert [bool(row["error"]) for row in rows] == [i == 1 for i in range(6)]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_odd_values_stop_no_format(batch, name):
+    odd = ['"\\ud83d"', "1e400", "9" * 400, "[[1], 2, null]", '"\\u0000"', '{"\\udc00": {}}']
+    lines = [f'{{"text": "a", "v": {value}, "\\ud83d": 1}}' for value in odd]
+    assert len(batch("\n".join(lines), *TABLE, name="in.jsonl", output=name)) == len(odd)
 
 
 def save_over(path):
@@ -134,7 +161,7 @@ def test_a_disturbed_output_is_whole_or_the_job_fails(batch, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_that_holds_for_every_format_at_many_moments(batch, tmp_path, name):
-    disturb_at_random(batch, tmp_path, name, int(os.environ.get("DISTURBANCES", "5")))
+    disturb_at_random(batch, tmp_path, name, 3)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")

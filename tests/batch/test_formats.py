@@ -190,7 +190,7 @@ with open(sys.argv[1] + ".out", "wb") as file:
     if sys.argv[1].endswith("parquet"):
         write_parquet(file, ["text"], lambda: iter(rows), rows)
     else:
-        write_workbook(file, ["text"], rows)
+        write_workbook(file, ["text"], rows, print)
 print(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
 """
 

@@ -80,6 +80,12 @@ def test_columns_may_share_a_name_that_is_not_used(batch, output):
     assert "two columns named 'other'" in batch.printed
 
 
+def test_a_row_of_groups_may_stand_above_the_header(prompts):
+    assert prompts("Who,What\nid,text\n1,a\n", "{id} {text}") == ["1 a"]
+    with pytest.raises(OptionError, match="if line 2 is the header"):
+        prompts("Who,What\nid,text\n1,a\n")
+
+
 def test_a_workbook_is_read_as_it_is_shown(prompts):
     rows = [["text", date(2024, 2, 1)], [0.35, True], [date(2024, 2, 1), 5]]
     content = book({"A2": "0%", "A3": "mm-dd-yy", "B1": "mmm yy", "B3": '0.0" kg"'}, Data=rows)
@@ -202,7 +208,9 @@ def test_lines_that_quotes_join_can_be_retried_as_one_row(batch):
 
 
 def test_numbers_as_labels_are_matched_by_value(batch, tmp_path):
-    found = map(Spellings(["-1", "0", "1", "2.5"]).label, ["−1", "-1.0", "+1", "0,0", "2,50", "10"])
+    found = map(
+        Spellings(["-1", "0", "1", "2.5"]).label, ["−1", "-1.0", "+1E+00", "0,0", "2,50", "10"]
+    )
     assert [*found] == ["-1", "-1", "1", "0", "2.5", None]
     (shown := tmp_path / "shown.csv").write_text("text,label\na,-1.0\nb,1\nc,1.0\n")
     flags = ["--prompt", "{text}", "--examples", shown, "--truth", "truth", "--json"]

@@ -20,7 +20,8 @@ from chairlift.files.table import Reading, Row, columns_like, is_fence, plain
 from chairlift.files.text import TextFile, flaw
 from chairlift.files.values import as_text
 
-_NUMBER = re.compile(r"[+-]?(\d+|\d*(\.\d+|,\d\d?))")  # in 1,000 the comma may be either mark
+# Not 1,000, whose comma may be either mark.
+_NUMBER = re.compile(r"[+-]?(\d+|\d*(\.\d+|,\d\d?))(e[+-]?\d\d?)?")
 
 
 class Spellings:

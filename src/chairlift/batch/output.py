@@ -1,7 +1,7 @@
 """A job's output, in the format that its name asks for."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -87,22 +87,20 @@ class Output:
             return {}
         harmed: dict[int, str] = {}
 
-        def rows(check: Callable[[Row], None] | None = None) -> Iterator[Row]:
+        def rows() -> Iterator[Row]:
             for row, written in journal.beside(given):
-                row = row._replace(values=row.values | layout.named(written.cells))
-                try:
-                    if check and not written.failed:
-                        check(row)
-                except Exception as error:
-                    harmed[row.line] = f"line {row.line}: {cause_of(error)}"
-                    row.values.update(layout.named({"error": harmed[row.line]}))
-                yield row
+                yield row._replace(values=row.values | layout.named(written.cells))
+
+        def fail(row: Row, error: Exception) -> None:
+            (column,) = layout.named({"error": None})
+            if not row.values.get(column):
+                row.values[column] = harmed[row.line] = f"line {row.line}: {cause_of(error)}"
 
         with journal.writing(self.path), replacing(self.path) as draft:
             if self._exported == WORKBOOK:
-                from chairlift.files.workbook import check_cells, write_workbook
+                from chairlift.files.workbook import write_workbook
 
-                write_workbook(draft, layout.names, rows(check_cells))
+                write_workbook(draft, layout.names, rows(), fail)
             else:
                 from chairlift.files.parquet import write_parquet
 

@@ -4,7 +4,7 @@ import codecs
 from typing import NamedTuple
 
 from chairlift.files.formats import VERSIONS
-from chairlift.files.source import Source
+from chairlift.files.source import WORKBOOK, Source
 from chairlift.files.table import Reading
 from chairlift.files.text import detect_encoding, sample_of
 from chairlift.protocol.schemas import Object
@@ -28,7 +28,10 @@ class Reader(NamedTuple):
         encoding = self.given.encoding
         if not encoding:
             encoding = self._former_guess(source) if self.former else self.recorded.get("encoding")
-        return self.given._replace(encoding=encoding, former=self.former)
+        sheet = self.given.sheet
+        if sheet is None and source.kind == WORKBOOK:
+            sheet = self.recorded.get("sheet")
+        return Reading(encoding, sheet, self.given.multiline, self.former)
 
     def of_companion(self, source: Source) -> Reading:
         """Labels and examples take the input's --encoding too, unless they are in Unicode."""

@@ -24,7 +24,7 @@ from chairlift.cli.flags import (
 )
 from chairlift.cli.output import printable
 from chairlift.config import EngineOptions
-from chairlift.errors import OptionError
+from chairlift.errors import ChairliftError, OptionError
 from chairlift.files.json import parse_json
 from chairlift.files.text import TextFile
 from chairlift.request import SamplingParams
@@ -137,8 +137,14 @@ def run(flags: Flags) -> int:
 
         return RayRunner(model, options, names)
 
-    with ExitStack() as cleanup, job_progress() as watch:
-        tally = run_job(flags.input, flags.output, recipe, start, watch, how, labels)
+    with ExitStack() as cleanup:
+        try:
+            with job_progress() as watch:
+                tally = run_job(flags.input, flags.output, recipe, start, watch, how, labels)
+        except ChairliftError as error:
+            # Said now, since Ray ends the process as it leaves a cluster whose node has died.
+            print(f"chairlift: {error}", file=sys.stderr)
+            return 1
     for line in tally.first_failures:
         print(printable(line), file=sys.stderr)
     print(json.dumps(asdict(tally)) if flags.json else printable(summary(tally, flags.output)))

@@ -113,11 +113,12 @@ def write_parquet(
     for row in rows():
         for name, kinds in found.items():
             kinds.update(_kinds(row.values.get(name)))
-    added = [pa.field(name, _type(kinds) or pa.string()) for name, kinds in found.items()]
+    types = {name: _type(kinds) or pa.string() for name, kinds in found.items()}
+    added = [pa.field(_encodable(name), kind) for name, kind in types.items()]
     named = (field.with_name(name) for field, name in zip(copied, columns, strict=False))
     schema = pa.schema([*named, *added], copied.metadata)
     batches = (
-        pa.record_batch([*kept, *(_array(some, field) for field in added)], schema=schema)
+        pa.record_batch([*kept, *(_array(some, *typed) for typed in types.items())], schema=schema)
         for some, kept in _in_batches(rows(), source)
     )
     with pq.ParquetWriter(file, schema) as writer:
@@ -161,11 +162,11 @@ def _type(kinds: set[Any]) -> Any:
     return _TYPES.get(next(iter(kinds))) if len(kinds) == 1 else None
 
 
-def _array(rows: list[Row], field: Any) -> Any:
-    values = [row.values.get(field.name) for row in rows]
-    if field.type == pa.string():
+def _array(rows: list[Row], column: str, kind: Any) -> Any:
+    values = [row.values.get(column) for row in rows]
+    if kind == pa.string():
         values = [None if value is None else as_text(value) for value in values]
-    return pa.array(_encodable(values), field.type)
+    return pa.array(_encodable(values), kind)
 
 
 def _encodable(value: Any) -> Any:

@@ -86,6 +86,7 @@ class Header(NamedTuple):
     line: int
     cells: list[str]
     above: list[Record]
+    by_one_name: bool = False  # whether a single cell makes it the header
 
     @classmethod
     def find(cls, rows: Iterable[Record], is_header: IsHeader) -> "Header | None":
@@ -94,9 +95,11 @@ class Header(NamedTuple):
         for index, record in enumerate(top):
             cells = cls.names_in(record)
             if is_header(set(map(plain, cells))):
+                by_one_name = any(is_header({plain(cell)}) for cell in cells)
+                header = cls(record.line, cells, top[:index], by_one_name)
                 if _filled(cells) > 1:
-                    return cls(record.line, cells, top[:index])
-                found = found or cls(record.line, cells, top[:index])  # it may be a title
+                    return header
+                found = found or header  # it may be a title
         return found
 
     @staticmethod
@@ -110,7 +113,7 @@ class Header(NamedTuple):
     def is_data(self) -> bool:
         """Full rows right up to it mean that it is only a row with the name in a cell."""
         full = [row.line for row in self.above if _filled(row.cells) >= _filled(self.cells) > 1]
-        return len(full) == len(self.above) and full[-1:] == [self.line - 1]
+        return self.by_one_name and len(full) == len(self.above) and full[-1:] == [self.line - 1]
 
 
 class Grid:
@@ -219,8 +222,13 @@ class Table:
             if (header := Header.find(records(file.lines(), separator), is_header))
         }
         self.separator = max(found, key=lambda each: _filled(found[each].cells), default="")
-        if not found or (header := found[self.separator]).is_data:
+        if not found:
             raise OptionError(f"{file.name} needs {wanted}, but it starts {brief(first)}")
+        if (header := found[self.separator]).is_data:
+            raise OptionError(
+                f"{file.name} needs {wanted}, but it starts {brief(first)}: if line {header.line} "
+                "is the header, delete the lines above it"
+            )
         self._quote = DOUBLED if reading.former else quote_of(file.lines, self.separator)
         self._grid = Grid(file.name, header, "", len(header.cells), reading.former)
         self.names, self.columns = self._grid.names, self._grid.columns

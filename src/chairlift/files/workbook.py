@@ -3,7 +3,7 @@
 import math
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -49,7 +49,7 @@ class Sheet:
             where = f"its sheet {brief(name)}" if name else f"one of its sheets, which are {titles}"
             raise OptionError(f"{source.name} needs {wanted} in {where}")
         filled = [tab for tab, header in found.items() if self._has_rows(tab, header)]
-        if len(filled) > 1 and not reading.former:
+        if len(filled) > 1:
             raise OptionError(
                 f"{source.name} has {wanted} in {len(filled)} sheets, "
                 f"{brief(', '.join(tab.title for tab in filled))}: choose one with --sheet"
@@ -134,23 +134,24 @@ def check_fit(rows: int, columns: int) -> None:
         )
 
 
-def check_cells(row: Row) -> None:
-    """Raises a ValueError if a sheet cannot hold them whole."""
-    for column, value in row.values.items():
-        if not _is_native(value) and len(_units(value)) > 2 * MAX_CELL:
-            raise ValueError(
-                f"{brief(column)} is cut off at Excel's {MAX_CELL:,} characters: any other format "
-                "keeps all of it"
-            )
-
-
-def write_workbook(file: IO[bytes], columns: Sequence[str], rows: Iterable[Row]) -> None:
+def write_workbook(
+    file: IO[bytes],
+    columns: Sequence[str],
+    rows: Iterable[Row],
+    fail: Callable[[Row, Exception], None],
+) -> None:
+    """`fail` is told of a row that a sheet cannot hold whole, and may change its values."""
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet("Answers")
     sheet.freeze_panes = "A2"
     try:  # openpyxl keeps the rows in a temporary file
         for row in chain([Row(0, {column: column for column in columns})], rows):
-            sheet.append([_cell(sheet, row, column) for column in columns])
+            try:
+                cells = [_cell(sheet, row, column) for column in columns]
+            except Exception as error:
+                fail(row, error)
+                cells = [_salvaged(sheet, row, column) for column in columns]
+            sheet.append(cells)
         sheet.close()
     except OSError as error:
         raise OptionError(
@@ -174,12 +175,26 @@ def _cell(sheet: Any, row: Row, column: str) -> Any:
         cell = WriteOnlyCell(sheet, value)
     else:
         if len(units := _units(value)) > 2 * MAX_CELL:
-            units = units[: 2 * (MAX_CELL - len(_CUT))] + _CUT.encode("utf-16-le")
-        cell = WriteOnlyCell(sheet, units.decode("utf-16-le", "ignore"))
+            raise ValueError(
+                f"{brief(column)} is cut off at Excel's {MAX_CELL:,} characters: any other format "
+                "keeps all of it"
+            )
+        cell = WriteOnlyCell(sheet, units.decode("utf-16-le"))
         cell.data_type = "s"  # never a formula or an error
     if (form := row.formats.get(column, GENERAL)) != GENERAL:
         cell.number_format = form
     return cell
+
+
+def _salvaged(sheet: Any, row: Row, column: str) -> Any:
+    with suppress(Exception):
+        return _cell(sheet, row, column)
+    with suppress(Exception):
+        start = _units(row.values[column])[: 2 * (MAX_CELL - len(_CUT))]
+        cell = WriteOnlyCell(sheet, start.decode("utf-16-le", "ignore") + _CUT)
+        cell.data_type = "s"
+        return cell
+    return None
 
 
 def _units(value: Any) -> bytes:
