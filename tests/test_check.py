@@ -39,7 +39,7 @@ def tokenizer():
         ("", Choice(text="Lima.<|end|>"), "the marker <|end|>"),
         ("", Choice(text="</tool_call>", tool_calls=[ToolCall("f", {})]), "the marker"),
         ("", Choice(text=f"<tool_call>{CALL}</tool_call>"), "left as text"),
-        ("", Choice(text=f"[{CALL}]"), "left as text"),
+        ("", Choice(text=f"<|tool_call|>[{CALL}]"), "left as text"),
         ("", Choice(text='<function name="f"><param>1</param></function>'), "left as text"),
         ("", Choice(text='f[ARGS]{"a": 1}'), "left as text"),
         ("<think>21", Choice(reasoning="21", finish_reason="stop"), "left in the reasoning"),
@@ -47,6 +47,7 @@ def tokenizer():
         ("", Choice(text=f"<tool_call>{CALL[:-1]}</tool_call>"), None),
         ("", Choice(text=f"<tool_call>{CALL.replace('f', 'g')}</tool_call>"), None),
         ("", Choice(text=f"You could send {CALL} to f."), None),
+        ("", Choice(text=CALL), None),
         ("Oslo.", Choice(text="Oslo."), None),
     ],
 )
@@ -70,7 +71,8 @@ def test_bits_that_differ_are_a_fault_even_with_no_chat_template(
     base = edited(tiny, tmp_path, "tokenizer_config.json", chat_template=None)
     verdicts = check(capsys, base)
     assert "fault" not in verdicts and "an answer ends by itself" in verdicts["skipped"]
-    monkeypatch.setattr("chairlift.engine.job.mix", lambda *_, seeds=iter(range(99)): next(seeds))
+    seeds = iter(range(99))
+    monkeypatch.setattr("chairlift.engine.job.mix", lambda *_: next(seeds))
     assert check(capsys, base)["fault"] == {"the same bits under load"}
 
 

@@ -112,7 +112,7 @@ class EngineOptions:
     )
     prefix_cache: bool = _option(True, "reuse the KV of prefixes seen before", kind=bool)
     prefix_cache_tokens: int = _option(
-        32768, "most tokens kept cached for no running request", least=0
+        32768, "most tokens that a client keeps cached for no running request", least=0
     )
     policy: str = _option(
         "continuous", "batching policy", choices=("continuous", "interleaved", "static")

@@ -64,9 +64,11 @@ def test_every_way_to_give_a_tool_is_the_same_tool():
     note, bound = (each["function"] for each in read_tools([Note, partial(weather)], None)[0])
     assert (note["description"], note["parameters"]["required"]) == ("Keeps a note.", ["text"])
     assert bound == FUNCTION
+    (held,), _ = read_tools([partial(takes_a_lock, lock=threading.Event())], None)
+    assert held["function"]["parameters"]["properties"] == {"seconds": {"type": "integer"}}
 
 
-def takes_a_lock(lock: threading.Event): ...
+def takes_a_lock(lock: threading.Event, seconds: int): ...
 
 
 @pytest.mark.parametrize(
@@ -183,6 +185,14 @@ def test_a_slow_validation_holds_up_nobody_else(llm, monkeypatch):
     assert began.wait(60) and llm.generate("b", greedy(3))[0].token_ids and slow.is_alive()
     go.set()
     slow.join()
+
+
+@pytest.mark.parametrize("pattern", [r"^[\w\W]*$", r"^[\s\S]+$", r"^[\d\D]+$", r"^(\w|\W|٣)+$"])
+def test_a_class_and_its_opposite_match_anything(llm, pattern):
+    text = "I ❤️ नमस्ते ٣\ufeff"
+    schema = {"type": "string", "pattern": pattern, "enum": [text]}
+    (result,) = llm.generate("a", SamplingParams(json_schema=schema))
+    assert json.loads(result.text) == text and not result.error
 
 
 def test_a_set_has_no_item_twice(llm):

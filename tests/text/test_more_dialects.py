@@ -139,6 +139,11 @@ def test_history_renders_with_nothing_lost(player, name):
         (GRANITE, f"<tool_call>[{ONE}]</tool_call>", "", 1),
         (PHI4, f"<|tool_call|>[{ONE}]<|/tool_call|>", "", 1),
         (PHI4, f"[{ONE}]", "", 1),
+        (PHI4, f"You would send [{ONE}], if at all.", None, 0),
+        (HERMES, f" {ONE}", "", 1),
+        (HERMES, f"{ONE} would do it.", None, 0),
+        (QWEN35, f"I use <function=weather> now.<tool_call>{XML}</tool_", "I use <function=weather> now.", 1),
+        (QWEN35, f"<tool_call><function=weather></tool_call><tool_call>{XML}", "<tool_call><function=weather></tool_call>", 1),
         (PHI4, '[{"name": "weather", "kind": "noun"}]', None, 0),
     ],
 )  # fmt: skip
@@ -149,6 +154,20 @@ def test_forms_that_real_models_slip_into(dialect, text, shown, calls):
         found = [(call.name, json.loads(call.arguments)) for _, some in parts for call in some]
         assert "".join(part for part, _ in parts) == (text if shown is None else shown)
         assert found == [CALLED] * calls
+
+
+def test_an_answer_in_its_format_is_never_taken_for_a_call(player):
+    text = f"[{ONE}]"
+    reply = player("phi").say(text, tools=[TOOL], guided_choice=[text + "."])
+    assert (reply.content, reply.calls) == (text, [])
+
+
+@pytest.mark.parametrize("name", ["nemo", "small", "ministral"])
+@pytest.mark.parametrize("kept", [2, 4], ids=["call", "results"])
+@pytest.mark.parametrize("role", ["user", "system"])
+def test_a_turn_that_was_interrupted_is_no_dead_end(player, name, kept, role):
+    history = [*round_of("A", "")[:kept], {"role": role, "content": "Stop."}]
+    assert "Stop." in player(name).prompt(history, tools=[TOOL])
 
 
 def test_a_form_that_is_not_used_gets_one_warning(player, caplog):

@@ -106,6 +106,8 @@ def test_a_turn_that_ends_inside_its_reasoning_has_answered_there(player):
     say = player("inline").say
     assert say(f"<think>\nIt is 21.{END}") == Reply("It is 21.", "It is 21.")
     assert say(f"<think>So {CALL}{END}", tools=TOOLS)[1:] == ("So", [("ping", {})], "tool_calls")
+    (stop,) = player("inline").tokenizer.encode(".")
+    assert say("<think>A plan.", stop_token_ids=[stop]) == Reply("A plan", "")
     assert say("<think>It is 21.") == Reply("It is 21.", "", [], "length")
     assert say(f"<think>Nothing to add.</think>{END}") == Reply("Nothing to add.", "")
 
@@ -160,6 +162,10 @@ def test_granites_switch_is_set_and_its_answer_unwrapped(player, on):
     assert granite.prompt([{"role": "system", "content": "s"}, *HI], **on).endswith("<think>")
     assert granite.say(text, **on) == granite.say(text, thinking_token_budget=1, **on)
     assert granite.say(text, **on) == Reply("a", "b")
+    strict = [{"type": "function", "function": {"name": "ping", "strict": True}}]
+    assert granite.say(text, tools=strict, **on) == Reply("a", "b")
+    said = [{"role": "system", "content": "s"}, *after_a_call(reasoning="Hm.")]
+    assert granite.prompt(said, **on).endswith("<think>") and "think>" not in granite.prompt(said)
     constrained = text.replace("</response>", "")
     assert granite.say(constrained, guided_choice=["b"], **on) == Reply("a", "b")
     assert granite.say(f"<response>b</response>{END}").content == "<response>b</response>"

@@ -110,7 +110,8 @@ class AnswerScores:
         if last := delta.finish_reason is not None:
             self._run.text += self._detokenizer.flush()
             self._write()
-            self._splitter.flush(delta.finish_reason == "stop")
+            by_caller = isinstance(delta.stop_reason, int)  # one of its stop_token_ids
+            self._splitter.flush(delta.finish_reason == "stop" and not by_caller)
             self._share_out()
             if self._share:
                 self._settle()

@@ -46,11 +46,10 @@ def fault_in(choice: Choice, tokenizer: Tokenizer, tools: Collection[str] = ()) 
 
 
 def _spells_call(text: str, name: str) -> bool:
-    """Only a whole call counts. One that is cut off or malformed is the model's mistake."""
+    """A call that is cut off, malformed or in no tags is the model's mistake."""
     if any(re.search(form.replace("NAME", name), text, re.DOTALL) for form in _CALLS):
         return True
-    in_tags = bool(_CALLING.search(text)) or text.lstrip().startswith(("{", "["))
-    return in_tags and any(
+    return bool(_CALLING.search(text)) and any(
         found.get("name") == name and found.keys() & {"arguments", "parameters"}
         for found in _objects(text)
     )

@@ -77,7 +77,7 @@ class Intake:
             params,
             min(length + wanted, self.max_model_len),
             _union(frozenset() if params.ignore_eos else ends, params.stop_token_ids),
-            partial(ReasoningSplitter, form.thinking, form.markers, bool(grammar)),
+            partial(ReasoningSplitter, form.thinking, form.markers, form.constrains(params)),
             self._guides(length, form, params, variables, grammar, ends),
             self.adapters.get(params.lora or "", b""),
             form,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from chairlift.backends.noise import mix
 from chairlift.engine.writer import Writer
 from chairlift.errors import ChairliftError
-from chairlift.request import CONSTRAINTS, Delta, Result, SamplingParams, Timings
+from chairlift.request import Delta, Result, SamplingParams, Timings
 from chairlift.scheduling.batch import Pick
 from chairlift.scheduling.client import ANYONE
 from chairlift.scheduling.plan import Progress
@@ -58,8 +58,7 @@ class Job:
         self.params = params
         self.splitter = splitter
         # Whether the answer has a form, which a part of it would not have.
-        constrained = any(getattr(params, name) is not None for name in CONSTRAINTS)
-        self.structured = constrained or form.calling.forced
+        self.structured = form.constrains(params)
         self.failure: ChairliftError | None = None
         self.scored: list[Pick] = []  # prompt logprobs, from the second token on
         self.writers: dict[Sequence, Writer] = {}

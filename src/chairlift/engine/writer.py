@@ -45,7 +45,9 @@ class Writer:
                 break
         if self._sequence.finish_reason and not self._stops.found:
             self._add(delta, *self._splitter.push(self._detokenizer.flush()))
-            self._add(delta, *self._splitter.flush(self._sequence.finish_reason == "stop"))
+            stopped = self._sequence.finish_reason == "stop"
+            ended = stopped and delta.token_ids[-1] not in self._params.stop_token_ids
+            self._add(delta, *self._splitter.flush(ended))
             delta.text += self._stops.flush()
         if self._stops.found or self._sequence.finish_reason:
             self._end(delta)

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Callable, Container, Mapping
 from datetime import datetime
+from functools import cached_property
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -85,7 +86,16 @@ class _Program:
 
     def markers(self, variables: Mapping[str, Any]) -> Markers:
         asked = bool(variables.get("thinking", variables.get("enable_thinking")))
-        return self.dialect.markers_in(self._source, asked)
+        markers = self.dialect.markers_in(self._source, asked)
+        return markers.as_empty_in(self._unthinking) or markers
+
+    @cached_property
+    def _unthinking(self) -> str:
+        """A prompt with thinking off, which many templates end with empty reasoning."""
+        try:
+            return self._probe([{"role": "user", "content": "Hi"}], enable_thinking=False)
+        except RequestError:
+            return ""
 
     def prompt(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         """With each turn's reasoning where the model wrote it, if it is to reason now."""
@@ -95,9 +105,10 @@ class _Program:
         write = self._left_open if continued else self._whole
         text, markers = write(self._context(messages, variables)), self.markers(variables)
         thinking = thinking_after(text, markers, self._reasons)
-        if thinking is Thinking.NO or self.habits.keeps_reasoning:
+        unasked = self._second_switch and not variables.get("thinking")
+        if thinking is Thinking.NO or unasked or self.habits.keeps_reasoning:
             return text
-        knows_empty = markers.as_empty_in(self._source) is not None
+        knows_empty = markers.as_empty_in(self._unthinking) is not None
         inlined = [_with_reasoning_inline(message, markers, knows_empty) for message in messages]
         context = self._context(inlined, variables)
         if inlined != messages:
@@ -136,10 +147,15 @@ class _Program:
             ) from None
 
     def _whole(self, context: dict[str, Any]) -> str:
-        text, opening = self.run(context), self.dialect.markers.opening
+        text = self.run(context)
         asked = self._second_switch and self._reasons and context.get("thinking")
-        if asked and context["add_generation_prompt"] and opening not in text:
-            return text + opening  # Granite's switch does nothing beside a system message
+        # Granite's switch does nothing beside a system message or tools.
+        if (
+            asked
+            and context["add_generation_prompt"]
+            and text == self.run(context | {"thinking": False})
+        ):
+            return text + self.dialect.markers.opening
         return text
 
     def _left_open(self, context: dict[str, Any]) -> str:
@@ -155,9 +171,9 @@ class _Program:
             )
         return before if after.startswith(" ") else before.rstrip()  # as the template trims
 
-    def _probe(self, messages: Messages) -> str:
+    def _probe(self, messages: Messages, **variables: Any) -> str:
         messages, tools = supplement(messages, self._source, None)
-        context = {**self._defaults, "messages": messages}
+        context = {**self._defaults, **variables, "messages": messages}
         try:
             return self.run(context | {"tools": tools})
         except RequestError:  # a template that is only for tools loops over them unasked

@@ -40,10 +40,10 @@ class Markers:
         inner = self.margin + reasoning.strip("\n") + self.margin
         return f"{self.opening}{inner}{self.closing}{self.gap}{answer}{self.answer_closing}"
 
-    def as_empty_in(self, template: str) -> Self | None:
-        """With the line breaks of the empty reasoning that this template writes, if it does."""
-        empty = rf"{re.escape(self.opening)}(\n?)\n?{re.escape(self.closing)}(\n{{0,2}})"
-        found = re.search(empty, template.replace("\\n", "\n"))
+    def as_empty_in(self, prompt: str) -> Self | None:
+        """With the line breaks of the empty reasoning that this prompt ends with, if it does."""
+        empty = rf"{re.escape(self.opening)}(\n?)\n?{re.escape(self.closing)}(\n*)\Z"
+        found = re.search(empty, prompt)
         return replace(self, margin=found[1], gap=found[2]) if found else None
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from chairlift.errors import RequestError, brief
-from chairlift.request import Choice, SamplingParams
+from chairlift.request import CONSTRAINTS, Choice, SamplingParams
 from chairlift.text.answer import AnswerReader
 from chairlift.text.grammar import answer_rule
 from chairlift.text.lark import nested_rule
@@ -41,9 +41,15 @@ class ReplyForm:
         tools, _, several = self.calling
 
         def make() -> AnswerReader:
-            return AnswerReader(CallParser(self.dialect, tools, several) if tools else None, sets)
+            bare = not self.constrains(params)  # or an answer in its format could pass for a call
+            parser = CallParser(self.dialect, tools, several, bare) if tools else None
+            return AnswerReader(parser, sets)
 
         return make if tools or sets else None
+
+    def constrains(self, params: SamplingParams) -> bool:
+        """Whether all of the reply has a form, so that none of it is free text."""
+        return self.calling.forced or any(getattr(params, name) is not None for name in CONSTRAINTS)
 
     def promises(self, params: SamplingParams) -> bool:
         """Whether the answer or a call has to meet a schema."""

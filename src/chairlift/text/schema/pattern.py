@@ -3,8 +3,8 @@
 llguidance has no lookaround, but its terminals have `&` and `~`, which can say the same. What they
 cannot say, such as a backreference, is loosened, and left to the validation of the answer.
 
-`\\w` takes in the letters of every script, as in Python and pydantic. Any other character on which
-those two and JavaScript disagree matches neither a class nor its opposite.
+`\\w` takes in the letters of every script, as in Python and pydantic. Another script's digit, or a
+rare space, on which Python and JavaScript disagree, matches neither a class nor its opposite.
 """
 
 import re
@@ -27,7 +27,7 @@ ANY_LETTER = "(?s:.)"  # `escapes` finds the letters of a terminal by this kind 
 _ANYTHING = f"{ANY_LETTER}*"
 _CLASSES = {  # what is surely in a class, and what may be
     "d": ("0-9", r"\p{Nd}"),
-    "w": (r"\p{L}0-9_", r"\w\p{N}\p{Cn}"),
+    "w": (r"\p{L}0-9_", r"\p{L}\p{N}\p{Cn}_"),
     "s": (r"\t-\r\p{Z}", r"\s\x1c-\x1f\x{feff}"),
     ".": (r"^\n\r\x{2028}\x{2029}", r"^\n"),
 }
@@ -223,6 +223,9 @@ def letter(token: str, wide: bool = False) -> str:
     if not token.startswith("["):
         return item if (item := _item(token, wide)).isalnum() else f"(?s:[{item}])"
     negated, items = token.startswith("[^"), []
+    named = set(re.findall(_ESCAPE, token))
+    if not negated and any({rf"\{name}", rf"\{name.upper()}"} <= named for name in "dws"):
+        return ANY_LETTER  # as [\s\S] is meant
     for ends in _RANGE.findall(token[1 + negated : -1]):
         low, high = (_item(end, wide != negated) if end else "" for end in ends)
         is_range = not any(end.startswith(("[", r"\p", r"\P")) for end in (low, high))

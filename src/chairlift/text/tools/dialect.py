@@ -21,6 +21,7 @@ class Dialect(ABC):
     openings: tuple[str, ...] = ()  # with none, calls fill the whole answer
     first = ""  # if set, an opening counts only before this character
     closing = ""
+    bare_anywhere = False  # or a bare opening counts only at the start of an answer
     trailer = ""  # which may follow a call's closing, and is then part of the call
     nesting = ""  # if set, each of these takes one more closing
     quotes: ClassVar[Mapping[str, str]] = {'"': '"'}  # no closing counts between these pairs
@@ -58,7 +59,7 @@ class Dialect(ABC):
         return tools
 
     def markers_in(self, template: str, asked_to_think: bool) -> Markers:
-        return self.markers.as_empty_in(template) or self.markers
+        return self.markers
 
     def bare_openings(self, name: str) -> Iterable[str]:
         """How a call of this function starts where the model has left its opening out."""

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
@@ -58,7 +58,7 @@ def _described(function: Callable[..., Any]) -> dict[str, Any]:
     """By its name, its docstring and its signature. A pydantic model is described by its fields."""
     name = _name(function)
     try:
-        adapter = pydantic.TypeAdapter[Any](cast(Any, function))
+        adapter = pydantic.TypeAdapter[Any](_unbound(function))
         schema = adapter.json_schema(schema_generator=_Untitled)
     except (pydantic.PydanticUserError, NameError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
@@ -76,6 +76,20 @@ def _name(function: Callable[..., Any]) -> str:
     if not name.isidentifier():
         raise RequestError(f"the tool {brief(function)} has no name: use def", param="tools")
     return name
+
+
+def _unbound(function: Callable[..., Any]) -> Any:
+    """What a partial has bound by name is the program's, so the model is not shown it."""
+    if not isinstance(function, partial):
+        return function
+    given = inspect.signature(function, eval_str=True).parameters
+    free = [each for name, each in given.items() if name not in function.keywords]
+
+    def stand_in() -> None: ...
+
+    vars(stand_in)["__signature__"] = inspect.Signature(free)
+    stand_in.__annotations__ = {p.name: p.annotation for p in free if p.annotation is not p.empty}
+    return stand_in
 
 
 def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,14 +18,18 @@ class Call(NamedTuple):
 class CallParser:
     """Splits an answer into text and calls. What does not parse as a call stays text."""
 
-    def __init__(self, dialect: Dialect, tools: Sequence[Tool], several: bool = True) -> None:
+    def __init__(
+        self, dialect: Dialect, tools: Sequence[Tool], several: bool = True, bare: bool = True
+    ) -> None:
+        """With `bare`, a call counts in some forms even if the model has left its opening out."""
         self._several = several
         self.count = 0
         self.spans: list[range] = []  # where in the answer the last push's text is from
         self._dialect = dialect
         self._schemas = {tool["function"]["name"]: parameters(tool) for tool in tools}
-        bare = (opening for name in self._schemas for opening in dialect.bare_openings(name))
-        self._openings = [*dialect.openings, *bare]
+        self._openings = list(dialect.openings)
+        for name in self._schemas if bare else ():
+            self._openings += dialect.bare_openings(name)
         self._scanner = Scanner(self._openings)
         self._block = None if dialect.openings else _Block(dialect, "")
         self._shown: list[tuple[int, str]] = []
@@ -33,6 +37,7 @@ class CallParser:
         self._space: list[tuple[int, str]] = []  # held back, since around a call it is only layout
         self._at = 0  # characters that are known to be text or calls
         self._called_at = 0  # where the last call's closing ended
+        self._blank = True  # no text has come yet
 
     def push(self, text: str, last: bool) -> tuple[str, list[Call]]:
         for start in range(0, len(text), _PIECE):
@@ -40,7 +45,10 @@ class CallParser:
             while piece:
                 piece = self._in_call(self._block, piece) if self._block else self._in_text(piece)
         if last:
-            self._show(self._scanner.flush())
+            held, called = self._scanner.flush(), self.count or self._found
+            self._show(
+                "" if called and held[1:] and self._dialect.trailer.startswith(held) else held
+            )
             if self._block:
                 self._close(self._block)
             self._shown += () if self.count or self._found else self._space
@@ -63,8 +71,10 @@ class CallParser:
             self._space = [(at, space) for at, space in self._space if at < self._called_at]
         elif opening in self._dialect.openings:
             self._block = _Block(self._dialect, opening)
-        else:  # a bare one is the start of the call itself
+        elif self._blank or self._dialect.bare_anywhere:  # it is the start of the call itself
             self._block, rest = _Block(self._dialect, ""), opening + rest
+        else:
+            self._show(opening)
         return rest
 
     def _in_call(self, block: "_Block", text: str) -> str:
@@ -100,7 +110,7 @@ class CallParser:
     def _show(self, text: str) -> None:
         if shown := text.rstrip():
             self._shown += (*self._space, (self._at, shown))
-            self._space = []
+            self._space, self._blank = [], False
         self._space.append((self._at + len(shown), text[len(shown) :]))
         self._at += len(text)
 
@@ -133,7 +143,7 @@ class _Block:
                 self._quote = dialect.quotes[mark]
             else:
                 self._depth += 1 if mark == dialect.nesting else -1
-                self.closed = self._depth <= 0
+                self.closed = self._depth <= 0 or mark == dialect.trailer
             self._scanner = self._next_scanner()
         self.parts.append(text[: len(text) - len(rest)])
         return rest
@@ -142,4 +152,6 @@ class _Block:
         dialect = self._dialect
         if self._quote:
             return Scanner([self._quote, *["\\\\", f"\\{self._quote}"] * dialect.escapes])
-        return Scanner([*filter(None, (dialect.closing, dialect.nesting)), *dialect.quotes])
+        return Scanner(
+            [*filter(None, (dialect.closing, dialect.nesting, dialect.trailer)), *dialect.quotes]
+        )

@@ -8,6 +8,9 @@ from chairlift.text.tools.dialect import to_text
 from chairlift.text.tools.dialects import FALLBACK, dialect_of, takes_tools
 from chairlift.text.tools.history import Messages, reasoning, with_notice, with_reasoning
 
+# Without this, SmolLM2 meets every result with the same call again.
+_THEN = "Once you have its result, answer the user in plain words."
+
 
 def supplement(messages: Messages, template: str, tools: Any) -> tuple[Messages, Any]:
     """The messages and the tools, such that this template says all that is in them."""
@@ -24,4 +27,4 @@ def announce_tools(messages: Messages, tools: Sequence[Tool]) -> Messages:
     """Lists the tools in the system message."""
     listing = "\n".join(to_text(tool["function"]) for tool in tools)
     form = f"To call one, answer in this form:\n{FALLBACK.example}"
-    return with_notice(messages, f"You can call these functions:\n{listing}\n{form}")
+    return with_notice(messages, f"You can call these functions:\n{listing}\n{form}\n{_THEN}")

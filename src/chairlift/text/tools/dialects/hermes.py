@@ -34,6 +34,9 @@ class Hermes(Dialect):
             listed = isinstance(value, list) and self.openings  # as SmolLM2 was taught
             yield from map(self.function, value if listed else [value])
 
+    def bare_openings(self, name: str) -> Iterable[str]:
+        return [f'{{"name":{space}{to_text(name)},{space}"arguments"' for space in ("", " ")]
+
     def function(self, call: Any) -> Function:
         # Outside tags, JSON with only a name is more likely an answer than a call.
         implied: Any = {} if self.openings else None

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from chairlift.files.json import parse_json
 from chairlift.text.tools.definitions import Schema
-from chairlift.text.tools.dialect import Function, to_text
+from chairlift.text.tools.dialect import Function
 from chairlift.text.tools.dialects.hermes import Hermes
 from chairlift.text.tools.history import Messages, as_text
 
@@ -17,8 +17,7 @@ class Listed(Hermes):
         return map(self.function, parse_json(text))
 
     def bare_openings(self, name: str) -> Iterable[str]:
-        spaces = ("", " ")
-        return [f'[{{"name":{space}{to_text(name)},{space}"arguments"' for space in spaces]
+        return [f"[{opening}" for opening in super().bare_openings(name)]
 
     def as_turns(self, messages: Messages) -> Messages:
         """For a template that writes any role and its text, and knows nothing of calls."""

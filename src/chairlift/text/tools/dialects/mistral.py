@@ -90,8 +90,8 @@ def _alternating(messages: Messages, keeps_text: bool) -> Messages:
                 text, waiting = (joined(*waiting), []) if keeps_text else ("", waiting)
                 written.append(message | {"content": text})
             continue
-        unanswered = message["role"] == "user" and written and written[-1]["role"] == "tool"
-        if answer or unanswered:
+        calling = written and (written[-1]["role"] == "tool" or "tool_calls" in written[-1])
+        if answer or (calling and message["role"] != "tool"):
             written.append({"role": "assistant", "content": joined(*waiting) or " "})
             waiting, answer = [], None
         written.append(message)

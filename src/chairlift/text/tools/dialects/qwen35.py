@@ -37,6 +37,7 @@ _STARTS |= {"boolean": "tTfF", "null": "nN"}
 class Qwen35(Dialect):
     openings, first, closing, trailer = ("<tool_call>",), "<", "</function>", "</tool_call>"
     markup = (trailer,)
+    bare_anywhere = True
     quotes: ClassVar[Mapping[str, str]] = {"<parameter=": _END}
     escapes = False
     before, between, after = "\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>"
@@ -46,7 +47,7 @@ class Qwen35(Dialect):
         return all(sign in template for sign in ("<tool_call>", "<function=", "<parameter="))
 
     def bare_openings(self, name: str) -> Iterable[str]:
-        return [f"<function={name}>"]
+        return [f"<function={name}>{space}<" for space in ("", "\n")]
 
     def read(self, text: str, schemas: Mapping[str, Schema]) -> Iterable[Function]:
         reader, arguments = Reader(text), {}
