@@ -53,7 +53,7 @@ def test_text_stays_text_in_a_workbook(batch, tmp_path):
 def test_a_sheet_can_be_chosen(batch):
     content = book(One=[["text"], ["a"]], Two=[["text"], ["b"], ["c"]], Blank=[["text"]])
     batch(content, *TABLE, name="in.xlsx", status=1)
-    assert "in 2 sheets, 'One, Two': choose one with --sheet" in batch.printed
+    assert "in 2 sheets, 'One, Two'" in batch.printed and "--sheet" in batch.printed
     rows = batch(content, *TABLE, "--sheet", "two", name="in.xlsx")
     assert [row["text"] for row in rows] == ["b", "c"]
     for flags, named in [

@@ -150,7 +150,8 @@ class Journal:
         parts, quotes = [], 0
         for part in file:
             parts.append(part)
-            quotes += part.count(b'"') * self._layout.quoted
+            if self._layout.quoted:
+                quotes += part.count(b'"')
             if part.endswith(b"\n") and not quotes % 2:
                 yield b"".join(parts)
                 parts = []

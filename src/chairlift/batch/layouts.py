@@ -1,5 +1,6 @@
 """How a finished row is written, and how it is known again when a job resumes."""
 
+import codecs
 import csv
 import io
 import json
@@ -127,7 +128,7 @@ class CsvColumns(Columns):
         super().__init__(columns, added)
         csv.field_size_limit(max(csv.field_size_limit(), 8 * MAX_LINE))
         self._separator, self._needs_escape = separator, needs_escape
-        self.header = "\ufeff".encode() * marked + self._encode(self.names)
+        self.header = (codecs.BOM_UTF8 if marked else b"") + self._encode(self.names)
 
     def write(self, task: Task, answer: Answer) -> bytes:
         return self._encode(

@@ -74,4 +74,4 @@ def _instruction_set(footprint: Footprint) -> str | None:
     if footprint.weights not in ("bf16", "float32"):
         return None
     has_own_products = footprint.isa == "avx512" and machine.has_feature("avx512_bf16")
-    return footprint.isa + "-bf16" * (has_own_products and footprint.weights == "bf16")
+    return "avx512-bf16" if has_own_products and footprint.weights == "bf16" else footprint.isa

@@ -48,19 +48,14 @@ class Reader(NamedTuple):
     def _former_guess(self, source: Source) -> str | None:
         """Versions 1 and 2 did not record theirs. With no mark, it was UTF-8 or Windows-1252."""
         start = next(source.blocks(), b"")
-        if start.startswith(codecs.BOM_UTF8):
-            return "utf_8_sig"
         if source.kind or start.startswith(_MARKS) or b"\0" in start[:4]:
             return None
-        if self.version == 1:  # any character of UTF-8 decided
-            texts = codecs.iterdecode(source.blocks(), "utf_8", "ignore")
-            is_unicode = not all(map(str.isascii, texts)) or all(
-                map(bytes.isascii, source.blocks())
-            )
-            return "utf_8" if is_unicode else "cp1252"
+        unicode = "utf_8_sig" if start.startswith(codecs.BOM_UTF8) else "utf_8"
         try:  # the first block that is not ASCII decided
             block = next((block for block in source.blocks() if not block.isascii()), b"")
             codecs.getincrementaldecoder("utf_8")().decode(block)
         except UnicodeDecodeError:
-            return "cp1252"
-        return "utf_8"
+            texts = codecs.iterdecode(source.blocks(), "utf_8", "ignore")
+            if self.version == 2 or all(map(str.isascii, texts)):  # in 1, any UTF-8 outweighed it
+                return "cp1252"
+        return unicode

@@ -64,9 +64,11 @@ class Classifier:
         self._labels, self._examples = [*described], _checked_examples(examples, described)
         self._spoken = spoken = _spoken(self._labels)
         listed = (
-            f"- {spoken[name]}" + f": {text}" * bool(text) for name, text in described.items()
+            f"- {spoken[name]}: {text}" if text else f"- {spoken[name]}"
+            for name, text in described.items()
         )
-        self._instruction = f"{system}\n\n" * bool(system) + "\n".join([_INSTRUCTION, *listed])
+        instruction = "\n".join([_INSTRUCTION, *listed])
+        self._instruction = f"{system}\n\n{instruction}" if system else instruction
         self._tree = LabelTree(self._spellings())
         self._opening = self._before_answer()
         try:
@@ -81,7 +83,7 @@ class Classifier:
         """What the model says of texts that mean nothing is its bias. No row has a part in it."""
         found = yield from together(self._survey(each, every_fork=True) for each in self._probes)
         shares = [evidence.shares() for evidence in found]
-        self._bias = {edge: fmean(own[edge] for own in shares) for edge in shares[0]}
+        self._bias = {edge: fmean(probe[edge] for probe in shares) for edge in shares[0]}
 
     def encode(self, prompt: str) -> list[int]:
         if not isinstance(prompt, str) or not prompt.strip():

@@ -73,7 +73,9 @@ class Evidence:
         for path, ways in self.tree.forks.items():
             if (known := self.logprobs.get(path)) is not None:
                 yield from ((path, w, ways[w]) for w in ways if w != END and w not in known)
-            elif reachable.issuperset(labels := [label for own in ways.values() for label in own]):
+            elif reachable.issuperset(
+                labels := [label for group in ways.values() for label in group]
+            ):
                 reachable.difference_update(labels)
                 yield path, None, labels
 
@@ -82,11 +84,11 @@ class Evidence:
         shares: dict[Edge, float] = {}
         for path, known in self.logprobs.items():
             ways = self.tree.forks[path]
-            own = {way: known.get(way, self.ceilings[path]) for way in ways if way != END}
+            scores = {way: known.get(way, self.ceilings[path]) for way in ways if way != END}
             if END in ways:
-                own[END] = math.log(max(1 - sum(map(math.exp, own.values())), _LEAST_END))
-            total = float(np.logaddexp.reduce(list(own.values())))
-            shares |= {(path, way): logprob - total for way, logprob in own.items()}
+                scores[END] = math.log(max(1 - sum(map(math.exp, scores.values())), _LEAST_END))
+            total = float(np.logaddexp.reduce(list(scores.values())))
+            shares |= {(path, way): logprob - total for way, logprob in scores.items()}
         return shares
 
     def probabilities(self, bias: dict[Edge, float]) -> NDArray[np.float64]:

@@ -16,7 +16,7 @@ DOUBLED, BACKSLASHED = '""', '\\"'  # a quote inside quotes, as Excel writes it 
 
 _OPENING, _SPACES = re.compile(' *"'), re.compile(" *")
 _INSIDE = {DOUBLED: re.compile(r'(?:[^"]+|"")*+'), BACKSLASHED: re.compile(r'(?s:[^"\\]+|\\.)*+')}
-_ESCAPE = {DOUBLED: re.compile('"(")'), BACKSLASHED: re.compile(r'\\(["\\])')}
+_ESCAPED = re.compile(r'\\(["\\])')
 _UNCLOSED = "a quote is not closed"
 
 
@@ -84,7 +84,7 @@ def _parse(number: int, line: str, following: Iterator[str], separator: str, quo
             else:
                 after = _end(_SPACES, line, closing + 1)
                 if after == end or line.startswith(separator, after):
-                    cells.append(_ESCAPE[quote].sub(r"\1", "".join(parts) + line[start:closing]))
+                    cells.append(_unescaped("".join(parts) + line[start:closing], quote))
                     at = after + 1
                     continue
             if spans:
@@ -96,6 +96,10 @@ def _parse(number: int, line: str, following: Iterator[str], separator: str, quo
         cells.append(cell)
         at, is_loose = at + len(cell) + 1, is_loose or bool(opening)
     return Record(number, cells, is_loose=is_loose)
+
+
+def _unescaped(text: str, quote: str) -> str:
+    return text.replace(DOUBLED, '"') if quote == DOUBLED else _ESCAPED.sub(r"\1", text)
 
 
 def _end(pattern: re.Pattern[str], line: str, start: int) -> int:

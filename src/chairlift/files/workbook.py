@@ -49,10 +49,11 @@ class Sheet:
             where = f"its sheet {brief(name)}" if name else f"one of its sheets, which are {titles}"
             raise OptionError(f"{source.name} needs {wanted} in {where}")
         filled = [tab for tab, header in found.items() if self._has_rows(tab, header)]
-        if len(filled) > 1:
+        if len(filled) > 1 and not reading.former:
             raise OptionError(
                 f"{source.name} has {wanted} in {len(filled)} sheets, "
-                f"{brief(', '.join(tab.title for tab in filled))}: choose one with --sheet"
+                f"{brief(', '.join(tab.title for tab in filled))}: keep one, or for the input "
+                "choose one with --sheet"
             )
         self._tab = (filled or [*found])[0]
         self._grid = Grid(source.name, found[self._tab], None, MAX_COLUMNS, reading.former)

@@ -50,15 +50,17 @@ def chart(
         groups.setdefault(", ".join(str(row[key]) for key in series), []).append(row)
     places = list(dict.fromkeys(row[x] for row in rows))
     for panel, (y, title) in zip(panels, ys.items(), strict=True):
-        for index, (label, own) in enumerate(groups.items()):
-            heights = [row.get(y, 0) for row in own]
+        for index, (label, members) in enumerate(groups.items()):
+            heights = [row.get(y, 0) for row in members]
             if isinstance(places[0], str):
                 width = 0.8 / len(groups)
-                lefts = [places.index(row[x]) - 0.4 + width * (index + 0.5) for row in own]
+                lefts = [places.index(row[x]) - 0.4 + width * (index + 0.5) for row in members]
                 panel.bar(lefts, heights, width, label=label)
                 panel.set_xticks(range(len(places)), places)
             else:
-                panel.plot([row[x] for row in own], heights, marker="o", markersize=4, label=label)
+                panel.plot(
+                    [row[x] for row in members], heights, marker="o", markersize=4, label=label
+                )
         panel.set(title=title, xlabel=x.replace("_", " "))
         panel.set_ylim(bottom=0)
     if series:

@@ -96,10 +96,12 @@ def draw(timelines: Sequence[Timeline], path: Path) -> None:
             "decode": (0.8, 1),
             "speculation": (0.5, 1),
         }.items():
-            own = [s for s in spans if s.kind == kind]
-            colours = [PALETTE[s.request % len(PALETTE)] for s in own]
-            widths, lefts = [s.end - s.start for s in own], [s.start for s in own]
-            panel.barh([s.slot + 1 for s in own], widths, height, lefts, color=colours, alpha=alpha)
+            alike = [s for s in spans if s.kind == kind]
+            colours = [PALETTE[s.request % len(PALETTE)] for s in alike]
+            widths, lefts = [s.end - s.start for s in alike], [s.start for s in alike]
+            panel.barh(
+                [s.slot + 1 for s in alike], widths, height, lefts, color=colours, alpha=alpha
+            )
         preempted = [s for s in spans if s.kind == "preemption"]
         panel.plot([s.start for s in preempted], [s.slot + 1 for s in preempted], "kx")
         seconds = timeline.steps[-1]["end"] - timeline.steps[0]["start"]

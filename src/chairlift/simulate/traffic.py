@@ -105,15 +105,17 @@ class Traffic:
 
     def figures_of(self, client: str) -> dict[str, Any]:
         requests = self.workload.requests
-        own = [times for i, times in self._finished.items() if requests[i].client.name == client]
-        if not own:
+        finished = [
+            times for i, times in self._finished.items() if requests[i].client.name == client
+        ]
+        if not finished:
             return {"requests": 0}
-        waits = 1000 * np.array([times.first - times.sent for times in own])
+        waits = 1000 * np.array([times.first - times.sent for times in finished])
         return {
-            "requests": len(own),
+            "requests": len(finished),
             "first_token_p50_ms": float(np.median(waits)),
             "first_token_max_ms": float(waits.max()),
-            "gap_max_ms": 1000 * max(times.longest_gap for times in own),
+            "gap_max_ms": 1000 * max(times.longest_gap for times in finished),
         }
 
     def _gap_at(self, percentile: float) -> float:

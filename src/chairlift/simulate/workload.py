@@ -42,8 +42,8 @@ class Workload:
             return rng.integers(vocabulary // 50, vocabulary * 9 // 10, count).tolist()
 
         shared = [token for piece in request.prefix for token in draw(self.piece, 0, piece)]
-        own = draw(max(request.input - len(shared), 0), 1, index)
-        return list(request.text) or (shared + own)[: request.input]
+        rest = draw(max(request.input - len(shared), 0), 1, index)
+        return list(request.text) or (shared + rest)[: request.input]
 
     @property
     def rate(self) -> float | None:
@@ -58,7 +58,7 @@ class Workload:
     def dealt(self, clients: list[Client]) -> "Workload":
         """With its requests sent by these in turn."""
         turns = zip(self.requests, cycle(clients))
-        return replace(self, requests=[request._replace(client=own) for request, own in turns])
+        return replace(self, requests=[request._replace(client=each) for request, each in turns])
 
     def scaled(self, time: float = 1.0, length: float = 1.0) -> "Workload":
         def size(tokens: int) -> int:
