@@ -82,7 +82,7 @@ def test_a_cut_off_answer_fails_until_it_is_retried_with_room(batch):
     assert [row["mood"] in ("up", "down") for row in rows] == [True, True]
     assert batch(ROWS, *flags, "--max-tokens", 99) == rows
     rows = batch(ROWS, *flags, "--stop", "oo", "--overwrite", status=3)
-    assert "by a stop string" in rows[0]["error"]
+    assert "it is not JSON" in rows[0]["error"]
 
 
 @pytest.mark.parametrize(
@@ -116,4 +116,5 @@ def test_every_form_of_answer_fails_when_it_is_cut_off(batch):
     ]
     rows = batch("\n".join(map(json.dumps, lines)), name="in.jsonl", status=3)
     codes = [row["error"] and row["error"]["code"] for row in rows]
-    assert codes == ["incomplete_answer"] * 6 + [None] * 3
+    assert codes == ["incomplete_answer"] * 5 + [None] * 4
+    assert [row["response"]["status_code"] == 200 for row in rows[5:]] == [False, True, True, True]

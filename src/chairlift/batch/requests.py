@@ -10,7 +10,6 @@ from chairlift.batch.tasks import Answer, Answerer
 from chairlift.engine.intake import Intake
 from chairlift.engine.job import Update
 from chairlift.engine.rounds import Rounds
-from chairlift.files.json import parse_json
 from chairlift.protocol.api import CHAT, EMBEDDINGS, Api
 from chairlift.protocol.schemas import Object
 from chairlift.request import Choice
@@ -104,11 +103,7 @@ def _cut_off(is_json: bool, choice: Object, written: Choice) -> str | None:
     what = "its JSON" if is_json else "its answer"
     if written.finish_reason == "length":
         return f"{what} is cut off: raise --max-tokens or --max-model-len, with --retry-failed"
-    if is_json and choice["finish_reason"] == "stop":
-        try:
-            parse_json(written.text, numbers=str)
-        except ValueError as error:
-            return f"{what} is cut off by a stop string, or cannot be used: {error}"
-    elif isinstance(written.stop_reason, str) and choice["finish_reason"] == "stop":
+    # JSON that a stop string cuts short has failed already, since it does not meet its schema.
+    if not is_json and isinstance(written.stop_reason, str) and choice["finish_reason"] == "stop":
         return f"{what} is cut off by a stop string"
     return None
