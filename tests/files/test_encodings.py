@@ -22,6 +22,8 @@ SAVED = [
     ("cp1252", "It cost £5."),
     ("cp1252", "It costs €20."),
     ("cp1252", "café"),
+    ("cp1252", "I don’t like it."),
+    ("cp1252", "£1,200.00"),
     ("utf-8", "£5"),
     ("utf-8", "a\nOTTO’s\nGIF89a é"),
     ("utf-8", '<meta charset="cp1252">é'),

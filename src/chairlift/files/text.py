@@ -21,6 +21,8 @@ _ENCODINGS = [
     *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),
     *("gb18030", "big5hkscs", "euc_jis_2004", "iso8859-2", "koi8-r", "mac-roman"),
 ]
+# One £ or curly quote fits many about as well, and most such files are in this one.
+_HEAD_START: dict[str | None, float] = {"cp1252": 0.005}
 _SAMPLE_BYTES = 200_000
 _REMEDY = "save it as UTF-8, or give a batch job its --encoding"
 _INVALID = "\udc80"  # stands in for bytes that do not decode
@@ -83,9 +85,14 @@ def detect_encoding(sample: bytes) -> str | None:
         return "utf_8"  # of which ASCII is a part. Most runs need not load the detector
     import chardet
 
-    found = chardet.detect(
-        sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS, compat_names=False
+    ranked = chardet.detect_all(
+        sample,
+        ignore_threshold=True,
+        max_bytes=_SAMPLE_BYTES,
+        include_encodings=_ENCODINGS,
+        compat_names=False,
     )
+    found = max(ranked, key=lambda each: each["confidence"] + _HEAD_START.get(each["encoding"], 0))
     return found["encoding"] and checked_encoding(found["encoding"])
 
 
