@@ -108,6 +108,44 @@ def test_merged_cells_are_seen_in_all_their_places(prompts, monkeypatch):
         prompts(content)
 
 
+@pytest.mark.parametrize("ranges", [["D1:F3"], ["D1:D3"]])
+def test_a_note_beside_the_table_swallows_no_rows(prompts, ranges):
+    rows = [["id", "text", None, "A note"], [1, "a"], [2, "b"], [3, "c"]]
+    assert prompts(merged(book(Data=rows), *ranges)) == ["a", "b", "c"]
+
+
+def test_units_and_a_sheet_of_explanations_are_passed_over(prompts):
+    data = [["id", "text"], [None, "(free text)"], [1, "a"]]
+    assert prompts(merged(book(Data=data), "A1:A2")) == ["a"]
+    legend = [["Columns"], ["id", "a number"], ["text", "the review"], ["stars", "1 to 5"]]
+    assert prompts(book(Legend=legend, Data=[data[0], data[2]])) == ["a"]
+
+
+def test_a_merged_amount_is_not_doubled_in_the_output(batch):
+    content = merged(book(Data=[["text", "total"], ["a", 100], ["b", None]]), "B2:B3")
+    assert [row["total"] for row in batch(content, *TABLE, name="in.xlsx")] == [100, None]
+
+
+@pytest.mark.parametrize(
+    ("start", "texts"),
+    [
+        ("id\ttext\n1\t{}\n2\t{}\n3\t{}\n", ["Fine", "I tried to call, text, and mail", "No, text me"]),
+        ("id,text\n1,{}\n2,{}\n3,{}\n", ["Fine", "call; text; mail", "Late"]),
+        ("text\n{}\n{}\n{}\n", ["good", "Text, call or mail me", "bad"]),
+        ("| id | text |\n|---|:--|\n| 1 | {} |\n", ["a"]),
+        ('text,label\n"{}",ship\n', ["Hi team,\n\nMy order is late."]),
+        ('name,text\nAnn,"{}"\n', ["Price list\nTotal 1,200"]),
+    ],
+)  # fmt: skip
+def test_a_cells_own_words_and_commas_are_no_layout(prompts, start, texts):
+    assert prompts(start.format(*texts)) == texts
+
+
+def test_a_row_that_has_the_name_is_no_header(prompts):
+    with pytest.raises(OptionError, match="it starts 'id,review"):
+        prompts("id,review,kind,note\n1,good,mail,\n2,bad,text,x\n3,c,mail,x\n")
+
+
 @pytest.mark.parametrize("saved", [b"<v></v>", b"<v>0</v>"], ids=["openpyxl", "XlsxWriter"])
 def test_a_formula_with_no_saved_result_fails_the_rows_that_use_it(batch, prompts, saved):
     def with_result(result):

@@ -1,11 +1,14 @@
 """A prompt with columns in braces."""
 
+import logging
 import re
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 
 from chairlift.errors import OptionError, brief
 from chairlift.files.table import Row, plain
+
+log = logging.getLogger("chairlift")
 
 _BRACES = re.compile(r"\{(\{[^{}\n]+\})\}|\{([^{}\n]+)\}")
 _PUNCTUATION = re.compile(r"[\"':]")
@@ -36,13 +39,20 @@ class Template:
         return not names.isdisjoint(map(plain, self._doubtful))
 
     def bind(self, file: str, columns: Collection[str], strict: bool = True) -> None:
-        """Settles which braces are columns. With `strict`, a likely mistake is refused."""
+        """Settles which braces are columns. A job of version 1 or 2 is not `strict`."""
         self._spellings, plains = set(map(_spelling, columns)), set(map(plain, columns))
         lacking = [name for name in self.columns if plain(name) not in plains]
         punctuated = [each for each in self._spellings if _PUNCTUATION.search(each)]
         for name in self._doubtful:
             is_prose = bool(plain(name)) and not _CODE.search(name)
             if _spelling(name) in self._spellings or (is_prose and plain(name) in plains):
+                if not strict:
+                    log.warning(
+                        "this job was begun with {%s} as text, and keeps it so: --overwrite starts "
+                        "again with that column's cells",
+                        name,
+                    )
+                    continue
                 self.columns.append(name)
             elif strict and (is_prose or get_close_matches(_spelling(name), punctuated, 1, 0.8)):
                 lacking.append(name)

@@ -104,7 +104,10 @@ def _section_for(value: float, sections: list[_Section]) -> tuple[_Section, bool
 
 def _general(value: float) -> str:
     """Whatever the column's width, which in Excel decides how many digits there are."""
-    return str(value) if isinstance(value, int) else f"{value + 0.0:.{DIGITS}G}"
+    if isinstance(value, int):
+        return str(value)
+    text = f"{value + 0.0:.{DIGITS}G}"
+    return format(Decimal(text), "f") if 1e-9 <= abs(value) < 1 else text
 
 
 def _number(value: float, section: _Section) -> str:

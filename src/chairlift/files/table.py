@@ -21,6 +21,7 @@ IsHeader = Callable[[set[str]], bool]  # given a row's plain names
 _SEPARATORS = (WHOLE_LINE, ",", "\t", ";", "|")
 _TITLE_LINES = 20
 _NAMED_LINES = 10
+_PROSE = re.compile(r",\s*$|\d,\d{3}\b")
 _FENCE = re.compile(r"\s*(```+|~~~+) ?\w*\s*")  # around a block of code in Markdown
 
 
@@ -47,7 +48,7 @@ class Row(NamedTuple):
         if isinstance(value := self.values[keys[0]], Formula):
             raise ValueError(
                 f"its {name} is the formula {brief(str(value))}, whose result was not saved: "
-                "open the workbook in a spreadsheet, and save it"
+                "open the workbook in a spreadsheet, save it, and start again with --overwrite"
             )
         return (self.shown(keys[0]) if self.shown else as_text(value)).strip()
 
@@ -111,9 +112,15 @@ class Header(NamedTuple):
 
     @property
     def is_data(self) -> bool:
-        """Full rows right up to it mean that it is only a row with the name in a cell."""
-        full = [row.line for row in self.above if _filled(row.cells) >= _filled(self.cells) > 1]
-        return self.by_one_name and len(full) == len(self.above) and full[-1:] == [self.line - 1]
+        """Rows right up to it, of which the first is full, mean that it is only one of them."""
+        if not (self.by_one_name and self.follows_a_row):
+            return False
+        filled = [_filled(row.cells) for row in self.above]
+        return min(filled) > 1 and filled[0] >= _filled(self.cells) > 1
+
+    @property
+    def follows_a_row(self) -> bool:
+        return any(row.line == self.line - 1 and _filled(row.cells) > 1 for row in self.above)
 
 
 class Grid:
@@ -221,7 +228,7 @@ class Table:
             for separator in _SEPARATORS
             if (header := Header.find(records(file.lines(), separator), is_header))
         }
-        self.separator = max(found, key=lambda each: _filled(found[each].cells), default="")
+        self.separator = max(found, key=lambda each: _fit(file, each, found[each]), default="")
         if not found:
             raise OptionError(f"{file.name} needs {wanted}, but it starts {brief(first)}")
         if (header := found[self.separator]).is_data:
@@ -254,6 +261,8 @@ class Table:
     def _records(self, separator: str) -> Iterator[Record]:
         may_join = self._reading.multiline or self._reading.former or len(self.columns) == 1
         for record in records(self._file.lines(newline=""), separator, self._quote):
+            if separator == "|" and not self._reading.former and _is_rule(record):
+                continue
             if not record.spanned:
                 yield record
             elif may_join or not (rows := _as_rows(record, separator, len(self.columns))):
@@ -261,13 +270,31 @@ class Table:
             else:
                 problem = (
                     f"quotes join lines {rows[0].line} to {rows[-1].line}, though each looks like "
-                    "a row: remove the quotes, or pass --multiline if the lines are one row"
+                    "a row: remove the quotes, or if they are one row, run again with "
+                    "--multiline --retry-failed"
                 )
                 yield from (row._replace(problem=problem) for row in rows)
 
 
+def _fit(file: TextFile, separator: str, header: Header) -> tuple[bool, bool, int, int]:
+    """Greater is likelier. With a wrong separator, a row that has the name can be a header."""
+    top = islice(records(file.lines(), separator), 2 * _TITLE_LINES)
+    widths = [len(record.cells) for record in top if record.line > header.line]
+    is_followed = 2 * widths.count(len(header.cells)) > len(widths) or header.line == 1
+    return is_followed, _filled(header.cells) > 1, -header.line, _filled(header.cells)
+
+
+def _is_rule(record: Record) -> bool:
+    """The line under a Markdown table's header."""
+    return all(re.fullmatch(r"\s*(:?--+:?)?\s*", cell) for cell in record.cells)
+
+
 def _shown(cells: Sequence[str], at: int) -> str:
     return _one_newline(cells[at]) if at < len(cells) else ""
+
+
+def _lines_of(record: Record) -> Iterator[str]:
+    return (line for cell in record.cells if "\n" in cell for line in cell.splitlines())
 
 
 def _as_rows(record: Record, separator: str, width: int) -> list[Record]:
@@ -284,5 +311,9 @@ def _as_rows(record: Record, separator: str, width: int) -> list[Record]:
     if len(rows) == 1 or (separator in ",;" and len(spaced) > 1):
         return []
     first = [row.cells[0].strip() for row in rows]
+    # Nor do rows have blank lines between them, or a comma as in "Hi team," and "1,200".
+    is_prose = len(rows) < len(record.spanned) or any(map(_PROSE.search, _lines_of(record)))
+    if is_prose and not all(map(str.isdigit, first)):
+        return []
     is_quoted = "\n" in _one_newline(record.cells[0])
     return rows if is_quoted or len({cell.isdigit() for cell in first if cell}) < 2 else []

@@ -16,13 +16,19 @@ MAX_LINE = 16 * 2**20  # characters
 TOO_LONG = "\udcff"  # stands in for a longer line; no valid text holds it
 
 # Those that spreadsheets and editors save in. With rarer ones, short Western texts are misread.
-_ENCODINGS = [
+# One or two letters that are not ASCII say too little to choose any but the commonest.
+_COMMONEST = [
     *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"),
-    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),
-    *("gb18030", "big5hkscs", "euc_jis_2004", "iso8859-2", "koi8-r", "mac-roman"),
+    *("cp1252", "mac-roman", "cp932", "cp949", "gb18030", "big5hkscs"),
+]
+_ENCODINGS = [
+    *_COMMONEST,
+    *(f"cp{page}" for page in (874, 1250, 1251, *range(1253, 1259))),
+    *("euc_jis_2004", "iso8859-2", "koi8-r"),
 ]
 # One £ or curly quote fits many about as well, and most such files are in this one.
 _HEAD_START: dict[str | None, float] = {"cp1252": 0.005}
+_CONTROLS = bytes(byte for byte in range(1, 32) if byte not in b"\t\n\r")
 _SAMPLE_BYTES = 200_000
 _REMEDY = "save it as UTF-8, or give a batch job its --encoding"
 _INVALID = "\udc80"  # stands in for bytes that do not decode
@@ -89,7 +95,7 @@ def detect_encoding(sample: bytes) -> str | None:
         sample,
         ignore_threshold=True,
         max_bytes=_SAMPLE_BYTES,
-        include_encodings=_ENCODINGS,
+        include_encodings=_ENCODINGS if len(set(sample) - set(range(128))) > 2 else _COMMONEST,
         compat_names=False,
     )
     found = max(ranked, key=lambda each: each["confidence"] + _HEAD_START.get(each["encoding"], 0))
@@ -109,7 +115,8 @@ def sample_of(source: Source) -> bytes:
         return start
     sample = b"\n" if start[:1].isascii() else b""  # or a word could pass for a format's signature
     for block in source.blocks():
-        sample += b"".join(line for line in block.splitlines(keepends=True) if not line.isascii())
+        lines = (line for line in block.splitlines(keepends=True) if not line.isascii())
+        sample += b"".join(lines).translate(None, _CONTROLS)  # of which a few would look binary
         if len(sample) > _SAMPLE_BYTES:
             break
     return sample

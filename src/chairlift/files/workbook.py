@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from functools import partial
-from itertools import chain
+from itertools import chain, count, takewhile
 from typing import IO, Any
 from zipfile import ZIP_DEFLATED, ZipFile
 
@@ -21,13 +21,14 @@ from chairlift.files.delimited import Record
 from chairlift.files.number_formats import DIGITS, GENERAL
 from chairlift.files.source import Source
 from chairlift.files.table import Grid, Header, IsHeader, Reading, Row
-from chairlift.files.values import as_text
+from chairlift.files.values import Numeral, as_text
 from chairlift.files.xlsx import MAX_COLUMNS, MAX_ROWS, Book, Cell, Merge, Tab
 
 MAX_CELL = 32_767  # Excel's own
 MAX_CELLS = 50_000_000  # with the blank ones before each row's last, and merged ones
 
 _CUT = " [cut off]"
+_DECIMAL = re.compile(rf"-?(?=.{{,{DIGITS + 1}}}\Z)\d+\.(\d+)")
 _EMPTY = Cell(None)
 _UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
@@ -47,8 +48,10 @@ class Sheet:
         found = self._headers(tabs, is_header)
         if not found:
             where = f"its sheet {brief(name)}" if name else f"one of its sheets, which are {titles}"
-            raise OptionError(f"{source.name} needs {wanted} in {where}")
+            raise OptionError(f"{source.name} needs {wanted} in {where}, with only titles above it")
         filled = [tab for tab, header in found.items() if self._has_rows(tab, header)]
+        if not reading.former:  # a sheet that explains the columns has their names in its rows
+            filled = [tab for tab in filled if not found[tab].follows_a_row] or filled
         if len(filled) > 1 and not reading.former:
             raise OptionError(
                 f"{source.name} has {wanted} in {len(filled)} sheets, "
@@ -56,11 +59,12 @@ class Sheet:
                 "choose one with --sheet"
             )
         self._tab = (filled or [*found])[0]
-        self._grid = Grid(source.name, found[self._tab], None, MAX_COLUMNS, reading.former)
+        self._header = found[self._tab]
+        self._grid = Grid(source.name, self._header, None, MAX_COLUMNS, reading.former)
         self.title, self.names, self.columns = self._tab.title, self._grid.names, self._grid.columns
 
     def __iter__(self) -> Iterator[Row]:
-        return self._grid.rows(self._records(self._tab))
+        return self._grid.rows(self._records(self._tab, self._header.line))
 
     def _headers(self, tabs: list[Tab], is_header: IsHeader) -> dict[Tab, Header]:
         found: dict[Tab, Header] = {}
@@ -75,15 +79,21 @@ class Sheet:
         return found
 
     def _whole(self, header: Header, tab: Tab) -> Header:
-        """Cells that are merged downwards make a header of several rows. The lowest name counts."""
-        merges = (merge for merge in self._merges(tab) if merge.top <= header.line)
-        bottom = max([header.line, *(merge.bottom for merge in merges)])
+        """Names that are merged downwards make a header of several rows.
+
+        A lower name counts where the one above it is blank, or heads several columns.
+        """
+        merges = [m for m in self._merges(tab) if m.top <= header.line <= m.bottom]
+        shared = {at for merge in merges if len(merge.columns) > 1 for at in merge.columns}
         names = dict(enumerate(header.cells))
-        for record in self._records(tab):
-            if record.line > bottom:
-                break
-            if record.line > header.line:
-                names |= {at: name for at, name in enumerate(Header.names_in(record)) if name}
+        first = min(at for at, name in names.items() if name)
+        end = next(at for at in count(first) if not names.get(at) and at not in shared)
+        tall = (m for m in merges if len(m.columns) == 1 and first <= m.columns.start < end)
+        bottom = max([header.line, *(merge.bottom for merge in tall)])
+        for record in takewhile(lambda record: record.line <= bottom, self._records(tab)):
+            for at, name in enumerate(Header.names_in(record) if record.line > header.line else ()):
+                if name and (at in shared or not names.get(at)):
+                    names[at] = name
         cells = [names.get(at, "") for at in range(max(names) + 1)]
         return Header(bottom, cells, header.above)
 
@@ -95,9 +105,9 @@ class Sheet:
             self._merged[tab] = [] if self._former else self._book.merges(tab)
         return self._merged[tab]
 
-    def _records(self, tab: Tab) -> Iterator[Record]:
-        """A merged cell is seen in all its places, and its value goes down its first column."""
-        merges, count = self._merges(tab)[::-1], 0
+    def _records(self, tab: Tab, header_end: int = MAX_ROWS) -> Iterator[Record]:
+        """A merged cell is seen in all its places. In a header it names its first column too."""
+        merges, total = self._merges(tab)[::-1], 0
         spreading: list[tuple[Merge, Cell]] = []
         for line, cells in self._book.rows(tab):
             while merges and merges[-1].top <= line:
@@ -105,14 +115,15 @@ class Sheet:
                 corner = cells.get(merge.columns.start, _EMPTY) if merge.top == line else _EMPTY
                 spreading.append((merge, corner))
             spreading = [(merge, corner) for merge, corner in spreading if merge.bottom >= line]
-            count += max(cells, default=-1) + 1 + sum(len(merge.columns) for merge, _ in spreading)
-            if count > MAX_CELLS:
+            total += max(cells, default=-1) + 1 + sum(len(merge.columns) for merge, _ in spreading)
+            if total > MAX_CELLS:
                 raise OptionError(f"{self._name} has more than {MAX_CELLS:,} cells")
             if not any(as_text(cell.stored).strip() for cell in cells.values()):
                 continue
             seen = dict(cells)
             for merge, corner in spreading:
-                cells[merge.columns.start] = corner
+                if line <= header_end:
+                    cells[merge.columns.start] = corner
                 seen |= dict.fromkeys(merge.columns, corner)
             filled = (at for at, cell in cells.items() if cell.stored is not None)
             row = [cells.get(at, _EMPTY) for at in range(max(filled, default=-1) + 1)]
@@ -174,6 +185,9 @@ def _cell(sheet: Any, row: Row, column: str) -> Any:
         return None
     if _is_native(value):
         cell = WriteOnlyCell(sheet, value)
+    elif isinstance(value, Numeral) and (found := _DECIMAL.fullmatch(value)):
+        cell = WriteOnlyCell(sheet, float(value))
+        cell.number_format = f"0.{'0' * len(found[1])}"  # as JSON had 1.50
     else:
         if len(units := _units(value)) > 2 * MAX_CELL:
             raise ValueError(
