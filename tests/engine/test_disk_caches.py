@@ -174,7 +174,9 @@ def test_no_answer_comes_from_weights_that_changed_in_use(tiny, tmp_path, damage
     path = model if whose == "model" else draft
     assert not path.stat().st_mode & 0o222
     with engine(tiny, **options) as llm:
-        os.utime(path, (1, 1))  # as another start would, which is harmless
+        modified = path.stat().st_mtime_ns
+        assert run(tiny, **options)[0] == expected and path.stat().st_mtime_ns == modified
+        os.utime(path, (1, 1))  # which is harmless
         assert answer(llm.generate([PROMPT], PARAMS)[0]) == expected
         path.chmod(0o600)
         DAMAGE[damage](path)

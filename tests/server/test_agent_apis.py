@@ -192,6 +192,11 @@ def test_the_input_of_a_response_is_counted_and_listed(thinker):
     assert [item.content[0].text for item in items] == ["Hi", thought, "Sleet today.", *"AAA"]
     page = thinker.http.get(f"{R}/{second.id}/input_items").json()
     assert ResponseItemList.model_validate(page).data[::-1] == items
+    again = [{"type": "item_reference", "id": items[0].id}]
+    assert (
+        responses.input_tokens.count(model="m", input=again).input_tokens
+        == first.usage.input_tokens
+    )
     with pytest.raises(openai.BadRequestError, match="limit"):
         responses.input_items.list(second.id, limit=0)
 

@@ -572,3 +572,43 @@ def test_short_references_cannot_stand_for_endless_text(qwen):
     update = {"add": [{"reference": {"type": "namespace", "name": "n"}}] * 200}
     with pytest.raises(RequestError, match="8 MiB"):
         qwen.open(R, [*HI, {"type": "configuration_update", "tools": update}], tools=[group])
+
+
+def with_result(path, result, name="f"):
+    if path == R:
+        call = {"type": "function_call", "call_id": "1", "name": name, "arguments": "{}"}
+        return [*HI, call, {"type": "function_call_output", "call_id": "1", "output": result}]
+    if path == M:
+        call = {"type": "tool_use", "id": "1", "name": name, "input": {}}
+        block = {"type": "tool_result", "tool_use_id": "1", "content": result}
+        return [*HI, assistant(call), user(block)]
+    calls = [{"id": "1", "function": {"name": name, "arguments": "{}"}}]
+    return [*HI, {"role": "assistant", "tool_calls": calls}, {"role": "tool", "content": result}]
+
+
+@pytest.mark.parametrize("path", [H, R, M])
+@pytest.mark.parametrize(
+    ("result", "shown"),
+    [
+        ("cut \ud83d", "cut \ufffd"),
+        (["one", "two"], "one\ntwo"),
+        ({"temp": 3}, '{"temp": 3}'),
+        ([{"type": "text", "text": None}, {"type": "text", "text": "kept", "file": "a"}], "kept"),
+    ],
+    ids=range(4),
+)
+def test_an_odd_result_ends_no_session(qwen, path, result, shown):
+    assert shown in qwen.prompt(path, with_result(path, result, name=""))
+
+
+def test_a_tools_own_object_comes_whole(qwen):
+    result = {"id": "ORD-7", "type": "file", "amount": 3}
+    assert json.dumps(result) in qwen.prompt(R, with_result(R, result))
+
+
+def test_messages_keeps_sentences_instructions_and_turns(qwen):
+    texts = [{"type": "text", "text": text} for text in ("Grass is ", "green", ".")]
+    texts[1]["citations"] = [{"type": "char_location"}]
+    system = "x-anthropic-billing-header: cc=1\nYou are Bob."
+    prompt = qwen.prompt(M, [*HI, assistant(*texts), user()], system=system)
+    assert "Grass is green.<|im_end|>" in prompt and "system\nYou are Bob." in prompt

@@ -282,10 +282,13 @@ def test_settings_from_the_environment(started, caplog):
         ("--named-key a=first hush", {}, "named key 2"),
         ("--api-key hush --named-key key-1=hush2", {}, "another name"),
         ("--named-key a=hush,b=hush2 --operator hush", {}, "these are: a, b"),
+        ("--api-key=first hush", {}, "may be a key"),
+        ("--named-key=a=first team/b=hush", {}, "may be a key"),
+        ("--named-key a=first sk-a/hush", {}, "named key 2"),
         ("--operator hush", {}, "there is none"),
         ("--api-key hush --no-auth", {}, "contradicts"),
     ],
-    ids=range(16),
+    ids=range(19),
 )
 def test_bad_settings_are_named_and_keys_are_not(started, capsys, line, variables, named):
     assert started(line, **variables) is None

@@ -41,10 +41,6 @@ def read_keys(plain: Sequence[str], named: Sequence[str]) -> list[Key]:
     return keys
 
 
-def is_named_key(text: str) -> bool:
-    return bool(_NAMED.match(text))
-
-
 def _digest(secret: str) -> bytes:
     """HTTP drops the space around a header's value, and a file of secrets ends in a line break."""
     return digest(os.fsencode(secret.strip()))

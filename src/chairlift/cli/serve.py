@@ -19,7 +19,7 @@ from chairlift.cli.flags import (
     flag,
     number,
 )
-from chairlift.cli.keys import is_named_key, read_keys
+from chairlift.cli.keys import read_keys
 from chairlift.cli.offers import is_on_this_machine, read_offers
 from chairlift.cli.paths import check_outputs
 from chairlift.cli.startup import without_collections
@@ -171,12 +171,14 @@ def _models(flags: Flags) -> list[str]:
     """
     if flags.models and flags.named_model:
         raise OptionError("the model is given twice: leave --model out")
+    if any(model in flags.after_key_flags and _may_be_a_key(model) for model in flags.models):
+        raise OptionError(f"what follows the key may be a key or a model: {_KEY_REMEDY}")
     if flags.models or flags.named_model:
         return flags.models or [flags.named_model]
     taken = [
         *([names.pop()] for names in flags.served_model_name or () if len(names) > 1),
         *(_take_last(keys, is_on_this_machine) for keys in flags.api_key or ()),
-        *(_take_last(keys, _is_no_named_key) for keys in flags.named_key or ()),
+        *(_take_last(keys, is_on_this_machine) for keys in flags.named_key or ()),
     ]
     found = [models for models in taken if models]
     if len(found) > 1:
@@ -195,8 +197,10 @@ def _take_last(values: list[str], is_model: Callable[[str], bool]) -> list[str]:
     return models
 
 
-def _is_no_named_key(text: str) -> bool:
-    return not is_named_key(text) and (_looks_like_a_model(text) or is_on_this_machine(text))
+def _may_be_a_key(text: str) -> bool:
+    """After --api-key=KEY, argparse takes a second key for a model."""
+    model = text.partition(",")[0]
+    return not os.path.lexists(model) and ("/" not in model or "=" in model)
 
 
 def _check_keys(flags: Flags) -> None:

@@ -58,7 +58,7 @@ class Engine:
             raise
 
         self.failure: EngineError | None = None
-        self.step_began: float | None = None  # of the step in progress
+        self.step_began: float | None = None  # of the step in progress, up to its updates
         self._jobs = OpenJobs(loaded)
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._submit_lock = threading.RLock()  # no job may slip in behind a failure
@@ -111,6 +111,7 @@ class Engine:
                     self._inbox.get()()
                     self._check_weights()  # before a step reads them
                 self._jobs.deliver()
+                self.step_began = None
         except EngineError as error:
             self._fail(error)
         except BaseException as error:  # a panic in Rust is no Exception
@@ -123,6 +124,7 @@ class Engine:
     def _take_turn(self) -> None:
         if self._member:
             self._member.wait()
+        self.step_began = clock()
         self._read_inbox()
         if self.scheduler.busy and not self.failure:
             self.backend.turn = self._member.turn() if self._member else None
@@ -133,9 +135,7 @@ class Engine:
             self._member.leave()
 
     def _step(self) -> None:
-        self.step_began = clock()
         step = self.stepper.step()
-        self.step_began = None
         self._check_weights()  # before anyone sees what they gave
         for progress, vector in zip_longest(step.progress, step.vectors):
             self._jobs.absorb(progress, step.end, vector)

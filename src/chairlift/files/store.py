@@ -97,7 +97,9 @@ class Store:
         for path in self.folder.iterdir() if self.folder.exists() else ():
             with suppress(FileNotFoundError):
                 if _OURS.fullmatch(path.name) and S_ISREG((status := path.lstat()).st_mode):
-                    found.append(Entry(status.st_mtime, path, _kind(path.name), status.st_size))
+                    kind = _kind(path.name)
+                    used = status.st_ctime if kind == "weights" else status.st_mtime
+                    found.append(Entry(used, path, kind, status.st_size))
         return sorted(found)
 
     def map(self, name: str) -> Mapped:
@@ -142,7 +144,7 @@ class Store:
         """A damaged entry is removed, with a warning."""
         with (path := self.folder / name).open("rb") as file:
             with suppress(OSError):
-                os.utime(path)
+                _mark_used(path)
             try:
                 try:
                     header = json.loads(file.read(HEADER))
@@ -176,6 +178,15 @@ class Store:
                     taken -= freed
             self._room = wanted
         self._room -= size
+
+
+def _mark_used(path: Path) -> None:
+    """Weights get only a new ctime, or every engine that maps them would check them again."""
+    if _kind(path.name) == "weights":
+        status = path.stat()
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    else:
+        os.utime(path)
 
 
 def _kind(name: str) -> str:

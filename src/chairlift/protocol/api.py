@@ -1,6 +1,5 @@
 """The APIs, over the models that answer them."""
 
-import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -35,8 +34,6 @@ from chairlift.protocol.schemas import (
 )
 from chairlift.protocol.target import Target
 
-log = logging.getLogger("chairlift")
-
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 EMBEDDINGS, RERANK = "/v1/embeddings", ("/v1/rerank", "/v2/rerank", "/rerank")
@@ -44,26 +41,21 @@ EMBEDDINGS, RERANK = "/v1/embeddings", ("/v1/rerank", "/v2/rerank", "/rerank")
 MAX_DETOKENIZED = 2**18  # ids, unless the context is longer. Decoding holds the GIL
 
 # What a process raises when it lacks memory, descriptors, threads or its own files.
-_TROUBLES = (MemoryError, OSError, RuntimeError, ImportError, SystemError)
 
 B = TypeVar("B", bound=Body)
 
 
 @contextmanager
 def _refusing() -> Iterator[None]:
-    """A library's own objection to one request must not stop a whole batch job.
-
-    The machine's troubles are not the request's fault, and clients retry only a 503.
-    """
+    """What nobody foresaw is not the request's fault, and must not stop a whole batch job."""
     try:
         yield
     except ChairliftError:
         raise
+    except RecursionError:
+        raise RequestError("the request is nested too deeply") from None
     except Exception as error:
-        if isinstance(error, _TROUBLES) and not isinstance(error, RecursionError):
-            raise ApiError.of(error) from error
-        log.warning("a request was refused after an unforeseen %s", type(error).__name__)
-        raise RequestError(f"the request cannot be used: {brief(repr(error))}") from error
+        raise ApiError.of(error) from error
 
 
 class Api:

@@ -1,7 +1,10 @@
 """What any field's value has to be, before a template or a grammar gets to see it."""
 
+import re
 from collections.abc import Iterator
+from functools import reduce
 from math import isinf
+from operator import getitem
 from string import digits
 from typing import Any
 
@@ -14,6 +17,7 @@ MAX_FIELD_VALUES = 2**17  # at all its levels, since libraries copy and print th
 _DIGITS = 8  # that count as one more value, since long numbers are slow to read and write
 _LONG_LISTS = ("guided_choice",)  # with a limit of its own
 _JSON_AS_TEXT = ("arguments", "guided_json", "json", "json_schema")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 Path = tuple[str | int, ...]
 
@@ -25,8 +29,22 @@ def check_field(name: str, value: Any) -> None:
     for path, inner in _walk((name,), value):
         if (seen := seen + _weight(path, inner)) > MAX_FIELD_VALUES:
             raise RequestError(f"{name} has over {MAX_FIELD_VALUES:,} values", param=name)
-        if problem := _problem(inner):
+        if not (problem := _problem(inner)):
+            continue
+        if not (isinstance(inner, str) and _is_history(path, value)):
             raise RequestError(locate({"loc": path, "msg": problem}), param=name)
+        reduce(getitem, path[1:-1], value)[path[-1]] = _SURROGATE.sub("\ufffd", inner)
+
+
+def _is_history(path: Path, items: Any) -> bool:
+    """Whether it is more than the user's newest words. A refusal would then end the session."""
+    if path[0] not in ("messages", "input") or len(path) < 3 or not isinstance(items, list):
+        return False
+    if path[1] != len(items) - 1 or not isinstance(last := items[-1], dict):
+        return True
+    parts = content if isinstance(content := last.get("content"), list) else []
+    has_result = any(isinstance(part, dict) and "tool_use_id" in part for part in parts)
+    return last.get("role") != "user" or has_result
 
 
 def _weight(path: Path, value: Any) -> int:

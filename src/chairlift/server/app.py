@@ -132,6 +132,10 @@ def _add_response_routes(app: FastAPI, service: Service) -> None:
         handle = partial(api.count_input_tokens, key=Visit.of(request.scope).client)
         return Lookup(service, request.scope, await read_body(request), handle)
 
+    @app.post(f"{RESPONSES}/compact", include_in_schema=False)
+    async def compact() -> Response:
+        raise ApiError(404, "compaction is not supported: have the model write a summary")
+
     def add(method: str, path: str, handle: Callable[..., schemas.Object]) -> None:
         @app.api_route(f"{RESPONSES}/{path}", methods=[method], name=handle.__name__)
         async def route(response_id: str, request: Request) -> Response:

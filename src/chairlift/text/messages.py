@@ -11,12 +11,11 @@ from pydantic_core import from_json
 from chairlift.errors import RequestError
 from chairlift.request import Conversation
 from chairlift.text.parts import PartReader, absent, media_in, refuse_unread
-from chairlift.text.tools.history import Message, Messages, joined
+from chairlift.text.tools.history import REASONING, Message, Messages, joined
 
 MAX_MESSAGES = 8192
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
-_REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
 def normalise(conversation: Conversation, keep_developer: bool = False) -> Messages:
@@ -86,7 +85,7 @@ def _read_content(message: Message, reader: PartReader) -> None:
             case _:
                 texts.append(reader.part(part))
     message["content"] = "\n".join(texts)
-    named = (text for name in _REASONING if isinstance(text := message.get(name), str) and text)
+    named = (text for name in REASONING if isinstance(text := message.get(name), str) and text)
     if reasoning := next(named, joined(*thoughts)):
         message["reasoning"] = message["reasoning_content"] = reasoning
 
@@ -108,8 +107,9 @@ def _calls(calls: Any, where: str) -> list[dict[str, Any]]:
         functions = [dict(call["function"]) for call in calls]
         for function in functions:
             function["arguments"] = _arguments(function.get("arguments"))
-            if not isinstance(function["name"], str) or not function["name"]:
+            if not isinstance(function["name"], str):
                 raise ValueError
+            function["name"] = function["name"] or "unnamed"  # as a model may have left it
     except (KeyError, TypeError, ValueError):
         _refuse(f"{where}.tool_calls must each have a function with a name")
     return [{**call, "function": f} for call, f in zip(calls, functions, strict=True)]

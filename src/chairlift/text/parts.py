@@ -3,6 +3,7 @@
 Text inside a wrapper is taken out. A part that holds none, such as a picture, becomes a note.
 """
 
+import json
 import re
 from base64 import b64decode
 from collections.abc import Mapping, Sequence
@@ -64,13 +65,19 @@ class PartReader:
                 return self._file(part["type"], data, file.get("filename"))
             case {"type": "resource", "resource": {"text": str(text)} as resource}:  # MCP's
                 return _titled(text, resource.get("uri"))
+            case {"type": "text", "text": str(text)} if media := media_in(part):
+                return joined(text, self.note(media[0]), gap="\n")
             case Mapping() if media := media_in(part):
                 return self.note(media[0])
             case {"text": str(text)}:
                 return text
             case {"type": str(kind)} if not kind.endswith("text"):
                 return self.unknown(part, _no_text(kind))
-        raise refusal(self.where, "has a part with no type or no text")
+        self.problem = self.problem or "has a part with no type or no text"
+        match part:  # such as a tool's own value, where a part belongs
+            case None | {"type": "text" | "input_text" | "output_text"}:
+                return ""
+        return part if isinstance(part, str) else json.dumps(part, ensure_ascii=False, default=str)
 
     def note(self, kind: str, problem: str | None = None) -> str:
         self.problem = self.problem or problem or _no_text(kind)

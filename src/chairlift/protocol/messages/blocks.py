@@ -72,10 +72,13 @@ class Conversation:
     def _add(self, role: str, blocks: list[Any], where: str) -> None:
         transcript, reader = self.transcript, PartReader(where)
         texts: list[str] = []
+        # A cited answer is split into blocks in mid-sentence.
+        cited = any(isinstance(block, dict) and block.get("citations") for block in blocks)
+        gap = "" if role == "assistant" and cited else "\n"
 
         def say() -> None:
             if texts:
-                transcript.say(role, "\n".join(texts), reader)
+                transcript.say(role, gap.join(texts), reader)
                 texts.clear()
 
         for block in blocks:

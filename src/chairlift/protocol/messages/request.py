@@ -1,5 +1,6 @@
 """From the blocks of Messages to a chat request."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
@@ -14,7 +15,8 @@ from chairlift.protocol.target import Target
 from chairlift.text.effort import Effort
 from chairlift.text.parts import PartReader
 
-_BILLING = "x-anthropic-billing-header"  # it varies, which would spoil the cached prefix
+# This line varies, which would spoil the cached prefix.
+_BILLING = re.compile(r"\Ax-anthropic-billing-header.*\n*")
 
 
 class Thinking(BaseModel):
@@ -65,14 +67,16 @@ class MessagesBody(CountBody):
 def chat_request(target: Target, body: CountBody) -> ChatRequest:
     conversation = Conversation(toolbox := MessagesToolbox(body.tools, body.tool_choice))
     reader = PartReader("system")
-    system = map(reader.part, reader.parts(body.system))
-    if instructions := "\n".join(text for text in system if not text.startswith(_BILLING)):
+    system = (_BILLING.sub("", reader.part(part)) for part in reader.parts(body.system))
+    if instructions := "\n".join(filter(None, system)):
         conversation.transcript.instruct(instructions, reader)
     conversation.read(body.messages)
 
     messages, variables = conversation.transcript.messages(), body.chat_template_kwargs
     if messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
-        if messages[-1]["content"]:
+        if body.messages[-1]["role"] == "user":  # with nothing in it, which is still no prefill
+            messages.append({"role": "user", "content": ""})
+        elif messages[-1]["content"]:
             variables = {"continue_final_message": True, "add_generation_prompt": False} | variables
         else:
             messages.pop()

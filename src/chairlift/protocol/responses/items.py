@@ -14,8 +14,10 @@ from chairlift.protocol.responses.tools import ResponsesToolbox, flat_name
 from chairlift.protocol.schemas import Object
 from chairlift.protocol.sealed import unseal
 from chairlift.text.parts import PartReader, refusal
+from chairlift.text.tools.dialect import to_text
 from chairlift.text.tools.history import joined
 
+_OUTPUT_PARTS = ("text", "input_text", "output_text", "input_image", "input_file")
 # For each tool's call: the fields that were its arguments, and any that hold its result.
 _CALLS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "clock_call": ((), ()),
@@ -157,7 +159,9 @@ class Conversation:
         match kind, item:
             case "function_call_output" | "custom_tool_call_output", {"output": output}:
                 name = str(flat_name(item) or "")
-                text = (reader.text if isinstance(output, str | list) else reader.fields)(output)
+                is_part = isinstance(output, dict) and output.get("type") in _OUTPUT_PARTS
+                is_value = not (is_part or isinstance(output, str | list | None))
+                text = to_text(output) if is_value else reader.text(output or "")
             case "tool_search_output", {"tools": [*tools]}:
                 names = self.toolbox.declare(tools, f"{where}.tools", found=True)
                 text = self.toolbox.offer(names, transcript.answered) or "No function was found."

@@ -66,6 +66,7 @@ class History:
     def __init__(self, store: Store, owner: str) -> None:
         self._store, self._owner = store, owner
         self._output = cache(self._read_output)
+        self._input = cache(self._read_input)
         self._recalled = 0
 
     def save(self, response: Object, items: list[Object]) -> None:
@@ -96,6 +97,9 @@ class History:
 
     def find(self, identity: Any) -> Object | None:
         match str(identity).split("_"):
+            case ["input", response, place] if place.isdecimal() and len(place) < 9:
+                for item in self._input(f"resp_{response}")[int(place) : int(place) + 1]:
+                    return self._counted(item)
             case [_, response, _]:
                 for item in self._output(f"resp_{response}"):
                     if item["id"] == identity:
@@ -107,6 +111,10 @@ class History:
             message = f"{brief(response_id)} is not stored for this key, or no longer"
             raise ApiError(404, message, code="response_not_found")
         return text.split("\n")
+
+    def _read_input(self, response_id: str) -> list[Object]:
+        text = self._store.get(self._owner, response_id)
+        return json.loads(text.split("\n")[1]) if text else []
 
     def _read_output(self, response_id: str) -> list[Object]:
         text = self._store.get(self._owner, response_id)
