@@ -21,7 +21,8 @@ def test_a_conversation_remembers_and_uses_the_cache(smol_folder):
 
 
 def test_a_turn_that_does_not_fit_loses_nothing(tiny):
-    done = chairlift("chat", "--model", tiny, "--max-tokens", 2, stdin=f"a\n{'b' * 2000}\nc\n")
+    flags = ["--model", tiny, "--max-tokens", 2, "--ignore-eos"]
+    done = chairlift("chat", *flags, stdin=f"a\n{'b' * 2000}\nc\n")
     assert "too long" in done.stderr and done.stderr.count("cut off at the limit") == 2
 
 

@@ -114,7 +114,9 @@ def test_any_file_is_read_or_refused_clearly(tmp_path, header, pieces, junk):
         assert all(r.time >= 0 and r.input > 0 and r.output > 0 for r in requests)
 
 
-@given(st.lists(st.lists(st.text('a,;"\n\t\r\\ é'), min_size=2, max_size=2)), st.sampled_from(",;\t"))
+@given(
+    st.lists(st.lists(st.text('a,;"\n\t\r\\ é'), min_size=2, max_size=2)), st.sampled_from(",;\t")
+)
 def test_what_the_csv_module_writes_is_read_back(tmp_path, rows, separator):
     import csv
 

@@ -69,7 +69,8 @@ def after_a_call(**said):
 def test_a_call_comes_back_after_its_reasoning(player, said, settings, written):
     prompt = player("inline").prompt(after_a_call(**said), tools=TOOLS, **settings)
     assert f"assistant\n{written}{CALL}{END}" in prompt
-    assert prompt.endswith("assistant\n<think>\n\n</think>\n")
+    opened = prompt.rpartition("assistant\n")[2]
+    assert opened.startswith("<think>\n") and opened.rstrip().endswith("\n</think>")
 
 
 def test_a_conversation_with_no_reasoning_in_it_is_as_the_template_writes_it(player):

@@ -54,7 +54,8 @@ class Parser(argparse.ArgumentParser):
         args = list(map(self._respelled, sys.argv[1:] if args is None else args))
         self._keys = _keys_among(args)
         flags, unknown = super().parse_known_args(args, namespace or Flags())
-        flags.after_key_flags = self._keys
+        if "after_key_flags" in flags:
+            flags.after_key_flags = self._keys
         for name in (word.partition("=")[0] for word in unknown if word.startswith("-")):
             near = difflib.get_close_matches(name, self._option_string_actions, n=1)
             self.error(f"there is no flag {name}" + "".join(f": did you mean {n}?" for n in near))

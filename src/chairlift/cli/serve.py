@@ -95,6 +95,7 @@ VARIABLES = tuple(_SETTINGS)
 
 
 def add_flags(parser: Parser) -> None:
+    parser.set_defaults(after_key_flags=())  # which the parser fills
     parser.add_argument(
         "models",
         nargs="*",

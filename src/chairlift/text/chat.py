@@ -34,6 +34,11 @@ log = logging.getLogger("chairlift")
 MAX_SECONDS = 5  # of processor time, for one rendering
 _END = secrets.token_hex(12)
 _CHECK = "_chairlift_check"  # which every turn of a template's loops is made to call
+# In place of the model's own thought. After an empty one, it more often repeats its call.
+_AFTER_A_RESULT = (
+    "Okay, I have the result. Now I can answer the user, or call another function if that is "
+    "needed."
+)
 
 Quote = Callable[[str, bool], str]  # of a text, and of whether the model itself wrote it
 
@@ -116,7 +121,7 @@ class _Program:
         # SmolLM3 was never taught to think after a result: if it may, it answers inside the tags.
         answers_result = messages[-1]["role"] == "tool" and context["add_generation_prompt"]
         if knows_empty and answers_result and thinking is Thinking.MAYBE and not continued:
-            return text + markers.written("", "")
+            return text + markers.written(_AFTER_A_RESULT, "\n")
         return text
 
     def _context(self, messages: Messages, variables: Mapping[str, Any]) -> dict[str, Any]:
