@@ -145,7 +145,8 @@ def finished(tmp_path, monkeypatch, name, *flags, status=0):
     for _ in range(2):  # the manifest still holds after this code has written to it
         (tmp_path / name).write_bytes(begun)
         assert main(["batch", *flags, "-o", name, "--model", SMOL]) == status
-    assert (whole := (tmp_path / name).read_bytes()).startswith(begun)
+    whole = (tmp_path / name).read_bytes()
+    assert whole.startswith(begun)
     return list(csv.reader(whole.removeprefix(begun).decode().splitlines()))
 
 

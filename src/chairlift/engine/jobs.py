@@ -9,7 +9,7 @@ from chairlift.engine.job import Job, Mailbox, Update
 from chairlift.engine.loading import Loaded
 from chairlift.engine.stepper import clock
 from chairlift.engine.validation import Validation
-from chairlift.errors import ChairliftError, RequestError
+from chairlift.errors import ChairliftError, ModelError, RequestError
 from chairlift.request import Delta, Result
 from chairlift.scheduling.plan import Progress
 
@@ -52,9 +52,9 @@ class OpenJobs:
         if sequence.fault:
             return self.abort([job], _unforeseen(sequence.fault))
         if sequence.finish_reason == "error":
-            cause = (sequence.guide and sequence.guide.failure) or "its logits are not finite"
-            self.abort([job], RequestError(f"the model gave no usable token: {cause}"))
-            return
+            if cause := sequence.guide and sequence.guide.failure:
+                return self.abort([job], RequestError(f"the model gave no usable token: {cause}"))
+            return self.abort([job], ModelError("the model's logits are not finite"))
         job.vector = vector
         try:
             delta = job.absorb(progress, now)
