@@ -230,7 +230,7 @@ def test_logprobs_leave_out_calls(tiny, tmp_path, family, kind):
         (MemoryError(), 503),
         (RuntimeError("can't start new thread"), 503),
         (RecursionError(), 400),
-        (TypeError("a library's objection"), 400),
+        (TypeError("a private bug"), 503),
     ],
     ids=repr,
 )

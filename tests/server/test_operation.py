@@ -220,7 +220,7 @@ def test_a_command_line_of_vllms(started, caplog):
         ("--api-key first {tiny},weights=int8 {smol}", "{tiny} {smol}", "first"),
         ("--api-key first second --served-model-name a name", "name", "first second"),
         ("--named-key a=first b=x/y-z", "other", "first x/y-z"),
-        ("--named-key a=first, b=second own/a-b {tiny}", "own/a-b {tiny}", "first second"),
+        ("--named-key a=first, b=second {tiny}", "{tiny}", "first second"),
     ],
 )
 def test_models_and_keys_are_told_apart(started, tiny, smol_folder, line, models, keys):
