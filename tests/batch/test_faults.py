@@ -150,7 +150,13 @@ def disturb_at_random(batch, tmp_path, name, tries):
             disturbed_run(run, path, DISTURBANCES[how], moment := rng.randrange(lines))
             assert batch.status == 1 or read(tmp_path / name) == whole, (how, moment)
             if batch.status == 1 and how != "edit" and path.suffix not in (".xlsx", ".parquet"):
-                assert batch(content, *TABLE, output=name, status=3) == whole, (how, moment)
+                batch(content, *TABLE, output=name, status=None)
+                # A cut just before a write leaves half a row in the middle, as an edit might.
+                refused = batch.status == 1 and "cannot be resumed" in batch.printed
+                assert read(tmp_path / name) == whole if batch.status == 3 else refused, (
+                    how,
+                    moment,
+                )
     assert 1 in statuses
 
 

@@ -111,7 +111,8 @@ def stored(kit, size):
 
 
 def recalled(kit, size):
-    (history := History(LocalStore(), "key")).save("first", [{"": "x" * (size - 7)}], [])
+    history = History(LocalStore(), "key")
+    history.save({"id": "first", "output": []}, [{"": "x" * (size - 7)}])
     history.through("first")
 
 

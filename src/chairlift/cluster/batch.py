@@ -83,6 +83,8 @@ class RayRunner:
             if time.monotonic() > warn_at:
                 warn_at += _WARN_SECONDS
                 log.warning("no engine is ready yet: each needs the model and all of a node's CPUs")
+        # When this process's own node dies, Ray may end it before it can say a word.
+        log.info("if Ray ends the job, no row is lost: run the same command to resume")
         return self._first_prompt
 
     def answer(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Answer]]:

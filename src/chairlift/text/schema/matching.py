@@ -10,6 +10,7 @@ from chairlift.memo import client_cache
 from chairlift.text.schema import lexer
 from chairlift.text.schema.errors import Refused, Unenforceable
 from chairlift.text.schema.pattern import (
+    BOUNDARIES,
     QUANTIFIER,
     REFERENCE,
     letter,
@@ -20,7 +21,7 @@ from chairlift.text.schema.pattern import (
 
 MAX_SECONDS = 0.1  # of backtracking, for one text
 _MAX_UNROLLED = 2**14  # the regex package copies what is repeated, as often as it must occur
-_SYNTAX = {token: token for token in (*"^|)", r"\A", r"\b", r"\B", r"\Z")} | {r"\z": r"\Z"}
+_SYNTAX = {token: token for token in (*"^|)", r"\A", r"\Z")} | {r"\z": r"\Z"}
 
 
 def found(pattern: str, text: str) -> bool:
@@ -64,6 +65,8 @@ def _spelled(token: str, flags: str) -> str:
     """With the classes that the grammar has, so that the two agree on every text."""
     if named := REFERENCE.fullmatch(token):
         return rf"\g<{''.join(named.groups(''))}>"
+    if token in BOUNDARIES:  # to the regex package, a combining mark is part of a word
+        return BOUNDARIES[token].replace(r"\w", letter(r"\w", wide=True))
     if token == "$":
         return token if "m" in flags else r"\Z"
     if token.startswith("(") or QUANTIFIER.match(token) or (token == "." and "s" in flags):

@@ -43,7 +43,7 @@ _TOKEN = re.compile(
 )
 _RANGE = re.compile(rf"({_ITEM})(?:-({_ITEM}))?", re.DOTALL)
 QUANTIFIER = re.compile(r"[*+?]|\{(\d*)(,?)(\d*)\}")
-_BOUNDARIES = {
+BOUNDARIES = {
     r"\b": r"(?:(?<=\w)(?!\w)|(?<!\w)(?=\w))",
     r"\B": r"(?:(?<=\w)(?=\w)|(?<!\w)(?!\w))",
 }
@@ -146,8 +146,8 @@ class _Parser:
     def _atom(self, token: str, wide: bool, depth: int) -> list[_Branch]:
         if token in ("^", r"\A", "$", r"\Z", r"\z"):
             return [(_Look("^" if token in ("^", r"\A") else "$", wide=wide),)]
-        if token in _BOUNDARIES:
-            return self._loosely() if self._rough else _Parser(_BOUNDARIES[token]).whole(wide)
+        if token in BOUNDARIES:
+            return self._loosely() if self._rough else _Parser(BOUNDARIES[token]).whole(wide)
         if named := REFERENCE.fullmatch(token):
             return self._loosely(self._groups.get("".join(named.groups("")), _Run(_ANYTHING, True)))
         if token.startswith("("):
