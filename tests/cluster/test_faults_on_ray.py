@@ -1,5 +1,6 @@
 """As a script, this runs in a network namespace with only loopback."""
 
+import json
 import os
 import subprocess
 import sys
@@ -60,9 +61,13 @@ def only_node_killed(model, folder):
         eventually(lambda: output.exists() and output.stat().st_size > 1000, 180)
         family = psutil.Process(process.pid).children(recursive=True)
         next(each for each in family if each.name() == "raylet").kill()
-    assert process.returncode == 1, log.read_text()
+    # The engine may outlive its raylet, even for long enough to answer every row.
+    written = output.read_bytes().count(b"\n")
+    assert process.returncode == 1 or (process.returncode, written) == (3, 2001), log.read_text()
     assert "run the same command to resume" in log.read_text(), log.read_text()
-    assert "before this run" in chairlift(*flags, "--limit", 1).stdout
+    chairlift(*flags, status=3)
+    errors = [json.loads(line)["error"] for line in output.read_text().splitlines()]
+    assert list(map(bool, errors)) == [False] * 2000 + [True]
 
 
 if __name__ == "__main__":
