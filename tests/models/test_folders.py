@@ -123,6 +123,14 @@ def test_suppressed_tokens_are_never_sampled(tiny, tmp_path, backend):
         assert llm.generate("a", greedy(1, logit_bias={7: 100}))[0].token_ids == [7]
 
 
+def test_a_models_ban_on_a_run_of_tokens_holds(tiny, tmp_path):
+    a, b = load_model(tiny).tokenizer.encode("ab")
+    edited(tiny, tmp_path, "generation_config.json", bad_words_ids=[[a, a, a]])
+    with LLM(tmp_path) as llm:
+        (result,) = llm.generate("x", greedy(6, logit_bias={a: 90, b: 50}))
+    assert result.text == "aabaab"
+
+
 def test_a_models_stop_strings_bans_and_biases_hold(tiny, tmp_path, caplog):
     tokenizer = load_model(tiny).tokenizer
     a, b = tokenizer.encode("ab")

@@ -44,7 +44,8 @@ class Intake:
         self._eos_ids = _eos_ids(model)
         self.compiler = Compiler(model.tokenizer, model.graph.vocabulary, self._eos_ids)
         self._turn_ids = lru_cache(4)(self._only_between)
-        self._bad_words = client_cache(32)(partial(BadWords.spell, tokenizer=model.tokenizer))
+        spell = partial(BadWords.spell, tokenizer=model.tokenizer, runs=model.rules.banned_runs)
+        self._bad_words = client_cache(32)(spell)
 
     def job(
         self,
@@ -198,7 +199,7 @@ class Intake:
                 GrammarGuide(*model, compiled, form.thinking, budget, length, form.markers)
                 for _ in range(params.n)
             ]
-        if params.min_tokens or params.bad_words:
+        if params.min_tokens or params.bad_words or self.model.rules.banned_runs:
             ends = _union(ends, params.stop_token_ids)
             bans = (vocabulary, length, self._bad_words(params.bad_words), ends)
             inner: Iterable[Guide | None] = guides or repeat(None, params.n)

@@ -27,6 +27,7 @@ class Rules(NamedTuple):
 
     stop: tuple[str, ...] = ()
     logit_bias: Mapping[int, float] = {}
+    banned_runs: tuple[tuple[int, ...], ...] = ()  # of several tokens
 
 
 def sampling_defaults(name: str, generation: Mapping[str, Any], vocabulary: int) -> dict[str, Any]:
@@ -51,8 +52,9 @@ def rules_of(name: str, generation: Mapping[str, Any], vocabulary: int, ends: Se
     try:
         stop = SamplingParams(stop=generation.get("stop_strings") or ()).stop
         biased = [(ids, float(bias)) for ids, bias in generation.get("sequence_bias") or ()]
-        banned = (ids for ids in generation.get("bad_words_ids") or () if not {*ids} <= ends)
-        biased += [(ids, _NEVER) for ids in banned]
+        banned = [ids for ids in generation.get("bad_words_ids") or () if not {*ids} <= ends]
+        biased += [(ids, _NEVER) for ids in banned if len(ids) == 1]
+        runs = tuple(tuple(map(int, ids)) for ids in banned if len(ids) > 1)
         biases = {int(ids[0]): max(bias, _NEVER) for ids, bias in biased if len(ids) == 1}
     except (RequestError, TypeError, ValueError, LookupError) as error:
         raise ModelError(
@@ -60,5 +62,6 @@ def rules_of(name: str, generation: Mapping[str, Any], vocabulary: int, ends: Se
             f"sense: {error}"
         ) from None
     if any(len(ids) > 1 for ids, _ in biased):
-        log.warning("%s bans or favours a run of tokens, which chairlift does not apply", name)
-    return Rules(tuple(stop), {i: bias for i, bias in biases.items() if 0 <= i < vocabulary})
+        log.warning("%s has a bias for a run of tokens, which chairlift does not apply", name)
+    known = {i: bias for i, bias in biases.items() if 0 <= i < vocabulary}
+    return Rules(tuple(stop), known, tuple(run for run in runs if 0 <= run[-1] < vocabulary))

@@ -17,10 +17,13 @@ class BadWords:
     earlier: dict[int, "BadWords"] = field(default_factory=dict)
 
     @classmethod
-    def spell(cls, words: Iterable[str], tokenizer: Tokenizer) -> "BadWords":
-        root = cls()
-        for text in {space + word.lstrip() for word in words for space in ("", " ")}:
-            node, tokens = root, tokenizer.encode(text, add_special_tokens=False)
+    def spell(
+        cls, words: Iterable[str], tokenizer: Tokenizer, runs: Iterable[Sequence[int]] = ()
+    ) -> "BadWords":
+        """`runs` are more words, as tokens."""
+        root, texts = cls(), {space + word.lstrip() for word in words for space in ("", " ")}
+        for tokens in (*runs, *(tokenizer.encode(t, add_special_tokens=False) for t in texts)):
+            node = root
             for token in reversed(tokens[:-1]):
                 node = node.earlier.setdefault(token, cls())
             node.banned += tokens[-1:]
