@@ -1,6 +1,8 @@
 """The errors that a user can cause or has to know about. Each message is one line."""
 
+import logging
 import reprlib
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -54,6 +56,14 @@ def blaming(what: str, index: int) -> Iterator[None]:
     except RequestError as error:
         error.index, error.args = index, (f"{what} {index}: {error}",)
         raise
+
+
+def log_unforeseen(error: Exception) -> str:
+    """Logs where a bug struck, and gives its kind. Its message may quote a request, so it goes."""
+    frames, kind = "".join(traceback.format_tb(error.__traceback__)), type(error).__name__
+    message = "a request failed\nTraceback (most recent call last):\n%s%s"
+    logging.getLogger("chairlift").error(message, frames, kind)
+    return kind
 
 
 def brief(value: object) -> str:

@@ -58,7 +58,7 @@ class Journal:
             left = self.written
             for row in rows:
                 if self.has(row.line):
-                    yield row, self._row_at(file, self._offsets[row.line])[1]
+                    yield row, self._parsed(self._row_at(file, self._offsets[row.line]))
                     if not (left := left - 1):
                         return
 
@@ -100,8 +100,8 @@ class Journal:
         with self.writing(self.path), self._reading() as source, replacing(self.path) as target:
             target.write(self._layout.header)
             for line in filter(self.has, range(len(offsets))):
-                row, written = self._row_at(source, self._offsets[line])
-                if keep_failed or not written.failed:
+                row = self._row_at(source, self._offsets[line])
+                if keep_failed or not self._parsed(row).failed:
                     offsets[line] = size
                     size += target.write(row)
                     digest.update(row)
@@ -139,10 +139,13 @@ class Journal:
                 raise ValueError
             self._note(line, self._count(row), failed)
 
-    def _row_at(self, file: IO[bytes], offset: int) -> tuple[bytes, Written]:
+    def _row_at(self, file: IO[bytes], offset: int) -> bytes:
         file.seek(offset)
+        return next(self._rows(file), b"")
+
+    def _parsed(self, row: bytes) -> Written:
         try:
-            return (row := next(self._rows(file), b"")), self._layout.read(row)
+            return self._layout.read(row)
         except _UNREADABLE:
             raise disturbed(self.path) from None
 

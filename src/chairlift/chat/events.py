@@ -39,16 +39,10 @@ class Turn:
     def __init__(self, intake: Intake, request: ChatRequest) -> None:
         self.job = ChatPrompt(intake, request).job()
         self._include_reasoning = request.include_reasoning
-        self._spans: dict[int, list[range] | None] = {}
         self._called: set[int] = set()  # the choices that have made a call
-
-    def spans(self, index: int) -> list[range] | None:
-        """Where in the answer the last `Text` is from. None if no calls are taken out of it."""
-        return self._spans[index]
 
     def read(self, index: int, delta: Choice) -> list[Event]:
         events: list[Event] = []
-        self._spans[index] = delta._spans
         if delta.reasoning and self._include_reasoning:
             events.append(Reasoning(delta.reasoning))
         if delta.text:

@@ -19,6 +19,7 @@ from chairlift.engine.label_tree import common_start
 from chairlift.engine.rounds import Rounds
 from chairlift.request import Result, SamplingParams
 from chairlift.text.tools.functions import read_tools, with_plain_calls
+from chairlift.text.tools.history import Message
 
 ENDS = "an answer ends by itself"
 THINKING_ON, THINKING_OFF, THINKING_CAPPED = "thinking on", "thinking off", "thinking capped"
@@ -31,8 +32,6 @@ CHECKS = (
 )
 
 _ANSWER, _THOUGHT = 160, 640  # most tokens
-
-Message = dict[str, Any]
 
 
 class Examiner:

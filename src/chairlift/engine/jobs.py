@@ -1,7 +1,5 @@
 """The jobs that an engine holds, from their start to their one result."""
 
-import logging
-import traceback
 from collections import defaultdict
 from threading import Thread
 
@@ -9,11 +7,9 @@ from chairlift.engine.job import Job, Mailbox, Update
 from chairlift.engine.loading import Loaded
 from chairlift.engine.stepper import clock
 from chairlift.engine.validation import Validation
-from chairlift.errors import ChairliftError, ModelError, RequestError
+from chairlift.errors import ChairliftError, ModelError, RequestError, log_unforeseen
 from chairlift.request import Delta, Result
 from chairlift.scheduling.plan import Progress
-
-log = logging.getLogger("chairlift")
 
 
 class OpenJobs:
@@ -120,7 +116,5 @@ def _result(job: Job) -> Result:
 
 
 def _unforeseen(error: Exception) -> ChairliftError:
-    """A bug that one request runs into ends only that one. Its message may quote the request."""
-    frames, kind = "".join(traceback.format_tb(error.__traceback__)), type(error).__name__
-    log.error("a request failed\nTraceback (most recent call last):\n%s%s", frames, kind)
-    return ChairliftError(f"the answer could not be written: an unforeseen {kind}")
+    """A bug that one request runs into ends only that one."""
+    return ChairliftError(f"the answer could not be written: an unforeseen {log_unforeseen(error)}")

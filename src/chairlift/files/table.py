@@ -43,7 +43,8 @@ class Row(NamedTuple):
 
     def text(self, name: str) -> str:
         """What a person sees in a column. Raises a ValueError that says why there is nothing."""
-        if len(keys := columns_like(name, self.values)) != 1:
+        keys = [name] if name in self.values else columns_like(name, self.values)
+        if len(keys) != 1:
             raise ValueError(f"it has {'several columns like' if keys else 'no'} {name}")
         if isinstance(value := self.values[keys[0]], Formula):
             raise ValueError(
@@ -137,6 +138,7 @@ class Grid:
         self._places = {column: at for at, column in enumerate(self._columns)}
         self._has_reported = False
         self.names, self.columns = names[:width], self._columns[:width]
+        self._has_several_names = _filled(self.names) > 1
 
     def rows(self, found: Iterable[Record]) -> Iterator[Row]:
         has_ended, repeats, named = False, 0, []
@@ -159,7 +161,7 @@ class Grid:
 
     def _is_header(self, record: Record) -> bool:
         if (
-            _filled(self.names) < 2
+            not self._has_several_names
             or _name(record.cells[0] if record.cells else "") != self.names[0]
         ):
             return False

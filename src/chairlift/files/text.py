@@ -4,6 +4,7 @@ import codecs
 import io
 import logging
 from collections.abc import Iterator
+from itertools import filterfalse
 from pathlib import Path
 from typing import Self
 
@@ -114,7 +115,7 @@ def sample_of(source: Source) -> bytes:
     if b"\0" in start[:4]:  # characters of two or four bytes cannot be split into lines
         return start
     sample = b"\n" if start[:1].isascii() else b""  # or a word could pass for a format's signature
-    for block in source.blocks():
+    for block in filterfalse(bytes.isascii, source.blocks()):
         lines = (line for line in block.splitlines(keepends=True) if not line.isascii())
         sample += b"".join(lines).translate(None, _CONTROLS)  # of which a few would look binary
         if len(sample) > _SAMPLE_BYTES:

@@ -40,8 +40,6 @@ EMBEDDINGS, RERANK = "/v1/embeddings", ("/v1/rerank", "/v2/rerank", "/rerank")
 
 MAX_DETOKENIZED = 2**18  # ids, unless the context is longer. Decoding holds the GIL
 
-# What a process raises when it lacks memory, descriptors, threads or its own files.
-
 B = TypeVar("B", bound=Body)
 
 

@@ -102,7 +102,7 @@ class ChatExchange(ChoicesExchange):
             return {"token": token_text(piece), "logprob": logprob, "bytes": tuple(piece)}
 
         spell = self._tokenizer.piece
-        scores = self._scores[index].push(delta, self._turn.spans(index))
+        scores = self._scores[index].push(delta, delta._spans)
         content = [
             entry(piece, logprob) | {"top_logprobs": [entry(spell(t), p) for t, p in top.items()]}
             for _, piece, logprob, top in scores

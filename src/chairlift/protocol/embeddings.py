@@ -144,12 +144,9 @@ class RerankExchange(_VectorExchange):
             )
         self._body = body
         self._texts = [each.get("text", each) if isinstance(each, dict) else each for each in given]
-        cut, query_tokens = (
-            body.truncation(body.max_tokens_per_doc or None),
-            body.max_tokens_per_query,
-        )
+        cut = body.truncation(body.max_tokens_per_doc or None)
         jobs = target.intake.texts.to_rerank(
-            body.query, self._texts, instruction, cut, query_tokens
+            body.query, self._texts, instruction, cut, body.max_tokens_per_query
         )
         super().__init__(target, body, jobs)
 

@@ -1,10 +1,9 @@
 """Errors in OpenAI's shape, and in Anthropic's."""
 
 import logging
-import traceback
 from typing import Any
 
-from chairlift.errors import ChairliftError, RequestError
+from chairlift.errors import ChairliftError, RequestError, log_unforeseen
 
 log = logging.getLogger("chairlift")
 
@@ -49,11 +48,8 @@ class ApiError(ChairliftError):
 
 def _logged(error: Exception) -> str:
     """Its cause, without its message, which may quote a request or name a file."""
-    cause = type(error).__name__
-    if isinstance(error, OSError | MemoryError):
-        cause = getattr(error, "strerror", None) or cause
-        log.error("a request failed: %s", cause)
-    else:
-        frames = "".join(traceback.format_tb(error.__traceback__))
-        log.error("a request failed\nTraceback (most recent call last):\n%s%s", frames, cause)
+    if not isinstance(error, OSError | MemoryError):
+        return log_unforeseen(error)
+    cause = getattr(error, "strerror", None) or type(error).__name__
+    log.error("a request failed: %s", cause)
     return cause

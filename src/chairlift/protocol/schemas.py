@@ -1,7 +1,7 @@
 """The fields of each request. Unknown ones are let through, and null counts as absent."""
 
 from functools import cache
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, ValidationError
 from pydantic.json_schema import SkipJsonSchema, WithJsonSchema
@@ -132,12 +132,19 @@ class Body(BaseModel):
                 )
         for name in sorted(given.keys() & _names(cls) - _PROMPTS):
             check_field(name, given[name])
-        try:
-            return cls.model_validate(given)
-        except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            param = str(first["loc"][0]) if first["loc"] else None
-            raise RequestError(locate(first), param=param) from None
+        return validated(cls, given)
+
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+def validated(schema: type[_Model], given: Object) -> _Model:
+    try:
+        return schema.model_validate(given)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        param = str(first["loc"][0]) if first["loc"] else None
+        raise RequestError(locate(first), param=param) from None
 
 
 @cache

@@ -108,16 +108,16 @@ class _Program:
             variables = {"thinking": variables["enable_thinking"], **variables}
         continued = switch(variables, "continue_final_message")
         write = self._left_open if continued else self._whole
-        text, markers = write(self._context(messages, variables)), self.markers(variables)
+        context = self._context(messages, variables)
+        text, markers = write(context), self.markers(variables)
         thinking = thinking_after(text, markers, self._reasons)
         unasked = self._second_switch and not variables.get("thinking")
         if thinking is Thinking.NO or unasked or self.habits.keeps_reasoning:
             return text
         knows_empty = markers.as_empty_in(self._unthinking) is not None
         inlined = [_with_reasoning_inline(message, markers, knows_empty) for message in messages]
-        context = self._context(inlined, variables)
         if inlined != messages:
-            text = write(context)
+            text = write(self._context(inlined, variables))
         # SmolLM3 was never taught to think after a result: if it may, it answers inside the tags.
         answers_result = messages[-1]["role"] == "tool" and context["add_generation_prompt"]
         if knows_empty and answers_result and thinking is Thinking.MAYBE and not continued:

@@ -69,9 +69,8 @@ class ResponsesExchange(BlocksExchange):
         return self.frame(_event("in_progress", response=self._brief_response()))
 
     def failure(self, error: ApiError) -> str:
-        code = (
-            "server_error" if error.status >= 500 else "invalid_prompt"
-        )  # the SDK's list is closed
+        # The SDK's list of codes is closed.
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
         failed = {"status": "failed", "error": {"code": code, "message": str(error)}}
         return self.frame(_event("failed", response=self._brief_response() | failed))
 

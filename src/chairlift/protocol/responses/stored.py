@@ -1,15 +1,12 @@
 """The routes under /v1/responses/ID. Each takes the caller's history, the id and the query."""
 
-from typing import Literal, TypeVar
+from typing import Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from chairlift.errors import RequestError, brief
 from chairlift.protocol.responses.store import History, item_id
-from chairlift.protocol.schemas import Object
-from chairlift.validation import locate
-
-Q = TypeVar("Q", bound=BaseModel)
+from chairlift.protocol.schemas import Object, validated
 
 
 class _Retrieval(BaseModel):
@@ -23,7 +20,7 @@ class _Page(BaseModel):
 
 
 def retrieve_response(history: History, response_id: str, query: Object) -> Object:
-    if _parsed(_Retrieval, query).stream:
+    if validated(_Retrieval, query).stream:
         raise RequestError("a stored response cannot be streamed again", param="stream")
     return history.response(response_id)
 
@@ -34,7 +31,7 @@ def delete_response(history: History, response_id: str, query: Object) -> Object
 
 
 def list_input_items(history: History, response_id: str, query: Object) -> Object:
-    page = _parsed(_Page, query)
+    page = validated(_Page, query)
     items = _with_ids(list(map(_in_full, history.input(response_id))), response_id)
     if page.order == "desc":
         items.reverse()
@@ -73,11 +70,3 @@ def _with_ids(items: list[Object], response_id: str) -> list[Object]:
             item["id"] = item_id("input", response_id, index)
         taken.add(item["id"])
     return items
-
-
-def _parsed(schema: type[Q], query: Object) -> Q:
-    try:
-        return schema.model_validate(query)
-    except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        raise RequestError(locate(first), param=str(first["loc"][0])) from None

@@ -10,7 +10,7 @@ from chairlift.protocol.responses.built_in import BUILT_IN, built_in_tool
 from chairlift.protocol.schemas import Object
 from chairlift.protocol.toolbox import Toolbox, custom_tool
 from chairlift.text.parts import refusal
-from chairlift.text.tools.calling import Calling, named_tools, unknown_choice
+from chairlift.text.tools.calling import Calling, calling_of, named_tools, unknown_choice
 from chairlift.text.tools.definitions import Tool
 from chairlift.text.tools.history import joined
 
@@ -78,12 +78,8 @@ class ResponsesToolbox(Toolbox):
     def calling(self, several: bool) -> Calling:
         offered = self.offered
         match self._choice:
-            case "none":
-                return Calling()
-            case "auto":
-                return Calling(offered, False, several)
-            case "required" if offered:
-                return Calling(offered, True, several)
+            case str():
+                return calling_of(self._choice, offered, several)
             case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": [*named]}:
                 names = [name for each in named for name in self.referred(each)]
                 waiting = self.origins.keys() - self.names

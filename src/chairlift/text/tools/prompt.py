@@ -6,7 +6,7 @@ from typing import Any
 from chairlift.text.tools.definitions import Tool, checked_tools
 from chairlift.text.tools.dialect import to_text
 from chairlift.text.tools.dialects import FALLBACK, dialect_of, takes_tools
-from chairlift.text.tools.history import Messages, reasoning, with_notice, with_reasoning
+from chairlift.text.tools.history import Messages, with_notice
 
 # Without this, SmolLM2 meets every result with the same call again.
 _THEN = "Once you have its result, answer the user in plain words."
@@ -15,8 +15,6 @@ _THEN = "Once you have its result, answer the user in plain words."
 def supplement(messages: Messages, template: str, tools: Any) -> tuple[Messages, Any]:
     """The messages and the tools, such that this template says all that is in them."""
     dialect = dialect_of(template) or FALLBACK
-    if "reasoning_content" in template:  # clients have three names for it
-        messages = [with_reasoning(m, "reasoning_content", reasoning(m)) for m in messages]
     messages = dialect.history(messages, template, tools)
     if tools and not (dialect.lists_tools or takes_tools(template)):
         messages = announce_tools(messages, checked_tools(tools))

@@ -20,10 +20,8 @@ from chairlift.text.tools.definitions import Schema, arguments_of
 from chairlift.text.tools.dialect import NAME, Dialect, Function, to_text
 from chairlift.text.tools.history import (
     Messages,
-    reasoning,
     steps,
     with_one_system_message,
-    with_reasoning,
 )
 from chairlift.text.tools.literals import Reader
 
@@ -67,8 +65,7 @@ class Qwen35(Dialect):
 
     def history(self, messages: Messages, template: str, tools: Any) -> Messages:
         messages = with_one_system_message(messages)  # the template raises at a later one
-        ordered = (m for step in steps(messages) for m in (step.message, *step.results))
-        return [with_reasoning(m, "reasoning_content", reasoning(m)) for m in ordered]
+        return [m for step in steps(messages) for m in (step.message, *step.results)]
 
 
 @client_cache(maxsize=32)
