@@ -7,9 +7,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "ops/operands.h"
 #include "program.h"
 #include "rates.h"
 #include "require.h"
+#include "statistics.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -19,11 +21,64 @@ namespace {
 
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
-void fill(Matrix& matrix, Source source, Bytes rows, int first, bool alternate) {
+void fill(Matrix& matrix, Source source, Bytes rows, int first, bool alternate,
+          const Feedback* feedback) {
   require(rows.shape(1) == matrix.row_bytes(source) && rows.shape(0) <= size_t(matrix.outputs),
           "the rows do not fit the matrix");
   nb::gil_scoped_release released;
-  matrix.fill(source, reinterpret_cast<const char*>(rows.data()), first, rows.shape(0), alternate);
+  matrix.fill(source, reinterpret_cast<const char*>(rows.data()), first, rows.shape(0), alternate,
+              feedback);
+}
+
+using Rows = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+// NumPy takes the values over.
+template <class T>
+nb::object to_array(std::vector<T> values, std::initializer_list<size_t> shape) {
+  auto* kept = new std::vector<T>(std::move(values));
+  const nb::capsule owner(kept, [](void* p) noexcept { delete static_cast<std::vector<T>*>(p); });
+  return nb::ndarray<nb::numpy, T>(kept->data(), shape, owner).cast();
+}
+
+void balance(Matrix& matrix, Rows gains) {
+  require(gains.shape(0) == size_t(matrix.parts) && gains.shape(1) == size_t(matrix.inputs),
+          "the gains do not fit the matrix");
+  matrix.balance(gains.data());
+}
+
+void make_feedback(Feedback* place, const Matrix& matrix, Rows rows, float damping) {
+  require(rows.shape(1) == size_t(matrix.inputs) && rows.shape(0) <= 1 << 20,
+          "the rows do not fit the matrix");
+  nb::gil_scoped_release released;
+  new (place) Feedback(matrix, rows.data(), rows.shape(0), damping);
+}
+
+nb::object squares(Device& device, Source source, Bytes rows) {
+  const size_t width = rows.shape(1) / (source == Source::kFloat32 ? 4 : 2);
+  const char* data = reinterpret_cast<const char*>(rows.data());
+  return to_array(column_squares(device, source, data, rows.shape(0), width), {width});
+}
+
+nb::object read_input(Program& program, const Input& input) {
+  const DefaultArithmetic arithmetic;
+  const Reader in(program.workspace, input);
+  const size_t rows = program.workspace.rows.size(), width = in.width;
+  program.workspace.make_room();
+  Floats values(rows * width);
+  for (size_t r = 0; r < rows; ++r) std::copy_n(in.row(r, 0), width, &values[r * width]);
+  return to_array(std::move(values), {rows, width});
+}
+
+nb::list read_gated(Program& program, Input input, int routes, int count, Stacked gate_up,
+                    Activation gate) {
+  const DefaultArithmetic arithmetic;
+  program.workspace.make_room();
+  nb::list arrays;
+  for (Floats& values : gated_values(program.workspace, input, routes, count, gate_up, gate)) {
+    const size_t width = gate_up.matrix->outputs / count / 2, rows = values.size() / width;
+    arrays.append(to_array(std::move(values), {rows, width}));
+  }
+  return arrays;
 }
 
 // The rows may lie apart, as some columns of a wider table do. The program keeps them alive.
@@ -74,8 +129,8 @@ nb::tuple step(Program& program, const Batch& batch, const Turn& turn, bool keep
   for (const Pick& pick : outcome.picks)
     picks.append(nb::make_tuple(pick.token, pick.logprob, pick.top));
   Floats& floats = outcome.floats;
-  nb::object array = nb::none();
-  if (!floats.empty()) array = nb::ndarray<nb::numpy, float>(floats.data(), {floats.size()}).cast();
+  const size_t count = floats.size();
+  const nb::object array = count ? to_array(std::move(floats), {count}) : nb::none();
   return nb::make_tuple(picks, outcome.experts_touched, array);
 }
 
@@ -92,6 +147,7 @@ auto recording(Op (*make)(Workspace&, Arguments...)) {
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // an engine that is never closed lives until the interpreter ends
   m.attr("BLOCK") = kBlock;
+  m.attr("LINE") = kLine;
   m.attr("STRIP") = kStrip;
   m.def("supported_isas", supported_isas);
   m.def("head_block_bytes", head_block_bytes, "head_dim"_a, "format"_a);
@@ -107,6 +163,9 @@ NB_MODULE(_native, m) {
       .value("float32", Format::kFloat32)
       .value("bf16", Format::kBf16)
       .value("int8", Format::kInt8)
+      .value("int7", Format::kInt7)
+      .value("int6", Format::kInt6)
+      .value("int5", Format::kInt5)
       .value("int4", Format::kInt4)
       .value("coded", Format::kCoded);
   nb::enum_<KvFormat>(m, "KvFormat")
@@ -137,7 +196,10 @@ NB_MODULE(_native, m) {
       .value("mean", Pooling::kMean)
       .value("max", Pooling::kMax);
 
-  nb::class_<Device>(m, "Device").def(nb::init<const std::string&, int>(), "isa"_a, "threads"_a);
+  nb::class_<Device>(m, "Device")
+      .def(nb::init<const std::string&, int, bool>(), "isa"_a, "threads"_a,
+           "paired"_a = gains_from_pairs());
+  m.def("column_squares", squares, "device"_a, "source"_a, "rows"_a);
   m.def("read_rate", read_rate, "device"_a);
   m.def("multiply_rate", multiply_rate, "device"_a, "format"_a);
   nb::class_<Arena>(m, "Arena")
@@ -147,6 +209,12 @@ NB_MODULE(_native, m) {
              new (place) Arena(reinterpret_cast<const char*>(packed.data()), packed.size(),
                                std::make_shared<Packed>(packed));
            })
+      .def(
+          "take",
+          [](Arena& arena, size_t bytes) {
+            return nb::ndarray<nb::numpy, uint8_t>(arena.take(bytes), {bytes});
+          },
+          nb::rv_policy::reference_internal)
       .def_prop_ro("packed", [](const Arena& arena) { return bool(arena.owner); })
       .def_prop_ro(
           "contents",
@@ -159,11 +227,17 @@ NB_MODULE(_native, m) {
       .def("__init__", make_coding, "bits"_a, "levels"_a, "group"_a, "has_offsets"_a,
            "whole_factors"_a);
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<std::shared_ptr<Device>, std::shared_ptr<Arena>, Format, int, int, Coding>(),
-           "device"_a, "arena"_a, "format"_a, "outputs"_a, "inputs"_a, "coding"_a = Coding{})
+      .def(nb::init<std::shared_ptr<Device>, std::shared_ptr<Arena>, Format, int, int, Coding,
+                    int>(),
+           "device"_a, "arena"_a, "format"_a, "outputs"_a, "inputs"_a, "coding"_a = Coding{},
+           "parts"_a = 0)
       .def_static("bytes", Matrix::bytes, "format"_a, "outputs"_a, "inputs"_a,
-                  "coding"_a = Coding{})
-      .def("fill", fill, "source"_a, "rows"_a, "first"_a, "alternate"_a = false);
+                  "coding"_a = Coding{}, "parts"_a = 0)
+      .def("balance", balance, "gains"_a)
+      .def("fill", fill, "source"_a, "rows"_a, "first"_a, "alternate"_a = false,
+           "feedback"_a = nb::none());
+  nb::class_<Feedback>(m, "Feedback")
+      .def("__init__", make_feedback, "matrix"_a, "rows"_a, "damping"_a);
 
   nb::class_<NormWeights>(m, "NormWeights")
       .def(nb::init<Floats, float, Floats>(), "gain"_a, "epsilon"_a, "bias"_a = Floats{});
@@ -234,6 +308,10 @@ NB_MODULE(_native, m) {
              p.slots.open(slot, sampling, seed, std::move(tokens), adapter, boundary);
            })
       .def("step", step, "batch"_a, "turn"_a = Turn{}, "keep_logits"_a = false)
+      .def("begin", &Program::begin)
+      .def("catch_up", &Program::catch_up, nb::call_guard<nb::gil_scoped_release>())
+      .def("read", read_input)
+      .def("read_gated", read_gated)
       .def("interrupt", &Program::interrupt)
       .def_ro("seconds", &Program::seconds)
       .def_ro("tasks", &Program::tasks)

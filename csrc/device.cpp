@@ -12,8 +12,8 @@
 namespace chairlift {
 
 // clang-format off
-namespace avx512_bf16 { extern const Kernels kKernels; }
-namespace avx512 { extern const Kernels kKernels; }
+namespace avx512_bf16 { extern const Kernels kKernels, kPairedKernels; }
+namespace avx512 { extern const Kernels kKernels, kPairedKernels; }
 namespace avx_vnni { extern const Kernels kKernels; }
 namespace avx2 { extern const Kernels kKernels; }
 namespace neon { extern const Kernels kKernels; }
@@ -23,7 +23,7 @@ namespace portable { extern const Kernels kKernels; }
 namespace {
 
 // Where two have one name, the first is the better.
-std::vector<std::pair<std::string, const Kernels*>> available() {
+std::vector<std::pair<std::string, const Kernels*>> available([[maybe_unused]] bool paired) {
   std::vector<std::pair<std::string, const Kernels*>> found;
   const auto offer = [&](const char* name, const Kernels& kernels, bool runs) {
     if (runs && (found.empty() || found.back().first != name)) found.emplace_back(name, &kernels);
@@ -38,10 +38,11 @@ std::vector<std::pair<std::string, const Kernels*>> available() {
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
 #endif
 #ifdef CHAIRLIFT_HAS_AVX512_BF16
-  offer("avx512", avx512_bf16::kKernels, has_avx512 && features >> 5 & 1);
+  offer("avx512", paired ? avx512_bf16::kPairedKernels : avx512_bf16::kKernels,
+        has_avx512 && features >> 5 & 1);
 #endif
 #ifdef CHAIRLIFT_HAS_AVX512
-  offer("avx512", avx512::kKernels, has_avx512);
+  offer("avx512", paired ? avx512::kPairedKernels : avx512::kKernels, has_avx512);
 #endif
 #ifdef CHAIRLIFT_HAS_AVX_VNNI
   offer("avx-vnni", avx_vnni::kKernels, has_avx2 && features >> 4 & 1);
@@ -58,8 +59,8 @@ std::vector<std::pair<std::string, const Kernels*>> available() {
   return found;
 }
 
-const Kernels& kernels_for(const std::string& isa) {
-  for (const auto& [name, kernels] : available())
+const Kernels& kernels_for(const std::string& isa, bool paired) {
+  for (const auto& [name, kernels] : available(paired))
     if (name == isa) return *kernels;
   throw std::invalid_argument("this processor cannot run the " + isa + " kernels");
 }
@@ -68,10 +69,20 @@ const Kernels& kernels_for(const std::string& isa) {
 
 std::vector<std::string> supported_isas() {
   std::vector<std::string> names;
-  for (const auto& entry : available()) names.push_back(entry.first);
+  for (const auto& entry : available(false)) names.push_back(entry.first);
   return names;
 }
 
-Device::Device(const std::string& isa, int threads) : Device(kernels_for(isa), threads) {}
+// On Intel's cores, the additions would take the multipliers' two ports.
+bool gains_from_pairs() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+Device::Device(const std::string& isa, int threads, bool paired)
+    : Device(kernels_for(isa, paired), threads) {}
 
 }  // namespace chairlift

@@ -16,8 +16,8 @@ constexpr int kLine = 64;          // bytes in one step of a panel
 constexpr int kPanel = 16;         // channels in a panel
 constexpr int kStrip = 64;         // channels in one task; every width is padded to this
 constexpr int kRotation = 64;      // inputs mixed by one Hadamard rotation
-constexpr int kGroup = 128;        // inputs that share one scale
-constexpr int kNibbleGroup = 32;   // inputs that share one int4 multiplier of that scale
+constexpr int kGroup = 192;        // inputs that share one scale
+constexpr int kFeedback = 1536;    // inputs that make up for each other's rounding
 constexpr int kStripRows = 192;    // most rows in one matrix task
 constexpr int kRun = 256;          // coded inputs whose groups share a factor
 constexpr int kCodedGroup = 32;    // activations that share a scale, beside coded weights
@@ -29,7 +29,8 @@ constexpr int kMaxTaps = 8;        // of a convolution, whose tasks take kStrip 
 constexpr int kMaxKeyDim = 256;    // of the delta rule
 constexpr int kStateColumns = 32;  // of a head's state in one task: they stay in the L1 cache
 
-enum class Format { kFloat32, kBf16, kInt8, kInt4, kCoded };
+// From int7 to int4 the formats are narrow: a weight plus an activation fits a signed byte.
+enum class Format { kFloat32, kBf16, kInt8, kInt7, kInt6, kInt5, kInt4, kCoded };
 enum class KvFormat { kFloat32, kInt16, kInt8 };
 enum class Source { kFloat32, kBf16, kFloat16, kPacked };
 
@@ -67,13 +68,24 @@ struct AdaptedRow {
   const float* values;
 };
 
+// Up to a panel of a checkpoint's rows.
+struct PackTask {
+  Format format;
+  Source source;
+  const char* rows;
+  int count, inputs;
+  const float* gains;     // that the activations will take, so the weights lose them; or null
+  const float* feedback;  // as Feedback holds it, or null
+  char* panel;
+};
+
 struct StripTask {
   Format format;
   const Coding* coding;
   const char* weights;   // the strip's first panel
   const char* upcoming;  // the strip that this thread is likely to multiply next
   size_t panel_bytes;
-  bool narrow;  // only that one panel, which gives many threads enough tasks
+  bool one_panel;  // only that panel, which gives many threads enough tasks
   int inputs;
   const char* activations;  // as `prepare` wrote them
   size_t activation_stride;
@@ -84,7 +96,7 @@ struct StripTask {
   const float* base;  // added to the scaled result and laid out like it, or null
   float* out;
   size_t out_stride;
-  char* scratch;              // room for an int4 strip as int8, or for a coded strip's sums
+  float* sums;                // room for kStripRows rows of a strip
   const AdaptedRow* adapted;  // for each row, or null
   int column;                 // of the strip in its matrix
 };
@@ -169,14 +181,14 @@ struct DeltaTask {
 };
 
 struct Kernels {
-  void (*pack)(Format, Source, const char* rows, int count, int inputs, char* panel);
+  void (*pack)(const PackTask&);
   void (*unpack)(Format, const char* panel, int lane, int inputs, float* out);
   void (*decode)(const Coding&, const char* run, int lane, int inputs, float* out);
   void (*widen)(Source, const char* values, int count, float scale, float* out);
   void (*normalise)(const float* row, int width, Norm, float* out);
   void (*activate)(Activation, float* row, int width);
   void (*combine)(const RowTask&);
-  void (*prepare)(Format, const float* row, int inputs, char* out);
+  void (*prepare)(Format, const float* row, const float* gains, int inputs, char* out);
   void (*multiply_strip)(const StripTask&);
   void (*store_kv)(const HeadCache&, Rotary, Norm of_value, int position, const float* key,
                    const float* value);
@@ -184,6 +196,9 @@ struct Kernels {
   void (*merge)(float* partials, int count, int head_dim, float sink, float* out);
   void (*convolve)(const ConvTask&);
   void (*delta_rule)(const DeltaTask&);
+  // For error feedback. The panels have a float32 line for each step.
+  void (*balance_and_rotate)(const float* row, const float* gains, int count, float* out);
+  void (*correlate)(const char* panel, const char* other, int steps, float* out, size_t stride);
   // These take a multiple of kPanel values.
   void (*decay)(float* values, const float* rates, const float* biases, int count);
   void (*soft_cap)(float* values, int count, float cap);
@@ -201,19 +216,29 @@ struct Kernels {
 static constexpr int ceil_div(int n, int unit) { return (n + unit - 1) / unit; }
 static constexpr int round_up(int n, int unit) { return ceil_div(n, unit) * unit; }
 
+static constexpr bool is_narrow(Format format) {
+  return Format::kInt7 <= format && format <= Format::kInt4;
+}
+
+// An int7 weight takes a whole byte, so that the tiles can read it where it lies.
+static constexpr int stored_bits(Format format) {
+  return format == Format::kInt6   ? 6
+         : format == Format::kInt5 ? 5
+         : format == Format::kInt4 ? 4
+                                   : 8;
+}
+
+// A narrow weight is a level from -bias to bias - 1, and an activation gets the rest of the byte.
+static constexpr int level_bias(Format format) {
+  return format == Format::kInt7 ? 64 : format == Format::kInt5 ? 16 : 32;
+}
+
 // The integer formats put a line of scales before the weights that it belongs to.
 static constexpr size_t panel_bytes(Format format, int inputs) {
   const size_t padded = round_up(inputs, kStrip);
-  switch (format) {
-    case Format::kFloat32:
-      return padded * kLine;
-    case Format::kBf16:
-      return padded / 2 * kLine;
-    case Format::kInt8:
-      return (padded / 4 + ceil_div(inputs, kGroup)) * kLine;
-    default:
-      return (padded / 8 + ceil_div(inputs, kGroup)) * kLine;
-  }
+  if (format == Format::kFloat32) return padded * kLine;
+  if (format == Format::kBf16) return padded / 2 * kLine;
+  return (padded / 32 * stored_bits(format) + ceil_div(inputs, kGroup)) * kLine;
 }
 
 static constexpr int factor_lines(const Coding& coding, int inputs) {
@@ -229,16 +254,24 @@ static constexpr size_t coded_bytes(const Coding& coding, int inputs) {
   return size_t(padded / kRun * lines(kRun) + lines(padded % kRun)) * kLine;
 }
 
-// A group of quantised activations is their bytes, a scale, and up to eight offsets.
-constexpr int kScaleAt = kGroup, kOffsetsAt = kScaleAt + 4, kQuantisedGroup = kOffsetsAt + 8 * 4;
+// A group of quantised activations. Each chain of products starts from one of `starts`, which takes
+// out what is not the product of the levels, such as the weights' bias.
+template <int kChains>
+struct Quantised {
+  int8_t bytes[kGroup];
+  float scale;
+  int32_t starts[kChains];
+};
+using ByteActivations = Quantised<12>;
+using NarrowActivations = Quantised<3>;
 
 // An odd number of lines, so that the rows of a tile fall into different cache sets.
 static constexpr size_t prepared_bytes(Format format, int inputs) {
-  const int padded = round_up(inputs, kStrip);
-  const bool floating = format == Format::kFloat32 || format == Format::kBf16;
-  const int bytes = floating                   ? 4 * padded
-                    : format == Format::kCoded ? padded / kCodedGroup * kLine
-                                               : ceil_div(padded, kGroup) * kQuantisedGroup;
+  const int padded = round_up(inputs, kStrip), groups = ceil_div(padded, kGroup);
+  const int bytes = format == Format::kCoded  ? padded / kCodedGroup * kLine
+                    : format == Format::kInt8 ? groups * sizeof(ByteActivations)
+                    : is_narrow(format)       ? groups * sizeof(NarrowActivations)
+                                              : padded * sizeof(float);
   return (ceil_div(bytes, kLine) | 1) * size_t{kLine};
 }
 

@@ -2,12 +2,26 @@
 
 #include <chrono>
 
+#include "require.h"
+
 namespace chairlift {
 
 void Program::record(Op op) {
   ops_.push_back(std::move(op));
   seconds.push_back(0);
   tasks.push_back(0);
+}
+
+void Program::begin(const Batch& batch) {
+  require(batch.masks.empty(), "masks last only as long as their batch");
+  workspace.rows = slots.lay_out(batch);
+}
+
+void Program::catch_up() {
+  std::lock_guard lock(workspace.device->busy);
+  const DefaultArithmetic arithmetic;
+  workspace.make_room();
+  for (const Op& op : std::exchange(ops_, {})) op();
 }
 
 Outcome Program::step(const Batch& batch, bool keep_logits, Turn turn) {

@@ -22,6 +22,11 @@ class Program {
   void record(Op op);
   Outcome step(const Batch& batch, bool keep_logits = false, Turn turn = {});
 
+  // For fitting each matrix to its inputs, a step can run while the program is being recorded.
+  // `catch_up` runs the ops recorded since it was last called, and drops them.
+  void begin(const Batch& batch);
+  void catch_up();
+
   // Makes the step in progress, and every later one, give up at its next op.
   void interrupt() { workspace.interrupted = true; }
 

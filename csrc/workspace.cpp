@@ -58,8 +58,14 @@ State Workspace::state(Place place, size_t bytes, bool recurrent) const {
 
 void Workspace::set_rows(std::vector<Row> step_rows) {
   rows = std::move(step_rows);
+  for (Rope& rope : ropes_) rope.angles.clear();
+  make_room();
+}
+
+void Workspace::make_room() {
   for (Buffer& buffer : buffers_) buffer.reserve(rows.size());
   for (Rope& rope : ropes_) {
+    if (!rope.angles.empty()) continue;
     const size_t pairs = rope.frequencies.size();
     rope.angles.resize(rows.size() * 2 * pairs);
     each_row(rows.size(), [&](int r, int) {

@@ -64,6 +64,7 @@ class Workspace {
 
   // While replaying.
   void set_rows(std::vector<Row> step_rows);
+  void make_room();  // for the same rows, in the buffers and ropes that were added since
   void check_interrupt() const;
   // Each thread has two rows, as wide as any buffer.
   float* scratch(int thread, int which = 0) { return scratch_[2 * thread + which].data(); }

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import chairlift._native as native
+import numpy as np
 
 from chairlift import SamplingParams
 
@@ -59,3 +60,13 @@ def raw_logits(program, rows):
     """Of a native program that has slot 0 open, for the tokens 0, 1, 2 and so on."""
     batch = native.Batch([*range(rows)], [rows], [0], [0], [0], [rows], [], [])
     return program.step(batch, keep_logits=True)[2].reshape(rows, -1)
+
+
+def packed(device, precision, values, inputs=None, damping=1.0):
+    """A native matrix, rounded with error feedback if it has `inputs`."""
+    size = (native.Format[precision], *values.shape)
+    matrix = native.Matrix(device, native.Arena(native.Matrix.bytes(*size)), *size)
+    feedback = None if inputs is None else native.Feedback(matrix, inputs, damping)
+    rows = np.array(values, np.float32).view(np.uint8)
+    matrix.fill(native.Source.F32, rows, 0, feedback=feedback)
+    return matrix

@@ -98,7 +98,7 @@ def resumed(tmp_path, name, *flags, **recorded):
     manifest = json.loads((SAMPLES / f"{name}.job").read_text())
     manifest["sampling"] |= recorded
     (tmp_path / f"{name}.job").write_text(json.dumps(manifest, indent=1))
-    flags = [SAMPLES / "countries.csv", "-o", output, "--model", SMOL, "--weights", "int8", *flags]
+    flags = [SAMPLES / "countries.csv", "-o", output, "--model", SMOL, *flags]
     assert main(["batch", *map(str, flags)]) == 0
     assert output.read_bytes().startswith((SAMPLES / name).read_bytes())
     rows = list(csv.DictReader(output.read_text().splitlines()))
@@ -134,7 +134,7 @@ def test_a_half_finished_job_is_finished(tmp_path, caplog):
     assert "Lima" in rows[2]["answer"] and "other arithmetic" in caplog.text
 
 
-INT8 = ["--weights", "int8", "--threads", "1"]
+ONE_THREAD = ["--threads", "1"]
 
 
 def finished(tmp_path, monkeypatch, name, *flags, status=0):
@@ -152,7 +152,7 @@ def finished(tmp_path, monkeypatch, name, *flags, status=0):
 
 @pytest.mark.slow
 def test_a_job_of_version_2_keeps_its_encoding_rows_and_escaping(tmp_path, monkeypatch):
-    flags = ["--prompt", "{text}", "--labels", "cyrillic-labels.txt", *INT8]
+    flags = ["--prompt", "{text}", "--labels", "cyrillic-labels.txt", *ONE_THREAD]
     rows = finished(
         tmp_path, monkeypatch, "half-done-2-cyrillic.csv", "cyrillic.csv", *flags, status=3
     )
@@ -164,7 +164,7 @@ def test_a_job_of_version_2_keeps_its_encoding_rows_and_escaping(tmp_path, monke
 def test_a_job_of_version_2_keeps_its_sheet_columns_and_thinking(tmp_path, monkeypatch):
     bodies, original = [], Api.open
     monkeypatch.setattr(Api, "open", lambda *given: bodies.append(given[2]) or original(*given))
-    flags = ["--prompt", "{text} {share}", "--fields", "up:bool", *INT8]
+    flags = ["--prompt", "{text} {share}", "--fields", "up:bool", *ONE_THREAD]
     rows = finished(
         tmp_path, monkeypatch, "half-done-2-shares.csv", "shares.xlsx", *flags, status=3
     )
@@ -178,3 +178,18 @@ def test_a_job_of_version_1_keeps_its_encoding(tmp_path, monkeypatch):
     flags = ["stray-byte.csv", "--prompt", "{text}", "--max-tokens", "2", "--backend", "reference"]
     rows = finished(tmp_path, monkeypatch, "half-done-1-stray-byte.csv", *flags, status=3)
     assert "not valid in the file's encoding" in rows[0][-2] and rows[1][0] == "Très bon"
+
+
+@pytest.mark.parametrize(
+    ("precision", "warns"), [("float32", False), ("bf16", False), ("int4", True)]
+)
+def test_a_half_done_job_keeps_its_precision(tiny, tmp_path, caplog, precision, warns):
+    """Before int7 was the default, a job with no flags ran on the checkpoint's own floats."""
+    output, manifest = tmp_path / "out.csv", tmp_path / "out.csv.job"
+    flags = [SAMPLES / "countries.csv", "-o", output, "--model", tiny, *CAPITALS, "--max-tokens", 3]
+    assert main(["batch", *map(str, flags), "--weights", precision, "--limit", "2"]) == 0
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"arithmetic": 2}, indent=1))
+    assert main(["batch", *map(str, flags)]) == 0
+    assert json.loads(manifest.read_text())["precision"] == precision
+    assert ("other arithmetic" in caplog.text) == warns
+    assert len(list(csv.reader(output.open(newline="", encoding="utf-8-sig")))) == 5

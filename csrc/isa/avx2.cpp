@@ -23,6 +23,7 @@ constexpr int kByteAccumulators = 12;
 constexpr int kByteBias = 128;
 
 inline Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Floats fused_exactly(Floats a, Floats b, Floats c) { return fused(a, b, c); }
 
 inline Ints look_up(Ints table, Ints indices) {
   return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));

@@ -14,6 +14,7 @@ constexpr int kByteBias = 0;
 constexpr bool kShortSums = false;
 
 inline Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+inline Floats fused_exactly(Floats a, Floats b, Floats c) { return fused(a, b, c); }
 
 inline Ints dot_shorts(Ints sum, Ints x, Ints w) {
   const int16x8_t a = int16x8_t(x), b = int16x8_t(w);

@@ -14,8 +14,20 @@ constexpr int kByteAccumulators = 8;
 constexpr int kByteBias = 0;
 constexpr bool kShortSums = false;
 
-// Rounded twice, unlike a real FMA, whose emulation is a hundred times slower.
+// Rounded twice, unlike a real FMA, whose emulation is many times slower.
 inline Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+
+// A double holds the product exactly. An inexact sum is moved to its odd neighbour, from which
+// rounding to float gives what rounding once would (Boldo and Melquiond, 2008).
+inline Floats fused_exactly(Floats a, Floats b, Floats c) {
+  using Doubles = double __attribute__((vector_size(32)));
+  using Longs = int64_t __attribute__((vector_size(32)));
+  const Doubles product = __builtin_convertvector(a, Doubles) * __builtin_convertvector(b, Doubles);
+  const Doubles addend = __builtin_convertvector(c, Doubles), sum = product + addend;
+  const Doubles added = sum - product, error = (product - (sum - added)) + (addend - added);
+  const Longs too_far = error * sum < 0, inexact = too_far | (error * sum > 0);
+  return __builtin_convertvector(Doubles((Longs(sum) + too_far) | (inexact & 1)), Floats);
+}
 
 inline Ints low_short(Ints x) { return Ints(Bits(x) << 16) >> 16; }
 inline Shorts low_byte(Ints x) { return Shorts(Halves(x) << 8) >> 8; }

@@ -150,6 +150,8 @@ struct SpanTile {
 template <class Cache>
 struct Attender {
   static constexpr int kFloats = partial_floats(kMaxHeadDim);
+  // A span's keys and values overflow the L1 cache, and a taller tile reads them less often.
+  static constexpr int kDouble = 12;
   const AttentionTask& task;
   const int head_dim = task.cache.head_dim;
   EncodedQuery queries[kMaxQueries];
@@ -205,10 +207,14 @@ struct Attender {
       }
     }
     for (int r = 0; r < task.count; ++r) encode(task.queries[r], queries[r]);
-    for (int span = task.first_span; span < task.end_span; ++span)
-      for_each_tile<typename Cache::Dot>(task.count, [&](auto height, int first, int, int) {
-        this->template take_span<height.value>(span, first);
+    for (int span = task.first_span; span < task.end_span; ++span) {
+      int done = 0;
+      if constexpr (kDouble * 2 * kParts <= Cache::Dot::kRegisters)
+        for (; done + kDouble <= task.count; done += kDouble) take_span<kDouble>(span, done);
+      for_each_tile<typename Cache::Dot>(task.count - done, [&](auto height, int first, int, int) {
+        this->template take_span<height.value>(span, done + first);
       });
+    }
     for (int r = 0; !task.partial && r < task.count; ++r)
       Partial{merged[r], head_dim}.finish(task.queries[r].sink, task.queries[r].out);
   }

@@ -6,11 +6,6 @@ struct ExpandedPanel {
   float scales[kRun / kPanel][kPanel], offsets[kRun / kPanel][kPanel];
 };
 
-CHAIRLIFT_INLINE void fetch_at(const char* line, ptrdiff_t ahead) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(line) + ahead), 0,
-                     2);
-}
-
 CHAIRLIFT_INLINE Floats widen_halves(Ints halves) {
   const Ints size = halves & 0x7fff;
   const Floats unsigned_value =
@@ -37,46 +32,18 @@ CHAIRLIFT_INLINE void expand_factors(const Coding& coding, const char* lines, in
   }
 }
 
-// Four codes in each lane, for one of the eight lines that 32 inputs become.
-template <int kBits, int kWidth = 8>
-CHAIRLIFT_INLINE Ints codes_of(const char* planes, int line) {
-  if constexpr (kBits == 0) {
-    return Ints{};
-  } else if constexpr (kBits < kWidth) {
-    return codes_of<kBits, kWidth / 2>(planes, line);
-  } else {
-    const Words word = load<Words>(planes + line * kWidth / 8 * kLine) >> line * kWidth % 8;
-    const Ints higher = codes_of<kBits - kWidth, kWidth>(planes + kWidth * kLine, line);
-    return Ints(word & 0x01010101u * ((1u << kWidth) - 1)) | shifted(higher, kWidth);
-  }
-}
-
 template <int kBits>
-void expand_codes(const Coding& coding, const char* codes, int inputs, ptrdiff_t ahead, char* out) {
-  using Bytes = uint8_t __attribute__((vector_size(sizeof(Ints))));
-  Bytes table;
-  for (size_t i = 0; i < sizeof table; i += 16)
-    __builtin_memcpy(reinterpret_cast<char*>(&table) + i, coding.levels, 16);
-  table += uint8_t(CodeDot::kBias);
-  const uint8_t lowest = coding.levels[0] + CodeDot::kBias;
-  for (int first = 0; first < inputs; first += 32, codes += kBits * kLine, out += 8 * kLine) {
-    CHAIRLIFT_UNROLL
-    for (int line = 0; line < kBits; ++line) fetch_at(codes + line * kLine, ahead);
-    for (int at = 0; at < kLine; at += sizeof(Ints)) {
-      Ints lines[8];
-      CHAIRLIFT_UNROLL
-      for (int line = 0; line < 8; ++line) {
-        const Ints code = codes_of<kBits>(codes + at, line);
-        lines[line] = kBits <= 4 ? look_up(Ints(table), code) : Ints(Bytes(code) + lowest);
-      }
-      CHAIRLIFT_UNROLL
-      for (int line = 0; line < 8; ++line) store(out + line * kLine + at, lines[line]);
-    }
-  }
+void expand_codes(const Coding& coding, const char* codes, int inputs, int bias, ptrdiff_t ahead,
+                  char* out) {
+  const Ints table = Ints(table_of(coding.levels, bias));
+  const uint8_t lowest = coding.levels[0] + bias;
+  expand_planes<kBits>(codes, inputs, ahead, out, [&](Ints code) {
+    return kBits <= 4 ? look_up(table, code) : Ints(Bytes(code) + lowest);
+  });
 }
 
 // It also asks for the memory that lies `ahead` of what it reads.
-inline void expand(const Coding& coding, const char* run, int inputs, ptrdiff_t ahead,
+inline void expand(const Coding& coding, const char* run, int inputs, int bias, ptrdiff_t ahead,
                    ExpandedPanel& out) {
   const int groups = inputs / coding.group, lines = factor_lines(coding, inputs);
   const char* codes = run + (1 + coding.has_offsets) * lines * kLine;
@@ -84,88 +51,114 @@ inline void expand(const Coding& coding, const char* run, int inputs, ptrdiff_t 
   expand_factors(coding, run, groups, out.scales);
   if (coding.has_offsets) expand_factors(coding, run + lines * kLine, groups, out.offsets);
   with_height<8>(coding.bits, [&](auto bits) {
-    expand_codes<bits.value>(coding, codes, inputs, ahead, out.bytes);
+    expand_codes<bits.value>(coding, codes, inputs, bias, ahead, out.bytes);
   });
 }
 
 void decode(const Coding& coding, const char* run, int lane, int inputs, float* out) {
   ExpandedPanel panel;
-  expand(coding, run, inputs, 0, panel);
+  expand(coding, run, inputs, 0, 0, panel);
   for (int i = 0; i < inputs; ++i) {
-    const int8_t level = panel.bytes[i / 4 * kLine + 4 * lane + i % 4] ^ CodeDot::kBias;
+    const int8_t level = panel.bytes[i / 4 * kLine + 4 * lane + i % 4];
     const int g = i / coding.group;
     out[i] = level * panel.scales[g][lane] + (coding.has_offsets ? panel.offsets[g][lane] : 0);
   }
 }
 
-// Adds one run to a tile of `out`, whose rows are kStrip apart.
-template <int kRows, int kPanels>
-__attribute__((noinline)) void coded_product(const Coding& coding, Runs rows,
-                                             const ExpandedPanel* panels, int inputs,
-                                             Lookahead ahead, float* out) {
-  const int size = coding.group;
-  const bool has_offsets = coding.has_offsets;
-  for (int first = 0, g = 0; first < inputs; first += size, ++g) {
-    const Runs own = rows + first / kCodedGroup * kLine;
-    const int part = size == kCodedGroup ? 2 : g % 2;
-    const auto x = [&](int r) { return reinterpret_cast<const CodedActivations*>(own[r]); };
-    const auto at = [&](int r, int c) { return out + r * kStrip + c * kLanes; };
-    const auto factor = [&](const float* first_panel, int c) {
-      return Floats(Runs{reinterpret_cast<const char*>(first_panel), sizeof *panels}.column(c));
-    };
-    Tile<CodeDot, kRows, kPanels> tile;
-    tile.each([&](int r, int, Ints& sum) { sum = splat(x(r)->starts[part]); });
-    tile.accumulate(own + first % kCodedGroup, {panels->bytes + first / 4 * kLine, sizeof *panels},
-                    size / 4, &ahead);
-    const auto term = [&](int r, int c, Ints sum) {
-      return to_floats(sum) * (factor(panels->scales[g], c) * splat(x(r)->scale));
-    };
-    if (has_offsets)
-      tile.each([&](int r, int c, Ints sum) {
-        add_to(at(r, c), term(r, c, sum) + factor(panels->offsets[g], c) * splat(x(r)->sums[part]));
-      });
-    else
-      tile.each([&](int r, int c, Ints sum) { add_to(at(r, c), term(r, c, sum)); });
-    asm("" ::: "memory");  // or the compiler copies `out` to the stack, and back
-  }
+inline bool levels_within(const Coding& coding, int limit) {
+  const auto within = [&](int level) { return -limit <= level && level <= limit; };
+  if (coding.bits > 4)
+    return within(coding.levels[0]) && within(coding.levels[0] + (1 << coding.bits) - 1);
+  bool all = true;
+  for (int level : coding.levels) all &= within(level);
+  return all;
 }
 
-// The tiles fetch the next strip. A few rows leave them too little time, so the expansion asks
-// too. Asking twice for every line ran Q8_0 a fifth faster than asking for half of them.
-inline void multiply_coded(const StripTask& task, Runs weights) {
-  const Coding& coding = *task.coding;
-  const int panels = task.narrow ? 1 : kStripPanels, padded = round_up(task.inputs, kStrip);
-  const ptrdiff_t ahead =
-      reinterpret_cast<uintptr_t>(task.upcoming) - reinterpret_cast<uintptr_t>(task.weights);
-  const bool few = task.rows <= 6;
-  float* sums = reinterpret_cast<float*>(task.scratch);
-  for (int i = 0; i < task.rows * kStrip; i += kLanes) store(sums + i, Floats{});
-  ExpandedPanel expanded[kStripPanels];
-  for (int first = 0; first < padded; first += kRun) {
-    const int inputs = smaller(kRun, padded - first);
-    const bool last = first + inputs == padded;
-    const size_t bytes = coded_bytes(coding, inputs);
+// One run of a strip, as `multiply_by_runs` takes it. A scale serves kSize inputs.
+template <class Multiplier, int kSize>
+class CodedRun {
+ public:
+  using Dot = Multiplier;
+  static constexpr int kInputs = kRun, kPrepared = kRun / kCodedGroup * kLine, kHeaders = 0;
+
+  explicit CodedRun(const StripTask& task) : coding_(*task.coding) {}
+
+  size_t bytes(int inputs) const { return coded_bytes(coding_, inputs); }
+
+  void take(Runs weights, int panels, int inputs, ptrdiff_t ahead) {
     for (int p = 0; p < panels; ++p)
-      expand(coding, weights[p], inputs, few ? ahead : 0, expanded[p]);
-    for_each_tile<CodeDot>(task.rows, [&](auto height, int top, int tile, int tiles) {
-      const Runs rows =
-          Runs{task.activations, task.activation_stride}.from(top) + first / kCodedGroup * kLine;
-      const auto multiply = [&](auto width) {
-        for (int p = 0; p < panels; p += width) {
-          const Lookahead next{
-              reinterpret_cast<uintptr_t>(weights[p]) + ahead + bytes * tile / tiles,
-              size_t(ceil_div(bytes, tiles * inputs / 4)), weights.stride};
-          coded_product<height.value, width.value>(coding, rows, expanded + p, inputs, next,
-                                                   sums + top * kStrip + p * kPanel);
+      expand(coding_, weights[p], inputs, Dot::kBias, ahead, panels_[p]);
+  }
+
+  template <int kRows, int kPanels>
+  CHAIRLIFT_INLINE void add_product(Runs rows, int panel, int inputs, Lookahead ahead,
+                                    float* out) const {
+    constexpr int kColumns = kPanels * kParts;
+    const ExpandedPanel& first_panel = panels_[panel];
+    const auto across = [](const void* first) {
+      return Runs{static_cast<const char*>(first), sizeof(ExpandedPanel)};
+    };
+    const bool has_offsets = coding_.has_offsets;
+    CHAIRLIFT_ROLLED
+    for (unsigned g = 0; g < unsigned(inputs) / kSize; ++g) {
+      const Runs group = rows + g * kSize / kCodedGroup * kLine;
+      const int part = kSize == kCodedGroup ? 2 : g % 2;
+      Tile<Dot, kRows, kPanels> tile;
+      sum_group(tile, group, part, across(first_panel.bytes + g * kSize / 4 * kLine), ahead);
+      Floats scales[kColumns];
+      CHAIRLIFT_UNROLL
+      for (int c = 0; c < kColumns; ++c)
+        scales[c] = Floats(across(first_panel.scales[g]).column(c));
+      const auto add_terms = [&](auto with_offsets) {
+        CHAIRLIFT_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const CodedActivations& x = activations(group, r);
+          const Floats scale = splat(x.scale), shift = splat(x.shift), x_sum = splat(x.sums[part]);
+          CHAIRLIFT_UNROLL
+          for (int c = 0; c < kColumns; ++c) {
+            float* total = out + r * kStrip + c * kLanes;
+            const Floats scaled = fused_exactly(Floats(tile.sums[r][c]), scale, shift);
+            Floats sum = fused_exactly(scaled, scales[c], load<Floats>(total));
+            if (with_offsets)
+              sum = fused_exactly(Floats(across(first_panel.offsets[g]).column(c)), x_sum, sum);
+            store(total, sum);
+          }
         }
       };
-      for (int r = top; last && r < top + height; ++r) fetch_output(task, r);
-      if (task.narrow)
-        multiply(std::integral_constant<int, 1>{});
-      else
-        multiply(std::integral_constant<int, widest<CodeDot>(height.value, kStripPanels)>{});
-      for (int r = top; last && r < top + height; ++r) finish_row(task, sums + r * kStrip, r);
-    });
-    weights = weights + bytes;
+      has_offsets ? add_terms(std::true_type{}) : add_terms(std::false_type{});
+      asm("" ::: "memory");  // or the compiler copies `out` to the stack, and back
+    }
   }
-}
+
+ private:
+  static CHAIRLIFT_INLINE const CodedActivations& activations(Runs group, int row) {
+    return *reinterpret_cast<const CodedActivations*>(group[row]);
+  }
+
+  template <class Sums>
+  static CHAIRLIFT_INLINE void sum_group(Sums& totals, Runs group, int part, Runs lines,
+                                         Lookahead& ahead) {
+    const int half = part % 2;
+    if constexpr (kShortSums && Dot::kBias) {
+      CHAIRLIFT_UNROLL
+      for (int i = 0; i < kSize / Dot::kChain; ++i) {
+        Sums chain;
+        chain.each(
+            [&](int r, int, Ints& sum) { sum = splat(activations(group, r).starts[half + i]); });
+        chain.template accumulate<kStepsPerFetch>(group + (half + i) * Dot::kChain,
+                                                  lines + i * 4 * kLine, 4, &ahead);
+        chain.each([&](int r, int c, Ints sum) {
+          totals.sums[r][c] = Dot::fold(i ? totals.sums[r][c] : Ints(splat(kRounder)), sum);
+        });
+      }
+    } else {
+      totals.each([&](int r, int, Ints& sum) {
+        sum = splat(activations(group, r).starts[kShortSums ? 2 : part]);
+      });
+      totals.template accumulate<kStepsPerFetch>(group + half * kSize, lines, kSize / 4, &ahead);
+    }
+  }
+
+  const Coding coding_;
+  ExpandedPanel panels_[kStripPanels];
+};

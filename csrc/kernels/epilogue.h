@@ -5,7 +5,7 @@ constexpr int kStripPanels = kStrip / kPanel;
 CHAIRLIFT_INLINE void add_to(float* out, Floats term) { store(out, load<Floats>(out) + term); }
 
 CHAIRLIFT_INLINE int outputs_of(const StripTask& task) {
-  return task.narrow ? kPanel : task.gate == Activation::kNone ? kStrip : kStrip / 2;
+  return task.one_panel ? kPanel : task.gate == Activation::kNone ? kStrip : kStrip / 2;
 }
 
 CHAIRLIFT_INLINE const char* low_rank_strip(const StripTask& task, const LowRank& term) {
@@ -50,9 +50,9 @@ CHAIRLIFT_INLINE void finish_row(const StripTask& task, float* sums, int row) {
     const auto wide =
         term->bf16 ? add_low_rank<kStripPanels, true> : add_low_rank<kStripPanels, false>;
     const auto narrow = term->bf16 ? add_low_rank<1, true> : add_low_rank<1, false>;
-    (task.narrow ? narrow : wide)(task, task.adapted[row], sums);
+    (task.one_panel ? narrow : wide)(task, task.adapted[row], sums);
   }
-  for (int i = 0; task.bias && i < (task.narrow ? kPanel : kStrip); i += kLanes)
+  for (int i = 0; task.bias && i < (task.one_panel ? kPanel : kStrip); i += kLanes)
     add_to(sums + i, load<Floats>(task.bias + i));
   const bool has_gate = task.gate != Activation::kNone;
   const float *base = task.base, scale = task.scale;

@@ -36,7 +36,7 @@ double spin(int rounds, int depth) {
 // The peak counts products that reach a 32-bit sum, as a dot-product instruction's do.
 struct WideByteDot : ByteDot {
   static CHAIRLIFT_INLINE Sum add(Sum sum, Ints x, Ints w) {
-    return kShortSums ? fold(sum, dot_bytes(Ints{}, x, w), Ints{}, 0) : dot_bytes(sum, x, w);
+    return kShortSums ? fold(sum, dot_bytes(Ints{}, x, w)) : dot_bytes(sum, x, w);
   }
 };
 

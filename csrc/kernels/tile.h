@@ -45,35 +45,27 @@ struct ByteDot : WholeLine {
   static constexpr int kChain = kShortSums ? kBoundedRun : kGroup;
   static constexpr int kBias = kByteBias;
   static CHAIRLIFT_INLINE Sum add(Sum sum, Ints x, Ints w) { return dot_bytes(sum, x, w); }
-  static CHAIRLIFT_INLINE Floats scale(Ints header) { return Floats(header); }
-  static CHAIRLIFT_INLINE Ints fold(Ints total, Sum sum, Ints, int) {
+  static CHAIRLIFT_INLINE Ints fold(Ints total, Sum sum) {
     return dot_shorts(total, sum, splat(0x00010001));
   }
 };
 
-// An int4 weight is a level from -8 to 7, stored plus 8, times its chain's multiplier. The header
-// holds a scale of twelve bits, and below it five bits of signed multiplier for each chain.
-struct NibbleDot : ByteDot {
-  static constexpr int kPasses = 2;
-  static constexpr int kChain = kNibbleGroup;
-  static constexpr int kBias = 8;
-  static CHAIRLIFT_INLINE Ints take(Ints line, int pass) { return (line >> 4 * pass) & 0x0f0f0f0f; }
-  static CHAIRLIFT_INLINE Floats scale(Ints header) { return Floats(header & -0x100000); }
-  static CHAIRLIFT_INLINE Ints multiplier(Ints header, int chain) {
-    return shifted(header, 27 - 5 * chain) >> 27;
-  }
-  static CHAIRLIFT_INLINE Ints fold(Ints total, Sum sum, Ints header, int chain) {
-    const Ints factor = multiplier(header, chain);
-    return dot_shorts(total, sum, join_shorts(factor, factor));
-  }
+// Narrow values are small enough for a chain to take a whole rotation.
+struct NarrowDot : ByteDot {
+  static constexpr int kChain = kShortSums ? kRotation : kGroup;
 };
 
-// With dot-product instructions nibbles are no quicker than bytes, so they are expanded to the int8
-// weights of the same value. That takes registers, so only a short tile does it, for all the
-// others.
-struct ExpandingDot : NibbleDot {
-  static constexpr int kRegisters = kByteAccumulators * 2 / 3;
+// Winograd's pairing (1968). For inputs a and b, (xa + wb)(xb + wa) holds both of their products,
+// besides a term of the row alone and one of the column alone, which the sum starts without. So one
+// multiplication and two additions do the work of two multiplications, and give the same integer.
+// On AMD's cores the additions go to pipes that are otherwise idle. Of every three lines, two are
+// paired and the third is plain, which fills all the pipes.
+struct PairedDot : NarrowDot {
+  static constexpr int kRegisters = 20;
 };
+
+// Whether this line of a group is the `a` of a pair. The next one is its `b`.
+constexpr bool leads_pair(int line, int lines) { return line % 3 == 0 && line + 2 < lines; }
 
 // Any bytes at all, as coded weights are once they are expanded.
 #ifdef CHAIRLIFT_DOT_SIGNED
@@ -82,6 +74,11 @@ struct CodeDot : WholeLine {
   static constexpr int kRegisters = 8;
   static constexpr int kBias = 0;
   static CHAIRLIFT_INLINE Sum add(Sum sum, Ints x, Ints w) { return dot_signed(sum, x, w); }
+};
+
+// Levels within 32 of zero, which most types have, can be added up in chains instead.
+struct SmallCodeDot : ByteDot {
+  static constexpr int kBias = 32;
 };
 #else
 using CodeDot = ByteDot;
@@ -111,36 +108,41 @@ struct Runs {
   CHAIRLIFT_INLINE Ints column(int column) const { return load<Ints>(at(column)); }
 };
 
-// Memory to ask for while multiplying, `pace` bytes a step. An integer, since it may pass the end.
-// It goes to the L2 cache, which can wait for more lines at once: 8 rows ran a quarter faster so.
+// Memory to ask for while multiplying: each `fetch` moves on `rounds` times by `pace` bytes. The
+// address is an integer, since it may pass the end. It goes to the L2 cache, which can wait for
+// more lines at once: 8 rows ran a quarter faster so.
 struct Lookahead {
   uintptr_t address;
   size_t pace, stride;
+  int rounds = 1;
 
   template <int kPanels>
   CHAIRLIFT_INLINE void fetch() {
-    CHAIRLIFT_UNROLL
-    for (int p = 0; p < kPanels; ++p)
-      __builtin_prefetch(reinterpret_cast<const void*>(address + p * stride), 0, 2);
-    address += pace;
-    asm("" : "+r"(address));  // or an unrolled loop gets a counter in memory for every prefetch
+    int left = rounds;
+    do {
+      CHAIRLIFT_UNROLL
+      for (int p = 0; p < kPanels; ++p)
+        __builtin_prefetch(reinterpret_cast<const void*>(address + p * stride), 0, 2);
+      address += pace;
+    } while (--left);
   }
 };
+
+// Quantised products fetch once in so many steps, or fetching would take a fifth of the
+// instructions.
+constexpr int kStepsPerFetch = 4;
 
 template <class Dot, int kRows, int kPanels>
 struct Tile {
   static constexpr int kColumns = kPanels * kParts;
   typename Dot::Sum sums[kRows][kColumns] = {};
 
-  // `decode(weights, column, pass)` sees each register of weights before it is used.
-  template <class Decode>
-  CHAIRLIFT_INLINE void step(Runs rows, Runs panels, Decode decode) {
+  CHAIRLIFT_INLINE void step(Runs rows, Runs panels) {
     CHAIRLIFT_UNROLL
     for (int pass = 0; pass < Dot::kPasses; ++pass) {
       Ints weights[kColumns];
       CHAIRLIFT_UNROLL
-      for (int c = 0; c < kColumns; ++c)
-        weights[c] = decode(Dot::take(panels.column(c), pass), c, pass);
+      for (int c = 0; c < kColumns; ++c) weights[c] = Dot::take(panels.column(c), pass);
       CHAIRLIFT_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const Ints x = splat(load<int32_t>(rows[r] + 4 * pass));
@@ -155,10 +157,10 @@ struct Tile {
   CHAIRLIFT_INLINE void accumulate(Runs rows, Runs panels, int steps, Lookahead* ahead = nullptr) {
     CHAIRLIFT_ROLLED
     for (int first = 0; first < steps; first += kUnrolled) {
+      if (ahead) ahead->fetch<kPanels>();
       CHAIRLIFT_UNROLL
       for (int s = 0; s < kUnrolled; ++s) {
-        if (ahead) ahead->fetch<kPanels>();
-        step(rows, panels, [](Ints weights, int, int) { return weights; });
+        step(rows, panels);
         rows = rows + 4 * Dot::kPasses;
         panels = panels + kLine;
       }

@@ -8,6 +8,7 @@ constexpr int kLanes = sizeof(Floats) / sizeof(float);
 constexpr int kParts = kPanel / kLanes;  // registers across a panel
 constexpr float kInfinity = __builtin_inff();
 constexpr float kLog2E = 1.44269504f;
+using Bytes = uint8_t __attribute__((vector_size(sizeof(Ints))));
 using Words = uint32_t __attribute__((vector_size(sizeof(Ints))));
 using Shorts = int16_t __attribute__((vector_size(sizeof(Ints))));
 using Halves = uint16_t __attribute__((vector_size(sizeof(Ints))));

@@ -24,139 +24,102 @@ void widen(Source source, const char* values, int count, float scale, float* out
     for (int i = 0; i < count; ++i) out[i] = widen_float16(half(i)) * scale;
 }
 
+// `count` inputs from `first` on, with zeros where the checkpoint has no rows or columns.
 template <class Stored, class Widen>
-CHAIRLIFT_INLINE void transpose(const char* rows, int count, int inputs, int first, Slab& slab,
+CHAIRLIFT_INLINE void transpose(const PackTask& task, int first, int count, Slab& slab,
                                 Widen widen) {
-  const int width = smaller(kGroup, inputs - first);
-  if (count < kPanel || width < kGroup) __builtin_memset(slab, 0, sizeof slab);
-  for (int channel = 0; channel < count; ++channel) {
-    const char* row = rows + (size_t(channel) * inputs + first) * sizeof(Stored);
+  const int width = smaller(count, task.inputs - first);
+  if (task.count < kPanel || width < count) __builtin_memset(slab, 0, sizeof slab);
+  for (int channel = 0; channel < task.count; ++channel) {
+    const char* row = task.rows + (size_t(channel) * task.inputs + first) * sizeof(Stored);
     for (int i = 0; i < width; ++i)
       slab[i][channel] = widen(load<Stored>(row + i * sizeof(Stored)));
   }
 }
 
-// Rotates one register's worth of channels, and orders the inputs as `quantise` does.
-inline void rotate_channels(const Slab& slab, int count, int lane, Floats* out) {
-  for (int first = 0; first < count; first += kRotation) {
-    Floats x[kRotation];
-    for (int i = 0; i < kRotation; ++i) x[i] = load<Floats>(&slab[first + i][lane]);
-    butterflies<kRotation>(x);
-    for (int i = 0; i < kRotation; ++i)
-      out[first + i] = x[i % 4 * kPanel + i / 4] * (1.f / kRotation);
+// Balances and rotates one register's worth of channels.
+inline void rotate_channels(const Slab& slab, const float* gains, int count, int lane,
+                            Floats* out) {
+  for (int i = 0; i < count; ++i)
+    out[i] = load<Floats>(&slab[i][lane]) * (1.f / kRotation / (gains ? gains[i] : 1.f));
+  for (int first = 0; first < count; first += kRotation) butterflies<kRotation>(out + first);
+}
+
+inline void pack_integers(Format format, const Floats* w, int count, Carry carry, char* out) {
+  switch (format) {
+    case Format::kInt7:
+      return NarrowGroup<Format::kInt7>(w, count).pack(carry, out);
+    case Format::kInt6:
+      return NarrowGroup<Format::kInt6>(w, count).pack(carry, out);
+    case Format::kInt5:
+      return NarrowGroup<Format::kInt5>(w, count).pack(carry, out);
+    case Format::kInt4:
+      return NarrowGroup<Format::kInt4>(w, count).pack(carry, out);
+    default:
+      return pack_bytes(w, count, out);
   }
 }
 
-CHAIRLIFT_INLINE Floats inverse_or_zero(Floats x) {
-  return magnitude(x) > 1e-30f ? 1.f / x : Floats{};
-}
-
-CHAIRLIFT_INLINE Floats square_root(Floats x) {
-  for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
-  return x;
-}
-
-// A line of scales, and then four inputs a line.
-inline void pack_bytes(const Floats* w, int count, char* out) {
-  Floats peak = {}, squares = {};
-  for (int i = 0; i < count; ++i) peak = larger(peak, magnitude(w[i]));
-  for (int run = 0; run < count; run += kBoundedRun) {
-    for (int half = 0; half < 4; half += 2) {
-      Floats sum = {};
-      for (int i = run + half; i < run + kBoundedRun; i += 4)
-        sum += w[i] * w[i] + w[i + 1] * w[i + 1];
-      squares = larger(squares, sum);
-    }
-  }
-  const Floats scale = larger(peak / 127.f, square_root(squares) / kWeightLength);
-  const Floats gain = inverse_or_zero(scale);
-  store(out, scale);
-  for (int i = 0; i < count; i += 4) {
-    const auto byte = [&](int b) { return to_ints(w[i + b] * gain) ^ kByteBias; };
-    store(out + (1 + i / 4) * kLine, join_bytes(byte(0), byte(1), byte(2), byte(3)));
-  }
-}
-
-CHAIRLIFT_INLINE Floats level(Floats x) {
-  return nearest(smaller(larger(x, splat(-8.f)), splat(7.f)));
-}
-
-// Tries the multipliers near the one that puts the extreme weight at -8.
-inline Floats best_multiplier(const Floats* w, Floats extreme, Floats scale) {
-  const Floats centre = nearest(magnitude(extreme) * inverse_or_zero(scale) / 8.f);
-  Floats best = splat(1.f), least = splat(kInfinity);
-  for (float change = -2; change <= 2; ++change) {
-    const Floats size = smaller(larger(centre + change, splat(1.f)), splat(15.f));
-    const Floats multiplier = extreme > 0.f ? -size : size;
-    const Floats step = multiplier * scale, gain = inverse_or_zero(step);
-    Floats error = {};
-    for (int i = 0; i < kNibbleGroup; ++i) {
-      const Floats miss = level(w[i] * gain) * step - w[i];
-      error += miss * miss;
-    }
-    best = error < least ? multiplier : best;
-    least = smaller(error, least);
-  }
-  return best;
-}
-
-// A line of headers, as NibbleDot reads them, and then eight inputs a line.
-inline void pack_nibbles(const Floats* w, int count, char* out) {
-  Floats extremes[kGroup / kNibbleGroup] = {}, peak = {};
-  for (int i = 0; i < count; ++i) {
-    Floats& extreme = extremes[i / kNibbleGroup];
-    extreme = magnitude(w[i]) > magnitude(extreme) ? w[i] : extreme;
-    peak = larger(peak, magnitude(w[i]));
-  }
-  const Floats scale = NibbleDot::scale(Ints(Words(peak / (8 * 15.f)) + 0x80000));
-  Ints header = Ints(scale);
-  for (int chain = 0; chain < count / kNibbleGroup; ++chain, w += kNibbleGroup) {
-    const Floats multiplier = best_multiplier(w, extremes[chain], scale);
-    const Floats gain = inverse_or_zero(multiplier * scale);
-    header |= shifted(to_ints(multiplier) & 31, 5 * chain);
-    for (int line = 0; line < kNibbleGroup / 8; ++line) {
-      Ints word = {};
-      for (int i = 0; i < 8; ++i)
-        word |= shifted(to_ints(level(w[8 * line + i] * gain)) + 8, i % 4 * 8 + i / 4 * 4);
-      store(out + (1 + chain * kNibbleGroup / 8 + line) * kLine, word);
-    }
-  }
-  store(out, header);
-}
-
-inline void pack_slab(Format format, const Slab& slab, int count, char* out) {
-  if (format == Format::kFloat32) {
-    __builtin_memcpy(out, slab, count * kLine);
-  } else if (format == Format::kBf16) {
-    for (int i = 0; i < count; i += 2)
-      for (int c = 0; c < kPanel; ++c)
-        store(out + i / 2 * kLine + 4 * c,
-              to_bf16(slab[i][c]) | uint32_t{to_bf16(slab[i + 1][c])} << 16);
-  } else {
-    for (int lane = 0; lane < kPanel; lane += kLanes) {
-      Floats w[kGroup];
-      rotate_channels(slab, count, lane, w);
-      (format == Format::kInt8 ? pack_bytes : pack_nibbles)(w, count, out + 4 * lane);
-    }
-  }
-}
-
-void pack(Format format, Source source, const char* rows, int count, int inputs, char* panel) {
-  for (int first = 0; first < inputs; first += kGroup) {
+void pack(const PackTask& task) {
+  const int padded = round_up(task.inputs, kStrip);
+  Floats errors[kParts][kFeedback];
+  for (int first = 0; first < padded; first += kGroup) {
+    const int count = smaller(kGroup, padded - first);
+    char* out = task.panel + panel_bytes(task.format, first);
     Slab slab;
-    if (source == Source::kFloat32)
-      transpose<float>(rows, count, inputs, first, slab, [](float x) { return x; });
-    else if (source == Source::kBf16)
-      transpose<uint16_t>(rows, count, inputs, first, slab, [](auto x) { return widen_bf16(x); });
+    if (task.source == Source::kFloat32)
+      transpose<float>(task, first, count, slab, [](float x) { return x; });
+    else if (task.source == Source::kBf16)
+      transpose<uint16_t>(task, first, count, slab, [](auto x) { return widen_bf16(x); });
     else
-      transpose<uint16_t>(rows, count, inputs, first, slab,
-                          [](auto x) { return widen_float16(x); });
-    const int width = smaller(kGroup, round_up(inputs, kStrip) - first);
-    pack_slab(format, slab, width, panel + panel_bytes(format, first));
+      transpose<uint16_t>(task, first, count, slab, [](auto x) { return widen_float16(x); });
+
+    if (task.format == Format::kFloat32) {
+      __builtin_memcpy(out, slab, count * kLine);
+    } else if (task.format == Format::kBf16) {
+      for (int i = 0; i < count; i += 2)
+        for (int c = 0; c < kPanel; ++c)
+          store(out + i / 2 * kLine + 4 * c,
+                to_bf16(slab[i][c]) | uint32_t{to_bf16(slab[i + 1][c])} << 16);
+    } else {
+      const float* feedback = task.feedback ? task.feedback + size_t(first) * kFeedback : nullptr;
+      for (int part = 0; part < kParts; ++part) {
+        Floats w[kGroup];
+        rotate_channels(slab, task.gains ? task.gains + first : nullptr, count, part * kLanes, w);
+        pack_integers(task.format, w, count, {feedback, errors[part], first % kFeedback},
+                      out + part * sizeof(Ints));
+      }
+    }
   }
 }
 
-// Embeddings are never int4, so that format is not read back.
+// A narrow group of one panel as int7 stores it: its header, and then each level plus the bias.
+inline void expand_narrow(Format format, const char* group, int count, ptrdiff_t ahead, char* out) {
+  const auto as_it_is = [](Ints codes) { return codes; };
+  fetch_at(group, ahead);
+  __builtin_memcpy(out, group, kLine);
+  group += kLine, out += kLine;
+  if (format == Format::kInt7) return expand_planes<8>(group, count, ahead, out, as_it_is);
+  if (format == Format::kInt6) return expand_planes<6>(group, count, ahead, out, as_it_is);
+  if (format == Format::kInt5) return expand_planes<5>(group, count, ahead, out, as_it_is);
+  const Ints table = Ints(table_of(kNibbleLevels, level_bias(Format::kInt4)));
+  expand_planes<4>(group, count, ahead, out, [&](Ints codes) { return look_up(table, codes); });
+}
+
+inline void unpack_integers(Format format, const char* group, int lane, int count, float* out) {
+  alignas(kLine) char expanded[panel_bytes(Format::kInt7, kGroup)];
+  if (is_narrow(format)) expand_narrow(format, group, count, 0, expanded);
+  const char* channel = (is_narrow(format) ? expanded : group) + 4 * lane;
+  const Ints header = splat(load<int32_t>(channel));
+  const float scale = (is_narrow(format) ? NarrowHeader::scale(header) : Floats(header))[0];
+  const int bias = is_narrow(format) ? level_bias(format) : kByteBias;
+  for (int line = 0; line < count / 4; ++line)
+    for (int b = 0; b < 4; ++b)
+      out[input_at(line, b)] = scale * int8_t(channel[(1 + line) * kLine + b] - bias);
+  for (int first = 0; first < count; first += kRotation) rotate(out + first, out + first);
+}
+
+// The row is still balanced.
 void unpack(Format format, const char* panel, int lane, int inputs, float* out) {
   const char* channel = panel + 4 * lane;
   const int padded = round_up(inputs, kStrip);
@@ -166,13 +129,8 @@ void unpack(Format format, const char* panel, int lane, int inputs, float* out) 
     for (int i = 0; i < padded; ++i)
       out[i] = widen_bf16(load<uint16_t>(channel + size_t(i / 2) * kLine + i % 2 * 2));
   } else {
-    for (int first = 0; first < padded; first += kRotation) {
-      const char* header = channel + panel_bytes(format, first / kGroup * kGroup);
-      const char* lines = header + (1 + first % kGroup / 4) * kLine;
-      const float scale = load<float>(header);
-      for (int i = 0; i < kRotation; ++i)
-        out[first + i] = scale * int8_t(lines[i % kPanel * kLine + i / kPanel] ^ kByteBias);
-      rotate(out + first, out + first);
-    }
+    for (int first = 0; first < padded; first += kGroup)
+      unpack_integers(format, panel + panel_bytes(format, first), lane,
+                      smaller(kGroup, padded - first), out + first);
   }
 }

@@ -23,7 +23,6 @@ Op embed(Workspace& space, Weights table, int column, float scale, int out, Inde
   const bool coded = table && table->format == Format::kCoded;
   check_matrix(space, table, coded ? table->inputs : buffer.width);
   check_table(space, table->outputs, index);
-  require(table->format != Format::kInt4, "an embedding is not int4");
   require(column >= 0 && column <= table->inputs - buffer.width, "the table has no such columns");
   return [=, &space, &buffer] {
     space.each_row(space.rows.size(), [&](int r, int) {
@@ -39,7 +38,8 @@ Op embed(Workspace& space, Weights table, int column, float scale, int out, Inde
         for (int i = std::max(first, column); i < std::min(first + kRun, end); ++i)
           row[i - column] = run[i - first];
       }
-      for (int i = 0; i < buffer.width; ++i) row[i] *= scale;
+      const float* gains = table->gains();
+      for (int i = 0; i < buffer.width; ++i) row[i] *= gains ? scale * gains[i] : scale;
     });
   };
 }

@@ -45,34 +45,51 @@ void choose(const Kernels& kernels, const Router& router, float* scores, int cou
   }
 }
 
-struct Experts {
+// The first half of a mixture: each pair of a row and one of its experts, up to its gated values.
+struct Gating {
   Workspace& space;
   Reader in;
   const Buffer& routes;
   int count;
   Weights gate_up;
+  Floats bias;
   Activation gate;
-  Weights down;
-  Floats gate_up_bias, down_bias;
-  Writer out;
+
+  // A counting sort of the pairs of some rows, by expert.
+  struct Sorted {
+    int first;
+    std::vector<Group> groups;
+    std::vector<int> experts, places;  // for each pair
+  };
+
+  Gating(Workspace& space, Input input, int routes, int count, Stacked stacked, Activation gate)
+      : space(space),
+        in(space, input),
+        routes(space.buffer(routes)),
+        count(count),
+        gate_up(stacked.matrix),
+        gate(gate) {
+    check_matrix(space, gate_up, in.width);
+    require(
+        count > 0 && count <= kMaxExperts && this->routes.width > 1 && gate != Activation::kNone,
+        "a mixture has routes, an activation, and 1,024 experts at most");
+    require(gate_up->outputs % (count * kStrip) == 0, "the matrices do not fit the experts");
+    bias = padded(stacked.bias, gate_up->outputs);
+  }
 
   int top_k() const { return routes.width / 2; }
 
-  void operator()() const {
+  // Calls work(sorted) for as many rows at a time as memory allows.
+  template <class Work>
+  void each_band(Work work) const {
     const int rows = space.rows.size(), most = std::max(kMaxPairs / top_k(), 1);
-    std::vector<bool> touched(count);
-    for (int first = 0; first < rows; first += most) {
-      std::vector<Group> groups(count);
-      const std::vector<int> places = group(first, std::min(most, rows - first), groups);
-      for (int e = 0; e < count; ++e) touched[e] = touched[e] || groups[e].rows;
-      run(first, places, groups);
-    }
-    space.outcome.experts_touched += std::count(touched.begin(), touched.end(), true);
+    for (int first = 0; first < rows; first += most)
+      work(sort(first, std::min(most, rows - first)));
   }
 
-  // A counting sort. Returns where each pair of a row and one of its experts goes.
-  std::vector<int> group(int first, int rows, std::vector<Group>& groups) const {
-    std::vector<int> experts, places;
+  Sorted sort(int first, int rows) const {
+    Sorted sorted{first, std::vector<Group>(count), {}, {}};
+    auto& [top, groups, experts, places] = sorted;
     for (int r = first; r < first + rows; ++r) {
       for (int i = 0; i < top_k(); ++i) {
         const float expert = routes.row(r)[i];
@@ -85,48 +102,78 @@ struct Experts {
       groups[e].first_row = groups[e - 1].first_row + groups[e - 1].rows;
     for (size_t pair = 0; pair < places.size(); ++pair)
       places[pair] += groups[experts[pair]].first_row;
-    return places;
+    return sorted;
   }
 
-  void run(int first, const std::vector<int>& places, std::vector<Group>& groups) const {
-    const int pairs = places.size(), k = top_k(), inner = down->inputs, width = out.buffer.width;
-    const size_t stride = Buffer(std::max(inner, width)).stride;
+  void multiply_groups(const Matrix& matrix, const Floats& biases, Activation activation,
+                       std::vector<Group> groups, float* results, size_t stride) const {
+    const int outputs = round_up(matrix.outputs, kStrip) / count;
+    for (int e = 0; e < count; ++e) groups[e].first_output = e * outputs;
+    multiply(space, {matrix, outputs, or_null(biases), activation, 1, nullptr, results, stride},
+             groups);
+  }
+
+  // Returns a row for each pair, in the order of their places.
+  float* run(const Sorted& sorted, size_t stride) const {
+    const std::vector<int>& places = sorted.places;
+    const int pairs = places.size(), k = top_k();
     space.temporary.reserve(pairs * stride * sizeof(float));
     float* results = reinterpret_cast<float*>(space.temporary.data());
-    const auto multiply_groups = [&](const Matrix& matrix, const Floats& bias,
-                                     Activation activation) {
-      const int outputs = round_up(matrix.outputs, kStrip) / count;
-      for (int e = 0; e < count; ++e) groups[e].first_output = e * outputs;
-      multiply(space, {matrix, outputs, or_null(bias), activation, 1, nullptr, results, stride},
-               groups);
-    };
-
-    size_t bytes = reserve_prepared(space, *gate_up, pairs);
+    const size_t bytes = reserve_prepared(space, *gate_up, pairs);
     const auto prepared = [&](int place) { return space.prepared.data() + place * bytes; };
     space.each_row(pairs / k, [&](int r, int thread) {
       char* row = prepared(places[r * k]);
-      space.kernels.prepare(gate_up->format, in.row(first + r, thread), gate_up->inputs, row);
+      gate_up->prepare(in.row(sorted.first + r, thread), row);
       for (int i = 1; i < k; ++i) std::memcpy(prepared(places[r * k + i]), row, bytes);
     });
-    multiply_groups(*gate_up, gate_up_bias, gate);
+    multiply_groups(*gate_up, bias, gate, sorted.groups, results, stride);
+    return results;
+  }
+};
 
-    bytes = reserve_prepared(space, *down, pairs);
+struct Experts {
+  Workspace& space;
+  Gating gating;
+  Weights down;
+  Floats bias;
+  Writer out;
+
+  void operator()() const {
+    std::vector<bool> touched(gating.count);
+    gating.each_band([&](const Gating::Sorted& sorted) {
+      for (int expert : sorted.experts) touched[expert] = true;
+      run(sorted);
+    });
+    space.outcome.experts_touched += std::count(touched.begin(), touched.end(), true);
+  }
+
+  void run(const Gating::Sorted& sorted) const {
+    const std::vector<int>& places = sorted.places;
+    const int pairs = places.size(), k = gating.top_k(), inner = down->inputs;
+    const int width = out.buffer.width;
+    const size_t stride = Buffer(std::max(inner, width)).stride;
+    float* results = gating.run(sorted, stride);
+
+    const size_t bytes = reserve_prepared(space, *down, pairs);
+    std::vector<int> experts(pairs);
+    for (int pair = 0; pair < pairs; ++pair) experts[places[pair]] = sorted.experts[pair];
     space.each_row(pairs, [&](int place, int) {
       float* row = results + place * stride;
       std::fill(row + inner, row + round_up(inner, kStrip), 0.f);
-      space.kernels.prepare(down->format, row, inner, prepared(place));
+      down->prepare(row, space.prepared.data() + place * bytes,
+                    experts[place] * round_up(width, kStrip));
     });
-    multiply_groups(*down, down_bias, Activation::kNone);
+    gating.multiply_groups(*down, bias, Activation::kNone, sorted.groups, results, stride);
 
     space.each_row(pairs / k, [&](int r, int thread) {
       float* sum = space.scratch(thread);
       std::fill_n(sum, width, 0.f);
       for (int i = 0; i < k; ++i) {
         const float* result = results + places[r * k + i] * stride;
-        const float weight = routes.row(first + r)[k + i];
+        const float weight = gating.routes.row(sorted.first + r)[k + i];
         for (int column = 0; column < width; ++column) sum[column] += result[column] * weight;
       }
-      out.write(first + r, sum);
+      out.write(sorted.first + r, sum);
     });
   }
 };
@@ -168,28 +215,28 @@ Op route(Workspace& space, Input input, Router router, int out) {
 
 Op experts(Workspace& space, Input input, int routes, int count, Stacked first, Activation gate,
            Stacked second, Output output) {
-  const Reader in(space, input);
+  const Gating gating(space, input, routes, count, first, gate);
   const Writer out(space, output);
-  const Weights &gate_up = first.matrix, &down = second.matrix;
-  check_matrix(space, gate_up, in.width);
-  check_matrix(space, down, down ? down->inputs : 0);
-  require(count > 0 && count <= kMaxExperts && space.buffer(routes).width > 1 &&
-              gate != Activation::kNone,
-          "a mixture has routes, an activation, and 1,024 experts at most");
+  const Weights& down = second.matrix;
+  check_matrix(space, down, down ? down->inputs : 0, count);
   require(
-      gate_up->outputs == count * round_up(2 * down->inputs, kStrip) &&
+      first.matrix->outputs == count * round_up(2 * down->inputs, kStrip) &&
           round_up(down->outputs, kStrip) == int64_t{count} * round_up(out.buffer.width, kStrip),
       "the matrices do not fit the experts");
-  return Experts{space,
-                 in,
-                 space.buffer(routes),
-                 count,
-                 gate_up,
-                 gate,
-                 down,
-                 padded(first.bias, gate_up->outputs),
-                 padded(second.bias, down->outputs),
-                 out};
+  return Experts{space, gating, down, padded(second.bias, down->outputs), out};
+}
+
+std::vector<Floats> gated_values(Workspace& space, Input input, int routes, int count,
+                                 Stacked gate_up, Activation gate) {
+  const Gating gating(space, input, routes, count, gate_up, gate);
+  const int width = gate_up.matrix->outputs / count / 2;
+  std::vector<Floats> values(count);
+  gating.each_band([&](const Gating::Sorted& sorted) {
+    const float* row = gating.run(sorted, width);
+    for (int e = 0; e < count; row += size_t(sorted.groups[e++].rows) * width)
+      values[e].insert(values[e].end(), row, row + size_t(sorted.groups[e].rows) * width);
+  });
+  return values;
 }
 
 }  // namespace chairlift

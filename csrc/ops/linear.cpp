@@ -18,7 +18,7 @@ struct Linear {
   void operator()() const {
     const int rows = space.rows.size();
     const std::vector<AdaptedRow> adapted = adapters ? reduce() : std::vector<AdaptedRow>();
-    if (adapted.empty() || adapters->down->format != matrix->format)
+    if (adapted.empty() || adapters->down->format != matrix->format || matrix->parts)
       prepare_rows(in, *matrix, 0, rows);
     multiply(space,
              {*matrix, matrix->outputs, or_null(bias), gate, out.scale,
@@ -58,6 +58,7 @@ std::vector<LowRank> terms_of(const Adapters& adapters, const Matrix& matrix) {
   require(adapters.rank > 0 && adapters.rank <= rows &&
               rows == int64_t{count} * round_up(adapters.rank, kStrip),
           "each adapter's rows start a strip");
+  require(!adapters.down->parts, "an adapter is not balanced");
   for (int place : adapters.places) require(place < count, "no such adapter");
   const size_t panels = round_up(matrix.outputs, kStrip) / kPanel;
   std::vector<LowRank> terms;

@@ -123,6 +123,10 @@ Op route(Workspace&, Input, Router, int out);
 Op experts(Workspace&, Input, int routes, int count, Stacked gate_up, Activation, Stacked down,
            Output);
 
+// What each expert's second matrix would be given for the step's rows, each padded to half a strip.
+std::vector<Floats> gated_values(Workspace&, Input, int routes, int count, Stacked gate_up,
+                                 Activation);
+
 // Once the last state is written, only the rows that give output matter.
 Op keep_output_rows(Workspace&, std::vector<int> buffers);
 

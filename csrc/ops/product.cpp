@@ -4,13 +4,14 @@
 
 namespace chairlift {
 
-void check_matrix(const Workspace& space, const Weights& matrix, int inputs) {
+void check_matrix(const Workspace& space, const Weights& matrix, int inputs, int parts) {
   require(matrix && matrix->device == space.device, "the matrix was packed for another device");
-  require(matrix->inputs == inputs, "the matrix does not fit its input");
+  require(matrix->inputs == inputs && (!matrix->parts || matrix->parts == parts),
+          "the matrix does not fit its input");
 }
 
 size_t reserve_prepared(Workspace& space, const Matrix& matrix, int rows) {
-  const size_t stride = prepared_bytes(matrix.format, matrix.inputs);
+  const size_t stride = matrix.prepared_bytes();
   space.prepared.reserve(rows * stride);
   return stride;
 }
@@ -19,8 +20,7 @@ void prepare_rows(const Reader& in, const Matrix& matrix, int first, int rows) {
   Workspace& space = in.space;
   const size_t stride = reserve_prepared(space, matrix, rows);
   space.each_row(rows, [&](int r, int thread) {
-    space.kernels.prepare(matrix.format, in.row(first + r, thread), matrix.inputs,
-                          space.prepared.data() + r * stride);
+    matrix.prepare(in.row(first + r, thread), space.prepared.data() + r * stride);
   });
 }
 
@@ -34,15 +34,14 @@ void multiply(Workspace& space, const Product& product, const std::vector<Group>
       bands.push_back({first_output, first_row + top, std::min(height, rows - top)});
   }
   const Matrix& matrix = product.matrix;
-  const size_t stride = prepared_bytes(matrix.format, matrix.inputs);
-  const bool narrow =
+  const size_t stride = matrix.prepared_bytes();
+  const bool one_panel =
       product.gate == Activation::kNone &&
       (product.outputs < kStrip ||
        ceil_div(product.outputs, kStrip) * int(bands.size()) < 2 * space.threads.size());
-  const int width = narrow ? kPanel : kStrip, strips = ceil_div(product.outputs, width);
-  const size_t room = std::max(kStrip / kPanel * panel_bytes(Format::kInt8, matrix.inputs),
-                               kStripRows * kStrip * sizeof(float));
-  space.strips.reserve(space.threads.size() * room);
+  const int width = one_panel ? kPanel : kStrip, strips = ceil_div(product.outputs, width);
+  constexpr size_t kSums = kStripRows * kStrip;
+  space.strips.reserve(space.threads.size() * kSums * sizeof(float));
   const int tasks = strips * bands.size(), threads = space.threads.size();
   if (tasks == 0) return;
   const auto weights = [&](int task) {
@@ -65,11 +64,11 @@ void multiply(Workspace& space, const Product& product, const std::vector<Group>
                           (product.gate == Activation::kNone ? column : column / 2);
     space.kernels.multiply_strip(
         {matrix.format, &matrix.coding, weights(task),
-         goes_on ? weights(task + 1) : firsts[following + thread], matrix.stride, narrow,
+         goes_on ? weights(task + 1) : firsts[following + thread], matrix.stride, one_panel,
          matrix.inputs, space.prepared.data() + band.first_row * stride, stride, band.rows,
          product.bias ? product.bias + band.first_output + column : nullptr, product.gate,
          product.scale, product.base ? product.base + offset : nullptr, product.out + offset,
-         product.out_stride, space.strips.data() + thread * room,
+         product.out_stride, reinterpret_cast<float*>(space.strips.data()) + thread * kSums,
          product.adapted ? product.adapted + band.first_row : nullptr, column});
   });
 }

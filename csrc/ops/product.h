@@ -22,7 +22,7 @@ struct Product {
   const AdaptedRow* adapted = nullptr;  // for each row
 };
 
-void check_matrix(const Workspace& space, const Weights& matrix, int inputs);
+void check_matrix(const Workspace& space, const Weights& matrix, int inputs, int parts = 1);
 
 // Makes room in `space.prepared`, and returns the bytes from one row to the next.
 size_t reserve_prepared(Workspace& space, const Matrix& matrix, int rows);

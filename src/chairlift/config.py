@@ -90,8 +90,8 @@ def _option(default: Any, help: str, **spec: Any) -> Any:
 class EngineOptions:
     weights: str = _option(
         "auto",
-        "precision of the weights; auto keeps the checkpoint's",
-        choices=("auto", "float32", "bf16", "int8", "int4"),
+        "precision of the weights; auto is int7 or int8, or a quantised file's own",
+        choices=("auto", "float32", "bf16", "int8", "int7", "int6", "int5", "int4"),
     )
     backend: str = _option("native", "what runs the model", choices=("native", "reference"))
     isa: str = _option(

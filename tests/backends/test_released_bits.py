@@ -17,7 +17,7 @@ from helpers import SAMPLES, greedy, random_prompts
 from chairlift import LLM, SamplingParams
 
 RECORD = SAMPLES / "bits.json"
-# Only a deep model has outer layers, whose down projections are never int4.
+# Only a deep model has the spare bytes to widen several matrices.
 MODELS = VARIANTS | {"deep": ("llama", {"num_hidden_layers": 8})}
 SAMPLED = SamplingParams(
     max_tokens=12, temperature=0.9, top_p=0.9, seed=1, repetition_penalty=1.2, logprobs=2
@@ -46,17 +46,17 @@ def answers(folder, weights):
     }
 
 
-def both_precisions(name, folder):
+def each_precision(name, folder):
     checkpoint(name, folder)
-    return {weights: answers(folder, weights) for weights in ("int8", "int4")}
+    return {weights: answers(folder, weights) for weights in ("int8", "int7", "int4")}
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_answers_keep_their_recorded_bits(tmp_path, name):
-    assert both_precisions(name, tmp_path) == json.loads(RECORD.read_text())[name]
+    assert each_precision(name, tmp_path) == json.loads(RECORD.read_text())[name]
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as root:
-        lines = [f'"{n}": {json.dumps(both_precisions(n, Path(root, n)))}' for n in MODELS]
+        lines = [f'"{n}": {json.dumps(each_precision(n, Path(root, n)))}' for n in MODELS]
     RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")

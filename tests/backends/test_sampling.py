@@ -15,7 +15,7 @@ PROMPT = random_prompts([12])[0]
 
 @pytest.fixture(scope="module", params=["native", "reference"])
 def llm(request, tiny):
-    with LLM(tiny, backend=request.param) as llm:
+    with LLM(tiny, backend=request.param, weights="float32") as llm:
         yield llm
 
 

@@ -120,7 +120,7 @@ def test_an_output_torn_anywhere_resumes_to_the_same_bytes(batch, tmp_path, outp
 
 def test_a_job_keeps_its_context_when_free_memory_changes(batch, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 102 * 2**20)
-    whole = batch(ROWS, *TABLE)
+    whole = batch(ROWS, *TABLE, "--weights", "float32")
     assert json.loads((tmp_path / "out.jsonl.job").read_text())["max_model_len"] < 1024
     os.truncate(tmp_path / "out.jsonl", 200)
     monkeypatch.undo()

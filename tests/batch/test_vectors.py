@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jobs import FORMATS
 
+EXACT = ["--weights", "float32"]
 TEXTS = ["a cab", "ab " * 900, "if a big badge"]
 TABLE = "text\n" + "\n".join(TEXTS)
 
@@ -14,7 +15,7 @@ TABLE = "text\n" + "\n".join(TEXTS)
 def embed(batch, encoder):
     folder = encoder("bert-mean")[0]
     return lambda *flags, **more: batch(
-        TABLE, "--embed", "--prompt", "{text}", "--model", folder, *flags, **more
+        TABLE, "--embed", "--prompt", "{text}", "--model", folder, *EXACT, *flags, **more
     )
 
 
@@ -55,7 +56,9 @@ def test_batch_lines_embed_and_rerank(batch, encoder):
     content = "\n".join(map(json.dumps, lines))
 
     def run(name):
-        rows = batch(content, "--model", encoder(name)[0], "--overwrite", name="in.jsonl", status=3)
+        rows = batch(
+            content, "--model", encoder(name)[0], *EXACT, "--overwrite", name="in.jsonl", status=3
+        )
         return [row["response"]["body"] for row in rows]
 
     vectors, refused = run("bert-mean")

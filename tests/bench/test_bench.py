@@ -98,8 +98,10 @@ def test_preemption(bench):
 
 
 def test_quality_ranks_the_precisions(bench):
-    bf16, int8, int4 = bench("quality", __file__, "--tokens", 600)["rows"]
-    assert 0 <= bf16["kl"] < int8["kl"] < int4["kl"] and bf16["tokens"] == 600
+    rows = bench("quality", __file__, "--tokens", 600)["rows"]
+    assert [row["weights"] for row in rows] == ["bf16", "int8", "int7", "int6", "int5", "int4"]
+    divergences = [row["kl"] for row in rows]
+    assert divergences == sorted(divergences) and divergences[0] >= 0 and rows[0]["tokens"] == 600
 
 
 def test_a_quantised_file_is_measured_with_its_own_values(bench, tmp_path):

@@ -81,7 +81,9 @@ def test_adapters_match_peft(variant, adapter, name, options, tolerance):
     assert all((each - base).abs().max() > 0.6 for each in tuned)
 
 
-@pytest.mark.parametrize(("name", "weights"), [("qwen3_5", "int8"), ("gemma3", "int4")])
+@pytest.mark.parametrize(
+    ("name", "weights"), [("qwen3_5", "int8"), ("gemma3", "int4"), ("llama3", "int7")]
+)
 def test_the_same_bits_alone_and_mixed(variant, adapter, name, weights):
     """The prompts share prefixes, so state that crossed adapters would show."""
     rng, folder = random.Random(name), variant(name)[0]

@@ -41,7 +41,7 @@ def run(model, **options):
     """The answer, whether the weights were mapped, and the cached tokens."""
     with engine(model, **options) as llm:
         result = llm.generate([PROMPT], PARAMS)[0]
-        mapped = options.get("backend") != "reference" and llm._engine.backend._arena.packed
+        mapped = llm._engine.loaded.kept[0]._weights is not None
         return answer(result), mapped, llm.stats.cached_tokens
 
 
@@ -117,7 +117,7 @@ def test_prefixes_depend_on_more_than_the_weights(tiny, tmp_path, monkeypatch, c
     options = {"max_model_len": 400, "cache_dir": tmp_path, "prefix_cache_dir": tmp_path}
     run(model, **options)
     if change == "arithmetic":
-        monkeypatch.setattr(identity, "ARITHMETIC", -1)
+        monkeypatch.setattr(identity.Footprint, "arithmetic", -1)
     harmless = {"threads": 2, "max_model_len": 350}
     changes = {"kv": {"kv_cache_dtype": "int8"}, "rope": {"max_model_len": 401}, "arithmetic": {}}
     expected = True, 0 if change in changes else 288
@@ -129,7 +129,7 @@ def test_a_key_covers_every_file_that_a_view_reads(tmp_path):
         blocks = Tensor(tmp_path / "blocks", "U8", (4, 1, 16), 0)
         table = from_mxfp4(blocks, Tensor(tmp_path / "scales", "U8", (4, 1), 0))
         model = SimpleNamespace(config_text="", graph=SimpleNamespace(ops=[Embed(table)]))
-        return identity.Identity(model, SimpleNamespace(weights="int8", isa="avx2")).weights
+        return identity.Identity(model, SimpleNamespace(weights="bf16", isa="avx2")).weights
 
     for name in ("blocks", "scales"):
         (tmp_path / name).touch()

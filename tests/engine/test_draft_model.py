@@ -11,7 +11,7 @@ from chairlift.scheduling.agreement import Agreement
 
 
 def run(model, prompts, params, **options):
-    with LLM(model, **{"weights": "int8"} | options) as llm:
+    with LLM(model, **options) as llm:
         make_guesses_cheap(llm)
         return [answer(result) for result in llm.generate(prompts, params)], llm.stats
 
@@ -34,7 +34,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(tiny, temperature, preem
 
 def test_the_reference_backend_drafts_too(tiny):
     prompts, params = random_prompts([20]), greedy(30, ignore_eos=True, frequency_penalty=2)
-    options = {"backend": "reference", "weights": "auto"}
+    options = {"backend": "reference"}
     (drafted,), stats = run(tiny, prompts, params, draft_model=tiny, **options)
     (plain,), _ = run(tiny, prompts, params, speculate="off", **options)
     assert drafted[0][0].token_ids == plain[0][0].token_ids and stats.steps < 15

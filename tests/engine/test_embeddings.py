@@ -40,7 +40,7 @@ def scores_of(ranking):
 @pytest.mark.parametrize("name", EMBEDDERS)
 def test_vectors_match(encoder, name, backend):
     folder, oracle = encoder(name)
-    with LLM(folder, backend=backend, prefill_budget=64) as llm:
+    with LLM(folder, backend=backend, prefill_budget=64, weights="float32") as llm:
         for prompt in (None, "query"):
             got = llm.embed(TEXTS + LONG, prompt_name=prompt, truncate=True)
             assert got.dtype == np.float32
@@ -53,7 +53,7 @@ def test_vectors_match(encoder, name, backend):
 def test_scores_match(encoder, name, backend):
     folder, oracle = encoder(name)
     documents = TEXTS[:-1] + LONG * ("qwen3" not in name)
-    with LLM(folder, backend=backend) as llm:
+    with LLM(folder, backend=backend, weights="float32") as llm:
         for prompt in (None, "be strict. "):
             ranking = llm.rerank(QUERY, documents, instruction=prompt, truncate=True)
             expected = oracle.predict(
@@ -66,7 +66,7 @@ def test_scores_match(encoder, name, backend):
 
 
 def test_a_cut_document_keeps_the_end_of_its_template(encoder):
-    with LLM(encoder("qwen3-yes-no")[0]) as llm:
+    with LLM(encoder("qwen3-yes-no")[0], weights="float32") as llm:
         room = LIMIT - len(f"<query>{QUERY}<document><answer>")
         assert llm.rerank(QUERY, LONG, truncate=True) == llm.rerank(QUERY, [LONG[0][:room]])
         assert llm.stats.cached_tokens > 0
@@ -79,7 +79,7 @@ def test_real_models_match(name):
         "",
         "Caf\u00e9 \u4f60\u597d [SEP] x",
     ]
-    with LLM(name) as llm, LLM(name, weights="int8") as small:
+    with LLM(name, weights="float32") as llm, LLM(name) as small:
         if name == MARCO:
             expected = CrossEncoder(name).predict(
                 [("who may copy it?", text) for text in texts if text]
@@ -91,7 +91,7 @@ def test_real_models_match(name):
     np.testing.assert_allclose(got, expected, atol=2e-4)
 
 
-@pytest.mark.parametrize("weights", ["float32", "int8", "int4"])
+@pytest.mark.parametrize("weights", ["float32", "int8", "int5"])
 @pytest.mark.parametrize("name", ["bert-mean", "bert-pairs", "qwen3-last"])
 def test_the_same_bits_in_any_batch(encoder, name, weights):
     rng, folder = random.Random(name + weights), encoder(name)[0]
@@ -216,7 +216,7 @@ def test_a_whole_text_may_be_longer_than_a_window_and_a_chunk(encoder, tmp_path,
     windows = {"use_sliding_window": True, "sliding_window": 16}
     folder = edited(folder, tmp_path, **windows, layer_types=["sliding_attention"] * layers)
     expected = SentenceTransformer(str(folder), device="cpu").encode(TEXTS, batch_size=1)
-    with LLM(folder, backend=backend, prefill_budget=8) as llm:
+    with LLM(folder, backend=backend, prefill_budget=8, weights="float32") as llm:
         np.testing.assert_allclose(llm.embed(TEXTS), expected, atol=1e-4)
 
 

@@ -118,15 +118,28 @@ def test_whatever_the_schedule(variant, name):
         assert seen[feature], f"no run had any {feature}"
 
 
-@pytest.mark.parametrize("weights", ["float32", "bf16", "int4"])
+@pytest.mark.parametrize(
+    "weights", ["float32", "bf16", "int7", pytest.param("int4", marks=pytest.mark.slow)]
+)
 def test_whatever_the_schedule_at_other_precisions(variant, weights):
     for name in VARIANTS:
         schedules_agree(variant, name, weights, [{}])
 
 
-@pytest.mark.parametrize("weights", ["int8", "int4"])
 @pytest.mark.parametrize(
-    "name", ["qwen3", "gemma4", "llama-biased", "lfm2_moe", "qwen3_5_moe", "gpt_oss"]
+    ("name", "weights"),
+    [
+        (name, weights)
+        for name, small in [
+            ("qwen3", "int4"),
+            ("gemma4", "int5"),
+            ("llama-biased", "int6"),
+            ("lfm2_moe", "int6"),
+            ("qwen3_5_moe", "int5"),
+            ("gpt_oss", "int4"),
+        ]
+        for weights in ("auto", small)
+    ],
 )
 def test_integer_weights_give_the_same_bits_on_every_isa(variant, name, weights):
     prompts, params = random_requests(random.Random(0))

@@ -191,7 +191,12 @@ def test_what_a_family_cannot_do_is_refused_by_name(variant, tmp_path, name, cha
 
 @pytest.mark.parametrize(
     ("gib", "remedy"),
-    [(32, r"--weights int8\) it needs 29\.\d+ GiB"), (20, "--weights int4"), (8, "Even int4")],
+    [
+        (32, r"--weights int8\) it needs 28\.\d+ GiB"),
+        (25, "--weights int6"),
+        (17, "--weights int4"),
+        (8, "Even int4"),
+    ],
 )
 def test_a_model_that_does_not_fit_is_not_downloaded(tmp_path, monkeypatch, gib, remedy):
     config = {"model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048}
@@ -201,5 +206,5 @@ def test_a_model_that_does_not_fit_is_not_downloaded(tmp_path, monkeypatch, gib,
     monkeypatch.setattr(Source, "_download", lambda _, name: asked.append(name) or tmp_path / name)
     monkeypatch.setattr("chairlift.machine.available_memory", lambda: gib * 2**30)
     with pytest.raises(ModelError, match=rf"needs 56\.\d+ GiB with bf16 weights.*{remedy}"):
-        LLM("owner/thirty-billion")
+        LLM("owner/thirty-billion", weights="bf16")
     assert asked == ["config.json"]

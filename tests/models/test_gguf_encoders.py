@@ -56,13 +56,15 @@ def write(oracle, path, pooling=None, dtype="F32"):
 
 def test_an_embedder(encoder, tmp_path):
     oracle = encoder("bert-mean")[1]
-    with LLM(write(oracle, tmp_path / "a.gguf", int(gguf.PoolingType.MEAN))) as llm:
+    with LLM(
+        write(oracle, tmp_path / "a.gguf", int(gguf.PoolingType.MEAN)), weights="float32"
+    ) as llm:
         np.testing.assert_allclose(llm.embed(TEXTS), oracle.encode(TEXTS), atol=1e-4)
 
 
 def test_a_reranker(encoder, tmp_path):
     oracle = encoder("xlm-roberta-pairs")[1]
-    with LLM(write(oracle, tmp_path / "a.gguf")) as llm:
+    with LLM(write(oracle, tmp_path / "a.gguf"), weights="float32") as llm:
         scores = [item.score for item in llm.rerank("who?", TEXTS)]
     expected = sorted(oracle.predict([("who?", text) for text in TEXTS]), reverse=True)
     np.testing.assert_allclose(scores, expected, atol=1e-4)
@@ -101,7 +103,10 @@ def test_decoders(tmp_path):
     keys = {"qwen3.pooling_type": LAST, "tokenizer.ggml.add_eos_token": True}
     keys |= {"general.name": "Qwen3 Embedding", **ggufs.byte_vocabulary(300)}
     keys["tokenizer.ggml.tokens"][ggufs.EOS] = "<|endoftext|>"
-    with LLM(ggufs.write(model, tmp_path / "a.gguf", metadata=keys)) as llm, torch.no_grad():
+    with (
+        LLM(ggufs.write(model, tmp_path / "a.gguf", metadata=keys), weights="float32") as llm,
+        torch.no_grad(),
+    ):
         tokens = torch.tensor([llm._engine.model.tokenizer.encode("Hello")])
         assert tokens[0, -1] == ggufs.EOS
         state = model.model(tokens).last_hidden_state[0, -1]
@@ -111,7 +116,7 @@ def test_decoders(tmp_path):
     keys["tokenizer.chat_template.rerank"] = "Q: {query} D: {document}?"
     answers = {"cls.output.weight": (model.lm_head.weight[[7, 9]].detach().numpy(), "F32")}
     path = ggufs.write(model, tmp_path / "b.gguf", metadata=keys, tensors=answers)
-    with LLM(path) as llm, torch.no_grad():
+    with LLM(path, weights="float32") as llm, torch.no_grad():
         tokens = llm._engine.model.tokenizer.encode("Q: {document} D: b?")
         yes = model(torch.tensor([tokens])).logits[0, -1, [7, 9]].softmax(0)[0].item()
         assert llm.rerank("{document}", ["b"])[0].score == pytest.approx(yes, abs=1e-4)

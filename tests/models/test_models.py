@@ -137,8 +137,10 @@ def test_tied_experts_go_to_the_lower_index(variant, tmp_path):
 
     rewrite(edited(variant("qwen3_moe")[0], tmp_path), lambda t: spoil_the_others(level(t)))
     for backend in BACKENDS:
-        with LLM(tmp_path, backend=backend) as llm:
+        with LLM(tmp_path, backend=backend, weights="float32") as llm:
             assert llm.generate("Hi", greedy(3))[0].finish_reason == "length"
+    with pytest.raises(ModelError, match=r"experts\.3\.gate_proj.* is not a finite number"):
+        LLM(tmp_path)
 
 
 @pytest.mark.parametrize(("limit", "lengths"), [(64, [9, 40]), (1024, [70, 200])])

@@ -97,7 +97,8 @@ def test_8_bit_floats(variant, tmp_path, grid, dtype):
     model.load_state_dict(as_fp8(edited(folder, tmp_path), grid, dtype), strict=False)
     assert_matches(tmp_path, model, PROMPTS)
     with LLM(tmp_path) as llm:
-        assert llm.stats.weights == {"bfloat16": "bf16"}.get(dtype, dtype)
+        original = {"bfloat16": "bf16"}.get(dtype, dtype)
+        assert f"int7 weights (--weights {original} for the original)" in llm._engine.summary
 
 
 def test_scales_that_do_not_fit_are_named(variant, tmp_path):

@@ -57,7 +57,7 @@ def test_such_a_token_ends_an_answer_and_works_with_a_grammar(tiny, tmp_path):
     edited(tiny, tmp_path, CONFIG, eos_token="<|y|>", **listed(_257={"content": "<x>"}))
     model = load_model(tmp_path)
     assert model.turn_ends == {258} and fingerprint(model) == fingerprint(load_model(tiny))
-    with LLM(tmp_path) as llm:
+    with LLM(tmp_path, weights="float32") as llm:
         assert llm.generate("a", SamplingParams(choice=["a<x>"]))[0].text == "a<x>"
 
 
@@ -91,7 +91,7 @@ def test_a_space_before_the_first_word(tiny, tmp_path, kind):
 @pytest.mark.parametrize("name", ["bert-mean", "xlm-roberta-max"])
 def test_lowercasing_spares_the_special_tokens(encoder, tmp_path, name):
     edited(encoder(name)[0], tmp_path, "sentence_bert_config.json", do_lower_case=True)
-    with LLM(tmp_path) as llm:
+    with LLM(tmp_path, weights="float32") as llm:
         expected = SentenceTransformer(str(tmp_path)).encode(TEXTS)
         np.testing.assert_allclose(llm.embed(TEXTS), expected, atol=1e-4)
 
@@ -101,7 +101,7 @@ def test_an_embedder_cuts_and_splits_as_its_tokenizer_says(encoder, tmp_path, se
     folder, unchanged = encoder("bert-mean")
     texts = ["a b " * 200 + "c [SEP] d", "a [SEP] b"]
     expected = SentenceTransformer(str(edited(folder, tmp_path, CONFIG, **settings))).encode(texts)
-    with LLM(tmp_path) as llm:
+    with LLM(tmp_path, weights="float32") as llm:
         np.testing.assert_allclose(llm.embed(texts, truncate=True), expected, atol=1e-4)
     assert not np.allclose(unchanged.encode(texts), expected, atol=1e-4)
 

@@ -9,11 +9,12 @@
 #include <random>
 
 #include "program.h"
+#include "statistics.h"
 
 using namespace chairlift;
 
 // clang-format off
-namespace chairlift::avx512 { extern const Kernels kKernels; }
+namespace chairlift::avx512 { extern const Kernels kKernels, kPairedKernels; }
 namespace chairlift::avx512_bf16 { extern const Kernels kKernels; }
 namespace chairlift::avx_vnni { extern const Kernels kKernels; }
 // clang-format on
@@ -33,15 +34,20 @@ Floats noise(std::mt19937& rng, size_t count, float scale, float mean = 0) {
 std::unique_ptr<Program> build(const Kernels& kernels, int threads, Format format) {
   std::mt19937 rng(1);
   const auto device = std::make_shared<Device>(kernels, threads);
-  const auto matrix = [&](int outputs, int inputs, Format as) {
-    const auto arena = std::make_shared<Arena>(Matrix::bytes(as, outputs, inputs));
-    const auto made = std::make_shared<Matrix>(device, arena, as, outputs, inputs);
+  const auto gain = [&](int width) { return noise(rng, width, 0.3f, 1); };
+  const auto matrix = [&](int outputs, int inputs, int parts = 1) {
+    if (format < Format::kInt8) parts = 0;
+    const auto arena = std::make_shared<Arena>(Matrix::bytes(format, outputs, inputs, {}, parts));
+    const auto made =
+        std::make_shared<Matrix>(device, arena, format, outputs, inputs, Coding{}, parts);
+    made->balance(gain(parts * inputs).data());
+    std::optional<Feedback> feedback;
+    if (format == Format::kInt4) feedback.emplace(*made, noise(rng, 9 * inputs, 1).data(), 9, 1);
     const Floats values = noise(rng, outputs * inputs, 2 / std::sqrt(float(inputs)));
-    made->fill(Source::kFloat32, reinterpret_cast<const char*>(values.data()), 0, outputs);
+    made->fill(Source::kFloat32, reinterpret_cast<const char*>(values.data()), 0, outputs, false,
+               feedback ? &*feedback : nullptr);
     return made;
   };
-  const auto gain = [&](int width) { return noise(rng, width, 0.3f, 1); };
-
   const auto norm = [&](int width) { return NormWeights{gain(width), 1e-5f}; };
 
   const KvFormat kv = format == Format::kFloat32 ? KvFormat::kFloat32
@@ -61,9 +67,9 @@ std::unique_ptr<Program> build(const Kernels& kernels, int threads, Format forma
   const int qkv = space.add_buffer(kQkv), attended = space.add_buffer(kHeads * kDim);
   const int inner = space.add_buffer(kInner), routes = space.add_buffer(2 * kTopK);
   const int rope = space.add_rope(noise(rng, 15, 0.5f, 0.5f), 1);
-  const auto table = matrix(kVocabulary, kHidden, format == Format::kInt4 ? Format::kInt8 : format);
+  const auto table = matrix(kVocabulary, kHidden);
   const auto product = [&](Input in, int outputs, Floats bias, Activation gate, Output out) {
-    const auto weights = matrix(outputs, space.buffer(in.buffer).width, format);
+    const auto weights = matrix(outputs, space.buffer(in.buffer).width);
     program->record(linear(space, in, weights, bias, gate, out));
   };
 
@@ -111,9 +117,8 @@ std::unique_ptr<Program> build(const Kernels& kernels, int threads, Format forma
     product({inner}, kHidden, {}, kNone, {branch});
     program->record(elementwise(space, {branch, norm(kHidden)}, layer ? kNone : kSilu, {}, {x, x}));
   }
-  const Stacked gate_up{matrix(kExperts * 2 * kInner, kHidden, format),
-                        gain(kExperts * 2 * kInner)};
-  const Stacked down{matrix(kExperts * round_up(kHidden, kStrip), kInner, format)};
+  const Stacked gate_up{matrix(kExperts * 2 * kInner, kHidden), gain(kExperts * 2 * kInner)};
+  const Stacked down{matrix(kExperts * round_up(kHidden, kStrip), kInner, kExperts)};
   program->record(experts(space, {x, norm(kHidden)}, routes, kExperts, gate_up,
                           Activation::kClamped, down, {x, x, 0.5f}));
   program->record(logits(space, {x, norm(kHidden)}, table, 0.9f, 5));
@@ -278,9 +283,11 @@ bool survives_nonsense(Program& program) {
 
 int main(int argc, char** argv) {
   std::map<std::string, const Kernels*> sets;
-  for (const auto& name : supported_isas()) sets[name] = &Device(name, 1).kernels;
+  for (const auto& name : supported_isas()) sets[name] = &Device(name, 1, false).kernels;
+  if (sets.count("avx512")) sets["paired"] = &Device("avx512", 1, true).kernels;
 #ifdef CHAIRLIFT_EMULATE
   sets["avx512"] = &avx512::kKernels;
+  sets["paired"] = &avx512::kPairedKernels;
   sets["avx512_bf16"] = &avx512_bf16::kKernels;
   sets["avx-vnni"] = &avx_vnni::kKernels;
 #endif
@@ -291,10 +298,10 @@ int main(int argc, char** argv) {
   };
   for (int i = 1; i < argc; ++i) expect(sets.count(argv[i]), std::string(argv[i]) + " is there");
 
-  const std::tuple<const char*, Format, float> formats[] = {{"float32", Format::kFloat32, 1e-3f},
-                                                            {"bf16", Format::kBf16, 0.1f},
-                                                            {"int8", Format::kInt8, 0.f},
-                                                            {"int4", Format::kInt4, 0.f}};
+  const std::tuple<const char*, Format, float> formats[] = {
+      {"float32", Format::kFloat32, 1e-3f}, {"bf16", Format::kBf16, 0.1f},
+      {"int8", Format::kInt8, 0.f},         {"int7", Format::kInt7, 0.f},
+      {"int5", Format::kInt5, 0.f},         {"int4", Format::kInt4, 0.f}};
   for (const auto& [precision, format, tolerance] : formats) {
     const Answer portable = run(*build(*sets["portable"], 1, format), false);
     for (const auto& [isa, kernels] : sets) {

@@ -3,13 +3,12 @@
 import platform
 import shutil
 import subprocess
-from functools import partial, reduce
 
 import chairlift._native as native
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, command, raw_logits
+from helpers import ROOT, command, packed, raw_logits
 
 X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 host")
 SANITIZE = "-DCMAKE_CXX_FLAGS=-O1 -fno-sanitize-recover=all -fsanitize="
@@ -71,65 +70,6 @@ def test_the_same_build_runs_on_older_processors(tiny, cpu, isa):
     assert refused.returncode == 1 and "cannot run avx512" in refused.stderr
 
 
-def packed(device, precision, values):
-    size = (native.Format[precision], *values.shape)
-    matrix = native.Matrix(device, native.Arena(native.Matrix.bytes(*size)), *size)
-    matrix.fill(native.Source.F32, np.array(values, np.float32).view(np.uint8), 0)
-    return matrix
-
-
-def products(isa, precision, x, w):
-    """A function that multiplies so many rows of `x` by `w`."""
-    device, (tokens, width) = native.Device(isa, 2), x.shape
-    program = native.Program(device, tokens, [])
-    program.embed(packed(device, "float32", x), 0, 1, rows := program.buffer(width))
-    program.keep_output_rows([rows])
-    program.logits(native.Input(rows), packed(device, precision, w), 1, 0)
-    program.open(0, native.Sampling(0, 1, 0, 0, 0, 0, 1, [], 0, -1, 0), 0, [], -1, 0)
-    return partial(raw_logits, program)
-
-
-@pytest.mark.parametrize("isa", native.supported_isas())
-@pytest.mark.parametrize("precision", ["int8", "int4"])
-def test_integer_products_are_exact(isa, precision):
-    """The operands are whole numbers once rotated, and reach each group's limit, so that
-    quantising loses nothing and the product has to be NumPy's."""
-    rng, tokens, width = np.random.default_rng(0), 100, 320
-    if precision == "int8":  # neighbours share a range, so those of the largest are small
-        x, w = rng.integers(-36, 37, (2, tokens, width))
-        x[:, 16::128] = 0
-        w[:, ::128] = 127
-    else:
-        x = rng.integers(-127, 128, (tokens, width))
-        levels = rng.integers(-8, 8, (tokens, width))
-        levels[:, ::8] = -8
-        multipliers = rng.integers(1, 16, (tokens, 5, 1, 2, 1)) * rng.choice([-1, 1], (5, 1, 2, 1))
-        multipliers[:, ::2, :, 0] = 15
-        w = (levels.reshape(tokens, 5, 4, 2, 8) * multipliers).reshape(tokens, width)
-    x[:, ::128] = rng.choice([-127, 127], (tokens, 3))
-    x, w = (each << rng.integers(0, 3, (tokens, 3)).repeat(128, 1)[:, :width] for each in (x, w))
-    rotation = reduce(np.kron, [np.eye(width // 64), *[[[1, 1], [1, -1]]] * 6])
-
-    first_rows = products(isa, precision, x @ rotation / 64, w @ rotation)
-    for count in [*range(1, 14), tokens]:
-        assert (first_rows(count) == x[:count] @ w.T).all()
-
-
-@pytest.mark.parametrize("precision", ["int8", "int4"])
-def test_the_largest_sums_fit_sixteen_bits(precision):
-    """Rows that equal their weights, with every pattern of signs, are the worst case for AVX2."""
-    rng, tokens, width = np.random.default_rng(0), 100, 128
-    rotated = rng.choice([-1.0, 1.0], (tokens, width)) * (rng.random((tokens, width)) < 0.9)
-    rotated[:3] = [[1], [-1], [0]]
-    rotated[3:50] *= rng.random((47, 1)) ** rng.integers(0, 3, (47, width))
-    values = rotated @ reduce(np.kron, [np.eye(2), *[[[1, 1], [1, -1]]] * 6])
-    *others, portable = (
-        products(isa, precision, values, values)(tokens) for isa in native.supported_isas()
-    )
-    assert all((each == portable).all() for each in others)
-    assert np.diag(portable) == pytest.approx((values**2).sum(1), rel=0.15)
-
-
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_process_that_flushes_denormals_gets_the_same_weights(threads):
     """Below 6e-5 a float16 is subnormal, as some weights of every checkpoint are."""
@@ -188,6 +128,10 @@ def test_a_program_that_does_not_fit_together_is_refused():
         ("threads must be", lambda: native.Device("portable", 0)),
         ("too small", lambda: native.Matrix(device, arena, native.Format.float32, 999, 999)),
         ("4,194,304 outputs", lambda: native.Matrix(device, arena, native.Format.int8, -1, 16)),
+        ("gains do not fit", lambda: matrix.balance(np.ones((1, 16), np.float32))),
+        ("only integer", lambda: native.Matrix.bytes(native.Format.bf16, 64, 64, parts=1)),
+        ("whole panels", lambda: native.Matrix.bytes(native.Format.int7, 64, 64, parts=3)),
+        ("rows do not fit", lambda: native.Feedback(matrix, np.ones((4, 17), np.float32), 1)),
         ("rows do not fit", lambda: matrix.fill(native.Source.BF16, rows, 0)),
         ("within the matrix", lambda: matrix.fill(native.Source.F32, rows, 16)),
         ("within the matrix", lambda: matrix.fill(native.Source.F32, rows[:4], -16)),

@@ -10,7 +10,7 @@ from chairlift.cache.layout import Layout
 from chairlift.graph.graph import Graph
 from chairlift.scheduling.batch import Batch, Move, Opening, Outcome
 
-ARITHMETIC = 2  # counts the changes to the bits of an answer; stored jobs record it
+FLOATING = ("float32", "bf16")
 
 
 class Backend(Protocol):
@@ -30,7 +30,13 @@ class Footprint:
     layer_bytes: int  # the part that every step reads
     expert_bytes: int  # the part of which a step reads the share that it touches
     adapter_bytes: int = 0  # besides all those
+    fitting_bytes: int = 0  # for a while, at the first start
     layout: Layout
+
+    @property
+    def arithmetic(self) -> int:
+        """Counts the changes to the bits of an answer. Stored jobs record it."""
+        return 2 if self.weights in FLOATING else 3
 
 
 class Turn(NamedTuple):

@@ -2,11 +2,12 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from chairlift.batch.accuracy import Accuracy, accuracy
 from chairlift.batch.fields import Fields
@@ -70,14 +71,14 @@ def run_job(
     path: str,
     name: Path,
     recipe: Recipe,
-    start: Callable[[int | None], Runner],
+    start: Callable[[Mapping[str, Any]], Runner],
     watch: Callable[[Tally], object],
     how: Handling = Handling(),
     labels: LabelFlags = LabelFlags(),
 ) -> Tally:
     """Whatever can be refused without the model is refused before `start` loads it.
 
-    `start` is told the context length that a resumed job began with.
+    `start` is told what a resumed job has recorded.
     """
     with ExitStack() as stack:
         source = stack.enter_context(Source(path, snapshot=name.parent))
@@ -105,7 +106,7 @@ def run_job(
         def tasks() -> Iterator[Task]:
             return islice(given.tasks(work), how.limit)
 
-        with closing(start(manifest.recorded.get("max_model_len"))) as runner:
+        with closing(start(manifest.recorded)) as runner:
             first_prompt = runner.begin(work, next((t.request for t in tasks() if t.request), None))
             manifest.check(runner.identity, may_change)
             if how.overwrite:

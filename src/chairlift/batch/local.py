@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import Any
 
 from chairlift import machine
-from chairlift.backends.base import ARITHMETIC, Footprint
+from chairlift.backends.base import FLOATING, Footprint
 from chairlift.batch.tasks import Answer, Task, Work
 from chairlift.config import EngineOptions
 from chairlift.engine.engine import Engine
@@ -29,7 +29,7 @@ class LocalRunner:
             "kv_cache_dtype": options.kv_cache_dtype,
             "adapters": {name: d.hex() for name, d in engine.intake.adapters.items()} or None,
             "control_tokens_in_messages": options.control_tokens_in_messages or None,
-            "arithmetic": ARITHMETIC,
+            "arithmetic": engine.footprint.arithmetic,
             "instruction set": _instruction_set(engine.footprint),
         }
 
@@ -71,7 +71,7 @@ class LocalRunner:
 
 def _instruction_set(footprint: Footprint) -> str | None:
     """None where all give the same bits."""
-    if footprint.weights not in ("bf16", "float32"):
+    if footprint.weights not in FLOATING:
         return None
     has_own_products = footprint.isa == "avx512" and machine.has_feature("avx512_bf16")
     return "avx512-bf16" if has_own_products and footprint.weights == "bf16" else footprint.isa

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from chairlift.backends.native.backend import NativeBackend
 from chairlift.cache.layout import blocks_for
 from chairlift.config import EngineOptions
+from chairlift.engine.fitted import fitted_weights
 from chairlift.errors import OptionError
 from chairlift.models.model import Model
 from chairlift.scheduling.batch import trial_batch
@@ -23,7 +24,8 @@ Logits = Callable[[list[int]], NDArray[np.float32]]  # one row for each token of
 def native_logits(model: Model, options: EngineOptions, weights: str) -> tuple[Logits, int]:
     """The model at one precision, and the bytes that its weights take."""
     footprint = NativeBackend.footprint(model.graph, replace(options, weights=weights))
-    backend = NativeBackend(model.graph, footprint, blocks := blocks_for(WINDOW), WINDOW)
+    blocks, packed = blocks_for(WINDOW), fitted_weights(model, footprint)
+    backend = NativeBackend(model.graph, footprint, blocks, WINDOW, packed)
 
     def logits(tokens: list[int]) -> NDArray[np.float32]:
         return backend.logits(trial_batch(Shape(), [(tokens, 0)], footprint.layout, blocks, True))

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -23,7 +24,7 @@ from chairlift.cli.flags import (
     sampling_given,
 )
 from chairlift.cli.output import printable
-from chairlift.config import EngineOptions
+from chairlift.config import SPECS, EngineOptions
 from chairlift.errors import ChairliftError, OptionError
 from chairlift.files.json import parse_json
 from chairlift.files.text import TextFile
@@ -122,10 +123,12 @@ def run(flags: Flags) -> int:
     how = Handling(**{field.name: getattr(flags, field.name) for field in fields(Handling)})
     labels = LabelFlags(flags.labels, flags.examples, flags.describe)
 
-    def start(begun_with: int | None) -> Runner:
+    def start(begun_with: Mapping[str, Any]) -> Runner:
         nonlocal options
         if not (options.max_model_len or options.kv_cache_tokens):  # or it would follow free memory
-            options = replace(options, max_model_len=begun_with)
+            options = replace(options, max_model_len=begun_with.get("max_model_len"))
+        if options.weights == "auto" and begun_with.get("precision") in SPECS["weights"].choices:
+            options = replace(options, weights=begun_with["precision"])
         if not flags.ray:
             from chairlift.batch.local import LocalRunner
 

@@ -257,12 +257,13 @@ def _model(flags: Flags) -> Any:
 
 def _precisions(flags: Flags, model: Any) -> list[str]:
     """Those to compare. A quantised file runs only with its own values."""
+    from chairlift.backends.native.precision import INTEGERS
     from chairlift.checkpoint.block_types import BLOCK_TYPES
     from chairlift.graph.work import usual_dtype
 
     if flags.weights:
         return [flags.weights]
-    return ["auto"] if usual_dtype(model.graph) in BLOCK_TYPES else ["bf16", "int8", "int4"]
+    return ["auto"] if usual_dtype(model.graph) in BLOCK_TYPES else ["bf16", *reversed(INTEGERS)]
 
 
 def _unspeculative(flags: Flags) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def run(flags: Flags) -> int:
         )
     elif capacity.obstacle:
         print(f"The targets cannot be met: {capacity.obstacle}.")
-        print("Raise them, or profile more threads, int8 or int4 weights, or a smaller model.")
+        print("Raise them, or profile more threads, smaller weights, or a smaller model.")
     else:
         wait, gap = (capacity.figures[key] for key in ("first_token_p95_ms", "gap_p99_ms"))
         print(f"One machine sustains {capacity.rate:.3g} requests/s.")

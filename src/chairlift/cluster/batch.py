@@ -153,7 +153,7 @@ class RayRunner:
         if other == ["instruction set"]:
             log.warning(
                 "node %s has another instruction set than the rest, so a row's answer depends on "
-                "its node: with --weights int8 it would not",
+                "its node: with integer weights, the default, it would not",
                 engine.node[:8],
             )
         elif other:

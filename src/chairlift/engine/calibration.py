@@ -2,7 +2,7 @@
 
 import random
 
-from chairlift.backends.base import Backend, Footprint
+from chairlift.backends.base import FLOATING, Backend, Footprint
 from chairlift.config import BLOCK
 from chairlift.engine.sizing import Size
 from chairlift.graph.graph import Graph
@@ -28,7 +28,7 @@ def guess_costs(graph: Graph, footprint: Footprint) -> Costs:
     work, tail, layout = count_work(graph.body), count_work(graph.tail), footprint.layout
     bandwidth = _BYTES_PER_SECOND * min(footprint.threads, 4)
     macs = _FLOAT_MACS[footprint.isa] * footprint.threads
-    matrix_macs = macs * (1 if footprint.weights in ("float32", "bf16") else 2)
+    matrix_macs = macs * (1 if footprint.weights in FLOATING else 2)
     return Costs(
         weights=(footprint.layer_bytes + footprint.adapter_bytes) / bandwidth + 2e-4,
         row=work.dense / matrix_macs + work.recurrent / macs + 1e-6,

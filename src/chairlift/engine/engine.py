@@ -99,7 +99,7 @@ class Engine:
 
     @property
     def summary(self) -> str:
-        return summary_of(self.stats, self.options)
+        return summary_of(self.stats, self.options, self.model.graph)
 
     def _run(self) -> None:
         try:

@@ -10,8 +10,9 @@ from xxhash import xxh3_128_digest
 
 import chairlift._native as native
 from chairlift import machine
-from chairlift.backends.base import ARITHMETIC, Footprint
+from chairlift.backends.base import Footprint
 from chairlift.backends.native.packing import LAYOUT
+from chairlift.backends.native.sample import sample_for
 from chairlift.files.formats import VERSIONS
 from chairlift.graph.ops import Attention, Op
 from chairlift.models.model import Model
@@ -29,7 +30,8 @@ class Identity:
         self._numbers = {op: number for number, op in enumerate(model.graph.ops)}
         self._files: dict[Path, tuple[int, ...]] = {}
         ops = [self._fields(op) for op in model.graph.ops]
-        self._key = _digest(model.config_text, ops, footprint.weights, footprint.isa, _kernels())
+        precision = footprint.weights, sample_for(model, footprint.weights)
+        self._key = _digest(model.config_text, ops, precision, footprint.isa, _kernels())
 
     @property
     def current(self) -> bool:
@@ -53,7 +55,7 @@ class Identity:
         ropes = {repr(op.rope): op.rope for op in self._graph.each(Attention) if op.rope}
         angles = [rope.build(max_model_len) for rope in ropes.values()]
         state = self._footprint.kv, self._footprint.layout, angles
-        return _digest(self.weights, VERSIONS["prefix"], ARITHMETIC, state)
+        return _digest(self.weights, VERSIONS["prefix"], self._footprint.arithmetic, state)
 
     def _fields(self, item: object) -> list[object]:
         names = item.__dataclass_fields__  # type: ignore[attr-defined]

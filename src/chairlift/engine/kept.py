@@ -1,11 +1,13 @@
 """What one start leaves for the next: a model's packed weights, and its learned costs."""
 
 import json
+import logging
 import threading
 from contextlib import ExitStack, suppress
 from functools import cached_property
 
 from chairlift.backends.base import Footprint
+from chairlift.backends.native.precision import SUB_BYTE
 from chairlift.engine.identity import Identity
 from chairlift.errors import EngineError
 from chairlift.files.store import Damaged, Mapped, Store, entry_name
@@ -13,7 +15,11 @@ from chairlift.models.model import Model
 from chairlift.scheduling.cost import CostModel, Costs
 from chairlift.scheduling.shape import Structure
 
-_SLOWEST_PACKING = 50e6  # bytes a second; a start that holds its lock for longer is taken to hang
+log = logging.getLogger("chairlift")
+
+# Bytes a second. A start that holds its lock for longer is taken to hang.
+_SLOWEST_PACKING, _SLOWEST_FEEDBACK = 20e6, 1e6
+_QUIET_SECONDS = 3
 _KNOWN_STD = 0.3  # of the logarithm of a stored cost
 
 
@@ -100,8 +106,15 @@ class Kept:
         """It only saves work, so a start goes on without it."""
         from filelock import FileLock
 
-        patience = 10 + self.footprint.weight_bytes / _SLOWEST_PACKING
+        slowest = _SLOWEST_FEEDBACK if self.footprint.weights in SUB_BYTE else _SLOWEST_PACKING
+        patience = 10 + self.footprint.weight_bytes / slowest
         with suppress(OSError, NotImplementedError):
             store.create()
             lock = FileLock(store.folder / f"{name}.lock", patience, thread_local=False)
-            self._lock.enter_context(lock)
+            try:
+                self._lock.enter_context(lock.acquire(_QUIET_SECONDS))
+            except TimeoutError:
+                log.info(
+                    "%s: waiting for another start, which is packing the weights", self.model.name
+                )
+                self._lock.enter_context(lock)

@@ -13,10 +13,10 @@ from chairlift.backends.native.backend import NativeBackend
 from chairlift.backends.prefixes import PrefixBackend
 from chairlift.backends.reference.backend import ReferenceBackend
 from chairlift.backends.swap import HostBackend
-from chairlift.checkpoint.block_types import BLOCK_TYPES
 from chairlift.config import EngineOptions
 from chairlift.engine.calibration import guess_costs, warm_up
 from chairlift.engine.drafter import Drafter
+from chairlift.engine.fitted import fitted_weights
 from chairlift.engine.kept import Kept
 from chairlift.engine.sizing import Size, choose_size, longest_context, spare_memory
 from chairlift.engine.stats import StepMeter
@@ -74,7 +74,9 @@ def load(model: Model, options: EngineOptions, serving: bool, host: Host | None 
     memory, neighbour = host or Host(machine.available_memory(), None)
     footprint, spare = kind.footprint(graph, options), spare_for(graph, options, memory)
     if draft := _draft_for(model, options):
-        small = _draft_footprint(draft, options)
+        small = kind.footprint(
+            draft.graph, replace(options, weights="auto")
+        )  # no answer depends on it
         spare = _spare_beside(draft, small, footprint, spare)
     longest = longest_context(graph, options)
     size = choose_size(options, longest, footprint.layout, spare, graph.needs_whole_texts)
@@ -138,8 +140,9 @@ def _start(
     cleanup.callback(kept.close)
     graph, footprint = kept.model.graph, kept.footprint
     make = partial(make, graph, footprint, size.blocks, size.max_model_len)
-    packed = kept.weights() if options.backend == "native" else None
+    stored = kept.weights() if options.backend == "native" else None
     try:
+        packed = stored or fitted_weights(kept.model, footprint)
         backend = make() if packed is None else make(packed=packed)
     except MemoryError:
         raise ModelError(
@@ -151,7 +154,7 @@ def _start(
         if calibrate:
             warm_up(backend, cost, size, graph.vocabulary)
             kept.keep_costs(cost)
-    if options.backend == "native" and packed is None:
+    if options.backend == "native" and stored is None:
         kept.keep_weights(backend.packed)  # only now, or the warm-up would measure the writing
     cleanup.callback(lambda: kept.keep_costs(cost) if len(cost.errors) >= _LEARNED else None)
     return backend, cost
@@ -199,15 +202,6 @@ def _draft_for(model: Model, options: EngineOptions) -> Model | None:
             f"the draft model {draft.name} has another vocabulary than {model.name}: {difference}"
         )
     return draft
-
-
-def _draft_footprint(draft: Model, options: EngineOptions) -> Footprint:
-    """No answer depends on a draft's precision, and int8 guesses best for its time."""
-    measure = partial(_BACKENDS[options.backend].footprint, draft.graph)
-    stored = measure(replace(options, weights="auto"))
-    if options.backend == "native" and stored.weights not in BLOCK_TYPES:
-        return measure(replace(options, weights="int8"))
-    return stored
 
 
 def _spare_beside(draft: Model, small: Footprint, footprint: Footprint, spare: int) -> int:

@@ -1,10 +1,13 @@
 """What an engine says of itself."""
 
 from chairlift import machine
+from chairlift.backends.native.precision import INTEGERS, exact_precision
 from chairlift.config import BLOCK, EngineOptions
 from chairlift.engine.loading import Loaded
 from chairlift.engine.profile import Profile
 from chairlift.engine.stats import Stats
+from chairlift.graph.graph import Graph
+from chairlift.graph.work import usual_dtype
 
 
 def stats_of(loaded: Loaded) -> Stats:
@@ -48,11 +51,15 @@ def profile_of(loaded: Loaded) -> Profile:
     )
 
 
-def summary_of(s: Stats, options: EngineOptions) -> str:
+def summary_of(s: Stats, options: EngineOptions, graph: Graph) -> str:
+    original = ""
+    if options.weights == "auto" and s.weights in INTEGERS:
+        original = f" (--weights {exact_precision(usual_dtype(graph))} for the original)"
     kv = "" if options.kv_cache_dtype == "auto" else f" at {options.kv_cache_dtype}"
     draft = f", drafted by {options.draft_model}" if options.draft_model else ""
     return (
-        f"{s.model}: {s.weights} weights, {s.isa}, {s.threads} thread{'s' * (s.threads > 1)}, "
+        f"{s.model}: {s.weights} weights{original}, "
+        f"{s.isa}, {s.threads} thread{'s' * (s.threads > 1)}, "
         f"{s.slots} slots, a KV pool of {s.kv_cache_tokens:,} tokens{kv}, "
         f"context {s.max_model_len:,}{draft}"
     )

@@ -19,7 +19,7 @@ from chairlift.scheduling.speculation import MAX_DRAFT
 
 _WORKING_MEMORY = 100 * 2**20  # activations, logits and a slab of the checkpoint
 _LATER_MAPPINGS = 256 * 2**20  # other threads' stacks and heaps, mostly never touched
-_SMALLER = ("bf16", "int8", "int4")
+_SMALLER = ("bf16", "int8", "int7", "int6", "int5", "int4")
 
 
 class Size(NamedTuple):
@@ -40,19 +40,18 @@ def spare_memory(
 ) -> int:
     """What the weights leave for KV."""
 
+    def held(footprint: Footprint) -> int:
+        return footprint.weight_bytes + footprint.adapter_bytes + _WORKING_MEMORY
+
     def need(footprint: Footprint) -> int:
-        return (
-            footprint.weight_bytes
-            + footprint.adapter_bytes
-            + _WORKING_MEMORY
-            + footprint.layout.capacity(2)
-        )
+        beside = max(footprint.layout.capacity(2), footprint.fitting_bytes)
+        return held(footprint) + beside
 
     own, cause = measure(options), ""
     if (space := _address_space(own.threads)) is not None and space < memory:
         memory, cause = space, " under this process's limit on address space (ulimit -v or -d)"
     if need(own) <= memory:
-        return memory - need(own) + own.layout.capacity(2)
+        return memory - held(own)
     others = (
         {w: need(measure(replace(options, weights=w))) for w in _SMALLER}
         if options.backend == "native" and own.weights not in BLOCK_TYPES

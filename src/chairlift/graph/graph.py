@@ -49,13 +49,20 @@ class Graph:
     def each(self, kind: type[AnyOp]) -> list[AnyOp]:
         return [op for op in self.ops if isinstance(op, kind)]
 
-    def lay_out(self, block_bytes: Callable[[Op], int]) -> tuple[Layout, dict[Op, Place]]:
-        """Groups the ops with equal needs, given each one's share of a block."""
+    def lay_out(
+        self, block_bytes: Callable[[Op], int], once: bool = False
+    ) -> tuple[Layout, dict[Op, Place]]:
+        """Groups the ops with equal needs, given each one's share of a block.
+
+        Ops share one place if nothing reads their state later, as when the model runs only `once`.
+        """
+        once = once and not any(op.owner for op in self.each(Attention))
         needs = {op: _needs(op) for op in self.writers}
         kinds = sorted(set(needs.values()), key=lambda kind: (kind.recurrent, kind.window or 0))
         sizes, places = dict.fromkeys(kinds, 0), {}
         for op, kind in needs.items():
-            offset = sizes[kind] if not isinstance(op, Attention) or op.causal else 0
+            passing = once or (isinstance(op, Attention) and not op.causal)
+            offset = 0 if passing else sizes[kind]
             places[op] = Place(kinds.index(kind), offset)
             sizes[kind] = max(sizes[kind], offset + block_bytes(op))
         places |= {op: places[op.owner] for op in self.each(Attention) if op.owner}

@@ -10,7 +10,7 @@ from chairlift.graph.rope import RopeSpec
 
 Activation = Literal["silu", "gelu", "erf_gelu", "sigmoid", "tanh"]  # "gelu" is the tanh form
 Gating = Literal[Activation, "clamped"]  # gpt-oss's (up + 1) * gate * sigmoid(1.702 * gate), to 7
-Precision = Literal["int4", "int8", "float32"]
+Precision = Literal["int4", "int6", "int8", "float32"]
 Pooling = Literal["first", "last", "mean", "max"]
 
 
@@ -221,7 +221,6 @@ class Experts(Op):
     up: tuple[Tensor, ...]
     down: tuple[Tensor, ...]
     activation: Gating
-    down_precision: Precision = "int4"  # at least
     biases: tuple[tuple[Tensor, Tensor, Tensor], ...] = ()  # each expert's: gate, up and down
 
     @property

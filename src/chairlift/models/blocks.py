@@ -6,7 +6,7 @@ from dataclasses import replace
 from chairlift.checkpoint.tensor import Tensor
 from chairlift.checkpoint.views import transposed
 from chairlift.graph.builder import Builder
-from chairlift.graph.ops import Activate, Attention, Embed, Experts, Logits, Op, Precision, Route
+from chairlift.graph.ops import Activate, Attention, Embed, Experts, Logits, Op, Route
 from chairlift.models.config import Config
 
 Branch = Callable[[Builder, Op], Op]
@@ -84,7 +84,7 @@ def gated_mlp(
     else:
         gate, up = (b.linear(name, x, inner, bool(bias)) for name in names[:2])
     gated = Activate(gate, c.activation) * up
-    return b.linear(names[2], gated, x.width, bool(bias), down_precision(b, c))
+    return b.linear(names[2], gated, x.width, bool(bias))
 
 
 def experts(
@@ -108,7 +108,7 @@ def experts(
         gate_up = _unstacked(b, stacked[0], len(each), 2 * inner, x.width)
         gate, up = zip(*(matrix.split(inner, inner) for matrix in gate_up), strict=True)
         down = _unstacked(b, stacked[1], len(each), x.width, inner)
-    return Experts(x, routes, gate, up, down, c.activation, down_precision(b, c))
+    return Experts(x, routes, gate, up, down, c.activation)
 
 
 def _unstacked(b: Builder, name: str, count: int, outputs: int, inputs: int) -> tuple[Tensor, ...]:
@@ -118,9 +118,3 @@ def _unstacked(b: Builder, name: str, count: int, outputs: int, inputs: int) -> 
         return tuple(transposed(whole[expert]) for expert in range(count))
     whole = b.tensor(name, count, outputs, inputs)
     return tuple(whole[expert] for expert in range(count))
-
-
-def down_precision(b: Builder, c: Config) -> Precision:
-    """The outer layers' down projections are not int4: 4% more bytes take a third off the KL."""
-    depth = c.num_hidden_layers
-    return "int8" if min(b.layer, depth - 1 - b.layer) < depth // 8 else "int4"

@@ -23,8 +23,8 @@ class Adapted:
         for index, adapter in enumerate(adapters):
             if terms := [adapter.terms[part] for part in call.parts if part in adapter.terms]:
                 self._downs[index] = tuple(dict.fromkeys(term.down for term in terms))
-        own = precision if precision in ("float32", "bf16") else "int8"
-        self._stack = Stack(tuple(self._downs.values()), own)
+        down = precision if precision in ("float32", "bf16") else "int8"
+        self._stack = Stack(tuple(self._downs.values()), down)
 
     @property
     def bytes(self) -> int:

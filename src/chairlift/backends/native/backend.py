@@ -12,7 +12,10 @@ from chairlift.backends.base import Footprint
 from chairlift.backends.native.adapters import Adapted
 from chairlift.backends.native.fusion import Call, fuse
 from chairlift.backends.native.lowering import Lowering, state_bytes
-from chairlift.backends.native.packing import exact_precision, stacks_of
+from chairlift.backends.native.packing import all_stacks, widths_bytes, widths_in
+from chairlift.backends.native.precision import default_precision
+from chairlift.backends.native.sample import fitting_bytes
+from chairlift.backends.native.widening import beside_experts, spare_bytes
 from chairlift.backends.swap import HostBackend
 from chairlift.checkpoint.block_types import BLOCK_TYPES
 from chairlift.config import EngineOptions
@@ -34,7 +37,7 @@ class NativeBackend(HostBackend):
         precision, (body, tail) = options.weights, fuse(graph)
         stored = usual_dtype(graph)
         if precision == "auto":
-            precision = exact_precision(stored)
+            precision = default_precision(graph)
         elif stored in BLOCK_TYPES and precision != "float32":
             raise OptionError(
                 f"this model is mostly {stored} already, and runs with its own values: leave out "
@@ -44,7 +47,8 @@ class NativeBackend(HostBackend):
         def packed(calls: list[Call], kind: type[Op] = Op) -> int:
             own = [call for call in calls if isinstance(call.core, kind)]
             routers = 4 * count_weights(call.core for call in own if isinstance(call.core, Route))
-            return routers + sum(s.bytes for s in {s for c in own for s in stacks_of(c, precision)})
+            stacks = all_stacks(own, precision)
+            return routers + sum(stack.bytes for stack in stacks) + spare_bytes(stacks)
 
         def read_whole(calls: list[Call]) -> int:
             """A step reads only some experts, and only some rows of a table."""
@@ -58,13 +62,14 @@ class NativeBackend(HostBackend):
             kv=kv,
             isa=supported[0] if options.isa == "auto" else options.isa,
             threads=options.threads or machine.usable_cores(),
-            weight_bytes=packed(body + tail),
+            weight_bytes=packed(body + tail) + widths_bytes(all_stacks(body + tail, precision)),
             head_bytes=read_whole(tail),
             layer_bytes=read_whole(body),
             expert_bytes=packed(body + tail, Experts),
             adapter_bytes=sum(
                 Adapted(c, graph.adapters, precision).bytes for c in body + tail if c.parts
             ),
+            fitting_bytes=fitting_bytes(graph, precision),
             layout=graph.lay_out(partial(state_bytes, kv=kv))[0],
         )
 
@@ -81,7 +86,10 @@ class NativeBackend(HostBackend):
         self._arena = arena = native.Arena(
             footprint.weight_bytes if packed is None else np.frombuffer(packed, np.uint8)
         )
-        lowering = Lowering(graph, self._device, arena, footprint, blocks, max_model_len)
+        lowering = Lowering(graph, self._device, footprint, blocks, max_model_len)
+        stacks = all_stacks(lowering.calls.all, footprint.weights)
+        final = widths_in(arena, stacks, beside_experts(stacks))
+        lowering.record_all({stack: final[stack].pack(self._device, arena) for stack in final})
         self._program, self._recorded = lowering.program, lowering.recorded
         self._adapters: dict[str | None, int] = {a.name: i for i, a in enumerate(graph.adapters)}
         self._experts = sum(len(op.gate) for op in graph.each(Experts))
@@ -106,26 +114,11 @@ class NativeBackend(HostBackend):
         return self._arena.contents.data
 
     def open(self, opening: Opening) -> None:
-        slot, params, seed, tokens, prompt_length, boundary = opening
-        sampling = native.Sampling(
-            params.temperature or 0.0,
-            params.top_p or 1.0,
-            params.min_p or 0.0,
-            params.top_k or 0,
-            params.presence_penalty,
-            params.frequency_penalty,
-            params.repetition_penalty or 1.0,
-            list(params.logit_bias.items()),
-            prompt_length,
-            -1 if params.logprobs is None else params.logprobs,
-            params.prompt_logprobs or 0,
-        )
-        adapter = self._adapters.get(params.lora, -1)
-        self._program.open(slot, sampling, seed, tokens, adapter, boundary)
+        open_slot(self._program, opening, self._adapters.get(opening.params.lora, -1))
 
     def run(self, batch: Batch) -> Outcome:
         turn = native.Turn(*self.turn) if self.turn else _ENDLESS
-        picks, touched, floats = self._program.step(_native(batch), turn)
+        picks, touched, floats = self._program.step(native_batch(batch), turn)
         share = touched / self._experts if self._experts else None
         vectors = () if floats is None else floats.reshape(-1, self._width)
         return Outcome(picks, 0.0, touched=share, vectors=vectors)
@@ -134,12 +127,12 @@ class NativeBackend(HostBackend):
         """The raw logits of every row with output, for measuring quality."""
         for opening in batch.openings:
             self.open(opening)
-        return self._program.step(_native(batch), keep_logits=True)[2].reshape(-1, self._width)
+        return self._program.step(native_batch(batch), keep_logits=True)[2].reshape(-1, self._width)
 
     def latest_calls(self) -> list[tuple[Call, float, int]]:
         """Each call of the latest step, with its seconds and the tasks that it was cut into."""
         measured = zip(self._recorded, self._program.seconds, self._program.tasks, strict=True)
-        return [each for each in measured if each[0]]
+        return [(call, seconds, tasks) for call, seconds, tasks in measured if call]
 
     def interrupt(self) -> None:
         self._program.interrupt()
@@ -149,7 +142,25 @@ class NativeBackend(HostBackend):
         self._program = self._device = self._arena = None
 
 
-def _native(b: Batch) -> Any:
+def open_slot(program: Any, opening: Opening, adapter: int = -1) -> None:
+    slot, params, seed, tokens, prompt_length, boundary = opening
+    sampling = native.Sampling(
+        params.temperature or 0.0,
+        params.top_p or 1.0,
+        params.min_p or 0.0,
+        params.top_k or 0,
+        params.presence_penalty,
+        params.frequency_penalty,
+        params.repetition_penalty or 1.0,
+        list(params.logit_bias.items()),
+        prompt_length,
+        -1 if params.logprobs is None else params.logprobs,
+        params.prompt_logprobs or 0,
+    )
+    program.open(slot, sampling, seed, tokens, adapter, boundary)
+
+
+def native_batch(b: Batch) -> Any:
     return native.Batch(
         b.tokens, b.lengths, b.starts, b.slots, b.scored, b.sampled, b.edits, b.masks
     )

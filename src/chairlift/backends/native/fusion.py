@@ -59,6 +59,10 @@ class Calls(NamedTuple):
     body: list[Call]
     tail: list[Call]  # for the rows with output only
 
+    @property
+    def all(self) -> list[Call]:
+        return self.body + self.tail
+
 
 def fuse(graph: Graph) -> Calls:
     """From the output backwards, each needed op takes the largest pattern that ends in it."""

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from itertools import accumulate
 from typing import Any
@@ -12,7 +13,7 @@ import chairlift._native as native
 from chairlift.backends.base import Footprint
 from chairlift.backends.native.adapters import Adapted
 from chairlift.backends.native.fusion import Call, Input, fuse
-from chairlift.backends.native.packing import read_finite, stacks_of
+from chairlift.backends.native.packing import Stack, read_finite, stacks_of
 from chairlift.checkpoint.tensor import Tensor
 from chairlift.graph.graph import Graph
 from chairlift.graph.ops import (
@@ -76,46 +77,76 @@ def state_bytes(op: Op, kv: str) -> int:
 
 
 class Lowering:
+    """A program that runs only `once` keeps one layer's state at a time."""
+
     def __init__(
-        self, graph: Graph, device: Any, arena: Any, footprint: Footprint, blocks: int, context: int
+        self,
+        graph: Graph,
+        device: Any,
+        footprint: Footprint,
+        blocks: int,
+        context: int,
+        once: bool = False,
     ) -> None:
-        layout, places = graph.lay_out(partial(state_bytes, kv=footprint.kv))
+        self.layout, places = graph.lay_out(partial(state_bytes, kv=footprint.kv), once)
         pools = [
             native.Pool(count, size, window or 0, recurrent)
             for count, (size, window, recurrent) in zip(
-                layout.counts(blocks), layout.groups, strict=True
+                self.layout.counts(blocks), self.layout.groups, strict=True
             )
         ]
-        body, tail = fuse(graph)
+        self.calls = fuse(graph)
         self.program = native.Program(device, graph.vocabulary, pools)
-        self.recorded: list[Any] = [*body, None, *tail]  # the call behind each of the program's ops
+        self.recorded: list[Call | None] = []  # the call behind each of the program's ops
+        self._graph = graph
         self._places = {op: native.Place(*place) for op, place in places.items()}
         self._precision = footprint.weights
-        self._adapters = graph.adapters
         self._adapter_memory = device, native.Arena(footprint.adapter_bytes)
         self._kv = native.KvFormat[footprint.kv]
         self._context = context
-        self._buffers = buffers = Buffers(self.program, body + tail)
-        self._matrix = cache(lambda stack: stack.pack(device, arena))  # a tied table is one matrix
+        self._buffers = Buffers(self.program, self.calls.all)
         self._mapped = cache(lambda table: table.raw())
         self._rope = cache(self.program.rope)
 
-        for call in self.recorded[:-1]:
-            if call:
-                self._record(call, out := buffers.for_output(call))
-                buffers.advance(call, out)
-            elif pool := graph.pool:  # which leaves nothing for the op itself to do
-                how = native.Pooling[pool.how]
-                self.program.pool_rows(sorted(buffers.live), how, pool.second_part)
-            else:
-                self.program.keep_output_rows(sorted(buffers.live))
-        self._record(tail[-1], -1)
+    def record_all(self, matrices: Mapping[Stack, Any]) -> None:
+        for call in self.calls.all:
+            if call is self.calls.tail[0]:
+                self._keep_output_rows()
+            self.record(call, [matrices[stack] for stack in stacks_of(call, self._precision)])
 
-    def _record(self, call: Call, out: int) -> None:
+    def record(self, call: Call, matrices: Sequence[Any]) -> None:
+        self.recorded.append(call)
+        if call.core is self._graph.output:
+            self._record(call, matrices, -1)
+        else:
+            self._record(call, matrices, out := self._buffers.for_output(call))
+            self._buffers.advance(call, out)
+
+    def input(self, source: Input) -> Any:
+        buffer, column = self._buffers.places[source.value]
+        activation = native.Activation[source.activation]
+        return native.Input(buffer, _norm(source.norm), column, source.value.width, activation)
+
+    def gating(self, call: Call, gate_up: Any) -> tuple[Any, ...]:
+        """The first half of a mixture of experts, as the kernels take it."""
+        op = call.core
+        assert isinstance(op, Experts)
+        stacked = native.Stacked(gate_up, stacks_of(call, self._precision)[0].bias())
+        x, routes = self.input(call.inputs[0]), self._buffers[op.routes]
+        return x, routes, len(op.gate), stacked, native.Activation[call.activation]
+
+    def _keep_output_rows(self) -> None:
+        self.recorded.append(None)
+        live = sorted(self._buffers.live)
+        if pool := self._graph.pool:  # which leaves nothing for the op itself to do
+            self.program.pool_rows(live, native.Pooling[pool.how], pool.second_part)
+        else:
+            self.program.keep_output_rows(live)
+
+    def _record(self, call: Call, matrices: Sequence[Any], out: int) -> None:
         program, buffers = self.program, self._buffers
         stacks = stacks_of(call, self._precision)
-        matrices = list(map(self._matrix, stacks))
-        x, second, *_ = *map(self._input, call.inputs), None, None
+        x, second, *_ = *map(self.input, call.inputs), None, None
         activation = native.Activation[call.activation]
         scale = _floats(call.scale)[0] if isinstance(call.scale, Tensor) else call.scale
         output = native.Output(out, buffers[call.base] if call.base else -1, scale)
@@ -144,29 +175,22 @@ class Lowering:
                 )
                 program.route(x, router, out)
             case Experts():
-                gate_up, down = map(native.Stacked, matrices, (stack.bias() for stack in stacks))
-                program.experts(
-                    x, buffers[op.routes], len(op.gate), gate_up, activation, down, output
-                )
+                down = native.Stacked(matrices[1], stacks[1].bias())
+                program.experts(*self.gating(call, matrices[0]), down, output)
             case Logits():
                 program.logits(x, *matrices, op.scale, op.cap or 0.0)
             case Vector():
                 program.vectors(x)
             case _ if call.parts:
-                adapters = Adapted(call, self._adapters, self._precision).pack(
+                adapters = Adapted(call, self._graph.adapters, self._precision).pack(
                     stacks[0], *self._adapter_memory
                 )
                 program.linear(x, *matrices, stacks[0].bias(), activation, output, adapters)
             case _:
                 program.elementwise(x, activation, second, output)
 
-    def _input(self, source: Input) -> Any:
-        buffer, column = self._buffers.places[source.value]
-        activation = native.Activation[source.activation]
-        return native.Input(buffer, _norm(source.norm), column, source.value.width, activation)
-
     def _attention(self, op: Attention, inputs: tuple[Input, ...], out: int) -> None:
-        queries, *fresh = map(self._input, inputs)
+        queries, *fresh = map(self.input, inputs)
         angles = op.rope and op.rope.build(self._context)
         rope = self._rope(angles.frequencies, angles.amplitude) if angles else -1
         layer = native.KvLayer(
@@ -186,7 +210,7 @@ class Lowering:
         )
         v = native.Input(buffer, column=column + 2 * width, width=op.width)
         rates = list(map(math.exp, np.minimum(read_finite(op.log_rates), 80)))
-        gates = *map(self._input, inputs[1:]), rates, _floats(op.decay_bias)
+        gates = *map(self.input, inputs[1:]), rates, _floats(op.decay_bias)
         self.program.delta_rule(q, k, v, *gates, op.tiled, self._places[op], out)
 
 

@@ -1,7 +1,9 @@
 """Turns a checkpoint's tensors into the kernels' matrices, a slab at a time."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -11,13 +13,14 @@ from numpy.typing import NDArray
 import chairlift._native as native
 from chairlift.backends.native.coding import packed_rows
 from chairlift.backends.native.fusion import Call
+from chairlift.backends.native.precision import INTEGERS, precision_of
 from chairlift.checkpoint.block_types import BLOCK_TYPES
 from chairlift.checkpoint.tensor import Tensor
 from chairlift.errors import ModelError
 from chairlift.graph.ops import Embed, Experts, Logits, Lookup, Precision
 
 PANEL = 16
-LAYOUT = 1  # counts the changes to what is packed, or in which order
+LAYOUT = 2  # counts the changes to what is packed, or in which order
 
 _HALF_STRIP = native.STRIP // 2
 
@@ -33,11 +36,19 @@ class Stack:
     precision: str  # or the quantised type that its tensors have, and keep
     gated: bool = False
     biases: tuple[tuple[Tensor, ...], ...] = ()  # like the groups
+    parts: int = 0  # that are balanced by themselves: none, the whole, or each group
 
-    @property
+    def __hash__(self) -> int:
+        return hash(self.groups[0])  # a layer can have a thousand experts
+
+    @cached_property
     def group_outputs(self) -> int:
         outputs = max(sum(map(len, group)) for group in self.groups)
         return outputs + -outputs % native.STRIP if self.gated or len(self.groups) > 1 else outputs
+
+    @property
+    def weights(self) -> int:
+        return sum(math.prod(tensor.shape) for group in self.groups for tensor in group)
 
     @property
     def bytes(self) -> int:
@@ -46,11 +57,16 @@ class Stack:
         except ValueError as error:
             raise ModelError(f"{self.groups[0][0].name} is too large: {error}") from None
 
-    def pack(self, device: Any, arena: Any) -> Any:
-        matrix = native.Matrix(device, arena, *self._form())
-        if arena.packed:
-            return matrix
+    def allocate(self, device: Any, arena: Any) -> Any:
+        return native.Matrix(device, arena, *self._form())
 
+    def pack(self, device: Any, arena: Any) -> Any:
+        matrix = self.allocate(device, arena)
+        if not arena.packed:
+            self.fill(matrix)
+        return matrix
+
+    def fill(self, matrix: Any, feedback: Any = None) -> None:
         def fill(tensors: Sequence[Tensor], first: int) -> None:
             if kind := BLOCK_TYPES.get(self.precision):
                 blocks = np.concatenate([tensor.raw() for tensor in tensors])
@@ -59,9 +75,9 @@ class Stack:
                 source, rows = "F32", np.concatenate([tensor.read() for tensor in tensors])
             else:
                 source, rows = tensors[0].dtype, np.ascontiguousarray(tensors[0].raw())
-            if self.precision in ("int8", "int4"):
-                _check_finite(rows, *tensors)
-            matrix.fill(native.Source[source], rows.view(np.uint8), first, self.gated)
+            if self.precision in INTEGERS:
+                check_finite(rows, *tensors)
+            matrix.fill(native.Source[source], rows.view(np.uint8), first, self.gated, feedback)
 
         for index, tensors in enumerate(self.groups):
             origin = index * self.group_outputs
@@ -72,7 +88,6 @@ class Stack:
             for start, tensor in zip(starts, tensors, strict=True):
                 for first, slab in tensor.slabs():
                     fill([slab], origin + start + first * (2 if self.gated else 1))
-        return matrix
 
     def arranged(self, parts: list[NDArray[Any]]) -> NDArray[Any]:
         """Something for each output of a group's tensors, in the matrix's order and padded."""
@@ -95,26 +110,29 @@ class Stack:
         shape = len(self.groups) * self.group_outputs, self.groups[0][0].shape[1]
         if kind := BLOCK_TYPES.get(self.precision):
             return native.Format.coded, *shape, native.Coding(*kind.coding)
-        return native.Format[self.precision], *shape
+        return native.Format[self.precision], *shape, native.Coding(), self.parts
 
 
 def stacks_of(call: Call, precision: str) -> list[Stack]:
-    def stack(groups: Iterable[Iterable[Tensor]], floor: Precision, *more: Any) -> Stack:
+    def stack(
+        groups: Iterable[Iterable[Tensor]], floor: Precision, *more: Any, parts: int = 1
+    ) -> Stack:
         tensors = tuple(map(tuple, groups))
-        own = {precision_of(tensor, precision, floor) for group in tensors for tensor in group}
-        if len(own) > 1:
-            raise ModelError(f"one layer's experts mix {' and '.join(sorted(own))}")
-        return Stack(tensors, own.pop(), *more)
+        found = {precision_of(tensor, precision, floor) for group in tensors for tensor in group}
+        if len(found) > 1:
+            raise ModelError(f"one layer's experts mix {' and '.join(sorted(found))}")
+        made = Stack(tensors, found.pop(), *more)
+        return replace(made, parts=parts) if made.precision in INTEGERS else made
 
     match call.core:
         case Embed(table) | Logits(_, table):  # their errors reach the logits undiluted
-            return [stack([[table]], "int8")]
+            return [stack([[table]], "int8" if precision == "int7" else "int6")]
         case Lookup(table) if table.block_type:  # the kernels cannot read it as it is stored
             return [Stack(((table,),), table.dtype)]
-        case Experts(gate=gate, up=up, down=down, down_precision=floor, biases=biases):
+        case Experts(gate=gate, up=up, down=down, biases=biases):
             return [
                 stack(zip(gate, up, strict=True), "int4", True, tuple(b[:2] for b in biases)),
-                stack(zip(down), floor, False, tuple(b[2:] for b in biases)),
+                stack(zip(down), "int4", False, tuple(b[2:] for b in biases), parts=len(down)),
             ]
     if not call.parts:
         return []
@@ -123,23 +141,34 @@ def stacks_of(call: Call, precision: str) -> list[Stack]:
     return [stack([[p.weight for p in call.parts]], floor, gated, (offsets,) * bool(offsets))]
 
 
-def precision_of(tensor: Tensor, wanted: str, floor: Precision) -> str:
-    """Nothing is quantised twice. Beside quantised tensors, the others are kept as they are too."""
-    if "float32" in (wanted, floor):
-        return "float32"
-    if tensor.block_type:
-        return tensor.dtype
-    if wanted in BLOCK_TYPES:
-        return exact_precision(tensor.dtype)
-    return floor if wanted == "int4" else wanted
+def all_stacks(calls: Iterable[Call], precision: str) -> list[Stack]:
+    """In order, and a tied table once."""
+    return list(dict.fromkeys(stack for call in calls for stack in stacks_of(call, precision)))
+
+
+def widths_bytes(stacks: Sequence[Stack]) -> int:
+    return len(stacks) + -len(stacks) % native.LINE
+
+
+def widths_in(
+    arena: Any, stacks: Sequence[Stack], widened: Mapping[Stack, str]
+) -> dict[Stack, Stack]:
+    """Each stack at its final precision. An arena begins with a byte for each, which says it."""
+    stored = arena.take(len(stacks))
+    if not arena.packed:
+        stored[:] = [int(widened[stack][-1]) if stack in widened else 0 for stack in stacks]
+    return {
+        stack: replace(stack, precision=f"int{bits}") if bits else stack
+        for stack, bits in zip(stacks, stored, strict=True)
+    }
 
 
 def read_finite(tensor: Tensor) -> NDArray[np.float32]:
-    _check_finite(values := tensor.read(), tensor)
+    check_finite(values := tensor.read(), tensor)
     return values
 
 
-def _check_finite(values: NDArray[Any], *tensors: Tensor) -> None:
+def check_finite(values: NDArray[Any], *tensors: Tensor) -> None:
     """Rounding to integers, here or in a later op, would hide a value that is not."""
     if values.dtype == np.uint16:  # bf16 comes as its bits
         finite = values.view(np.int16).max() < 0x7F80 and values.max() < 0xFF80
@@ -148,7 +177,3 @@ def _check_finite(values: NDArray[Any], *tensors: Tensor) -> None:
     if not finite:
         names = " or ".join(dict.fromkeys(tensor.name for tensor in tensors))
         raise ModelError(f"{names} has a value that is not a finite number")
-
-
-def exact_precision(dtype: str) -> str:
-    return {"BF16": "bf16", "F16": "float32", "F32": "float32"}.get(dtype, dtype)

@@ -8,7 +8,7 @@ from chairlift.checkpoint.tensor import Tensor
 from chairlift.checkpoint.views import MXFP4_BLOCK, alternating, from_mxfp4, transposed
 from chairlift.graph.builder import Builder
 from chairlift.graph.ops import Experts, Logits, Op, Route
-from chairlift.models.blocks import attend, down_precision, experts, pre_norm_decoder, project
+from chairlift.models.blocks import attend, experts, pre_norm_decoder, project
 from chairlift.models.config import Config, Count, Factor, Mixture, Positions, Switch, Window
 from chairlift.models.family import family
 
@@ -76,7 +76,7 @@ def clamped_experts(mlp: Builder, x: Op, c: GptOss) -> Op:
         b.tensor("down_proj_bias", count, x.width),
     )
     biases = tuple((*alternating(first[expert]), second[expert]) for expert in range(count))
-    return Experts(x, route(mlp, x, c), gate, up, down, "clamped", down_precision(mlp, c), biases)
+    return Experts(x, route(mlp, x, c), gate, up, down, "clamped", biases)
 
 
 def separate_experts(mlp: Builder, x: Op, c: GptOss) -> Op:

@@ -6,7 +6,7 @@ from chairlift.errors import ModelError
 from chairlift.graph.builder import Builder
 from chairlift.graph.ops import Activate, Embed, Logits, Op, Route
 from chairlift.graph.rope import RopeSpec
-from chairlift.models.blocks import attention, down_precision, experts, gated_mlp, tables
+from chairlift.models.blocks import attention, experts, gated_mlp, tables
 from chairlift.models.config import Config, Count, Factor, Mixture, Size
 from chairlift.models.family import family
 
@@ -68,7 +68,7 @@ class Granite4(GraniteMoe):
         mlp, inner = layer["shared_mlp"], self.shared_intermediate_size
         gate, up = mlp.linears("input_linear", x, inner, inner)
         gated = Activate(gate, self.activation) * up
-        shared = mlp.linear("output_linear", gated, x.width, False, down_precision(mlp, self))
+        shared = mlp.linear("output_linear", gated, x.width)
         return shared + super().feed_forward(layer, x) if self.num_local_experts else shared
 
 

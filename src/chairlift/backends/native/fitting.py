@@ -1,0 +1,134 @@
+"""Fits integer weights to what a model really computes.
+
+A sample of text goes through the model once. Each matrix is packed just before its product runs,
+when its inputs are known, so the model is never in memory at any precision but its final one.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+import chairlift._native as native
+from chairlift.backends.base import Footprint
+from chairlift.backends.native.backend import native_batch, open_slot
+from chairlift.backends.native.balancing import Rows, even_gains, gains_for, squares_of
+from chairlift.backends.native.fusion import Call, Input, fuse
+from chairlift.backends.native.lowering import Lowering, state_bytes
+from chairlift.backends.native.packing import Stack, all_stacks, stacks_of, widths_in
+from chairlift.backends.native.precision import SUB_BYTE
+from chairlift.backends.native.sample import LONGEST, SHORT, Sample
+from chairlift.backends.native.widening import beside_experts, spare_bytes, widen
+from chairlift.cache.layout import blocks_for
+from chairlift.graph.graph import Graph
+from chairlift.graph.ops import Embed, Experts
+from chairlift.scheduling.batch import trial_batch
+from chairlift.scheduling.shape import Shape
+
+Report = Callable[[float], None]  # is told the share that is done
+
+_DAMPING = 1.0  # far more than is usual, since the sample is short
+_SURVEY_SHARE = 0.1  # of the time, roughly
+_MOST_SHARE = 0.25  # the first branches outweigh the embedding, but their errors do not
+
+
+def fit(graph: Graph, footprint: Footprint, sample: Sample, report: Report) -> memoryview:
+    """The packed matrices, for a backend with this footprint."""
+    device, arena = (
+        native.Device(footprint.isa, footprint.threads),
+        native.Arena(footprint.weight_bytes),
+    )
+    stacks = all_stacks(fuse(graph).all, footprint.weights)
+    widened, surveyed = beside_experts(stacks), 0.0
+    if footprint.weights in SUB_BYTE:
+        surveyed = _SURVEY_SHARE
+        survey = _Pass(graph, footprint, sample[:SHORT], device)
+        sensitivities = _sensitivities(survey, lambda done: report(surveyed * done))
+        widened = widen(sensitivities, spare_bytes(stacks))
+    final = widths_in(arena, stacks, widened)
+    matrices = {stack: final[stack].allocate(device, arena) for stack in stacks}
+    fitting = _Pass(graph, footprint, sample, device)
+    for call in fitting.calls(lambda done: report(surveyed + (1 - surveyed) * done)):
+        fitting.run(call, lambda stack: (final[stack], matrices[stack]), feedback=True)
+    return arena.contents.data
+
+
+def _sensitivities(survey: "_Pass", report: Report) -> dict[Stack, float]:
+    """A matrix's errors count for as much as its branch adds to the residual stream."""
+
+    def for_now(stack: Stack) -> tuple[Stack, Any]:
+        exact = replace(stack, precision="int8") if stack.precision in SUB_BYTE else stack
+        return exact, exact.allocate(survey.device, native.Arena(exact.bytes))
+
+    found: dict[Stack, float] = {}
+    branch: list[Stack] = []
+    for call in survey.calls(report):
+        before = survey.read(Input(call.base)) if call.base else None
+        survey.run(call, for_now, feedback=False)
+        if call.parts or isinstance(call.core, Experts):
+            branch += stacks_of(call, survey.precision)
+        if before is not None and branch:
+            after = survey.read(Input(call.results[0]))
+            added, whole = (squares_of(survey.device, rows.T) for rows in (after - before, after))
+            share = min(math.fsum((added / (whole + 1e-60)).tolist()) / len(added), _MOST_SHARE)
+            # What comes before the branch's last matrix feeds a gate or a softmax as well.
+            found |= dict.fromkeys(branch, 2 * share) | {branch[-1]: share}
+            branch = []
+    return found
+
+
+class _Pass:
+    """The sample on its way through the model."""
+
+    def __init__(self, graph: Graph, footprint: Footprint, sample: Sample, device: Any) -> None:
+        self.precision, self.device = footprint.weights, device
+        # Options must not change the weights. A text's recurrent state may take a few blocks' room.
+        graph, footprint = graph.with_adapters(()), replace(footprint, kv="int16")
+        layout = graph.lay_out(partial(state_bytes, kv=footprint.kv), once=True)[0]
+        blocks = sum(blocks_for(len(t)) - -layout.state_bytes // layout.block_bytes for t in sample)
+        self._lowering = Lowering(graph, device, footprint, blocks, LONGEST, once=True)
+        self._calls, program = self._lowering.calls.all, self._lowering.program
+        batch = trial_batch(Shape(), [(text, 0) for text in sample], layout, blocks)
+        for opening in batch.openings:
+            open_slot(program, opening)
+        program.begin(native_batch(batch))
+
+    def calls(self, report: Report) -> Iterator[Call]:
+        sizes = [sum(s.weights for s in stacks_of(call, self.precision)) for call in self._calls]
+        for call, done in zip(self._calls, accumulate(sizes), strict=True):
+            yield call
+            report(done / sum(sizes))
+
+    def read(self, source: Input) -> Rows:
+        return _finite(self._lowering.program.read(self._lowering.input(source)))
+
+    def run(self, call: Call, place: Callable[[Stack], tuple[Stack, Any]], feedback: bool) -> None:
+        matrices: list[Any] = []
+        for stack, matrix in map(place, stacks_of(call, self.precision)):
+            carry = None
+            if stack.parts and isinstance(call.core, Embed):  # a head that shares it comes later
+                matrix.balance(even_gains(self.device, stack))
+            elif stack.parts:
+                inputs = self._gated(call, *matrices) if matrices else [self.read(call.inputs[0])]
+                matrix.balance(gains_for(self.device, stack, inputs))
+                if feedback and stack.precision in SUB_BYTE and stack.parts == 1:
+                    carry = native.Feedback(matrix, inputs[0], _DAMPING)
+            stack.fill(matrix, carry)
+            matrices.append(matrix)
+        if call is not self._calls[-1]:
+            self._lowering.record(call, matrices)
+            self._lowering.program.catch_up()
+
+    def _gated(self, call: Call, gate_up: Any) -> list[Rows]:
+        assert isinstance(call.core, Experts)
+        inner = len(call.core.gate[0])
+        each = self._lowering.program.read_gated(*self._lowering.gating(call, gate_up))
+        return [_finite(rows[:, :inner]) for rows in each]
+
+
+def _finite(rows: Rows) -> Rows:
+    return rows if np.isfinite(rows).all() else np.nan_to_num(rows, posinf=0, neginf=0)
