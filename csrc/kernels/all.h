@@ -2,8 +2,9 @@
 // it has defined:
 //
 //   Floats, Ints      one register of float32 or int32 lanes
-//   kAccumulators     registers that a tile may fill with sums; kByteAccumulators for integer
-//   weights fused             a * b + c fused_exactly     the same, rounded once on every processor
+//   kAccumulators     registers that a tile may fill with sums; for bytes, kByteAccumulators
+//   fused             a * b + c
+//   fused_exactly     the same, rounded once on every processor
 //   dot_shorts        adds two int16 products to each lane
 //   dot_bytes         adds four byte products; int8 weights are stored with kByteBias added
 //   kShortSums        whether dot_bytes keeps two 16-bit sums in a lane, which may wrap around

@@ -49,8 +49,8 @@ CHAIRLIFT_INLINE void finish_row(const StripTask& task, float* sums, int row) {
   if (const LowRank* term = task.adapted ? task.adapted[row].term : nullptr) {
     const auto wide =
         term->bf16 ? add_low_rank<kStripPanels, true> : add_low_rank<kStripPanels, false>;
-    const auto narrow = term->bf16 ? add_low_rank<1, true> : add_low_rank<1, false>;
-    (task.one_panel ? narrow : wide)(task, task.adapted[row], sums);
+    const auto single = term->bf16 ? add_low_rank<1, true> : add_low_rank<1, false>;
+    (task.one_panel ? single : wide)(task, task.adapted[row], sums);
   }
   for (int i = 0; task.bias && i < (task.one_panel ? kPanel : kStrip); i += kLanes)
     add_to(sums + i, load<Floats>(task.bias + i));

@@ -4,26 +4,30 @@ import logging
 import math
 import os
 import pty
+import shutil
 import subprocess
+import sys
 from contextlib import suppress
+from unittest.mock import Mock
 
 import chairlift._native as native
 import checkpoints
 import numpy as np
 import pytest
+import tokenizers
 import torch
 from checkpoints import SMOL
-from helpers import ROOT, chairlift, command, random_prompts
+from helpers import ROOT, chairlift, command, greedy, random_prompts
 
-from chairlift import LLM
+from chairlift import LLM, ModelError
 from chairlift.backends.native.backend import NativeBackend
 from chairlift.backends.native.fitting import fit
 from chairlift.backends.native.fusion import fuse
-from chairlift.backends.native.packing import all_stacks, widths_in
+from chairlift.backends.native.packing import all_stacks, with_final_precisions
 from chairlift.backends.native.sample import sample_for
 from chairlift.bench import quality
 from chairlift.config import EngineOptions
-from chairlift.engine import fitted
+from chairlift.engine import fitted, loading
 from chairlift.models.model import load_model
 
 
@@ -37,7 +41,7 @@ def packed(model, report=lambda done: None, **options):
 def precisions(model, weights):
     """Of each matrix, by its first tensor's name."""
     stacks = all_stacks(fuse(model.graph).all, weights)
-    final = widths_in(native.Arena(packed(model, weights=weights)), stacks, {})
+    final = with_final_precisions(native.Arena(packed(model, weights=weights)), stacks, {})
     return {stack.groups[0][0].name: final[stack].precision for stack in stacks}
 
 
@@ -139,10 +143,62 @@ def test_matrices_of_zeros_and_dead_inputs_do_no_harm(tmp_path, weights):
     assert 0 < found < 2 * usual
 
 
-def test_the_bound_on_a_fits_memory_counts_every_token():
-    model = load_model(SMOL)
-    assert 4000 < sum(map(len, sample_for(model, "int4"))) <= 5000
-    assert 400 < sum(map(len, sample_for(model, "int7"))) <= 768
+PEAK = """
+import re, sys
+from pathlib import Path
+from chairlift.backends.native.backend import NativeBackend
+from chairlift.backends.native.fitting import fit
+from chairlift.backends.native.sample import sample_for
+from chairlift.config import EngineOptions
+from chairlift.models.model import load_model
+
+def status(name):
+    return 1024 * int(re.search(name + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
+
+model = load_model(sys.argv[1])
+footprint = NativeBackend.footprint(model.graph, EngineOptions(weights="int4"))
+sample, before = sample_for(model, "int4"), status("VmRSS")
+fit(model.graph, footprint, sample, lambda done: None)
+print((status("VmHWM") - before - footprint.weight_bytes) / footprint.fitting_bytes)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        (
+            "qwen3_5",
+            {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128},
+        ),
+        ("qwen3_moe", {"moe_intermediate_size": 512}),
+    ],
+)
+def test_a_fit_stays_within_the_memory_that_it_is_given(tmp_path, name, sizes):
+    edited(name, tmp_path, lambda _: None, hidden_size=1024, **sizes)
+    assert 0.3 < float(subprocess.check_output([sys.executable, "-c", PEAK, tmp_path])) < 1
+
+
+def test_only_the_first_start_needs_room_to_fit_and_a_failed_one_keeps_its_fit(
+    tiny, tmp_path, monkeypatch
+):
+    options = {"weights": "int4", "cache_dir": tmp_path, "max_gap_ms": 100}
+    with monkeypatch.context() as patch:
+        patch.setattr(loading, "warm_up", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            LLM(tiny, **options)
+    monkeypatch.setattr("chairlift.machine.available_memory", lambda: 110 * 2**20)
+    LLM(tiny, **options).close()
+    with pytest.raises(ModelError, match=r"with int4 weights at its first start.*--weights bf16"):
+        LLM(tiny, **options | {"cache_dir": "off"})
+
+
+def test_a_tokenizer_that_cannot_spell_the_sample(tiny, tmp_path):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}))
+    words.save(str(tmp_path / "tokenizer.json"))
+    with LLM(tmp_path) as llm:
+        assert llm.generate([[0, 1]], greedy(2, ignore_eos=True))[0].finish_reason == "length"
 
 
 def test_progress_runs_from_nothing_to_all(tiny, monkeypatch, caplog):

@@ -1,7 +1,10 @@
 """What each precision does to the model's predictions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -33,6 +36,18 @@ def native_logits(model: Model, options: EngineOptions, weights: str) -> tuple[L
     return logits, footprint.weight_bytes
 
 
+@contextmanager
+def exact_logits(model: Model, options: EngineOptions, tokens: list[int]) -> Iterator[Logits]:
+    """float32's for a text's windows, kept on disk so that only one model need be in memory."""
+    logits, _ = native_logits(model, replace(options, kv_cache_dtype="auto"), "float32")
+    with TemporaryDirectory() as folder:
+        paths = {tuple(w): Path(folder, f"{i}.npy") for i, w in enumerate(_windows(tokens))}
+        for window, path in paths.items():
+            np.save(path, logits(list(window)))
+        del logits
+        yield lambda window: np.load(paths[tuple(window)])
+
+
 def compare(
     tokens: list[int], truth: Logits, schemes: Mapping[str, tuple[Logits, int]]
 ) -> list[dict[str, Any]]:
@@ -40,8 +55,7 @@ def compare(
     if not tokens:
         raise OptionError("the text is empty")
     totals = {name: np.zeros(2) for name in schemes}
-    for first in range(0, len(tokens), WINDOW):
-        window = tokens[first : first + WINDOW]
+    for window in _windows(tokens):
         expected = _log_softmax(truth(window))
         chances, best = np.exp(expected), expected.argmax(-1)
         for name, (logits, _) in schemes.items():
@@ -58,6 +72,10 @@ def compare(
         }
         for name, total in totals.items()
     ]
+
+
+def _windows(tokens: list[int]) -> list[list[int]]:
+    return [tokens[first : first + WINDOW] for first in range(0, len(tokens), WINDOW)]
 
 
 def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:

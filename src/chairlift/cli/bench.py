@@ -221,15 +221,15 @@ def _ops(flags: Flags) -> Report:
 
 def _quality(flags: Flags) -> Report:
     """Compare each precision's predictions with float32's."""
-    from chairlift.bench.quality import compare, native_logits
+    from chairlift.bench.quality import compare, exact_logits, native_logits
 
     with TextFile(flags.text) as file:
         text = "".join(file.lines())
     model, options = _model(flags), EngineOptions.resolve(engine_given(flags))
-    schemes = {kind: native_logits(model, options, kind) for kind in _precisions(flags, model)}
-    tokens = model.tokenizer.encode(text[: 32 * flags.tokens])[: flags.tokens]
-    exact, _ = native_logits(model, replace(options, kv_cache_dtype="auto"), "float32")
-    rows = compare(tokens, exact, schemes)
+    tokens, rows = model.tokenizer.encode(text[: 32 * flags.tokens])[: flags.tokens], []
+    with exact_logits(model, options, tokens) as exact:
+        for kind in _precisions(flags, model):
+            rows += compare(tokens, exact, {kind: native_logits(model, options, kind)})
     charted = {"kl": "KL divergence", "top1_agreement": "top-1 agreement"}
     return Report(rows, ["weights"], {"megabytes": "MB", **charted, "tokens": "tokens"}, charted)
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import threading
 from contextlib import ExitStack, suppress
 from functools import cached_property
@@ -36,6 +37,12 @@ class Kept:
     @cached_property
     def identity(self) -> Identity:
         return Identity(self.model, self.footprint)
+
+    @property
+    def has_weights(self) -> bool:
+        if not self._store:
+            return False
+        return os.access(self._store.folder / entry_name("weights", self.identity.weights), os.R_OK)
 
     def weights(self) -> memoryview | None:
         """Waits for a start that is packing them. If there are none, others wait for this one."""

@@ -1,8 +1,8 @@
 """From a model and options to a stepper that is ready to run: sized, packed and calibrated."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -72,20 +72,20 @@ class Host(NamedTuple):
 def load(model: Model, options: EngineOptions, serving: bool, host: Host | None = None) -> Loaded:
     kind, graph, options = _BACKENDS[options.backend], model.graph, _suited(options, model)
     memory, neighbour = host or Host(machine.available_memory(), None)
-    footprint, spare = kind.footprint(graph, options), spare_for(graph, options, memory)
+    footprint, store = kind.footprint(graph, options), model_store(options.cache_dir)
+    kept = Kept(store, model, footprint)
+    spare = spare_for(graph, options, memory, fitting=not kept.has_weights)
     if draft := _draft_for(model, options):
-        small = kind.footprint(
-            draft.graph, replace(options, weights="auto")
-        )  # no answer depends on it
+        # No answer depends on a draft's precision.
+        small = kind.footprint(draft.graph, replace(options, weights="auto"))
         spare = _spare_beside(draft, small, footprint, spare)
     longest = longest_context(graph, options)
     size = choose_size(options, longest, footprint.layout, spare, graph.needs_whole_texts)
     extra = footprint.adapter_bytes + footprint.layout.capacity(size.blocks)
-    store, prefix_files = model_store(options.cache_dir), _prefix_files(options)
+    prefix_files = _prefix_files(options)
 
     with ExitStack() as cleanup:
         start = partial(_start, options, cleanup)
-        kept = Kept(store, model, footprint)
         identity = kept.identity.prefixes(size.max_model_len) if prefix_files else b""
         calibrate = bool(serving or options.max_gap_ms or draft) and not graph.pool
         backend, cost = start(neighbour.sibling if neighbour else kind, kept, size, calibrate)
@@ -141,23 +141,34 @@ def _start(
     graph, footprint = kept.model.graph, kept.footprint
     make = partial(make, graph, footprint, size.blocks, size.max_model_len)
     stored = kept.weights() if options.backend == "native" else None
+    packed = stored
     try:
-        packed = stored or fitted_weights(kept.model, footprint)
-        backend = make() if packed is None else make(packed=packed)
+        with _explaining_memory():
+            packed = stored or fitted_weights(kept.model, footprint)
+            backend = make() if packed is None else make(packed=packed)
+        if options.backend == "native":
+            packed = backend.packed
+        if (cost := kept.costs(structure := structure_of(graph))) is None:
+            cost = CostModel(guess_costs(graph, footprint), structure)
+            if calibrate:
+                warm_up(backend, cost, size, graph.vocabulary)
+                kept.keep_costs(cost)
+    finally:  # only now, or the warm-up would measure the writing. A failure loses no long fit
+        if packed and not stored:
+            kept.keep_weights(packed)
+    cleanup.callback(lambda: kept.keep_costs(cost) if len(cost.errors) >= _LEARNED else None)
+    return backend, cost
+
+
+@contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
     except MemoryError:
         raise ModelError(
             "the system refused the memory for the model and its KV pool: "
             "lower kv_cache_tokens or max_model_len, or raise ulimit -v"
         ) from None
-    if (cost := kept.costs(structure := structure_of(graph))) is None:
-        cost = CostModel(guess_costs(graph, footprint), structure)
-        if calibrate:
-            warm_up(backend, cost, size, graph.vocabulary)
-            kept.keep_costs(cost)
-    if options.backend == "native" and stored is None:
-        kept.keep_weights(backend.packed)  # only now, or the warm-up would measure the writing
-    cleanup.callback(lambda: kept.keep_costs(cost) if len(cost.errors) >= _LEARNED else None)
-    return backend, cost
 
 
 def _prefix_files(options: EngineOptions) -> Store | None:
@@ -171,8 +182,9 @@ def _prefix_files(options: EngineOptions) -> Store | None:
     return store
 
 
-def spare_for(graph: Graph, options: EngineOptions, memory: int) -> int:
-    return spare_memory(partial(_BACKENDS[options.backend].footprint, graph), options, memory)
+def spare_for(graph: Graph, options: EngineOptions, memory: int, fitting: bool = False) -> int:
+    measure = partial(_BACKENDS[options.backend].footprint, graph)
+    return spare_memory(measure, options, memory, fitting)
 
 
 def _suited(options: EngineOptions, model: Model) -> EngineOptions:

@@ -36,36 +36,41 @@ class Size(NamedTuple):
 
 
 def spare_memory(
-    measure: Callable[[EngineOptions], Footprint], options: EngineOptions, memory: int
+    measure: Callable[[EngineOptions], Footprint],
+    options: EngineOptions,
+    memory: int,
+    fitting: bool = False,
 ) -> int:
-    """What the weights leave for KV."""
+    """What the weights leave for KV. A start that is `fitting` them needs room for that first."""
 
     def held(footprint: Footprint) -> int:
         return footprint.weight_bytes + footprint.adapter_bytes + _WORKING_MEMORY
 
-    def need(footprint: Footprint) -> int:
-        beside = max(footprint.layout.capacity(2), footprint.fitting_bytes)
-        return held(footprint) + beside
+    def need(footprint: Footprint, fitting: bool) -> int:
+        kv = footprint.layout.capacity(2)
+        return held(footprint) + (max(kv, footprint.fitting_bytes) if fitting else kv)
 
-    own, cause = measure(options), ""
-    if (space := _address_space(own.threads)) is not None and space < memory:
+    wanted, cause = measure(options), ""
+    if (space := _address_space(wanted.threads)) is not None and space < memory:
         memory, cause = space, " under this process's limit on address space (ulimit -v or -d)"
-    if need(own) <= memory:
-        return memory - held(own)
+    if need(wanted, fitting) <= memory:
+        return memory - held(wanted)
     others = (
-        {w: need(measure(replace(options, weights=w))) for w in _SMALLER}
-        if options.backend == "native" and own.weights not in BLOCK_TYPES
+        {w: need(measure(replace(options, weights=w)), fitting=True) for w in _SMALLER}
+        if options.backend == "native" and wanted.weights not in BLOCK_TYPES
         else {}
     )
-    if fitting := next((weights for weights, size in others.items() if size <= memory), None):
-        remedy = f"With weights={fitting} (--weights {fitting}) it needs {_gib(others[fitting])}"
+    if enough := next((weights for weights, size in others.items() if size <= memory), None):
+        remedy = f"With weights={enough} (--weights {enough}) it needs {_gib(others[enough])}"
     elif others:
-        remedy = f"Even int4 needs {_gib(others['int4'])}: use a smaller model"
+        least = min(others, key=others.__getitem__)
+        remedy = f"Even {least} needs {_gib(others[least])}: use a smaller model"
     else:
         remedy = "Use a smaller model or file, on the native backend"
+    when = " at its first start" if need(wanted, fitting=False) <= memory else ""
     raise ModelError(
-        f"the model does not fit in memory: it needs {_gib(need(own))} with {own.weights} "
-        f"weights, and {_gib(memory)} is available{cause}. {remedy}"
+        f"the model does not fit in memory: it needs {_gib(need(wanted, fitting))} with "
+        f"{wanted.weights} weights{when}, and {_gib(memory)} is available{cause}. {remedy}"
     )
 
 

@@ -12,7 +12,7 @@ from chairlift.backends.base import Footprint
 from chairlift.backends.native.adapters import Adapted
 from chairlift.backends.native.fusion import Call, fuse
 from chairlift.backends.native.lowering import Lowering, state_bytes
-from chairlift.backends.native.packing import all_stacks, widths_bytes, widths_in
+from chairlift.backends.native.packing import all_stacks, header_bytes, with_final_precisions
 from chairlift.backends.native.precision import default_precision
 from chairlift.backends.native.sample import fitting_bytes
 from chairlift.backends.native.widening import beside_experts, spare_bytes
@@ -62,14 +62,14 @@ class NativeBackend(HostBackend):
             kv=kv,
             isa=supported[0] if options.isa == "auto" else options.isa,
             threads=options.threads or machine.usable_cores(),
-            weight_bytes=packed(body + tail) + widths_bytes(all_stacks(body + tail, precision)),
+            weight_bytes=packed(body + tail) + header_bytes(all_stacks(body + tail, precision)),
             head_bytes=read_whole(tail),
             layer_bytes=read_whole(body),
             expert_bytes=packed(body + tail, Experts),
             adapter_bytes=sum(
                 Adapted(c, graph.adapters, precision).bytes for c in body + tail if c.parts
             ),
-            fitting_bytes=fitting_bytes(graph, precision),
+            fitting_bytes=fitting_bytes(body + tail, precision),
             layout=graph.lay_out(partial(state_bytes, kv=kv))[0],
         )
 
@@ -88,7 +88,7 @@ class NativeBackend(HostBackend):
         )
         lowering = Lowering(graph, self._device, footprint, blocks, max_model_len)
         stacks = all_stacks(lowering.calls.all, footprint.weights)
-        final = widths_in(arena, stacks, beside_experts(stacks))
+        final = with_final_precisions(arena, stacks, beside_experts(stacks))
         lowering.record_all({stack: final[stack].pack(self._device, arena) for stack in final})
         self._program, self._recorded = lowering.program, lowering.recorded
         self._adapters: dict[str | None, int] = {a.name: i for i, a in enumerate(graph.adapters)}

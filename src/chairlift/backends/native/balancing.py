@@ -30,12 +30,14 @@ def squares_of(device: Any, rows: Rows) -> Squares:
 
 
 def gains_for(device: Any, stack: Stack, inputs: Sequence[Rows]) -> Rows:
-    """`inputs` has the rows that each of the stack's parts was given, which may be none."""
+    """`inputs` has what was given, for each row of gains. An expert may get nothing."""
     seen = [squares_of(device, rows) for rows in inputs]
     typical = _typical(sum(seen) / sum(map(len, inputs)))
     whole = [tensor for group in stack.groups for tensor in group]
     gains = []
-    for squares, tensors in zip(seen, stack.groups if stack.parts > 1 else [whole], strict=True):
+    for squares, tensors in zip(
+        seen, stack.groups if stack.gain_rows > 1 else [whole], strict=True
+    ):
         weights = _weight_squares(device, tensors)
         weights += _typical(weights) / 1e4
         gain = np.sqrt(np.sqrt(weights / (squares + _PRIOR_ROWS * typical)))

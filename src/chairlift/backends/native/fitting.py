@@ -19,7 +19,7 @@ from chairlift.backends.native.backend import native_batch, open_slot
 from chairlift.backends.native.balancing import Rows, even_gains, gains_for, squares_of
 from chairlift.backends.native.fusion import Call, Input, fuse
 from chairlift.backends.native.lowering import Lowering, state_bytes
-from chairlift.backends.native.packing import Stack, all_stacks, stacks_of, widths_in
+from chairlift.backends.native.packing import Stack, all_stacks, stacks_of, with_final_precisions
 from chairlift.backends.native.precision import SUB_BYTE
 from chairlift.backends.native.sample import LONGEST, SHORT, Sample
 from chairlift.backends.native.widening import beside_experts, spare_bytes, widen
@@ -33,7 +33,8 @@ Report = Callable[[float], None]  # is told the share that is done
 
 _DAMPING = 1.0  # far more than is usual, since the sample is short
 _SURVEY_SHARE = 0.1  # of the time, roughly
-_MOST_SHARE = 0.25  # the first branches outweigh the embedding, but their errors do not
+# The first branches add far more than the embedding holds, which overstates how much they matter.
+_MOST_SHARE = 0.25
 
 
 def fit(graph: Graph, footprint: Footprint, sample: Sample, report: Report) -> memoryview:
@@ -46,10 +47,11 @@ def fit(graph: Graph, footprint: Footprint, sample: Sample, report: Report) -> m
     widened, surveyed = beside_experts(stacks), 0.0
     if footprint.weights in SUB_BYTE:
         surveyed = _SURVEY_SHARE
-        survey = _Pass(graph, footprint, sample[:SHORT], device)
-        sensitivities = _sensitivities(survey, lambda done: report(surveyed * done))
+        sensitivities = _sensitivities(
+            _Pass(graph, footprint, sample[:SHORT], device), lambda done: report(surveyed * done)
+        )
         widened = widen(sensitivities, spare_bytes(stacks))
-    final = widths_in(arena, stacks, widened)
+    final = with_final_precisions(arena, stacks, widened)
     matrices = {stack: final[stack].allocate(device, arena) for stack in stacks}
     fitting = _Pass(graph, footprint, sample, device)
     for call in fitting.calls(lambda done: report(surveyed + (1 - surveyed) * done)):
@@ -86,10 +88,11 @@ class _Pass:
 
     def __init__(self, graph: Graph, footprint: Footprint, sample: Sample, device: Any) -> None:
         self.precision, self.device = footprint.weights, device
-        # Options must not change the weights. A text's recurrent state may take a few blocks' room.
+        # Options must not change the weights.
         graph, footprint = graph.with_adapters(()), replace(footprint, kv="int16")
         layout = graph.lay_out(partial(state_bytes, kv=footprint.kv), once=True)[0]
-        blocks = sum(blocks_for(len(t)) - -layout.state_bytes // layout.block_bytes for t in sample)
+        for_state = math.ceil(layout.state_bytes / layout.block_bytes)
+        blocks = sum(blocks_for(len(text)) + for_state for text in sample)
         self._lowering = Lowering(graph, device, footprint, blocks, LONGEST, once=True)
         self._calls, program = self._lowering.calls.all, self._lowering.program
         batch = trial_batch(Shape(), [(text, 0) for text in sample], layout, blocks)
@@ -98,7 +101,7 @@ class _Pass:
         program.begin(native_batch(batch))
 
     def calls(self, report: Report) -> Iterator[Call]:
-        sizes = [sum(s.weights for s in stacks_of(call, self.precision)) for call in self._calls]
+        sizes = [sum(s.count for s in stacks_of(call, self.precision)) for call in self._calls]
         for call, done in zip(self._calls, accumulate(sizes), strict=True):
             yield call
             report(done / sum(sizes))
@@ -110,12 +113,14 @@ class _Pass:
         matrices: list[Any] = []
         for stack, matrix in map(place, stacks_of(call, self.precision)):
             carry = None
-            if stack.parts and isinstance(call.core, Embed):  # a head that shares it comes later
+            if stack.gain_rows and isinstance(
+                call.core, Embed
+            ):  # a head that shares it comes later
                 matrix.balance(even_gains(self.device, stack))
-            elif stack.parts:
+            elif stack.gain_rows:
                 inputs = self._gated(call, *matrices) if matrices else [self.read(call.inputs[0])]
                 matrix.balance(gains_for(self.device, stack, inputs))
-                if feedback and stack.precision in SUB_BYTE and stack.parts == 1:
+                if feedback and stack.precision in SUB_BYTE and stack.gain_rows == 1:
                     carry = native.Feedback(matrix, inputs[0], _DAMPING)
             stack.fill(matrix, carry)
             matrices.append(matrix)

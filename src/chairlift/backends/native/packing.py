@@ -36,7 +36,7 @@ class Stack:
     precision: str  # or the quantised type that its tensors have, and keep
     gated: bool = False
     biases: tuple[tuple[Tensor, ...], ...] = ()  # like the groups
-    parts: int = 0  # that are balanced by themselves: none, the whole, or each group
+    gain_rows: int = 0  # for balancing: none, one for the whole, or one for each group
 
     def __hash__(self) -> int:
         return hash(self.groups[0])  # a layer can have a thousand experts
@@ -47,7 +47,8 @@ class Stack:
         return outputs + -outputs % native.STRIP if self.gated or len(self.groups) > 1 else outputs
 
     @property
-    def weights(self) -> int:
+    def count(self) -> int:
+        """Of its weights."""
         return sum(math.prod(tensor.shape) for group in self.groups for tensor in group)
 
     @property
@@ -110,19 +111,19 @@ class Stack:
         shape = len(self.groups) * self.group_outputs, self.groups[0][0].shape[1]
         if kind := BLOCK_TYPES.get(self.precision):
             return native.Format.coded, *shape, native.Coding(*kind.coding)
-        return native.Format[self.precision], *shape, native.Coding(), self.parts
+        return native.Format[self.precision], *shape, native.Coding(), self.gain_rows
 
 
 def stacks_of(call: Call, precision: str) -> list[Stack]:
     def stack(
-        groups: Iterable[Iterable[Tensor]], floor: Precision, *more: Any, parts: int = 1
+        groups: Iterable[Iterable[Tensor]], floor: Precision, *more: Any, gain_rows: int = 1
     ) -> Stack:
         tensors = tuple(map(tuple, groups))
         found = {precision_of(tensor, precision, floor) for group in tensors for tensor in group}
         if len(found) > 1:
             raise ModelError(f"one layer's experts mix {' and '.join(sorted(found))}")
         made = Stack(tensors, found.pop(), *more)
-        return replace(made, parts=parts) if made.precision in INTEGERS else made
+        return replace(made, gain_rows=gain_rows) if made.precision in INTEGERS else made
 
     match call.core:
         case Embed(table) | Logits(_, table):  # their errors reach the logits undiluted
@@ -132,7 +133,7 @@ def stacks_of(call: Call, precision: str) -> list[Stack]:
         case Experts(gate=gate, up=up, down=down, biases=biases):
             return [
                 stack(zip(gate, up, strict=True), "int4", True, tuple(b[:2] for b in biases)),
-                stack(zip(down), "int4", False, tuple(b[2:] for b in biases), parts=len(down)),
+                stack(zip(down), "int4", False, tuple(b[2:] for b in biases), gain_rows=len(down)),
             ]
     if not call.parts:
         return []
@@ -146,11 +147,11 @@ def all_stacks(calls: Iterable[Call], precision: str) -> list[Stack]:
     return list(dict.fromkeys(stack for call in calls for stack in stacks_of(call, precision)))
 
 
-def widths_bytes(stacks: Sequence[Stack]) -> int:
+def header_bytes(stacks: Sequence[Stack]) -> int:
     return len(stacks) + -len(stacks) % native.LINE
 
 
-def widths_in(
+def with_final_precisions(
     arena: Any, stacks: Sequence[Stack], widened: Mapping[Stack, str]
 ) -> dict[Stack, Stack]:
     """Each stack at its final precision. An arena begins with a byte for each, which says it."""

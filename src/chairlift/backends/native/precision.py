@@ -3,7 +3,7 @@
 from chairlift.checkpoint.block_types import BLOCK_TYPES
 from chairlift.checkpoint.tensor import Tensor
 from chairlift.graph.graph import Graph
-from chairlift.graph.ops import Add, Attention, Conv, DeltaRule, Logits, Norm, Precision
+from chairlift.graph.ops import Add, Attention, Conv, DeltaRule, Experts, Logits, Norm, Precision
 from chairlift.graph.work import usual_dtype
 
 INTEGERS = ("int4", "int5", "int6", "int7", "int8")  # from the smallest
@@ -17,7 +17,9 @@ def default_precision(graph: Graph) -> str:
     recurrent = any(isinstance(op, Conv | DeltaRule) for op in graph.ops)
     sinks = any(op.sinks for op in graph.each(Attention))
     normalised_branches = any(isinstance(op.b, Norm) for op in graph.each(Add))
-    if recurrent or sinks or normalised_branches or not isinstance(graph.output, Logits):
+    quantised_experts = any(op.gate[0].block_type for op in graph.each(Experts))
+    unmeasured = recurrent or sinks or normalised_branches or quantised_experts
+    if unmeasured or not isinstance(graph.output, Logits):
         return "int8"
     return "int7"
 

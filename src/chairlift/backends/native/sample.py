@@ -1,10 +1,12 @@
 """The text that weights are fitted to, written for this: many subjects, forms and languages."""
 
+from collections.abc import Sequence
+from functools import cache
 from importlib.resources import files
 
+from chairlift.backends.native.fusion import Call
 from chairlift.backends.native.precision import INTEGERS, SUB_BYTE
-from chairlift.graph.graph import Graph
-from chairlift.graph.ops import Experts, Linear
+from chairlift.graph.ops import Experts
 from chairlift.models.model import Model
 
 Sample = list[list[int]]
@@ -12,20 +14,40 @@ Sample = list[list[int]]
 LONGEST = 256  # tokens in a text
 SHORT = 3  # texts are enough for balancing. Error feedback takes them all
 _CHARACTERS = 600  # after which a text ends with its paragraph
-_TOKENS, _COPIES = 5000, 5
 
 
-def fitting_bytes(graph: Graph, precision: str) -> int:
-    """About the most that a fit holds besides the weights: a few copies of its widest rows."""
+def fitting_bytes(calls: Sequence[Call], precision: str) -> int:
+    """About the most that a fit holds besides the weights.
+
+    For each of the sample's tokens, that is two buffers of each width and three copies of an input.
+    """
     if precision not in INTEGERS:
         return 0
-    widths = [op.x.width for op in graph.each(Linear)]
-    widths += [op.routes.top_k * len(op.gate[0]) for op in graph.each(Experts)]
-    rows = _TOKENS if precision in SUB_BYTE else SHORT * LONGEST
-    return _COPIES * 4 * rows * max(widths)
+    buffers = {sum(op.width for op in call.results) for call in calls[:-1]}
+    inputs = [call.inputs[0].value.width for call in calls if call.inputs]
+    mixtures = (call.core for call in calls if isinstance(call.core, Experts))
+    inputs += [op.routes.top_k * len(op.gate[0]) for op in mixtures]
+    return 4 * LONGEST * len(_texts(precision)) * (2 * sum(buffers) + 3 * max(inputs))
 
 
 def sample_for(model: Model, precision: str) -> Sample:
+    graph = model.graph
+
+    def encode(text: str) -> list[int]:
+        try:
+            tokens = model.tokenizer.encode(text)
+        except Exception:  # which is all that a vocabulary with no unknown token raises
+            tokens = []
+        return tokens or list(text.encode())
+
+    return [
+        [token % graph.vocabulary for token in encode(text)[: min(LONGEST, graph.context)]]
+        for text in _texts(precision)
+    ]
+
+
+@cache
+def _texts(precision: str) -> list[str]:
     if precision not in INTEGERS:
         return []
     texts = [""]
@@ -33,8 +55,4 @@ def sample_for(model: Model, precision: str) -> Sample:
         if len(texts[-1]) > _CHARACTERS:
             texts.append("")
         texts[-1] += paragraph + "\n\n"
-    if precision not in SUB_BYTE:
-        texts = texts[:SHORT]
-    graph = model.graph
-    encoded = (model.tokenizer.encode(text)[: min(LONGEST, graph.context)] for text in texts)
-    return [[token % graph.vocabulary for token in tokens] or [0] for tokens in encoded]
+    return texts if precision in SUB_BYTE else texts[:SHORT]

@@ -16,7 +16,7 @@ def spare_bytes(stacks: Sequence[Stack]) -> int:
     added = sum(
         replace(s, precision=wider).bytes - s.bytes for s, wider in beside_experts(stacks).items()
     )
-    return added + int(_SPARE_BITS / 8 * sum(s.weights for s in stacks if s.precision in SUB_BYTE))
+    return added + int(_SPARE_BITS / 8 * sum(s.count for s in stacks if s.precision in SUB_BYTE))
 
 
 def beside_experts(stacks: Sequence[Stack]) -> dict[Stack, str]:
