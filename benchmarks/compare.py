@@ -30,11 +30,16 @@ from chairlift.simulate.workload import Workload, named, synthetic
 
 SAME_FILE = {tag: f"{tag}.gguf" for tag in ("Q8_0", "Q4_0", "Q4_K_M", "IQ4_XS")}  # for both engines
 FILES = {
-    "llama.cpp": {"bf16": "bf16.gguf", "int8": "Q8_0.gguf", "int4": "Q4_0.gguf"} | SAME_FILE,
+    "llama.cpp": SAME_FILE
+    | dict.fromkeys(("auto", "int8"), "Q8_0.gguf")
+    | {"bf16": "bf16.gguf", "int4": "Q4_0.gguf"},
+    "llama.cpp Q4_0": {"auto": "Q4_0.gguf"},
     "llama.cpp K": {"int4": "Q4_K_M.gguf"},
-    "OpenVINO": {"bf16": "openvino-fp16", "int8": "openvino-int8", "int4": "openvino-int4"},
+    "OpenVINO": dict.fromkeys(("auto", "int8"), "openvino-int8")
+    | {"bf16": "openvino-fp16", "int4": "openvino-int4"},
 }
 COLOURS = {"chairlift": "#1f6feb", "OpenVINO": "#8c959f", "llama.cpp": "#c9ced4"}
+FIRST_STARTS: dict[Path, float] = {}  # seconds, by the cache folder that each one filled
 FAR_BEHIND = 0.8
 WARM_UP = synthetic(4, (16, 16), (4, 4), seed=999)
 
@@ -66,11 +71,11 @@ def peak_megabytes(child: subprocess.Popen) -> float:
 def server_command(side: Side, workload: Workload, flags: argparse.Namespace) -> list:
     if side.engine not in FILES:
         python = flags.baseline_python if side.engine == "baseline" else sys.executable
-        model = [flags.model, "--weights", side.weights]
+        model = [flags.model, "--weights", "int8" if side.engine == "baseline" else side.weights]
         if side.weights in SAME_FILE:
             model = [flags.models / SAME_FILE[side.weights]]
         options = ["--threads", flags.threads, "--speculate", "off", "--max-gap-ms", flags.gap]
-        return [python, "-m", "chairlift", "serve", *model, *options]
+        return [python, "-m", "chairlift", "serve", *model, *options, "--isa", flags.isa]
     # One slot is llama.cpp's only way to compute a cold shared prefix once.
     slots = (
         1 if workload.name == "shared-prefix" else workload.concurrency or len(workload.requests)
@@ -82,12 +87,14 @@ def server_command(side: Side, workload: Workload, flags: argparse.Namespace) ->
 
 
 def over_http(side: Side, workload: Workload, flags: argparse.Namespace) -> Row:
-    if side.engine != "chairlift":
+    if side.engine in FILES:
         return one_server(side, workload, flags)
-    with tempfile.TemporaryDirectory(dir=flags.models) as folder:
+    folder = Path(flags.caches, f"{side.engine}-{side.weights}")
+    if folder not in FIRST_STARTS:
         first = one_server(side, workload, flags, "--cache-dir", folder, only_start=True)
-        second = one_server(side, workload, flags, "--cache-dir", folder)
-    return second | {"first_start_s": first["start_s"]}
+        FIRST_STARTS[folder] = first["start_s"]
+    row = one_server(side, workload, flags, "--cache-dir", folder)
+    return row | {"first_start_s": FIRST_STARTS[folder]}
 
 
 def one_server(
@@ -176,7 +183,9 @@ def draw(rows: list[Row], path: Path) -> None:
     names = list(dict.fromkeys(row["workload"] for row in rows))
     made, panels = figure(1, len(names), 2.6 * len(names), 2.6)
     for panel, name in zip(panels, names, strict=True):
-        own = [row for row in rows if row["workload"] == name and row["weights"] == "int8"]
+        own = [
+            row for row in rows if row["workload"] == name and row["weights"] in ("auto", "int8")
+        ]
         own = [row for row in own if row["engine"] in COLOURS]
         speeds = [row["output_tokens_per_s"] for row in own]
         engines = [row["engine"] for row in own]
@@ -195,12 +204,13 @@ def main() -> None:
     parser.add_argument("--models", type=Path, required=True, help="the folder of converted models")
     parser.add_argument("--llama-server", type=Path)
     parser.add_argument("--openvino-python", type=Path)
-    parser.add_argument("--baseline-python", type=Path, help="has another release of chairlift")
+    parser.add_argument("--baseline-python", type=Path, help="has another release, to run at int8")
+    parser.add_argument("--isa", default="auto", help="for both releases")
     parser.add_argument("--threads", type=int, default=machine.usable_cores())
     parser.add_argument("--gap", type=float, default=0, help="chairlift's target, in ms")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, required=True, help="writes OUT.json and OUT.png")
-    usual = ["single:bf16,int8,int4", "chat:bf16,int8,int4", "documents:int8", "shared-prefix:int8"]
+    usual = ["single:auto,int6,int4", "chat:auto", "documents:auto", "shared-prefix:auto"]
     parser.add_argument("cases", nargs="*", default=usual, metavar="WORKLOAD:WEIGHTS,...")
     flags = parser.parse_args()
 
@@ -208,6 +218,7 @@ def main() -> None:
         "chairlift": True,
         "baseline": flags.baseline_python,
         "OpenVINO": flags.openvino_python,
+        "llama.cpp Q4_0": flags.llama_server,
         "llama.cpp K": flags.llama_server,
         "llama.cpp": flags.llama_server,
     }
@@ -218,19 +229,22 @@ def main() -> None:
         for engine, present in installed.items()
         if present and has_model(engine, weights, flags.models)
     }
+    caches = tempfile.TemporaryDirectory(dir=flags.models)
+    flags.caches = caches.name
     for turn in range(flags.rounds):
         sides = [side for side in runs if not turn or worth_repeating(side, runs)]
         for side in reversed(sides) if turn % 2 else sides:
             run = openvino if side.engine == "OpenVINO" else over_http
             runs[side].append(run(side, named(side.workload, seed=turn), flags))
             print(*side, f"{runs[side][-1]['output_tokens_per_s']:.1f}", file=sys.stderr)
+    caches.cleanup()
 
     sides = [side._asdict() | medians(own) | {"runs": own} for side, own in runs.items()]
     result = {"environment": environment(), "rows": side_by_side(sides), "sides": sides}
-    result["options"] = {name: getattr(flags, name) for name in ("threads", "gap", "rounds")}
+    result["options"] = {name: getattr(flags, name) for name in ("threads", "isa", "gap", "rounds")}
     Path(f"{flags.out}.json").write_text(json.dumps(result) + "\n")
     print(table(result["rows"]))
-    if any(side.weights == "int8" for side in runs):
+    if any(side.weights in ("auto", "int8") for side in runs):
         draw(sides, Path(f"{flags.out}.png"))
 
 

@@ -208,7 +208,7 @@ def beside_chat(sentences: list[str]) -> Iterator[Row]:
 
 def quality(sentences: list[str]) -> Iterator[Row]:
     for name in (MINILM, "intfloat/e5-small-v2"):
-        with LLM(name) as exact, LLM(name, weights="int8") as small:
+        with LLM(name, weights="float32") as exact, LLM(name) as small:
             cosines = np.sum(exact.embed(sentences) * small.embed(sentences), 1).tolist()
         yield {"model": name, "median": f"{median(cosines):.5f}", "least": f"{min(cosines):.5f}"}
 

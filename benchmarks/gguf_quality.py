@@ -6,14 +6,25 @@ python benchmarks/gguf_quality.py TEXT_FILE FILE.gguf...
 import argparse
 from pathlib import Path
 
-from ggml_quality import interpreted
+import numpy as np
 from tables import report
 
+from chairlift.backends.reference.cache import Array, BatchingKvCache, KvCache
 from chairlift.backends.reference.interpreter import Interpreter
 from chairlift.bench.experiment import Row
-from chairlift.bench.quality import WINDOW, compare, native_logits
+from chairlift.bench.quality import WINDOW, Logits, compare, native_logits
 from chairlift.config import EngineOptions
 from chairlift.models.model import load_model
+
+
+def interpreted(network: Interpreter) -> Logits:
+    def logits(tokens: list[int]) -> Array:
+        caches = [BatchingKvCache(1) for _ in range(network.layers)]
+        for layer in caches:
+            layer.add_request(KvCache(), 0)
+        return network.logits(network.forward(np.array([tokens]), np.zeros(1), caches)[0])
+
+    return logits
 
 
 def measure(path: Path, text: str, tokens: int) -> Row:

@@ -1,4 +1,4 @@
-"""Rewrites the tables in docs/performance.md, and the README's chart, from benchmarks/results.
+"""Rewrites the tables in docs/performance.md, and the manual's charts, from benchmarks/results.
 
     python benchmarks/tables.py
 
@@ -31,10 +31,14 @@ def report(rows: list[Row], out: Path | None) -> None:
         out.write_text(json.dumps({"environment": environment(), "rows": rows}) + "\n")
 
 
+def stored(name: str) -> dict:
+    return json.loads((RESULTS / f"{name}.json").read_text())
+
+
 def render(marked: re.Match[str]) -> str:
     names, *words = marked[2].split()
     wanted = dict(word.replace("+", " ").split("=") for word in words if "=" in word)
-    results = [json.loads((RESULTS / f"{name}.json").read_text()) for name in names.split(",")]
+    results = [stored(name) for name in names.split(",")]
     if any(result["environment"] != results[0]["environment"] for result in results[1:]):
         raise SystemExit(f"{names} are from different machines")
     listed = next((word for word in words if "=" not in word), "rows")
@@ -56,7 +60,15 @@ def rewritten() -> str:
 
 
 if __name__ == "__main__":
-    from compare import draw
+    import compare
+    import quality
 
     PAGE.write_text(rewritten())
-    draw(json.loads((RESULTS / "peers.json").read_text())["sides"], ROOT / "docs/images/speed.png")
+    compare.draw(stored("peers")["sides"], ROOT / "docs/images/speed.png")
+    models = {
+        "SmolLM2-360M": "quality",
+        "SmolLM2-1.7B": "large-quality",
+        "Granite 3.1 1B-A400M": "granite-quality",
+    }
+    rows = {title: stored(name)["rows"] for title, name in models.items()}
+    quality.draw(rows, ROOT / "docs/images/quality.png")

@@ -29,17 +29,17 @@ def passages(folder: Path) -> list[tuple[Path, str]]:
 def ask(folder: Path, question: str, writer: str = WRITER) -> tuple[str, list[Path]]:
     if not (found := passages(folder)):
         raise SystemExit(f"{folder} has no text in .md or .txt files")
-    with LLM(EMBEDDER, weights="int8") as embedder:
+    with LLM(EMBEDDER) as embedder:
         index = embedder.embed([text for _, text in found], truncate=True)
         (query,) = embedder.embed([question])
     nearest = [found[row] for row in np.argsort(-index @ query)[:20]]
 
-    with LLM(RERANKER, weights="int8") as reranker:
+    with LLM(RERANKER) as reranker:
         ranking = reranker.rerank(question, [text for _, text in nearest], 3, truncate=True)
     best = [nearest[item.index] for item in ranking]
 
     notes = "\n\n".join(text for _, text in best)
-    with LLM(writer, weights="int8") as llm:
+    with LLM(writer) as llm:
         prompt = f"{notes}\n\nAnswer briefly from the text above. {question}"
         (result,) = llm.chat([prompt], SamplingParams(temperature=0, max_tokens=200))
     return result.text, list(dict.fromkeys(path for path, _ in best))

@@ -39,10 +39,8 @@ _MOST_SHARE = 0.25
 
 def fit(graph: Graph, footprint: Footprint, sample: Sample, report: Report) -> memoryview:
     """The packed matrices, for a backend with this footprint."""
-    device, arena = (
-        native.Device(footprint.isa, footprint.threads),
-        native.Arena(footprint.weight_bytes),
-    )
+    device = native.Device(footprint.isa, footprint.threads)
+    arena = native.Arena(footprint.weight_bytes)
     stacks = all_stacks(fuse(graph).all, footprint.weights)
     widened, surveyed = beside_experts(stacks), 0.0
     if footprint.weights in SUB_BYTE:
@@ -112,17 +110,16 @@ class _Pass:
     def run(self, call: Call, place: Callable[[Stack], tuple[Stack, Any]], feedback: bool) -> None:
         matrices: list[Any] = []
         for stack, matrix in map(place, stacks_of(call, self.precision)):
-            carry = None
-            if stack.gain_rows and isinstance(
-                call.core, Embed
-            ):  # a head that shares it comes later
+            carried = None
+            if stack.gain_rows and isinstance(call.core, Embed):
+                # If the head shares the table, it fits it again at the end.
                 matrix.balance(even_gains(self.device, stack))
             elif stack.gain_rows:
                 inputs = self._gated(call, *matrices) if matrices else [self.read(call.inputs[0])]
                 matrix.balance(gains_for(self.device, stack, inputs))
                 if feedback and stack.precision in SUB_BYTE and stack.gain_rows == 1:
-                    carry = native.Feedback(matrix, inputs[0], _DAMPING)
-            stack.fill(matrix, carry)
+                    carried = native.Feedback(matrix, inputs[0], _DAMPING)
+            stack.fill(matrix, carried)
             matrices.append(matrix)
         if call is not self._calls[-1]:
             self._lowering.record(call, matrices)
