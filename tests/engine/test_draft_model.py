@@ -64,7 +64,7 @@ def test_a_draft_may_have_a_shorter_context_and_other_spare_ids(tiny, tmp_path):
 
 def test_guesses_keep_to_a_schema(smol):
     params = greedy(40, json_schema={"type": "array", "items": {"type": "integer"}}, logprobs=1)
-    answers, stats = run(SMOL, ["Primes:"], params, draft_model=SMOL)
+    answers, stats = run(SMOL, ["Primes:"], params, weights="int8", draft_model=SMOL)
     assert answers == [answer(smol.generate("Primes:", params)[0])] and stats.accepted_tokens
 
 

@@ -157,15 +157,17 @@ def test_qwen3_at_its_real_shape(tmp_path):
     assert_matches(tmp_path, oracle, random_prompts([40, 7, 19], vocabulary=151936))
 
 
-@pytest.mark.parametrize(("dtype", "auto"), [(torch.bfloat16, "bf16"), (torch.float16, "float32")])
-def test_sharded_half_precision(tmp_path, dtype, auto):
+@pytest.mark.parametrize(
+    ("dtype", "original"), [(torch.bfloat16, "bf16"), (torch.float16, "float32")]
+)
+def test_sharded_half_precision(tmp_path, dtype, original):
     model = random_model(*VARIANTS["qwen3"]).to(dtype)
     save(model, tmp_path, max_shard_size="100KB")
     assert (tmp_path / "model.safetensors.index.json").exists()
     (tmp_path / "consolidated.safetensors").write_bytes(b"not to be read")
     assert_matches(tmp_path, type(model).from_pretrained(tmp_path, dtype=torch.float32))
     with LLM(tmp_path) as llm:
-        assert llm.stats.weights == auto
+        assert f"(--weights {original} for the original)" in llm._engine.summary
 
 
 @pytest.mark.parametrize("key", ["rope_type", "type"])
