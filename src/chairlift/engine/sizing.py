@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from chairlift import machine
 from chairlift.backends.base import Footprint
+from chairlift.backends.native.precision import INTEGERS
 from chairlift.cache.groups import Cache
 from chairlift.cache.layout import Group, Layout, blocks_for
 from chairlift.checkpoint.block_types import BLOCK_TYPES
@@ -19,7 +20,7 @@ from chairlift.scheduling.speculation import MAX_DRAFT
 
 _WORKING_MEMORY = 100 * 2**20  # activations, logits and a slab of the checkpoint
 _LATER_MAPPINGS = 256 * 2**20  # other threads' stacks and heaps, mostly never touched
-_SMALLER = ("bf16", "int8", "int7", "int6", "int5", "int4")
+_SMALLER = ("bf16", *reversed(INTEGERS))
 
 
 class Size(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import chairlift._native as native
+from chairlift.backends.base import FLOATING
 from chairlift.backends.native.fusion import Call
 from chairlift.backends.native.packing import PANEL, Stack
 from chairlift.checkpoint.tensor import Tensor
@@ -23,7 +24,7 @@ class Adapted:
         for index, adapter in enumerate(adapters):
             if terms := [adapter.terms[part] for part in call.parts if part in adapter.terms]:
                 self._downs[index] = tuple(dict.fromkeys(term.down for term in terms))
-        down = precision if precision in ("float32", "bf16") else "int8"
+        down = precision if precision in FLOATING else "int8"
         self._stack = Stack(tuple(self._downs.values()), down)
 
     @property

@@ -1,7 +1,8 @@
 """Fits integer weights to what a model really computes.
 
-A sample of text goes through the model once. Each matrix is packed just before its product runs,
-when its inputs are known, so the model is never in memory at any precision but its final one.
+A sample of text goes through the model. Each matrix is packed just before its product runs, when
+its inputs are known, so the model is never in memory at any precision but its final one. Below a
+byte, a shorter pass comes first, which finds the matrices to widen and holds one call's at a time.
 """
 
 import math
@@ -53,7 +54,7 @@ def fit(graph: Graph, footprint: Footprint, sample: Sample, report: Report) -> m
     matrices = {stack: final[stack].allocate(device, arena) for stack in stacks}
     fitting = _Pass(graph, footprint, sample, device)
     for call in fitting.calls(lambda done: report(surveyed + (1 - surveyed) * done)):
-        fitting.run(call, lambda stack: (final[stack], matrices[stack]), feedback=True)
+        fitting.run(call, lambda stack: (final[stack], matrices[stack]))
     return arena.contents.data
 
 
@@ -68,7 +69,7 @@ def _sensitivities(survey: "_Pass", report: Report) -> dict[Stack, float]:
     branch: list[Stack] = []
     for call in survey.calls(report):
         before = survey.read(Input(call.base)) if call.base else None
-        survey.run(call, for_now, feedback=False)
+        survey.run(call, for_now)
         if call.parts or isinstance(call.core, Experts):
             branch += stacks_of(call, survey.precision)
         if before is not None and branch:
@@ -100,14 +101,15 @@ class _Pass:
 
     def calls(self, report: Report) -> Iterator[Call]:
         sizes = [sum(s.count for s in stacks_of(call, self.precision)) for call in self._calls]
+        total = sum(sizes)
         for call, done in zip(self._calls, accumulate(sizes), strict=True):
             yield call
-            report(done / sum(sizes))
+            report(done / total)
 
     def read(self, source: Input) -> Rows:
         return _finite(self._lowering.program.read(self._lowering.input(source)))
 
-    def run(self, call: Call, place: Callable[[Stack], tuple[Stack, Any]], feedback: bool) -> None:
+    def run(self, call: Call, place: Callable[[Stack], tuple[Stack, Any]]) -> None:
         matrices: list[Any] = []
         for stack, matrix in map(place, stacks_of(call, self.precision)):
             carried = None
@@ -117,7 +119,7 @@ class _Pass:
             elif stack.gain_rows:
                 inputs = self._gated(call, *matrices) if matrices else [self.read(call.inputs[0])]
                 matrix.balance(gains_for(self.device, stack, inputs))
-                if feedback and stack.precision in SUB_BYTE and stack.gain_rows == 1:
+                if stack.precision in SUB_BYTE and stack.gain_rows == 1:
                     carried = native.Feedback(matrix, inputs[0], _DAMPING)
             stack.fill(matrix, carried)
             matrices.append(matrix)

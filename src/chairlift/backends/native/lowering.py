@@ -88,11 +88,11 @@ class Lowering:
         context: int,
         once: bool = False,
     ) -> None:
-        self.layout, places = graph.lay_out(partial(state_bytes, kv=footprint.kv), once)
+        layout, places = graph.lay_out(partial(state_bytes, kv=footprint.kv), once)
         pools = [
             native.Pool(count, size, window or 0, recurrent)
             for count, (size, window, recurrent) in zip(
-                self.layout.counts(blocks), self.layout.groups, strict=True
+                layout.counts(blocks), layout.groups, strict=True
             )
         ]
         self.calls = fuse(graph)
