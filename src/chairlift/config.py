@@ -93,7 +93,7 @@ class EngineOptions:
         "precision of the weights; auto is int7 or int8, or a quantised file's own",
         choices=("auto", "float32", "bf16", "int8", "int7", "int6", "int5", "int4"),
     )
-    backend: str = _option("native", "what runs the model", choices=("native", "reference"))
+    backend: str = _option("native", "what runs the model", choices=("native", "reference", "cuda"))
     isa: str = _option(
         "auto",
         "vector instructions",
