@@ -1,11 +1,12 @@
-"""Tiny random checkpoints, saved by transformers, which is also their oracle."""
+"""Tiny random checkpoints, saved by transformers, which is also their oracle.
+
+torch and transformers take seconds to import, so each function imports what it needs.
+"""
 
 import json
 import shutil
 from functools import cache
 
-import torch
-import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -196,6 +197,9 @@ def stored_tensors(model):
 
 
 def random_model(model_type, settings):
+    import torch
+    import transformers
+
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
         model_type, **json.loads(json.dumps(SIZES | settings))
@@ -206,6 +210,8 @@ def random_model(model_type, settings):
 
 
 def randomise(model):
+    import torch
+
     with torch.no_grad():
         for name, tensor in stored_tensors(model):
             if "gate_up_proj_bias" in name:  # so that gpt-oss's limits bind
@@ -234,10 +240,15 @@ def save(model, folder, **options):
 
 @cache
 def smol_oracle():
+    import torch
+    import transformers
+
     return transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).eval()
 
 
 def oracle_logprobs(model, tokens):
+    import torch
+
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
 

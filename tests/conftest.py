@@ -1,11 +1,16 @@
+import hashlib
+import inspect
 import os
+import shutil
 import signal
 from functools import cache
+from importlib.metadata import version
 
 import checkpoints
+import encoders
 import pytest
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
-from servers import serving
 
 from chairlift import LLM
 from chairlift.checkpoint.folder import Source
@@ -43,7 +48,6 @@ def variant(tmp_path_factory):
 @pytest.fixture(scope="session")
 def encoder(tmp_path_factory):
     """The folder and the sentence-transformers model of a tiny embedder or reranker, by name."""
-    import encoders
 
     @cache
     def make(name):
@@ -53,8 +57,34 @@ def encoder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny(variant):
-    return variant("llama3")[0]
+def stored(pytestconfig, tmp_path_factory):
+    """The folder of a tiny checkpoint, embedder or reranker by name, without its oracle.
+
+    pytest's cache keeps it between runs, so most tests never wait for transformers' import.
+    """
+    sources = [inspect.getsource(module) for module in (checkpoints, encoders)]
+    versions = [version(name) for name in ("torch", "transformers", "sentence-transformers")]
+    root = pytestconfig.cache.mkdir(hashlib.sha256(repr((sources, versions)).encode()).hexdigest())
+
+    @cache
+    def copy(name):
+        folder = tmp_path_factory.mktemp(name)
+        with FileLock(root / f"{name}.lock"):
+            if (root / name).exists():
+                return shutil.copytree(root / name, folder, dirs_exist_ok=True)
+            if name in checkpoints.VARIANTS:
+                checkpoints.save(checkpoints.random_model(*checkpoints.VARIANTS[name]), folder)
+            else:
+                encoders.make(name, folder)
+            shutil.copytree(folder, root / "partial" / name, dirs_exist_ok=True).rename(root / name)
+        return folder
+
+    return copy
+
+
+@pytest.fixture(scope="session")
+def tiny(stored):
+    return stored("llama3")
 
 
 @pytest.fixture(scope="session")
@@ -72,6 +102,8 @@ def smol():
 
 @pytest.fixture(scope="session")
 def server(smol_folder):
+    from servers import serving  # and with it OpenAI's client, which is slow to import
+
     with serving(checkpoints.SMOL, "--weights", "int8") as server:
         yield server
         assert "Traceback" not in server.log

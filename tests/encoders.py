@@ -2,12 +2,7 @@
 
 import string
 
-import torch
-import transformers
 from checkpoints import SIZES, randomise
-from sentence_transformers import CrossEncoder, SentenceTransformer
-from sentence_transformers.base.modules import Dense, Normalize, Transformer
-from sentence_transformers.sentence_transformer.modules import Pooling
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -30,14 +25,16 @@ EMBEDDERS = {
     "qwen3-mean": ("qwen3", {"pooling_mode": "mean"}, []),
 }
 RERANKERS = {
-    "bert-pairs": ("bert", transformers.AutoModelForSequenceClassification),
-    "xlm-roberta-pairs": ("xlm-roberta", transformers.AutoModelForSequenceClassification),
-    "qwen3-yes-no": ("qwen3", transformers.AutoModelForCausalLM),
-    "qwen3-classifier": ("qwen3", transformers.AutoModelForSequenceClassification),
+    "bert-pairs": ("bert", "AutoModelForSequenceClassification"),
+    "xlm-roberta-pairs": ("xlm-roberta", "AutoModelForSequenceClassification"),
+    "qwen3-yes-no": ("qwen3", "AutoModelForCausalLM"),
+    "qwen3-classifier": ("qwen3", "AutoModelForSequenceClassification"),
 }
 
 
 def tokenizer_for(family, pairs):
+    import transformers
+
     if family == "bert":
         letters = string.ascii_lowercase + string.digits
         tokens = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *letters, *string.punctuation]
@@ -63,11 +60,17 @@ def tokenizer_for(family, pairs):
 
 def make(name, folder):
     """Saves it there, and returns the oracle."""
+    import torch
+    import transformers
+    from sentence_transformers import CrossEncoder, SentenceTransformer
+    from sentence_transformers.base.modules import Dense, Normalize, Transformer
+    from sentence_transformers.sentence_transformer.modules import Pooling
+
     family, *rest = (EMBEDDERS | RERANKERS)[name]
     torch.manual_seed(0)
-    own = {"pad_token_id": 258, "head_dim": 32} if family == "qwen3" else {"pad_token_id": 1}
-    config = transformers.AutoConfig.for_model(family, **SIZES | own, num_labels=1)
-    kind = rest[0] if name in RERANKERS else transformers.AutoModel
+    particular = {"pad_token_id": 258, "head_dim": 32} if family == "qwen3" else {"pad_token_id": 1}
+    config = transformers.AutoConfig.for_model(family, **SIZES | particular, num_labels=1)
+    kind = getattr(transformers, rest[0] if name in RERANKERS else "AutoModel")
     randomise(kind.from_config(config)).save_pretrained(folder)
     tokenizer_for(family, name in RERANKERS).save_pretrained(folder)
     if name in RERANKERS:
