@@ -20,9 +20,9 @@ from checkpoints import SMOL
 from helpers import ROOT, chairlift, command, greedy, random_prompts
 
 from chairlift import LLM, ModelError
+from chairlift.backends.fusion import fuse
 from chairlift.backends.native.backend import NativeBackend
 from chairlift.backends.native.fitting import fit
-from chairlift.backends.native.fusion import fuse
 from chairlift.backends.native.packing import all_stacks, with_final_precisions
 from chairlift.backends.native.sample import sample_for
 from chairlift.bench import quality

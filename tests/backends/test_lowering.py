@@ -9,8 +9,8 @@ import pytest
 from helpers import random_prompts
 
 from chairlift import BatchingKvCache, KvCache
+from chairlift.backends.fusion import fuse
 from chairlift.backends.native.backend import NativeBackend
-from chairlift.backends.native.fusion import fuse
 from chairlift.backends.reference.interpreter import Interpreter
 from chairlift.checkpoint.tensor import Tensor
 from chairlift.config import EngineOptions

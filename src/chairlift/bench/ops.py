@@ -6,8 +6,8 @@ from contextlib import closing
 
 import numpy as np
 
+from chairlift.backends.fusion import Call
 from chairlift.backends.native.backend import NativeBackend
-from chairlift.backends.native.fusion import Call
 from chairlift.bench.experiment import Row
 from chairlift.cache.layout import blocks_for
 from chairlift.config import EngineOptions

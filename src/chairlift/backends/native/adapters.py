@@ -8,7 +8,7 @@ import numpy as np
 
 import chairlift._native as native
 from chairlift.backends.base import FLOATING
-from chairlift.backends.native.fusion import Call
+from chairlift.backends.fusion import Call
 from chairlift.backends.native.packing import PANEL, Stack
 from chairlift.checkpoint.tensor import Tensor
 from chairlift.graph.adapter import Adapter

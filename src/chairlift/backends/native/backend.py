@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 import chairlift._native as native
 from chairlift import machine
 from chairlift.backends.base import Footprint
+from chairlift.backends.fusion import Call, fuse
 from chairlift.backends.native.adapters import Adapted
-from chairlift.backends.native.fusion import Call, fuse
 from chairlift.backends.native.lowering import Lowering, state_bytes
 from chairlift.backends.native.packing import all_stacks, header_bytes, with_final_precisions
 from chairlift.backends.native.precision import default_precision

@@ -16,9 +16,9 @@ import numpy as np
 
 import chairlift._native as native
 from chairlift.backends.base import Footprint
+from chairlift.backends.fusion import Call, Input, fuse
 from chairlift.backends.native.backend import native_batch, open_slot
 from chairlift.backends.native.balancing import Rows, even_gains, gains_for, squares_of
-from chairlift.backends.native.fusion import Call, Input, fuse
 from chairlift.backends.native.lowering import Lowering, state_bytes
 from chairlift.backends.native.packing import Stack, all_stacks, stacks_of, with_final_precisions
 from chairlift.backends.native.precision import SUB_BYTE

@@ -11,8 +11,8 @@ import numpy as np
 
 import chairlift._native as native
 from chairlift.backends.base import Footprint
+from chairlift.backends.fusion import Call, Input, fuse
 from chairlift.backends.native.adapters import Adapted
-from chairlift.backends.native.fusion import Call, Input, fuse
 from chairlift.backends.native.packing import Stack, read_finite, stacks_of
 from chairlift.checkpoint.tensor import Tensor
 from chairlift.graph.graph import Graph

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import chairlift._native as native
+from chairlift.backends.fusion import Call
 from chairlift.backends.native.coding import packed_rows
-from chairlift.backends.native.fusion import Call
 from chairlift.backends.native.precision import INTEGERS, precision_of
 from chairlift.checkpoint.block_types import BLOCK_TYPES
 from chairlift.checkpoint.tensor import Tensor

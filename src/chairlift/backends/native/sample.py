@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 
-from chairlift.backends.native.fusion import Call
+from chairlift.backends.fusion import Call
 from chairlift.backends.native.precision import INTEGERS, SUB_BYTE
 from chairlift.graph.ops import Experts
 from chairlift.models.model import Model
