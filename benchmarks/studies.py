@@ -116,10 +116,10 @@ def python(_: argparse.Namespace) -> Iterator[Row]:
     with engine() as own:
         run, gaps, ended = own.backend.run, [], 0.0
 
-        def timed(batch: object) -> object:
+        def timed(*arguments: object) -> object:
             nonlocal ended
             gaps.append(time.perf_counter() - ended)
-            result, ended = run(batch), time.perf_counter()
+            result, ended = run(*arguments), time.perf_counter()
             return result
 
         own.backend.run = timed

@@ -1,6 +1,5 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -118,13 +117,16 @@ void make_batch(Batch* place, Ids tokens, Ids lengths, Ids starts, Ids slots, Id
     place->masks.emplace_back(output, std::string(mask.c_str(), mask.size()));
 }
 
-Outcome without_gil(Program& program, const Batch& batch, bool keep_logits, const Turn& turn) {
-  nb::gil_scoped_release released;
-  return program.step(batch, keep_logits, turn);
-}
-
-nb::tuple step(Program& program, const Batch& batch, const Turn& turn, bool keep_logits) {
-  Outcome outcome = without_gil(program, batch, keep_logits, turn);
+// Runs a step or a part of one without the GIL. None if the step is unfinished.
+template <class Run>
+nb::object run_step(const Run& run) {
+  std::optional<Outcome> finished;
+  {
+    nb::gil_scoped_release released;
+    finished = run();
+  }
+  if (!finished) return nb::none();
+  Outcome& outcome = *finished;
   nb::list picks;
   for (const Pick& pick : outcome.picks)
     picks.append(nb::make_tuple(pick.token, pick.logprob, pick.top));
@@ -132,6 +134,17 @@ nb::tuple step(Program& program, const Batch& batch, const Turn& turn, bool keep
   const size_t count = floats.size();
   const nb::object array = count ? to_array(std::move(floats), {count}) : nb::none();
   return nb::make_tuple(picks, outcome.experts_touched, array);
+}
+
+nb::object step(Program& program, const Batch& batch, double budget, bool keep_logits) {
+  return run_step([&] {
+    program.begin(batch, keep_logits);
+    return program.resume(budget);
+  });
+}
+
+nb::object resume(Program& program, double budget) {
+  return run_step([&] { return program.resume(budget); });
 }
 
 // A method that appends an op to a program.
@@ -272,10 +285,6 @@ NB_MODULE(_native, m) {
       .def("__init__", make_batch, "tokens"_a, "lengths"_a, "starts"_a, "slots"_a, "scored"_a,
            "sampled"_a, "edits"_a, "masks"_a);
 
-  nb::class_<Turn>(m, "Turn")
-      .def(nb::init<>())
-      .def(nb::init<double, std::function<double()>>(), "seconds"_a, "next"_a);
-
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Device>, int, std::vector<Pool>>(), "device"_a, "vocabulary"_a,
            "pools"_a)
@@ -307,8 +316,10 @@ NB_MODULE(_native, m) {
               int adapter, int boundary) {
              p.slots.open(slot, sampling, seed, std::move(tokens), adapter, boundary);
            })
-      .def("step", step, "batch"_a, "turn"_a = Turn{}, "keep_logits"_a = false)
-      .def("begin", &Program::begin)
+      .def("step", step, "batch"_a, "budget"_a = HUGE_VAL, "keep_logits"_a = false)
+      .def("resume", resume, "budget"_a)
+      .def("begin", &Program::begin, "batch"_a, "keep_logits"_a = false,
+           nb::call_guard<nb::gil_scoped_release>())
       .def("catch_up", &Program::catch_up, nb::call_guard<nb::gil_scoped_release>())
       .def("read", read_input)
       .def("read_gated", read_gated)

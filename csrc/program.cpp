@@ -1,6 +1,7 @@
 #include "program.h"
 
 #include <chrono>
+#include <limits>
 
 #include "require.h"
 
@@ -12,9 +13,43 @@ void Program::record(Op op) {
   tasks.push_back(0);
 }
 
-void Program::begin(const Batch& batch) {
-  require(batch.masks.empty(), "masks last only as long as their batch");
-  workspace.rows = slots.lay_out(batch);
+Outcome Program::step(Batch batch, bool keep_logits) {
+  begin(std::move(batch), keep_logits);
+  return *resume(std::numeric_limits<double>::infinity());
+}
+
+void Program::begin(Batch batch, bool keep_logits) {
+  std::lock_guard lock(workspace.device->busy);
+  const DefaultArithmetic arithmetic;
+  next_op_ = kNoStep;  // so that nothing can be resumed if the batch is refused
+  batch_ = std::move(batch);
+  workspace.outcome = {{}, 0, keep_logits, {}};
+  workspace.products = 0;
+  workspace.set_rows(slots.lay_out(batch_));
+  next_op_ = 0;
+  longest_op_ = 0;
+}
+
+std::optional<Outcome> Program::resume(double budget) {
+  using Clock = std::chrono::steady_clock;
+  require(next_op_ != kNoStep, "no step is in progress");
+  std::lock_guard lock(workspace.device->busy);
+  const DefaultArithmetic arithmetic;
+  workspace.threads.most_tasks = 0;
+  auto now = Clock::now();
+  while (next_op_ < ops_.size()) {
+    const size_t op = next_op_++;
+    workspace.check_interrupt();
+    ops_[op]();
+    const auto before = std::exchange(now, Clock::now());
+    tasks[op] = std::exchange(workspace.threads.most_tasks, 0);
+    seconds[op] = std::chrono::duration<double>(now - before).count();
+    budget -= seconds[op];
+    longest_op_ = std::max(longest_op_, seconds[op]);
+    if (budget < longest_op_ && next_op_ < ops_.size()) return std::nullopt;
+  }
+  next_op_ = kNoStep;
+  return std::move(workspace.outcome);
 }
 
 void Program::catch_up() {
@@ -22,34 +57,6 @@ void Program::catch_up() {
   const DefaultArithmetic arithmetic;
   workspace.make_room();
   for (const Op& op : std::exchange(ops_, {})) op();
-}
-
-Outcome Program::step(const Batch& batch, bool keep_logits, Turn turn) {
-  using Clock = std::chrono::steady_clock;
-  std::unique_lock lock(workspace.device->busy);
-  const DefaultArithmetic arithmetic;
-  workspace.outcome = {{}, 0, keep_logits, {}};
-  workspace.products = 0;
-  workspace.set_rows(slots.lay_out(batch));
-  workspace.threads.most_tasks = 0;
-  auto now = Clock::now();
-  double longest = 0;  // layers repeat, so the next op is unlikely to take longer
-  for (size_t i = 0; i < ops_.size(); ++i) {
-    if (turn.next && turn.seconds < longest) {
-      lock.unlock();
-      turn.seconds = turn.next();
-      lock.lock();
-      now = Clock::now();
-    }
-    workspace.check_interrupt();
-    ops_[i]();
-    const auto before = std::exchange(now, Clock::now());
-    tasks[i] = std::exchange(workspace.threads.most_tasks, 0);
-    seconds[i] = std::chrono::duration<double>(now - before).count();
-    turn.seconds -= seconds[i];
-    longest = std::max(longest, seconds[i]);
-  }
-  return std::move(workspace.outcome);
 }
 
 }  // namespace chairlift

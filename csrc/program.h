@@ -1,18 +1,11 @@
 // A model as a list of ops. Python records it once, and every step replays it.
 #pragma once
 
-#include <limits>
+#include <optional>
 
 #include "ops/ops.h"
 
 namespace chairlift {
-
-// A step that would overrun its `seconds` stops between two ops, and leaves the device to others
-// while it waits for `next` to give it more.
-struct Turn {
-  double seconds = std::numeric_limits<double>::infinity();
-  std::function<double()> next;
-};
 
 class Program {
  public:
@@ -20,11 +13,17 @@ class Program {
       : workspace(device, vocabulary, pools), slots(vocabulary, {pools.begin(), pools.end()}) {}
 
   void record(Op op);
-  Outcome step(const Batch& batch, bool keep_logits = false, Turn turn = {});
 
-  // For fitting each matrix to its inputs, a step can run while the program is being recorded.
-  // `catch_up` runs the ops recorded since it was last called, and drops them.
-  void begin(const Batch& batch);
+  // A whole step.
+  Outcome step(Batch batch, bool keep_logits = false);
+
+  // A step in parts, so that other programs can use the device in between. `resume` runs at least
+  // one op, and gives nothing if it stopped because the next might overrun `budget` seconds.
+  void begin(Batch batch, bool keep_logits = false);
+  std::optional<Outcome> resume(double budget);
+
+  // For fitting each matrix to its inputs, a step can begin while the program is being recorded.
+  // This runs the ops recorded since it was last called, and drops them.
   void catch_up();
 
   // Makes the step in progress, and every later one, give up at its next op.
@@ -36,7 +35,14 @@ class Program {
   std::vector<int> tasks;       // and the most tasks that it was cut into
 
  private:
+  static constexpr size_t kNoStep = -1;
+
   std::vector<Op> ops_;
+
+  // Of the step in progress.
+  Batch batch_;  // which its rows point into
+  size_t next_op_ = kNoStep;
+  double longest_op_ = 0;  // in seconds. Layers repeat, so the next is unlikely to take longer
 };
 
 }  // namespace chairlift

@@ -21,7 +21,7 @@ SLOW = """
 import time
 from chairlift.backends.native.backend import NativeBackend
 run = NativeBackend.run
-NativeBackend.run = lambda self, batch: time.sleep(0.01) or run(self, batch)
+NativeBackend.run = lambda *arguments: time.sleep(0.01) or run(*arguments)
 """
 
 

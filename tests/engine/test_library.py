@@ -134,7 +134,7 @@ def test_closing_ends_running_requests(llm):
 
 
 def test_a_failing_step_reaches_the_caller(llm):
-    llm._engine.backend.run = lambda batch: 1 / 0
+    llm._engine.backend.run = lambda *_: 1 / 0
     with pytest.raises(EngineError, match="ZeroDivisionError"):
         llm.generate(["a", "b"])
 

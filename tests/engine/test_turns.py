@@ -45,7 +45,7 @@ def test_each_model_answers_as_it_does_alone(encoder, variant, gap):
             alone.append(run(llm))
     with together(*folders, weights="int8", max_gap_ms=gap) as llms, ThreadPoolExecutor(3) as pool:
         assert list(pool.map(run, llms)) == alone
-        assert len({id(llm._engine.backend._device) for llm in llms}) == 1
+        assert len({id(llm._engine.backend.device) for llm in llms}) == 1
 
 
 def test_a_stream_goes_on_in_the_middle_of_an_embedders_step(encoder, tiny):
@@ -58,7 +58,7 @@ def test_a_stream_goes_on_in_the_middle_of_an_embedders_step(encoder, tiny):
         for llm in (chat, embedder):
             llm._engine.stepper.observers.append(lambda _, llm=llm: order.append(llm))
         run = embedder._engine.backend.run
-        embedder._engine.backend.run = lambda batch: order.append("begun") or run(batch)
+        embedder._engine.backend.run = lambda *a: order.append("begun") or run(*a)
         with ThreadPoolExecutor(1) as pool:
             embedding = pool.submit(embedder.embed, TEXTS * 20)
             eventually(lambda: order)
@@ -132,9 +132,12 @@ def test_a_prefill_that_no_target_sizes_can_give_way(tiny, gap):
     with together(tiny, tiny, max_gap_ms=gap, prefill_budget=64) as (llm, _):
         backend, beside_a_stream = llm._engine.backend, set()
 
+        run, allowed = backend.run, []
+        backend.run = lambda batch, seconds: allowed.append(seconds) or run(batch, seconds)
+
         def note(step):
             if len({chunk.decode for chunk in step.plan.chunks}) == 2:
-                beside_a_stream.add(backend.turn is not None)
+                beside_a_stream.add(allowed[-1] < float("inf"))
 
         llm._engine.stepper.observers.append(note)
         llm.generate(random_prompts([3, 250]), greedy(20, ignore_eos=True))

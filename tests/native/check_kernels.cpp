@@ -186,9 +186,10 @@ Floats embed_texts(Program& program, bool together) {
                                       {&batch.sampled, 1}})
       list->push_back(value);
     if (together && length < kTokens) continue;
-    const Floats own =
-        program.step(std::exchange(batch, {}), false, {0, [] { return 0.0; }}).floats;
-    all.insert(all.end(), own.begin(), own.end());
+    program.begin(std::exchange(batch, {}));
+    std::optional<Outcome> outcome;
+    while (!outcome) outcome = program.resume(0);  // an op at a time
+    all.insert(all.end(), outcome->floats.begin(), outcome->floats.end());
   }
   return all;
 }

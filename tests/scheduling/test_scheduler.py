@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chairlift import SamplingParams
+from chairlift.backends.base import Backend
 from chairlift.cache.layout import Group, Layout
 from chairlift.config import BLOCK, EngineOptions
 from chairlift.engine.sizing import Size
@@ -43,7 +44,7 @@ LAYOUTS = {
 }
 
 
-class Ledger:
+class Ledger(Backend):
     """A backend that keeps a hash of the whole prefix for each token, so any wrong block shows."""
 
     def __init__(self, groups=(FULL,), failing=lambda: False, stored=(), pace=1000):
@@ -56,7 +57,7 @@ class Ledger:
     def resident(self):
         return sum(self.groups[group].block_bytes for group, _ in self.blocks)
 
-    def execute(self, batch):
+    def advance(self, batch, seconds):
         for read in batch.cancelled:
             del self.reading[read]
         failed = [move for move in batch.swap_out + batch.swap_in if self.failing()]

@@ -22,11 +22,11 @@ from chairlift.protocol.messages.reply import MessagesExchange
 
 chairlift.server.silence.UNREAD_SECONDS = 1
 run = NativeBackend.run
-def held(self, batch):
+def held(*arguments):
     while os.path.exists({hold!r}):
         open({hold!r} + ".reached", "w").close()
         time.sleep(0.01)
-    return run(self, batch)
+    return run(*arguments)
 NativeBackend.run = held
 
 ERRORS = [lambda: OSError(24, "Too many open files"), MemoryError, lambda: KeyError("hush")]

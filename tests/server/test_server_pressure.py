@@ -150,10 +150,10 @@ FAULT = """
 import time
 from chairlift.backends.native.backend import NativeBackend
 run = NativeBackend.run
-def faulty(self, batch):
+def faulty(self, batch, seconds):
     if len(batch.slots) == 2:
         {}
-    return time.sleep(0.01) or run(self, batch)
+    return time.sleep(0.01) or run(self, batch, seconds)
 NativeBackend.run = faulty
 """
 

@@ -1,20 +1,30 @@
 """What the backends with a real model have in common."""
 
+import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any
 
 from chairlift.cache.layout import Layout
-from chairlift.graph.graph import Graph
 from chairlift.scheduling.batch import Batch, Move, Opening, Outcome
 
 FLOATING = ("float32", "bf16")
 
 
-class Backend(Protocol):
-    def execute(self, batch: Batch) -> Outcome: ...
+class Backend(ABC):
+    @abstractmethod
+    def advance(self, batch: Batch, seconds: float) -> Outcome | None:
+        """Works on a step for about so long. None if it is unfinished: give the same batch again.
+
+        A backend that cannot stop in the middle of a step finishes it.
+        """
+
+    def execute(self, batch: Batch) -> Outcome:
+        """A whole step."""
+        outcome = self.advance(batch, math.inf)
+        assert outcome
+        return outcome
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,23 +49,22 @@ class Footprint:
         return 2 if self.weights in FLOATING else 3
 
 
-class Turn(NamedTuple):
-    """A step that would take longer stops between two ops, until `next` gives it more seconds."""
+class ModelBackend(Backend):
+    device: Any = None  # its threads or its card. Another of its kind may be given the same one
+    _partial: Outcome | None = None  # of an unfinished step
 
-    seconds: float
-    next: Callable[[], float]
+    def advance(self, batch: Batch, seconds: float) -> Outcome | None:
+        so_far = self._partial = self._partial or self._prepare(batch)
+        began = time.perf_counter()
+        outcome = self.run(batch, seconds) if batch.tokens else Outcome([], 0.0)
+        so_far.seconds += time.perf_counter() - began
+        if outcome:
+            outcome.seconds, outcome.move_seconds = so_far.seconds, so_far.move_seconds
+            outcome.failed_moves, self._partial = so_far.failed_moves, None
+        return outcome
 
-
-class ModelBackend(ABC):
-    turn: Turn | None = None  # for the coming step, if other models share the threads
-
-    @abstractmethod
-    def sibling(
-        self, graph: Graph, footprint: Footprint, blocks: int, max_model_len: int
-    ) -> "ModelBackend":
-        """Another model on the same threads, for steps that take turns with this one's."""
-
-    def execute(self, batch: Batch) -> Outcome:
+    def _prepare(self, batch: Batch) -> Outcome:
+        """All that comes before the pass of the model."""
         began = time.perf_counter()
         failed = [move for move in batch.swap_out if not self.swap_out(move)]
         for group, block in batch.discards:
@@ -64,17 +73,14 @@ class ModelBackend(ABC):
         moved = time.perf_counter()
         for opening in batch.openings:
             self.open(opening)
-        outcome = self.run(batch) if batch.tokens else Outcome([], 0.0)
-        outcome.seconds, outcome.move_seconds = time.perf_counter() - moved, moved - began
-        outcome.failed_moves = failed
-        return outcome
+        return Outcome([], time.perf_counter() - moved, moved - began, failed)
 
     @abstractmethod
     def open(self, opening: Opening) -> None: ...
 
     @abstractmethod
-    def run(self, batch: Batch) -> Outcome:
-        """One pass of the model."""
+    def run(self, batch: Batch, seconds: float) -> Outcome | None:
+        """One pass of the model, or a part of it, as in `advance`."""
 
     @abstractmethod
     def swap_out(self, move: Move) -> bool: ...
@@ -86,7 +92,7 @@ class ModelBackend(ABC):
     def discard(self, group: int, block: int) -> None:
         """Gives up a block's memory until it is next written."""
 
-    def interrupt(self) -> None:  # noqa: B027  (optional)
+    def interrupt(self) -> None:
         """Cuts the current step short, from any thread. No step can follow."""
 
     @abstractmethod

@@ -8,6 +8,7 @@ from collections import deque
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
+from chairlift.backends.base import Backend
 from chairlift.backends.swap import HostBackend
 from chairlift.files.store import Damaged, Store, entry_name
 from chairlift.scheduling.batch import Batch, Keyed, Outcome, Read
@@ -31,7 +32,7 @@ class StoredKeys:
         return isinstance(key, bytes) and self.name(key) in self._owner.readable
 
 
-class PrefixBackend:
+class PrefixBackend(Backend):
     """Wraps a backend. `identity` covers all that a block's bytes depend on, but for its tokens."""
 
     def __init__(self, backend: HostBackend, store: Store, identity: bytes) -> None:
@@ -54,9 +55,10 @@ class PrefixBackend:
         for thread in self._threads:
             thread.start()
 
-    def execute(self, batch: Batch) -> Outcome:
+    def advance(self, batch: Batch, seconds: float) -> Outcome | None:
         self._cancel(set(batch.cancelled))
-        outcome = self._backend.execute(batch)
+        if not (outcome := self._backend.advance(batch, seconds)):
+            return None
         self._copy(batch.saves)
         for read in batch.reads:
             self._wanted.add(read)
@@ -65,8 +67,8 @@ class PrefixBackend:
             with self._changed:
                 self._changed.wait_for(lambda: self._ended, _IDLE_WAIT)
         while self._ended:
-            read, seconds = self._ended.popleft()
-            outcome.reads[read] = seconds
+            read, took = self._ended.popleft()
+            outcome.reads[read] = took
             self._wanted.discard(read)
         return outcome
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
+from chairlift.backends.base import Backend
 from chairlift.scheduling.batch import Batch, Outcome, Pick
 from chairlift.scheduling.shape import Shape
 
 _PICK: Pick = (0, 0.0, [])
 
 
-class SimulatedBackend:
+class SimulatedBackend(Backend):
     def __init__(self, step_seconds: Callable[[Shape], float], move_seconds: float = 0.0) -> None:
         self.now = 0.0
         self._step_seconds = step_seconds
@@ -17,8 +18,8 @@ class SimulatedBackend:
     def clock(self) -> float:
         return self.now
 
-    def execute(self, batch: Batch) -> Outcome:
+    def advance(self, batch: Batch, seconds: float) -> Outcome:
         moving = self._move_seconds * sum(len(m.parts) for m in batch.swap_out + batch.swap_in)
-        seconds = self._step_seconds(batch.shape)
-        self.now += moving + seconds
-        return Outcome([_PICK] * batch.shape.outputs, seconds, moving)
+        computing = self._step_seconds(batch.shape)
+        self.now += moving + computing
+        return Outcome([_PICK] * batch.shape.outputs, computing, moving)

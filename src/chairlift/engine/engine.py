@@ -127,7 +127,6 @@ class Engine:
         self.step_began = clock()
         self._read_inbox()
         if self.scheduler.busy and not self.failure:
-            self.backend.turn = self._member.turn() if self._member else None
             self._step()
 
     def _leave_turns(self) -> None:
@@ -135,7 +134,7 @@ class Engine:
             self._member.leave()
 
     def _step(self) -> None:
-        step = self.stepper.step()
+        step = self.stepper.step(*self._member.turn()) if self._member else self.stepper.step()
         self._check_weights()  # before anyone sees what they gave
         for progress, vector in zip_longest(step.progress, step.vectors):
             self._jobs.absorb(progress, step.end, vector)

@@ -88,7 +88,7 @@ def load(model: Model, options: EngineOptions, serving: bool, host: Host | None 
         start = partial(_start, options, cleanup)
         identity = kept.identity.prefixes(size.max_model_len) if prefix_files else b""
         calibrate = bool(serving or options.max_gap_ms or draft) and not graph.pool
-        backend, cost = start(neighbour.sibling if neighbour else kind, kept, size, calibrate)
+        backend, cost = start(neighbour and neighbour.device, kept, size, calibrate)
         backends, all_kept, prefixes = [backend], [kept], None
         if prefix_files:
             prefixes = PrefixBackend(backend, prefix_files, identity)
@@ -103,7 +103,7 @@ def load(model: Model, options: EngineOptions, serving: bool, host: Host | None 
             context = min(size.max_model_len, draft.graph.context)
             own_size = size._replace(max_model_len=context, layout=small.layout)
             all_kept.append(Kept(store, draft, small))
-            sibling, own_cost = start(backend.sibling, all_kept[-1], own_size, True)
+            sibling, own_cost = start(backend.device, all_kept[-1], own_size, True)
             backends.append(sibling)
             extra += small.weight_bytes + small.layout.capacity(size.blocks)
             vocabulary = min(graph.vocabulary, draft.graph.vocabulary)
@@ -131,7 +131,7 @@ def load(model: Model, options: EngineOptions, serving: bool, host: Host | None 
 def _start(
     options: EngineOptions,
     cleanup: ExitStack,
-    make: Callable[..., Any],
+    device: Any,
     kept: Kept,
     size: Size,
     calibrate: bool,
@@ -139,7 +139,8 @@ def _start(
     """A backend and its costs, from what an earlier start has kept."""
     cleanup.callback(kept.close)
     graph, footprint = kept.model.graph, kept.footprint
-    make = partial(make, graph, footprint, size.blocks, size.max_model_len)
+    kind: Callable[..., Any] = _BACKENDS[options.backend]
+    make = partial(kind, graph, footprint, size.blocks, size.max_model_len, device=device)
     stored = kept.weights() if options.backend == "native" else None
     packed = stored
     try:

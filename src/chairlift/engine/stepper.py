@@ -1,5 +1,6 @@
 """The whole idea in one method: plan, execute, commit. Real runs and simulations share it."""
 
+import math
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -37,7 +38,7 @@ class Stepper:
         self.waited = 0.0  # for other models, since the previous step
         self._previous_end: float | None = None
 
-    def step(self) -> Step:
+    def step(self, seconds: float = math.inf, more: Callable[[], float] = float) -> Step:
         scheduler, now = self.scheduler, self.clock()
         # The time between two busy steps is part of a stream's gap, so it counts as the step's.
         if not (scheduler.running and (start := self._previous_end)):
@@ -45,7 +46,8 @@ class Stepper:
 
         proposal = self.drafter.propose(scheduler, self.clock) if self.drafter else NO_PROPOSAL
         plan, batch = scheduler.plan(now, proposal)
-        outcome = self.backend.execute(batch)
+        while not (outcome := self.backend.advance(batch, seconds)):
+            seconds = more()
         end = self._previous_end = self.clock()
         outcome.seconds = end - start - outcome.move_seconds - proposal.seconds - self.waited
         self.waited = 0.0

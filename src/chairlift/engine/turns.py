@@ -3,8 +3,8 @@
 import math
 import threading
 from collections import deque
+from collections.abc import Callable
 
-from chairlift.backends.base import Turn
 from chairlift.engine.stepper import Stepper, clock
 
 _ROUND = 0.1  # seconds, where nobody has a target
@@ -38,11 +38,11 @@ class Member:
         if self._decodes() or clock() >= self._ends:
             self._next()
 
-    def turn(self) -> Turn | None:
+    def turn(self) -> tuple[float, Callable[[], float]]:
         """For the coming step, unless that fits as it is. Only a gap target sizes a prefill."""
         if self._decodes() and (self._pacer.max_gap or not self._has_prompts()):
-            return None
-        return Turn(self._ends - clock(), self._next)
+            return math.inf, self._next
+        return self._ends - clock(), self._next
 
     def interrupt(self) -> None:
         """Ends its waiting for good, from any thread. No step can follow."""

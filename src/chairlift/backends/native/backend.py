@@ -25,8 +25,6 @@ from chairlift.graph.ops import Embed, Experts, Lookup, Op, Route
 from chairlift.graph.work import count_weights, usual_dtype
 from chairlift.scheduling.batch import Batch, Opening, Outcome
 
-_ENDLESS = native.Turn()
-
 
 class NativeBackend(HostBackend):
     @staticmethod
@@ -82,31 +80,22 @@ class NativeBackend(HostBackend):
         packed: memoryview | None = None,
         device: Any = None,
     ) -> None:
-        self._device = device or native.Device(footprint.isa, footprint.threads)
+        self.device = device or native.Device(footprint.isa, footprint.threads)
         self._arena = arena = native.Arena(
             footprint.weight_bytes if packed is None else np.frombuffer(packed, np.uint8)
         )
-        lowering = Lowering(graph, self._device, footprint, blocks, max_model_len)
+        lowering = Lowering(graph, self.device, footprint, blocks, max_model_len)
         stacks = all_stacks(lowering.calls.all, footprint.weights)
         final = with_final_precisions(arena, stacks, beside_experts(stacks))
-        lowering.record_all({stack: final[stack].pack(self._device, arena) for stack in final})
+        lowering.record_all({stack: final[stack].pack(self.device, arena) for stack in final})
         self._program, self._recorded = lowering.program, lowering.recorded
         self._adapters: dict[str | None, int] = {a.name: i for i, a in enumerate(graph.adapters)}
         self._experts = sum(len(op.gate) for op in graph.each(Experts))
         self._width = graph.output.width
+        self._unfinished = False
         layout = footprint.layout
         pools = [self._program.cache(i).reshape(n, -1) for i, n in enumerate(layout.counts(blocks))]
         super().__init__(pools, layout.swap_bytes)
-
-    def sibling(
-        self,
-        graph: Graph,
-        footprint: Footprint,
-        blocks: int,
-        max_model_len: int,
-        packed: memoryview | None = None,
-    ) -> "NativeBackend":
-        return NativeBackend(graph, footprint, blocks, max_model_len, packed, self._device)
 
     @property
     def packed(self) -> memoryview:
@@ -116,9 +105,15 @@ class NativeBackend(HostBackend):
     def open(self, opening: Opening) -> None:
         open_slot(self._program, opening, self._adapters.get(opening.params.lora, -1))
 
-    def run(self, batch: Batch) -> Outcome:
-        turn = native.Turn(*self.turn) if self.turn else _ENDLESS
-        picks, touched, floats = self._program.step(native_batch(batch), turn)
+    def run(self, batch: Batch, seconds: float) -> Outcome | None:
+        if self._unfinished:
+            finished = self._program.resume(seconds)
+        else:
+            finished = self._program.step(native_batch(batch), seconds)
+        self._unfinished = finished is None
+        if self._unfinished:
+            return None
+        picks, touched, floats = finished
         share = touched / self._experts if self._experts else None
         vectors = () if floats is None else floats.reshape(-1, self._width)
         return Outcome(picks, 0.0, touched=share, vectors=vectors)
@@ -139,7 +134,7 @@ class NativeBackend(HostBackend):
 
     def close(self) -> None:
         super().close()
-        self._program = self._device = self._arena = None
+        self._program = self.device = self._arena = None
 
 
 def open_slot(program: Any, opening: Opening, adapter: int = -1) -> None:

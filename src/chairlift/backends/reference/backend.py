@@ -74,7 +74,14 @@ class ReferenceBackend(HostBackend):
             layout=graph.lay_out(_state_bytes)[0],
         )
 
-    def __init__(self, graph: Graph, footprint: Footprint, blocks: int, max_model_len: int) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        footprint: Footprint,
+        blocks: int,
+        max_model_len: int,
+        device: None = None,
+    ) -> None:
         layout, places = graph.lay_out(_state_bytes)
         shapes = zip(layout.counts(blocks), layout.groups, strict=True)
         super().__init__(
@@ -92,15 +99,10 @@ class ReferenceBackend(HostBackend):
                 view = view.reshape(len(view), BLOCK, 2, -1, op.head_dim)
             self._kept[op] = _Kept(group, view)
 
-    def sibling(
-        self, graph: Graph, footprint: Footprint, blocks: int, max_model_len: int
-    ) -> "ReferenceBackend":
-        return ReferenceBackend(graph, footprint, blocks, max_model_len)
-
     def open(self, opening: Opening) -> None:
         self._slots[opening.slot] = _Slot(opening)
 
-    def run(self, batch: Batch) -> Outcome:
+    def run(self, batch: Batch, seconds: float) -> Outcome:
         """A dense batch has one length: one-token decodes go together, and all else goes alone."""
         chunks, masks = self._unpack(batch), dict(batch.masks)
         picks: list[Pick] = []
