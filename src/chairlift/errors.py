@@ -23,6 +23,10 @@ class EngineError(ChairliftError, RuntimeError):
     """The engine has closed or failed."""
 
 
+class WorkerError(ChairliftError):
+    """The process that was preparing a request could not finish it."""
+
+
 class RequestError(ChairliftError, ValueError):
     """One request is at fault. `index` is its place among the prompts, `param` the field."""
 

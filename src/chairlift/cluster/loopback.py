@@ -2,7 +2,7 @@
 
 from ipaddress import ip_address
 
-import psutil  # type: ignore[import-untyped]
+import psutil
 import ray
 from ray.serve._private import replica
 

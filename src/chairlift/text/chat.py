@@ -202,6 +202,10 @@ class ChatTemplate:
         self.markup = {token for dialect in dialects for token in dialect.markup}
         self.stops = {token for dialect in dialects for token in dialect.stops}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A compiled template cannot be pickled."""
+        return ChatTemplate, (self.sources, self.special_tokens)
+
     def dialect(self, variables: Mapping[str, Any]) -> Dialect:
         return self._program(variables).dialect
 
