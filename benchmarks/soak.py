@@ -43,6 +43,20 @@ class Call(NamedTuple):
     body: dict
 
 
+class Held(NamedTuple):
+    """By a server and its workers."""
+
+    memory: int  # MiB, where a page that they share counts once
+    files: int  # the server's, without its sockets to the workers
+    processes: int
+
+    @classmethod
+    def by(cls, server: psutil.Process) -> "Held":
+        children = server.children(recursive=True)
+        memory = sum(process.memory_full_info().pss for process in [server, *children])
+        return cls(memory >> 20, server.num_fds() - len(children), 1 + len(children))
+
+
 def calls(model: dict, rng: random.Random) -> Iterator[Call]:
     def text(*lengths: int) -> str:
         return " ".join(rng.choices(WORDS, k=rng.choice(lengths)))
@@ -134,8 +148,8 @@ class Soak:
         text = self.get("/metrics").decode()
         return sum(map(float, re.findall(rf"^vllm:{name}{{.*}} (\S+)$", text, re.MULTILINE)))
 
-    def phase(self, seconds: float, server: psutil.Process) -> tuple[int, int]:
-        """Returns the server's memory and open files once it is idle again."""
+    def phase(self, seconds: float, server: psutil.Process) -> Held:
+        """Returns what the server holds once it is idle again."""
         deadline, first = time.monotonic() + seconds, self.counts.total()
         with ThreadPoolExecutor(12) as pool:
             list(pool.map(self.client, range(first, first + 12), [deadline] * 12))
@@ -143,7 +157,7 @@ class Soak:
             time.sleep(0.1)
             if not self.metric("kv_cache_usage_perc") and not self.metric("num_requests_waiting"):
                 time.sleep(0.3)
-                return server.memory_info().rss, server.num_fds()
+                return Held.by(server)
         raise AssertionError("the server did not become idle")
 
 
@@ -162,11 +176,12 @@ def main() -> None:
                 assert server.poll() is None, log.read_text()
                 time.sleep(0.1)
             soak, third = Soak(int(found[1])), flags.minutes * 20
-            memory, files = soak.phase(third, server)
+            before = soak.phase(third, server)
             spin = f"import time\nend = time.time() + {third}\nwhile time.time() < end: pass"
             children.append(subprocess.Popen([sys.executable, "-c", spin]))
             soak.phase(third, server)
-            memory_after, files_after = soak.phase(third, server)
+            after = soak.phase(third, server)
+            workers = server.children(recursive=True)
             preemptions = soak.metric("num_preemptions_total")
         finally:
             for child in children:
@@ -174,8 +189,11 @@ def main() -> None:
                 child.wait()
         assert "Traceback" not in log.read_text(), log.read_text()
     print(f"{dict(soak.counts)}, {preemptions:.0f} preemptions")
-    print(f"memory {memory >> 20} to {memory_after >> 20} MiB, open files {files} to {files_after}")
-    assert memory_after < memory + 30 * 2**20 and files_after <= files + 1  # the swap file
+    print(f"after a third: {before}\nat the end: {after}")
+    assert after.memory < before.memory + 30
+    assert after.files <= before.files + 1  # the swap file
+    assert after.processes <= 4  # the server, the fork server and two idle workers
+    assert not psutil.wait_procs(workers, timeout=5)[1], "a worker has outlived its server"
 
 
 if __name__ == "__main__":
