@@ -1,10 +1,13 @@
 """Earlier responses, for requests that name one in place of sending it again."""
 
 import json
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
+from contextlib import suppress
 from functools import cache
 from threading import Lock
 from typing import Any, Protocol
+
+from cachetools import LRUCache
 
 from chairlift.errors import RequestError, brief
 from chairlift.files.json import to_json
@@ -28,28 +31,23 @@ class LocalStore:
     """In memory. An owner's least recently used texts make room, and nobody else's."""
 
     def __init__(self) -> None:
-        self._texts: dict[str, OrderedDict[str, str]] = defaultdict(OrderedDict)
-        self._sizes: dict[str, int] = defaultdict(int)
+        self._texts = defaultdict[str, LRUCache[str, str]](lambda: LRUCache(MAX_STORED_BYTES, len))
         self._lock = Lock()
 
     def put(self, owner: str, name: str, text: str) -> None:
-        with self._lock:
+        with self._lock, suppress(ValueError):  # it is larger than the whole store
             texts = self._texts[owner]
             texts[name] = text
-            self._sizes[owner] += len(text)
-            while len(texts) > MAX_STORED or self._sizes[owner] > MAX_STORED_BYTES:
-                self._sizes[owner] -= len(texts.popitem(last=False)[1])
+            if len(texts) > MAX_STORED:
+                texts.popitem()
 
     def get(self, owner: str, name: str) -> str | None:
         with self._lock:
-            texts = self._texts[owner]
-            if name in texts:
-                texts.move_to_end(name)
-            return texts.get(name)
+            return self._texts[owner].get(name)
 
     def delete(self, owner: str, name: str) -> None:
         with self._lock:
-            self._sizes[owner] -= len(self._texts[owner].pop(name, ""))
+            self._texts[owner].pop(name, None)
 
 
 def item_id(kind: str, response_id: str, index: int) -> str:
