@@ -349,7 +349,7 @@ def test_after_a_failed_read_only_a_chunk_from_the_bad_block_on_is_computed():
     rig = restarted("full", [1] * 1000, pace=1)
     sequence = rig.add([1] * 1000, 1)
     rig.run(1)
-    del rig.backend.stored[0][sequence.keys[20]]
+    del rig.backend.stored[0][sequence.hashes[20]]
     rig.run()
     assert sequence.cached == 992 - 256 and len(rig.backend.stored[0]) == 1000 // BLOCK
 
@@ -357,7 +357,7 @@ def test_after_a_failed_read_only_a_chunk_from_the_bad_block_on_is_computed():
 def test_after_a_failed_read_no_state_is_written_to_blocks_that_were_given_up():
     rig = restarted("light state", [1] * 1000, pace=1, prefix_cache_tokens=0)
     sequence = rig.add([1] * 1000, 1)
-    del rig.backend.stored[0][sequence.keys[0]]
+    del rig.backend.stored[0][sequence.hashes[0]]
     rig.run(2)
     assert rig.rows() == [[256], []] and rig.backend.reading
     rig.backend.stored[0].clear()

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Container, Sequence
 
-from chairlift.cache.keys import Keys
+from chairlift.cache.hashes import BlockHashes
 from chairlift.cache.kind import Kind
 from chairlift.cache.layout import Group, Layout
 from chairlift.cache.paged import Paged
@@ -43,7 +43,7 @@ class Cache:
         """What no sequence holds, cached or not."""
         return self._budget.available
 
-    def longest_hit(self, keys: Keys, limit: int, stored: Stored = ()) -> int:
+    def longest_hit(self, hashes: BlockHashes, limit: int, stored: Stored = ()) -> int:
         """How many leading tokens, up to `limit`, need not be computed.
 
         A window or a snapshot serves one length and no shorter one, so all have to agree.
@@ -51,50 +51,52 @@ class Cache:
         while True:
             hit = limit
             for group, kind in enumerate(self._kinds):
-                hit = kind.hit(keys, hit, stored[group] if stored else ())
+                hit = kind.hit(hashes, hit, stored[group] if stored else ())
             if hit >= limit or len(self._kinds) == 1:
                 return hit
             limit = hit
 
-    def shortfall(self, keys: Keys, length: int, reusable: int = 0, guesses: int = 0) -> int:
+    def bytes_needed(
+        self, hashes: BlockHashes, length: int, reusable: int = 0, guesses: int = 0
+    ) -> int:
         """The most that reaching `length` takes from `available`, after adopting to `reusable`."""
-        if reusable and (hit := self.longest_hit(keys, reusable)) > self._computed(keys):
-            return self._shortfall_from(keys, hit, length)
+        if reusable and (hit := self.longest_hit(hashes, reusable)) > self._computed(hashes):
+            return self._bytes_needed_from(hashes, hit, length)
         total = 0
         for kind in self._kinds:
-            total += kind.missing(keys, length, guesses) * kind.pool.block_bytes
+            total += kind.missing(hashes, length, guesses) * kind.pool.block_bytes
         return total
 
-    def grow(self, keys: Keys, length: int, guesses: int = 0) -> None:
+    def grow(self, hashes: BlockHashes, length: int, guesses: int = 0) -> None:
         """Takes what its next step needs, of `length` known tokens and these guesses."""
         for kind in self._kinds:
-            kind.grow(keys, length, guesses)
+            kind.grow(hashes, length, guesses)
 
-    def adopt(self, keys: Keys, limit: int) -> int:
+    def adopt(self, hashes: BlockHashes, limit: int) -> int:
         """Skips what is cached, if there is room, and returns how many tokens then have state."""
-        if (hit := self.longest_hit(keys, limit)) > self._computed(keys):
-            self._skip_to(keys, hit)
-        return self._computed(keys)
+        if (hit := self.longest_hit(hashes, limit)) > self._computed(hashes):
+            self._skip_to(hashes, hit)
+        return self._computed(hashes)
 
-    def announce(self, keys: Keys, start: int, known: int, end: int) -> None:
+    def publish(self, hashes: BlockHashes, start: int, known: int, end: int) -> None:
         """The coming step computes these, with guesses from `known` on. Later chunks may adopt."""
         for kind in self._kinds:
-            kind.announce(keys, start, known, end)
+            kind.publish(hashes, start, known, end)
 
-    def commit(self, keys: Keys, length: int) -> None:
+    def commit(self, hashes: BlockHashes, length: int) -> None:
         """The state up to here is computed, and no wrong guess is part of it."""
         for kind in self._kinds:
-            kind.commit(keys, length)
+            kind.commit(hashes, length)
 
-    def release(self, keys: Keys) -> None:
+    def release(self, hashes: BlockHashes) -> None:
         for kind in self._kinds:
-            kind.release(keys)
+            kind.release(hashes)
 
-    def edits(self, keys: Keys, slot: int, everything: bool) -> list[int]:
+    def edits(self, hashes: BlockHashes, slot: int, everything: bool) -> list[int]:
         """What has changed in its tables since this was last asked: slot, group, index, block."""
         flat: list[int] = []
         for group, kind in enumerate(self._kinds):
-            if (table := kind.tables[keys]).edits or everything:
+            if (table := kind.tables[hashes]).edits or everything:
                 entries = table.blocks | table.edits if everything else table.edits
                 for index, block in entries.items():
                     flat += slot, group, index, block
@@ -106,62 +108,62 @@ class Cache:
         taken, self._budget.discards = self._budget.discards, []
         return taken
 
-    def alone(self, keys: Keys) -> int:
+    def alone(self, hashes: BlockHashes) -> int:
         """The bytes that releasing it would make available."""
         return sum(
-            (len(kind.alone(keys)) + len(kind.table(keys).blank)) * kind.pool.block_bytes
+            (len(kind.alone(hashes)) + len(kind.table(hashes).blank)) * kind.pool.block_bytes
             for kind in self._kinds
         )
 
-    def unshared(self, keys: Keys) -> Entries:
+    def unshared(self, hashes: BlockHashes) -> Entries:
         """What it has computed and still needs, and nobody else holds."""
         entries: Entries = {}
         for group, kind in enumerate(self._kinds):
-            needs = kind.needs(self._computed(keys))
-            entries |= {(group, i): block for i, block in kind.alone(keys).items() if i in needs}
+            needs = kind.needs(self._computed(hashes))
+            entries |= {(group, i): block for i, block in kind.alone(hashes).items() if i in needs}
         return entries
 
-    def shared(self, keys: Keys) -> int:
+    def shared(self, hashes: BlockHashes) -> int:
         """How many of its leading tokens have KV that someone else holds too."""
-        kind, whole = self._kinds[0], self._computed(keys) // BLOCK
-        blocks = kind.table(keys).blocks
+        kind, whole = self._kinds[0], self._computed(hashes) // BLOCK
+        blocks = kind.table(hashes).blocks
         alone = (i for i in range(whole) if i not in blocks or kind.pool.holders(blocks[i]) == 1)
         return BLOCK * next(alone, whole)
 
     def find(self, group: int, key: bytes) -> int | None:
         return self._kinds[group].pool.find(key)
 
-    def unfound(self, keys: Keys, length: int) -> list[tuple[int, int]]:
+    def unfound(self, hashes: BlockHashes, length: int) -> list[tuple[int, int]]:
         """The groups and indices that skipping to `length` needs, and that are not cached."""
         return [
             (group, index)
             for group, kind in enumerate(self._kinds)
             for index in kind.needs(length)
-            if kind.find(keys, index, length) is None
+            if kind.find(hashes, index, length) is None
         ]
 
-    def key(self, keys: Keys, group: int, index: int) -> bytes:
-        return self._kinds[group].key(keys, index)
+    def key(self, hashes: BlockHashes, group: int, index: int) -> bytes:
+        return self._kinds[group].key(hashes, index)
 
     def restore(
-        self, keys: Keys, length: int, saved: Collection[tuple[int, int]]
+        self, hashes: BlockHashes, length: int, saved: Collection[tuple[int, int]]
     ) -> Entries | None:
         """Skips to `length`, if all that it needs is cached or `saved`. Returns what to read."""
-        unfound = self.unfound(keys, length)
-        if not all(entry in saved for entry in unfound) or not self._skip_to(keys, length):
+        unfound = self.unfound(hashes, length)
+        if not all(entry in saved for entry in unfound) or not self._skip_to(hashes, length):
             return None
-        return {(g, index): self._kinds[g].tables[keys].blocks[index] for g, index in unfound}
+        return {(g, index): self._kinds[g].tables[hashes].blocks[index] for g, index in unfound}
 
-    def _computed(self, keys: Keys) -> int:
-        return self._kinds[0].table(keys).computed
+    def _computed(self, hashes: BlockHashes) -> int:
+        return self._kinds[0].table(hashes).computed
 
-    def _shortfall_from(self, keys: Keys, start: int, length: int) -> int:
-        return sum(k.missing_from(keys, start, length) * k.pool.block_bytes for k in self._kinds)
+    def _bytes_needed_from(self, hashes: BlockHashes, start: int, length: int) -> int:
+        return sum(k.missing_from(hashes, start, length) * k.pool.block_bytes for k in self._kinds)
 
-    def _skip_to(self, keys: Keys, length: int) -> bool:
-        if self._shortfall_from(keys, length, len(keys.tokens)) > self.available:
+    def _skip_to(self, hashes: BlockHashes, length: int) -> bool:
+        if self._bytes_needed_from(hashes, length, len(hashes.tokens)) > self.available:
             return False
         for kind in self._kinds:  # all share before any grows, which may evict
-            kind.skip_to(keys, length)
-        self.grow(keys, len(keys.tokens))
+            kind.skip_to(hashes, length)
+        self.grow(hashes, len(hashes.tokens))
         return True

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from chairlift.cache.keys import Keys
+from chairlift.cache.hashes import BlockHashes
 from chairlift.cache.kind import Kind
 from chairlift.cache.layout import blocks_for
 from chairlift.cache.pool import BlockPool
@@ -25,10 +25,10 @@ class Paged(Kind):
     def needs(self, length: int) -> range:
         return range(self._first(length), blocks_for(length))
 
-    def hit(self, keys: Keys, limit: int, stored: Container[bytes] = ()) -> int:
-        longest, gap = self.table(keys).computed, -1
+    def hit(self, hashes: BlockHashes, limit: int, stored: Container[bytes] = ()) -> int:
+        longest, gap = self.table(hashes).computed, -1
         for index in range(longest // BLOCK, limit // BLOCK):
-            if not self.has(keys, index, limit, stored):
+            if not self.has(hashes, index, limit, stored):
                 gap = index
                 if gap >= self._first(limit):
                     break
@@ -39,27 +39,27 @@ class Paged(Kind):
     def wanted(self, computed: int, length: int, guesses: int) -> int:
         return min(blocks_for(length + guesses) - self._first(computed), self._most)
 
-    def missing(self, keys: Keys, length: int, guesses: int) -> int:
-        table = self.table(keys)
+    def missing(self, hashes: BlockHashes, length: int, guesses: int) -> int:
+        table = self.table(hashes)
         return max(self.wanted(table.computed, length, guesses) - len(table.blocks), 0)
 
-    def grow(self, keys: Keys, length: int, guesses: int) -> None:
-        table = self.tables[keys]
+    def grow(self, hashes: BlockHashes, length: int, guesses: int) -> None:
+        table = self.tables[hashes]
         end = min(length + guesses, table.computed + self._ahead)
         for index in range(self._first(table.computed), blocks_for(end)):
             if index not in table.blocks:
                 table.put(index, self.pool.allocate())
 
-    def announce(self, keys: Keys, start: int, known: int, end: int) -> None:
+    def publish(self, hashes: BlockHashes, start: int, known: int, end: int) -> None:
         """A step stores all of a layer's keys and values before it reads any."""
-        table = self.tables[keys]
+        table = self.tables[hashes]
         while table.published < known // BLOCK and self._caching:
-            self.pool.publish(table.blocks[table.published], keys[table.published], keys.owner)
+            self.pool.publish(table.blocks[table.published], hashes[table.published], hashes.owner)
             table.published += 1
 
-    def commit(self, keys: Keys, length: int) -> None:
-        self.announce(keys, length, length, length)
-        table = self.tables[keys]
+    def commit(self, hashes: BlockHashes, length: int) -> None:
+        self.publish(hashes, length, length, length)
+        table = self.tables[hashes]
         if length > self._behind:
             passed = range(self._first(table.computed), self._first(length))
             self.pool.release(map(table.blocks.pop, passed))

@@ -126,7 +126,7 @@ class Drafter:
     def _drop_departed(self) -> None:
         for sequence, shadow in list(self._shadows.items()):
             if sequence.slot != shadow.own.slot:
-                self.cache.release(self._shadows.pop(sequence).own.keys)
+                self.cache.release(self._shadows.pop(sequence).own.hashes)
 
     def _shadow(self, sequence: Sequence) -> _Shadow:
         if (shadow := self._shadows.get(sequence)) is None:
@@ -138,7 +138,7 @@ class Drafter:
             shadow = self._shadows[sequence] = _Shadow(own, agreement)
         if shadow.picks:
             shadow.settle()
-            self.cache.commit(shadow.own.keys, shadow.own.computed)
+            self.cache.commit(shadow.own.hashes, shadow.own.computed)
         return shadow
 
     def _can_follow(self, sequence: Sequence, shadow: _Shadow) -> bool:
@@ -152,13 +152,13 @@ class Drafter:
             return False
         shadow.checked = len(own.tokens)
         if own.opened_in is None:
-            own.computed = self.cache.adopt(own.keys, own.reusable)
+            own.computed = self.cache.adopt(own.hashes, own.reusable)
         return self._grow(own, 1)
 
     def _grow(self, own: Sequence, guesses: int) -> bool:
-        if self.cache.shortfall(own.keys, len(own.tokens), 0, guesses) > self.cache.available:
+        if self.cache.bytes_needed(own.hashes, len(own.tokens), 0, guesses) > self.cache.available:
             return False
-        self.cache.grow(own.keys, len(own.tokens), guesses)
+        self.cache.grow(own.hashes, len(own.tokens), guesses)
         return True
 
     def _reading(self, shadow: _Shadow) -> float:
@@ -189,7 +189,7 @@ class Drafter:
             if not shadow.picks:
                 own = shadow.own
                 own.computed = min(own.computed, own.reusable)
-                self.cache.commit(own.keys, own.computed)
+                self.cache.commit(own.hashes, own.computed)
 
     def _run(self, runs: dict[_Shadow, tuple[int, list[int]]]) -> None:
         """One pass of the draft, over some tokens of each shadow from a position on.
@@ -202,7 +202,7 @@ class Drafter:
         for shadow, (start, tokens) in runs.items():
             own = shadow.own
             sampled = int((end := start + len(tokens)) >= len(own.tokens))
-            self.cache.announce(own.keys, start, min(end, own.reusable), end)
+            self.cache.publish(own.hashes, start, min(end, own.reusable), end)
             plan.chunks.append(Chunk(own, own.slot, start, tokens, 0, sampled, False))
             plan.shape = plan.shape.plus(start, len(tokens), sampled)
             guessing += [shadow] * sampled

@@ -38,7 +38,7 @@ class OpenJobs:
             return self.abort([job], _unforeseen(error))
         self._scheduler.add(first)
         for sequence in others:
-            self._scheduler.add(sequence, twin=first)
+            self._scheduler.add(sequence, parent=first)
 
     def absorb(self, progress: Progress, now: float, vector: object = None) -> None:
         sequence = progress.sequence

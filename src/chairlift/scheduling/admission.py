@@ -35,4 +35,4 @@ class Admission:
     def _need(self, sequence: Sequence, reusable: int = 0) -> int:
         length = len(sequence.tokens)
         ahead = max(min(length + BLOCK, sequence.limit - 1), length)
-        return self._cache.shortfall(sequence.keys, ahead, reusable)
+        return self._cache.bytes_needed(sequence.hashes, ahead, reusable)

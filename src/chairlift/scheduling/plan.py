@@ -48,7 +48,7 @@ def flatten(plan: Plan, cache: Cache, spare_slot: int) -> Batch:
     batch.discards, outputs = cache.discards(), 0
     for sequence, own_slot, start, tokens, scored, sampled, _ in plan.chunks:
         slot = spare_slot if own_slot is None else own_slot
-        batch.edits += cache.edits(sequence.keys, slot, everything=sequence.opened_in != slot)
+        batch.edits += cache.edits(sequence.hashes, slot, everything=sequence.opened_in != slot)
         if sequence.opened_in != slot:
             sequence.opened_in = slot
             state = (sequence.params, sequence.seed, sequence.tokens[:], sequence.prompt_length)

@@ -33,7 +33,7 @@ class Preemptor:
         """To be popped: the least urgent, then whoever frees memory most cheaply, the latest."""
 
         def merit(sequence: Sequence) -> tuple[object, ...]:
-            freed = self._cache.alone(sequence.keys) / self._unit
+            freed = self._cache.alone(sequence.hashes) / self._unit
             price = self.price(sequence) / freed if freed else math.inf
             return sequence.urgency, -round(price, 6), sequence.rank
 
@@ -46,15 +46,15 @@ class Preemptor:
     def park(self, sequence: Sequence) -> Move | None:
         """Takes a sequence's blocks away, and says which of them to save first."""
         recompute, swap = self._prices(sequence)
-        saved = self._cache.unshared(sequence.keys) if swap < recompute else {}
+        saved = self._cache.unshared(sequence.hashes) if swap < recompute else {}
         places = {
             (group, index): [self._scratch.allocate() for _ in range(self._places[group])]
             for group, index in saved
         }
         self._parked[sequence] = _Parked(
-            self._cache.shared(sequence.keys), sequence.computed, places
+            self._cache.shared(sequence.hashes), sequence.computed, places
         )
-        self._cache.release(sequence.keys)
+        self._cache.release(sequence.hashes)
         sequence.computed = 0
         return _move(saved, places) if saved else None
 
@@ -66,7 +66,7 @@ class Preemptor:
             missing = min(max(parked.computed - sequence.computed, 0), own)
             self._lost += 0.2 * (missing / own - self._lost)
         if parked.places and parked.computed > sequence.computed:
-            entries = self._cache.restore(sequence.keys, parked.computed, parked.places)
+            entries = self._cache.restore(sequence.hashes, parked.computed, parked.places)
             if entries is not None:
                 sequence.computed = parked.computed
                 return _move(entries, parked.places)
@@ -79,8 +79,8 @@ class Preemptor:
 
     def _prices(self, sequence: Sequence) -> tuple[float, float]:
         """Expected seconds to recompute its state, and to swap it; infinite where ruled out."""
-        start = self._cache.shared(sequence.keys)
-        places = sum(self._places[group] for group, _ in self._cache.unshared(sequence.keys))
+        start = self._cache.shared(sequence.hashes)
+        places = sum(self._places[group] for group, _ in self._cache.unshared(sequence.hashes))
         recompute = self._lost * self._cost.recompute(start, sequence.computed)
         swap = self._cost.move * places * (1 + self._lost)
         if self._method == "recompute" or places > self._scratch.available:

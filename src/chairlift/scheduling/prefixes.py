@@ -59,7 +59,7 @@ class StoredPrefixes:
             else:
                 places = sum(self._cache.layout.places(each.group) for each in read.blocks)
                 self._cost.observe_moves(places, seconds)
-                self._cache.commit(sequence.keys, sequence.computed)
+                self._cache.commit(sequence.hashes, sequence.computed)
                 arrived.append(sequence)
         return arrived
 
@@ -73,16 +73,16 @@ class StoredPrefixes:
         self._offered.pop(sequence, None)
 
     def _read(self, sequence: Sequence) -> bool:
-        cache, keys, start = self._cache, sequence.keys, sequence.computed
-        if (length := cache.longest_hit(keys, sequence.reusable, self._stored)) <= start:
+        cache, hashes, start = self._cache, sequence.hashes, sequence.computed
+        if (length := cache.longest_hit(hashes, sequence.reusable, self._stored)) <= start:
             return False
-        unfound = set(cache.unfound(keys, length))
+        unfound = set(cache.unfound(hashes, length))
         places = sum(cache.layout.places(group) for group, _ in unfound)
         if not unfound or self._cost.move * places >= self._cost.recompute(start, length):
             return False
-        if (entries := cache.restore(keys, length, unfound)) is None:
+        if (entries := cache.restore(hashes, length, unfound)) is None:
             return False
-        read = Read([Keyed(g, block, cache.key(keys, g, i)) for (g, i), block in entries.items()])
+        read = Read([Keyed(g, block, cache.key(hashes, g, i)) for (g, i), block in entries.items()])
         self.reading[sequence] = read
         self._begun.append(read)
         sequence.computed, sequence.reached = length, max(sequence.reached, start)
@@ -94,9 +94,11 @@ class StoredPrefixes:
         if blocks:
             self._offered[sequence] = blocks.stop
             groups = range(len(self._stored))
-            self._unsaved += ((group, sequence.keys[index]) for index in blocks for group in groups)
+            self._unsaved += (
+                (group, sequence.hashes[index]) for index in blocks for group in groups
+            )
 
     def _start_over(self, sequence: Sequence) -> None:
         """Its slot is opened again, or a step would write states to the blocks that it had."""
-        self._cache.release(sequence.keys)
+        self._cache.release(sequence.hashes)
         sequence.computed, sequence.opened_in = 0, None

@@ -75,16 +75,16 @@ class Scheduler:
     def kv_usage(self) -> float:
         return 1 - self.cache.available / self.cache.capacity
 
-    def add(self, sequence: Sequence, twin: Sequence | None = None) -> None:
-        """A `twin` has just been added with the same prompt, which is not looked up again."""
+    def add(self, sequence: Sequence, parent: Sequence | None = None) -> None:
+        """A `parent` has just been added with the same prompt, which is not looked up again."""
         cache, longest = self.cache, max(sequence.limit - 1, len(sequence.tokens))
-        if cache.shortfall(sequence.keys, longest) > cache.capacity:
+        if cache.bytes_needed(sequence.hashes, longest) > cache.capacity:
             raise ValueError("the sequence could outgrow the whole KV pool")
-        if twin:
-            sequence.keys.learn_from(twin.keys)
-            due = twin.rank[1]
+        if parent:
+            sequence.hashes.learn_from(parent.hashes)
+            due = parent.rank[1]
         else:
-            uncached = sequence.pending - cache.longest_hit(sequence.keys, sequence.reusable)
+            uncached = sequence.pending - cache.longest_hit(sequence.hashes, sequence.reusable)
             due = self._work + self.policy.delay(uncached)
         sequence.rank = (sequence.params.priority, due, next(self._serials))
         sequence.added_at = self._work
@@ -146,13 +146,13 @@ class Scheduler:
         """The first in rank is never a victim, so somebody always gets to the end."""
         cache = self.cache
         victims: list[Sequence] = []
-        for sequence in [s for s in self.running if cache.shortfall(s.keys, len(s.tokens))]:
-            keys, length = sequence.keys, len(sequence.tokens)
-            while sequence.running and cache.shortfall(keys, length) > cache.available:
+        for sequence in [s for s in self.running if cache.bytes_needed(s.hashes, len(s.tokens))]:
+            hashes, length = sequence.hashes, len(sequence.tokens)
+            while sequence.running and cache.bytes_needed(hashes, length) > cache.available:
                 victims = victims or self._victims(self.running[1:])
                 self._preempt(victims.pop(), plan)
             if sequence.running:
-                cache.grow(keys, length)
+                cache.grow(hashes, length)
 
     def _victims(self, candidates: list[Sequence]) -> list[Sequence]:
         """To be popped. Priority counts only within a client, and the one that holds most pays."""
@@ -214,10 +214,10 @@ class Scheduler:
             tokens = sequence.tokens[-1:]
             if draft := drafts.get(sequence):
                 length, tokens = len(sequence.tokens), tokens + draft
-                self.cache.grow(sequence.keys, length, len(draft))
+                self.cache.grow(sequence.hashes, length, len(draft))
                 plan.shape = plan.shape.plus(length, len(draft), len(draft), sequences=0)
             start = sequence.computed
-            self.cache.announce(sequence.keys, start, start + 1, start + len(tokens))
+            self.cache.publish(sequence.hashes, start, start + 1, start + len(tokens))
             self.counters.recomputed_tokens += start < sequence.reached
             plan.chunks.append(Chunk(sequence, sequence.slot, start, tokens, 0, len(tokens), True))
 
@@ -251,7 +251,7 @@ class Scheduler:
             if not (rows := self.pacer.prefill_rows(plan.shape, decodes, sequence, spent)):
                 return
             start, end = sequence.computed, sequence.computed + rows
-            self.cache.announce(sequence.keys, start, end, end)
+            self.cache.publish(sequence.hashes, start, end, end)
             sampled = int(end == len(sequence.tokens))
             scored = max(end - sampled - max(start, sequence.reusable), 0)
             self.counters.recomputed_tokens += max(min(end, sequence.reached) - start, 0)
@@ -266,7 +266,7 @@ class Scheduler:
     def _take_cached(self, sequence: Sequence) -> None:
         """Tried before every chunk, so requests that arrive together compute a prefix once."""
         before = sequence.computed
-        sequence.computed = self.cache.adopt(sequence.keys, sequence.reusable)
+        sequence.computed = self.cache.adopt(sequence.hashes, sequence.reusable)
         self._count_cached(sequence, max(before, sequence.reached))
 
     def _count_cached(self, sequence: Sequence, before: int) -> None:
@@ -293,7 +293,7 @@ class Scheduler:
                 break
             sequence.computed += 1
             self.counters.accepted_tokens += 1
-        self.cache.commit(sequence.keys, sequence.computed)
+        self.cache.commit(sequence.hashes, sequence.computed)
         self.counters.drafted_tokens += len(draft)
         self.counters.generated_tokens += len(progress.sampled)
         if sequence.finish_reason:
@@ -308,7 +308,7 @@ class Scheduler:
             if failed or sequence.running:
                 self.preemptor.forget(sequence)
             if failed and sequence.running:
-                self.cache.release(sequence.keys)
+                self.cache.release(sequence.hashes)
                 sequence.computed = 0
         if blocks:
             self.counters.swapped_blocks += blocks
@@ -322,7 +322,7 @@ class Scheduler:
             sequence.admitted_at = now
             self.counters.prompt_tokens += sequence.prompt_length
         self._take_cached(sequence)
-        self.cache.grow(sequence.keys, len(sequence.tokens))
+        self.cache.grow(sequence.hashes, len(sequence.tokens))
         if move := self.preemptor.resume(sequence):
             plan.swap_in[sequence] = move
 
@@ -347,7 +347,7 @@ class Scheduler:
     def _retire(self, sequence: Sequence) -> None:
         self.prefixes.forget(sequence)
         if sequence.running:
-            self.cache.release(sequence.keys)
+            self.cache.release(sequence.hashes)
             self._stop_running(sequence)
         else:
             self.shares.take(sequence)

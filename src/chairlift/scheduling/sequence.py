@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Protocol
 
-from chairlift.cache.keys import Keys
+from chairlift.cache.hashes import BlockHashes
 from chairlift.request import SamplingParams
 from chairlift.scheduling.client import ANYONE, Client
 from chairlift.scheduling.lookup import Lookup
@@ -65,13 +65,13 @@ class Sequence:
     masked: int = 0  # the length that they follow
     finish_reason: str | None = None
     fault: Exception | None = None  # of its guide, which ends it alone
-    keys: Keys = field(init=False)
+    hashes: BlockHashes = field(init=False)
     lookup: Lookup | None = None
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
         self.namespace += self.client.salt
-        self.keys = Keys(self.tokens, self.namespace, self.client.salt)
+        self.hashes = BlockHashes(self.tokens, self.namespace, self.client.salt)
         if self.params.prompt_logprobs is not None:
             self.unscored = self.prompt_length - 1
 

@@ -50,11 +50,15 @@ def choose_drafts(
     spare, allowance = cache.available, pacer.allowance
     offers = (_offers(sequence, proposal.guesses.get(sequence)) for sequence in decoding)
     for chance, sequence, token in heapq.merge(*offers, key=lambda offer: -offer[0]):
-        keys, length, guesses = sequence.keys, len(sequence.tokens), len(drafts.get(sequence, ()))
+        hashes, length, guesses = (
+            sequence.hashes,
+            len(sequence.tokens),
+            len(drafts.get(sequence, ())),
+        )
         larger = step.plus(length + guesses, 1, 1, sequences=0)
         longer = duration(larger)
-        spare -= cache.shortfall(keys, length, guesses=guesses + 1)
-        spare += cache.shortfall(keys, length, guesses=guesses) if guesses else 0
+        spare -= cache.bytes_needed(hashes, length, guesses=guesses + 1)
+        spare += cache.bytes_needed(hashes, length, guesses=guesses) if guesses else 0
         if not pays(chance, longer - seconds, expected, seconds) or longer > allowance or spare < 0:
             break
         drafts.setdefault(sequence, []).append(token)

@@ -8,17 +8,17 @@ from chairlift.config import BLOCK
 _ORIGIN = bytes(32)
 
 
-class Keys:
-    """`tokens` is the sequence's own list, which grows. A cache knows a sequence by its keys."""
+class BlockHashes:
+    """`tokens` is the sequence's own list, which grows. A cache knows a sequence by its hashes."""
 
     def __init__(self, tokens: list[int], namespace: bytes = b"", owner: bytes = b"") -> None:
         """Sequences in different namespaces share nothing. Blocks count against their `owner`."""
         self.tokens, self.owner = tokens, owner
         self._digests = [hashlib.sha256(namespace).digest() if namespace else _ORIGIN]
 
-    def learn_from(self, twin: "Keys") -> None:
+    def learn_from(self, parent: "BlockHashes") -> None:
         """Saves hashing the same tokens again."""
-        self._digests = twin._digests[:]
+        self._digests = parent._digests[:]
 
     def __getitem__(self, block: int) -> bytes:
         """SHA-256 over all tokens up to the block's end, so nobody can contrive a collision."""
