@@ -25,7 +25,8 @@ def one_plan(slots: int, repeat: int) -> dict:
     for index in range(slots):
         scheduler.add(Sequence([index] * 40, limit=80))
     began = time.perf_counter()
-    scheduler.plan(0.0)
+    scheduler.admit(0.0)
+    scheduler.plan()
     return {"slots": len(scheduler.running), "ms": 1000 * (time.perf_counter() - began)}
 
 

@@ -7,7 +7,7 @@ from checkpoints import SMOL, VARIANTS, edited, random_model, save
 from helpers import answer, chairlift, greedy, make_guesses_cheap, random_prompts
 
 from chairlift import LLM, ModelError, OptionError, SamplingParams
-from chairlift.scheduling.agreement import Agreement
+from chairlift.speculation.acceptance import AcceptanceRate
 
 
 def run(model, prompts, params, **options):
@@ -21,7 +21,7 @@ def run(model, prompts, params, **options):
 def test_a_model_that_drafts_for_itself_is_always_right(tiny, temperature, preempting, monkeypatch):
     """That holds only if the draft has the request's noise, penalties and history."""
     verdicts = []
-    monkeypatch.setattr(Agreement, "learn", lambda _, logprob, right: verdicts.append(right))
+    monkeypatch.setattr(AcceptanceRate, "learn", lambda _, logprob, right: verdicts.append(right))
     prompts = random_prompts([300, 40, 5])
     params = SamplingParams(
         max_tokens=150, temperature=temperature, seed=3, frequency_penalty=2, ignore_eos=True
@@ -42,7 +42,7 @@ def test_the_reference_backend_drafts_too(tiny):
 
 def test_it_stops_guessing_under_load(tiny):
     with LLM(tiny, draft_model=tiny) as llm:
-        cost, drafter = llm._engine.scheduler.cost, llm._engine.stepper.drafter
+        cost, drafter = llm._engine.scheduler.cost, llm._engine.stepper.speculator.drafter
         cost.costs, cost.observe = cost.costs._replace(weights=4.0, row=1.0), lambda *_: None
         passes = len(drafter.cost.errors)
         params = greedy(20, ignore_eos=True, frequency_penalty=2)
@@ -86,4 +86,7 @@ def test_what_cannot_work_is_refused_by_name(tiny, tmp_path):
 def test_speculation_can_be_turned_off_where_the_environment_names_a_draft(tiny, monkeypatch):
     monkeypatch.setenv("CHAIRLIFT_DRAFT_MODEL", str(tiny))
     with LLM(tiny) as drafting, LLM(tiny, speculate="off") as plain:
-        assert "drafted by" in drafting._engine.summary and not plain._engine.stepper.drafter
+        assert (
+            "drafted by" in drafting._engine.summary
+            and not plain._engine.stepper.speculator.drafter
+        )

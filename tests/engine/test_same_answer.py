@@ -64,14 +64,14 @@ def random_options(rng):
 def preempt_now_and_then(llm, rng):
     """Windows take so little memory that a small pool alone seldom does it."""
     scheduler = llm._engine.scheduler
-    make_room = scheduler._make_room
+    grow_running = scheduler._grow_running
 
-    def harsher(plan):
+    def harsher():
         if (begun := [s for s in scheduler.running if s.computed]) and rng.random() < 0.15:
-            scheduler._preempt(rng.choice(begun), plan)
-        make_room(plan)
+            scheduler._preempt(rng.choice(begun))
+        grow_running()
 
-    scheduler._make_room = harsher
+    scheduler._grow_running = harsher
 
 
 def schedules_agree(variant, name, weights, rounds):

@@ -8,8 +8,8 @@ import pytest
 from helpers import answer, eventually, greedy, make_guesses_cheap, random_prompts
 
 from chairlift import LLM, SamplingParams
-from chairlift.engine import masker
 from chairlift.engine.session import Session
+from chairlift.grammar import masker
 from chairlift.text import grammar
 from chairlift.text.guide import GrammarGuide
 
@@ -103,7 +103,7 @@ def test_answers_keep_their_bits_when_every_mask_is_late(tiny, monkeypatch):
     with LLM(tiny, slots=4, kv_cache_tokens=320, max_model_len=192) as llm:
         make_guesses_cheap(llm)
         assert [*map(answer, llm.generate(prompts, params))] == [*map(answer, alone)]
-        assert not llm._engine.scheduler.masks._requests
+        assert not llm._engine.stepper.masker._requests
 
 
 def test_a_grammar_that_fails_midway_gives_its_own_reason(tiny, monkeypatch):

@@ -5,10 +5,10 @@ from test_scheduler import COSTS
 
 from chairlift.scheduling.cost import CostModel, Costs
 from chairlift.scheduling.fitting import fit
-from chairlift.scheduling.lookup import Lookup
 from chairlift.scheduling.pacing import Pacer
 from chairlift.scheduling.sequence import Sequence
 from chairlift.scheduling.shape import Shape, Structure
+from chairlift.speculation.ngram import NgramProposer
 
 DENSE = Structure()
 WRONG = Costs(
@@ -92,7 +92,8 @@ def test_a_shape_counts_each_querys_positions():
     [([1, 2, 3, 4, 9, 2, 7, 1, 2], [3, 4, 9]), ([5, 6, 5], [6, 5, 6]), ([1, 2, 3], [])],
 )
 def test_lookup_continues_the_longest_match(tokens, expected):
-    assert [token for token, _ in Lookup(tokens).guesses()][:3] == expected
+    guesses = NgramProposer(tokens)
+    assert [guesses[ahead][0] for ahead in range(len(guesses))][:3] == expected
 
 
 def test_overruns_lower_the_aim_for_a_while():
@@ -123,17 +124,17 @@ def test_a_pause_in_a_short_step_does_not_starve_a_prompt(pause):
     quick = Costs(*(cost / 4 for cost in COSTS))
     pacer, decodes = Pacer(CostModel(quick, DENSE), None, 100), Shape().plus_decodes([100] * 4)
     prompt = Sequence([0] * 999, 1000)
-    before = pacer.prefill_rows(decodes, 4, prompt, 0)
+    before = pacer.prefill_rows(decodes, 0, prompt)
     for delay in [pause] + [0] * 20:
         pacer.observe(decodes, quick.predict(decodes) + delay)
-    assert pacer.prefill_rows(decodes, 4, prompt, 0) >= before / 5
+    assert pacer.prefill_rows(decodes, 0, prompt) >= before / 5
 
 
 def test_the_target_holds_when_a_neighbour_keeps_coming_back():
     pacer, now, gaps = Pacer(trained(400), None, 100), 0.0, []
     decodes = Shape().plus_decodes([100] * 5)
     while now < 20:
-        shape = decodes.plus(0, pacer.prefill_rows(decodes, 5, Sequence([0] * 999, 1000), 0), 0)
+        shape = decodes.plus(0, pacer.prefill_rows(decodes, 0, Sequence([0] * 999, 1000)), 0)
         gaps.append(COSTS.predict(shape) * (1.7 if int(now) % 2 else 1))
         pacer.observe(shape, gaps[-1])
         now += gaps[-1]

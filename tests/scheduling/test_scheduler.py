@@ -19,10 +19,10 @@ from chairlift.engine.stepper import Stepper
 from chairlift.scheduling.batch import Outcome
 from chairlift.scheduling.client import ANYONE, Client
 from chairlift.scheduling.cost import Costs, KnownCosts
-from chairlift.scheduling.masks import Masks
 from chairlift.scheduling.scheduler import Scheduler
 from chairlift.scheduling.sequence import Sequence
 from chairlift.scheduling.shape import Structure
+from chairlift.speculation.speculator import Speculator
 
 COSTS = Costs(
     weights=0.01, row=0.002, head=0.002, output=3e-4, pair=6e-7, context=1e-6, sequence=1e-5
@@ -135,21 +135,26 @@ class Unconstrained:
         return [b""] * (1 + len(draft))
 
 
-class Unreliable(Masks):
-    """Its masks come late, or without those of the guesses."""
+class Unreliable:
+    """A masker whose masks come late, or without those of the guesses."""
 
-    def __init__(self, rng):
-        self.rng = rng
+    def __init__(self, scheduler, rng):
+        self.scheduler, self.rng = scheduler, rng
 
-    def make(self, drafts, idle=False):
-        for sequence, draft in drafts.items():
-            if self.rng.random() < 0.6:
-                super().make({sequence: draft})
-            elif draft and self.rng.random() < 0.5:
-                sequence.masked = 0
+    def prepare(self):
+        for sequence in [s for s in self.scheduler.running if s.guide]:
+            if sequence.mask_pending and self.rng.random() < 0.6:
+                sequence.masks = [b""]
+            self.scheduler.queue.mark_slow(sequence, self.rng.random() < 0.1)
 
-    def hogs(self, sequence):
-        return self.rng.random() < 0.1
+    def cover(self, drafts):
+        covered = {
+            s: draft for s, draft in drafts.items() if not s.guide or self.rng.random() < 0.6
+        }
+        for sequence in drafts:
+            if sequence not in covered and self.rng.random() < 0.5:
+                sequence.masks = None
+        return covered
 
 
 class Rig:
@@ -223,7 +228,8 @@ def test_every_request_ends_once_and_no_block_leaks(layout, seed, blocks, scratc
         max_gap_ms=gap,
         **options,
     )
-    usage, rig.scheduler.masks = [], Unreliable(rng)
+    usage, rig.stepper.masker = [], Unreliable(rig.scheduler, rng)
+    rig.stepper.speculator = Speculator(rig.scheduler, rig.stepper.masker)
     rig.stepper.observers.append(lambda step: usage.append((step.kv_usage, rig.backend.resident)))
     scheduler, sequences, ends = rig.scheduler, [], Counter()
     salts = {"a": b"", "b": b"", "c": b"c", "d": b"d"}
@@ -268,9 +274,14 @@ def test_every_request_ends_once_and_no_block_leaks(layout, seed, blocks, scratc
         assert len(set(slots)) == len(slots) and all(slot < options["slots"] for slot in slots)
         prefill = sum(len(chunk.tokens) for chunk in step.plan.chunks if not chunk.decode)
         assert prefill <= options["prefill_budget"]
-    assert scheduler.kv_usage == scheduler.scratch.used == len(scheduler.prefixes.reading) == 0
+    assert (
+        scheduler.kv_usage
+        == scheduler.preemptor.scratch.used
+        == len(scheduler.prefixes.reading)
+        == 0
+    )
     assert all(held <= 1 and resident <= scheduler.cache.capacity for held, resident in usage)
-    assert not scheduler.shares.active
+    assert not scheduler.queue.clients
     assert not any(kind.tables for kind in scheduler.cache._kinds)
     pool = scheduler.cache._kinds[0].pool
     room = scheduler.cache.capacity // pool.block_bytes
@@ -601,7 +612,8 @@ def test_the_work_of_a_plan_grows_linearly_with_the_slots(displacing):
             for _ in range(slots):
                 rig.add(8, 9, priority=priority)
         sys.setprofile(lambda *_: next(seen))
-        rig.scheduler.plan(0.0)
+        rig.scheduler.admit(0.0)
+        rig.scheduler.plan()
         sys.setprofile(None)
         assert [s.params.priority for s in rig.scheduler.running] == [priority] * slots
         return next(seen)

@@ -13,7 +13,7 @@ class BlockHashes:
 
     def __init__(self, tokens: list[int], namespace: bytes = b"", owner: bytes = b"") -> None:
         """Sequences in different namespaces share nothing. Blocks count against their `owner`."""
-        self.tokens, self.owner = tokens, owner
+        self.tokens, self.namespace, self.owner = tokens, namespace, owner
         self._digests = [hashlib.sha256(namespace).digest() if namespace else _ORIGIN]
 
     def learn_from(self, parent: "BlockHashes") -> None:

@@ -16,6 +16,7 @@ class Table:
     blank: list[int] = field(default_factory=list)  # held for the coming step
     edits: dict[int, int] = field(default_factory=dict)  # that the backend has yet to hear of
     computed: int = 0
+    room: int = 0  # of KV: a length up to which it is known to lack no block
     published: int = 0  # the index from which blocks have not been offered to others
 
     def put(self, index: int, block: int) -> None:

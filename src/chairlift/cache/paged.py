@@ -41,14 +41,17 @@ class Paged(Kind):
 
     def missing(self, hashes: BlockHashes, length: int, guesses: int) -> int:
         table = self.table(hashes)
+        if length + guesses <= table.room:
+            return 0
         return max(self.wanted(table.computed, length, guesses) - len(table.blocks), 0)
 
     def grow(self, hashes: BlockHashes, length: int, guesses: int) -> None:
         table = self.tables[hashes]
-        end = min(length + guesses, table.computed + self._ahead)
-        for index in range(self._first(table.computed), blocks_for(end)):
+        end = blocks_for(min(length + guesses, table.computed + self._ahead))
+        for index in range(max(self._first(table.computed), table.room // BLOCK), end):
             if index not in table.blocks:
                 table.put(index, self.pool.allocate())
+        table.room = max(table.room, end * BLOCK)
 
     def publish(self, hashes: BlockHashes, start: int, known: int, end: int) -> None:
         """A step stores all of a layer's keys and values before it reads any."""
@@ -58,9 +61,10 @@ class Paged(Kind):
             table.published += 1
 
     def commit(self, hashes: BlockHashes, length: int) -> None:
-        self.publish(hashes, length, length, length)
         table = self.tables[hashes]
-        if length > self._behind:
+        if table.published < length // BLOCK:  # a guess that was right has filled a block
+            self.publish(hashes, length, length, length)
+        if length > self._behind and self._first(length) > self._first(table.computed):
             passed = range(self._first(table.computed), self._first(length))
             self.pool.release(map(table.blocks.pop, passed))
         table.computed = length

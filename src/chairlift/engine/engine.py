@@ -183,7 +183,7 @@ class Engine:
                 backend.close()
         self._jobs.fail_all(self.failure)
         self._jobs.deliver()
-        self.scheduler.masks.close()
+        self.stepper.masker.close()
         if self._recorder:
             self._recorder.close()
         self.loaded.flush()

@@ -17,6 +17,7 @@ class OpenJobs:
 
     def __init__(self, loaded: Loaded) -> None:
         self._scheduler = loaded.stepper.scheduler
+        self._masker = loaded.stepper.masker
         self._tokenizer = loaded.model.tokenizer
         self._jobs: dict[int, tuple[Job, Mailbox]] = {}
         self._outbox: dict[Mailbox, list[Update]] = defaultdict(list)
@@ -99,7 +100,7 @@ class OpenJobs:
         else:
             self._outbox[mailbox].append(Update(job, delta, result))
         job.writers.clear()
-        self._scheduler.masks.forget(job.id)
+        self._masker.forget(job.id)
 
     def _start_successor(self, job: Job) -> None:
         successor, job.successor = job.successor, None

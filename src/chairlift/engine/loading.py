@@ -15,7 +15,6 @@ from chairlift.backends.reference.backend import ReferenceBackend
 from chairlift.backends.swap import HostBackend
 from chairlift.config import EngineOptions
 from chairlift.engine.calibration import guess_costs, warm_up
-from chairlift.engine.drafter import Drafter
 from chairlift.engine.fitted import fitted_weights
 from chairlift.engine.kept import Kept
 from chairlift.engine.sizing import Size, choose_size, longest_context, spare_memory
@@ -30,6 +29,7 @@ from chairlift.models.model import Model, load_model
 from chairlift.scheduling.cost import CostModel, Costs
 from chairlift.scheduling.pacing import streaming_gap
 from chairlift.scheduling.scheduler import Scheduler
+from chairlift.speculation.drafter import Drafter
 
 _BACKENDS: dict[str, type[NativeBackend | ReferenceBackend]] = {
     "native": NativeBackend,
@@ -94,10 +94,11 @@ def load(model: Model, options: EngineOptions, serving: bool, host: Host | None 
             prefixes = PrefixBackend(backend, prefix_files, identity)
             cleanup.callback(prefixes.close)
         stored = prefixes.stored if prefixes else ()
-        scheduler = Scheduler(options, size.cache(options), cost, size.scratch_blocks, stored)
         if serving and options.max_gap_ms is None and options.policy == "continuous":
-            scheduler.pacer.max_gap = streaming_gap(cost)
-        scheduler.pacer.whole_prompts = graph.needs_whole_texts
+            options = replace(options, max_gap_ms=1000 * streaming_gap(cost))
+        scheduler = Scheduler(
+            options, size.cache(options), cost, size.scratch_blocks, stored, graph.needs_whole_texts
+        )
         stepper = Stepper(scheduler, prefixes or backend, clock)
         if draft:
             context = min(size.max_model_len, draft.graph.context)
@@ -107,7 +108,7 @@ def load(model: Model, options: EngineOptions, serving: bool, host: Host | None 
             backends.append(sibling)
             extra += small.weight_bytes + small.layout.capacity(size.blocks)
             vocabulary = min(graph.vocabulary, draft.graph.vocabulary)
-            stepper.drafter = Drafter(
+            stepper.speculator.drafter = Drafter(
                 sibling, own_size.cache(options), own_cost, context, vocabulary
             )
         stepper.observers.append(meter := StepMeter(scheduler))

@@ -85,7 +85,7 @@ class Recorder:
                 "input": sequence.prompt_length,
                 "cached": sequence.cached,
                 "output": len(sequence.tokens) - sequence.prompt_length,
-                "priority": sequence.params.priority,
+                "priority": sequence.priority,
                 "reason": sequence.finish_reason,
             }
             | ({} if client == ANYONE else {"client": client.name, "weight": client.weight})

@@ -16,7 +16,7 @@ from chairlift.errors import ModelError, OptionError
 from chairlift.graph.graph import Graph
 from chairlift.graph.ops import Attention
 from chairlift.scheduling.pacing import THROUGHPUT_BUDGET
-from chairlift.scheduling.speculation import MAX_DRAFT
+from chairlift.speculation.guesses import MAX_DRAFT
 
 _WORKING_MEMORY = 100 * 2**20  # activations, logits and a slab of the checkpoint
 _LATER_MAPPINGS = 256 * 2**20  # other threads' stacks and heaps, mostly never touched

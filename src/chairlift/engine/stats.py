@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from chairlift.engine.stepper import Step
-from chairlift.scheduling.scheduler import Counters, Scheduler
+from chairlift.scheduling.counters import Counters
+from chairlift.scheduling.scheduler import Scheduler
 
 
 @dataclass(kw_only=True)

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from chairlift.backends.base import Backend
-from chairlift.engine.drafter import Drafter
-from chairlift.engine.masker import Masker
+from chairlift.grammar.masker import Masker
 from chairlift.scheduling.plan import Plan, Progress
 from chairlift.scheduling.scheduler import Scheduler
-from chairlift.scheduling.speculation import NO_PROPOSAL
+from chairlift.speculation.speculator import Speculator
 
 clock = time.perf_counter  # of real runs
 
@@ -30,10 +29,10 @@ class Step(NamedTuple):
 class Stepper:
     def __init__(self, scheduler: Scheduler, backend: Backend, clock: Callable[[], float]) -> None:
         self.scheduler = scheduler
-        scheduler.masks = Masker()
+        self.masker = Masker(scheduler)
+        self.speculator = Speculator(scheduler, self.masker)
         self.backend = backend
         self.clock = clock
-        self.drafter: Drafter | None = None
         self.observers: list[Callable[[Step], None]] = []
         self.waited = 0.0  # for other models, since the previous step
         self._previous_end: float | None = None
@@ -44,8 +43,10 @@ class Stepper:
         if not (scheduler.running and (start := self._previous_end)):
             start, self.waited = now, 0.0
 
-        proposal = self.drafter.propose(scheduler, self.clock) if self.drafter else NO_PROPOSAL
-        plan, batch = scheduler.plan(now, proposal)
+        scheduler.admit(now)
+        self.masker.prepare()
+        proposal = self.speculator.propose(self.clock)
+        plan, batch = scheduler.plan(proposal.drafts)
         while not (outcome := self.backend.advance(batch, seconds)):
             seconds = more()
         end = self._previous_end = self.clock()

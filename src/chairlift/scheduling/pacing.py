@@ -7,7 +7,7 @@ from chairlift.scheduling.cost import CostModel
 from chairlift.scheduling.sequence import Sequence
 from chairlift.scheduling.shape import Shape
 
-THROUGHPUT_BUDGET = 256  # larger steps are no faster on a CPU, and newcomers wait longer
+THROUGHPUT_BUDGET = 256  # by default: on a few cores, larger steps only make newcomers wait
 
 _AIM = 0.93  # of the target, which leaves room for the prediction's error
 _LEAST_AIM = 0.33  # a pause in a short step looks like a tenfold slowdown, and would stop prefill
@@ -18,12 +18,18 @@ _FLOOR = 1.3  # a step may always take this many lone decodes, or batching would
 
 
 class Pacer:
-    def __init__(self, cost: CostModel, budget: int | None, max_gap_ms: float | None) -> None:
+    def __init__(
+        self,
+        cost: CostModel,
+        budget: int | None,
+        max_gap_ms: float | None,
+        whole_prompts: bool = False,
+    ) -> None:
         self.cost = cost
         self.budget = budget or THROUGHPUT_BUDGET
         self.max_gap = (max_gap_ms or 0.0) / 1000
         self.turn = math.inf  # the seconds that other models leave for the coming step
-        self.whole_prompts = False  # for a model that cannot take one in chunks
+        self._whole_prompts = whole_prompts  # for a model that cannot take one in chunks
         self._recent = self._worst = cost.slowdown  # slowdowns, each over about one gap's time
 
     def observe(self, shape: Shape, seconds: float) -> None:
@@ -60,20 +66,23 @@ class Pacer:
             return True
         return self.cost.predict(decodes) <= _DECODE_SHARE * self._within(_AIM)
 
-    def prefill_rows(self, step: Shape, decodes: int, sequence: Sequence, spent: float) -> int:
-        """How many of a sequence's pending tokens can join a step that has these decodes."""
-        most = min(sequence.pending, self.budget - (step.rows - decodes))
-        if self.whole_prompts:
+    def prefill_rows(self, step: Shape, taken: int, sequence: Sequence) -> int:
+        """How many of a sequence's pending tokens can join a step with `taken` rows of prompts."""
+        most = min(sequence.pending, self.budget - taken)
+        if self._whole_prompts:
             return sequence.pending if most == sequence.pending or not step.rows else 0
-        if not decodes or not self.max_gap:
+        if not self.max_gap or step.rows == taken:  # there is no stream to keep up
             return most
 
         def seconds(rows: int) -> float:
             outputs = max(sequence.computed + rows - sequence.reusable, 0)
             return self.cost.predict(step.plus(sequence.computed, rows, min(outputs, rows)))
 
-        rows = bisect_right(range(1, most + 1), self.allowance - spent, key=seconds)
-        return max(rows, 1 if step.rows == decodes else 0)  # prefill always advances
+        allowance = self.allowance
+        if seconds(most) <= allowance:
+            return most
+        rows = bisect_right(range(1, most), allowance, key=seconds)
+        return rows if taken else max(rows, 1)  # prefill always advances
 
 
 def streaming_gap(cost: CostModel) -> float:

@@ -7,51 +7,58 @@ SHORT_PROMPT = 256  # lengths count in these units, so that short prompts keep t
 Chosen = tuple[list[Sequence], list[Sequence]]  # those that decode, and those that prefill
 
 
-class Continuous:
-    """Refills a slot as soon as it is free, and mixes decodes and prefills in one step."""
+class Policy:
+    """As it stands: in order of arrival, into any free slot, with everyone in every step."""
 
-    displaces = True  # whether an urgent request may take a less urgent one's place
-
-    def __init__(self) -> None:
-        self._reorders = False
+    displaces = False  # whether a waiting request may take a running one's place
 
     def delay(self, uncached: int) -> int:
-        """A long prompt lets later ones by, until twice its length has been computed."""
-        return 2 * (uncached - uncached % SHORT_PROMPT)
+        """For how many computed tokens a prompt of this length lets later arrivals pass."""
+        return 0
 
-    def admits(self, running: list[Sequence], slots: int, newcomers: int) -> bool:
+    def admits(self, running: list[Sequence], slots: int, started: int) -> bool:
+        """Whether one more may start, when `started` of those that run have just done so."""
         return len(running) < slots
 
     def choose(self, decoding: list[Sequence], prefilling: list[Sequence]) -> Chosen:
-        """A long prompt whose turn has come still leaves every other step to short ones."""
-        self._reorders = not self._reorders
-        return decoding, sorted(prefilling, key=_short_first) if self._reorders else prefilling
+        """Which of those that are ready move in this step. Prompts are served in this order."""
+        return decoding, prefilling
 
 
-def _short_first(sequence: Sequence) -> tuple[int, bool]:
-    return sequence.params.priority, len(sequence.tokens) - sequence.cached >= SHORT_PROMPT
+class Continuous(Policy):
+    """Refills a slot as soon as it is free, and lets short prompts pass long ones."""
 
+    displaces = True
 
-class InOrder(Continuous):
-    """Takes prompts in the order given, and lets each run to its end."""
-
-    displaces = False
+    def __init__(self) -> None:
+        self._short_first = False
 
     def delay(self, uncached: int) -> int:
-        return 0
+        return 2 * (uncached - uncached % SHORT_PROMPT)
+
+    def choose(self, decoding: list[Sequence], prefilling: list[Sequence]) -> Chosen:
+        """A long prompt whose turn has come still leaves every other step to short ones."""
+        self._short_first = not self._short_first
+        if self._short_first:
+            prefilling = sorted(prefilling, key=lambda s: (s.priority, _is_long(s)))
+        return decoding, prefilling
 
 
-class Static(InOrder):
+def _is_long(sequence: Sequence) -> bool:
+    return len(sequence.tokens) - sequence.cached >= SHORT_PROMPT
+
+
+class Static(Policy):
     """Starts a group together, and admits nobody until the last of them has ended."""
 
-    def admits(self, running: list[Sequence], slots: int, newcomers: int) -> bool:
-        return newcomers == len(running) < slots
+    def admits(self, running: list[Sequence], slots: int, started: int) -> bool:
+        return started == len(running) < slots
 
     def choose(self, decoding: list[Sequence], prefilling: list[Sequence]) -> Chosen:
         return ([], prefilling) if prefilling else (decoding, [])
 
 
-class Interleaved(InOrder):
+class Interleaved(Policy):
     """The textbook loop: a chunk of one prompt, then a token for every slot, in separate steps.
 
     That one prompt needs no slot until it is ready to decode.
@@ -60,7 +67,7 @@ class Interleaved(InOrder):
     def __init__(self) -> None:
         self._just_prefilled = False
 
-    def admits(self, running: list[Sequence], slots: int, newcomers: int) -> bool:
+    def admits(self, running: list[Sequence], slots: int, started: int) -> bool:
         return len(running) <= slots and all(sequence.decoding for sequence in running)
 
     def choose(self, decoding: list[Sequence], prefilling: list[Sequence]) -> Chosen:
@@ -68,4 +75,8 @@ class Interleaved(InOrder):
         return ([], prefilling[:1]) if self._just_prefilled else (decoding, [])
 
 
-POLICIES = {"continuous": Continuous, "interleaved": Interleaved, "static": Static}
+POLICIES: dict[str, type[Policy]] = {
+    "continuous": Continuous,
+    "interleaved": Interleaved,
+    "static": Static,
+}

@@ -1,4 +1,4 @@
-"""Which blocks are saved for later processes, and when a prompt's are read instead of computed."""
+"""What a prompt need not compute, since it is in memory or on disk, and what is saved to disk."""
 
 from collections import deque
 
@@ -6,31 +6,36 @@ from chairlift.cache.groups import Cache, Stored
 from chairlift.config import BLOCK
 from chairlift.scheduling.batch import Batch, Keyed, Outcome, Read
 from chairlift.scheduling.cost import CostModel
+from chairlift.scheduling.counters import Counters
 from chairlift.scheduling.plan import Chunk
 from chairlift.scheduling.sequence import Sequence
 
 _CATCH_UP = 2  # blocks of each group that a paced step saves beyond those that it computes
 
 
-class StoredPrefixes:
+class Prefixes:
     """A read fills the sequence's own blocks, and nobody can find those until it has ended well."""
 
-    def __init__(self, stored: Stored, cache: Cache, cost: CostModel) -> None:
+    def __init__(self, stored: Stored, cache: Cache, cost: CostModel, counters: Counters) -> None:
         self.reading: dict[Sequence, Read] = {}
-        self._stored = stored
-        self._cache = cache
-        self._cost = cost
+        self._stored, self._cache, self._cost, self._counters = stored, cache, cost, counters
         self._begun: list[Read] = []  # both since the last batch
         self._cancelled: list[Read] = []
         self._offered: dict[Sequence, int] = {}  # the leading blocks that were queued for saving
         self._unsaved: deque[tuple[int, bytes]] = deque()
 
+    def take_cached(self, sequence: Sequence) -> None:
+        """Tried before every chunk, so requests that arrive together compute a prefix once."""
+        before = max(sequence.computed, sequence.reached)
+        sequence.computed = self._cache.adopt(sequence.hashes, sequence.reusable)
+        self._count_cached(sequence, before)
+
     def holds_back(self, sequence: Sequence) -> bool:
         """Whether a prefill has to wait: for its own read, or one ahead that it may gain from."""
         if not self._stored:
             return False
-        own = (other for other in self.reading if other.client == sequence.client)
-        return any(other.rank < sequence.rank for other in own) or self._read(sequence)
+        readers = (other for other in self.reading if other.client == sequence.client)
+        return any(other.rank < sequence.rank for other in readers) or self._read(sequence)
 
     def add_to(self, batch: Batch, chunks: list[Chunk], paced: bool) -> None:
         """Comes last in a plan: whatever the cache can find then is whole by the step's end."""
@@ -49,9 +54,7 @@ class StoredPrefixes:
                 saves[group, key] = Keyed(group, block, key)
         batch.saves = [*saves.values()]
 
-    def commit(self, outcome: Outcome) -> list[Sequence]:
-        """Gives those whose blocks have arrived."""
-        arrived = []
+    def commit(self, outcome: Outcome) -> None:
         for sequence in [s for s, read in self.reading.items() if read in outcome.reads]:
             read = self.reading.pop(sequence)
             if (seconds := outcome.reads[read]) is None:
@@ -60,8 +63,7 @@ class StoredPrefixes:
                 places = sum(self._cache.layout.places(each.group) for each in read.blocks)
                 self._cost.observe_moves(places, seconds)
                 self._cache.commit(sequence.hashes, sequence.computed)
-                arrived.append(sequence)
-        return arrived
+                self._count_cached(sequence, sequence.reached)
 
     def cancel(self, sequence: Sequence) -> None:
         if read := self.reading.pop(sequence, None):
@@ -71,6 +73,11 @@ class StoredPrefixes:
     def forget(self, sequence: Sequence) -> None:
         self.cancel(sequence)
         self._offered.pop(sequence, None)
+
+    def _count_cached(self, sequence: Sequence, before: int) -> None:
+        if not sequence.preemptions and sequence.computed > before:
+            sequence.cached += sequence.computed - before
+            self._counters.cached_tokens += sequence.computed - before
 
     def _read(self, sequence: Sequence) -> bool:
         cache, hashes, start = self._cache, sequence.hashes, sequence.computed

@@ -1,17 +1,14 @@
 """One choice of one request, as the scheduler sees it."""
 
-from bisect import bisect_left
-from dataclasses import dataclass, field
-from operator import attrgetter
-from typing import Protocol
+from dataclasses import InitVar, dataclass, field
+from typing import NamedTuple, Protocol
 
 from chairlift.cache.hashes import BlockHashes
 from chairlift.request import SamplingParams
+from chairlift.scheduling.batch import Pick
 from chairlift.scheduling.client import ANYONE, Client
-from chairlift.scheduling.lookup import Lookup
 
 NO_TOKEN = -1  # what a backend picks when the logits allow nothing
-FIRST, LAST = -(2**64), 2**64  # urgencies beyond every priority
 
 
 class Guide(Protocol):
@@ -32,11 +29,22 @@ class Guide(Protocol):
         """A bit for each allowed id, after `tokens` and then after some or all of `draft`."""
 
 
+class Rank(NamedTuple):
+    """A sequence's place in the queue. The lowest goes first, and no two have the same `serial`."""
+
+    effective_priority: int  # `priority`, unless a long wait or a slow grammar has changed it
+    due: int  # from when nobody of its priority passes it, on the queue's clock of work
+    serial: int  # its number in order of arrival
+    priority: int  # its request's, or one less urgent if that is a bulk request
+    added_at: int  # on the same clock
+
+
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """There are no phases: `computed` catches up with `tokens`, and then a token is sampled."""
 
-    tokens: list[int]
+    # What was asked for.
+    tokens: list[int]  # the prompt, and then the answer so far
     limit: int  # the length at which it ends
     params: SamplingParams = field(default_factory=SamplingParams)
     stop_ids: frozenset[int] = frozenset()
@@ -44,51 +52,49 @@ class Sequence:
     request_id: int = 0
     guide: Guide | None = None
     arrived_at: float = 0.0
-    namespace: bytes = b""  # of its cached state
+    namespace: InitVar[bytes] = b""  # of its cached state
     client: Client = ANYONE
     boundary: int = 0  # where a pair's second text begins, or what follows an embedder's prompt
-
     prompt_length: int = field(init=False)
+    hashes: BlockHashes = field(init=False)
+
+    # How far it has come.
     computed: int = 0  # tokens whose KV is in the pool
     unscored: int = 0  # prompt logprobs still owed
+    masks: list[bytes] | None = None  # from its guide: for its next token, and then for its draft
+    finish_reason: str | None = None
+    fault: Exception | None = None  # of its guide, which ends it alone
+
+    # Where it is.
+    rank: Rank = field(init=False)
+    slot: int | None = None
+    opened_in: int | None = None  # the backend's slot that holds its state
+
+    # For reports.
+    admitted_at: float | None = None
+    sampled_at: float | None = None
     cached: int = 0  # prompt tokens that came from the prefix cache
     preemptions: int = 0
     reached: int = 0  # the most that it had computed when preempted, or when a read began
-    rank: tuple[int, int, int] = (0, 0, 0)  # lowest goes first: urgency, due, serial
-    added_at: int = 0  # on the scheduler's clock of work
-    running: bool = False
-    slot: int | None = None
-    opened_in: int | None = None  # the backend's slot that holds its state
-    admitted_at: float | None = None
-    sampled_at: float | None = None
-    masks: list[bytes] = field(default_factory=list)
-    masked: int = 0  # the length that they follow
-    finish_reason: str | None = None
-    fault: Exception | None = None  # of its guide, which ends it alone
-    hashes: BlockHashes = field(init=False)
-    lookup: Lookup | None = None
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, namespace: bytes) -> None:
         self.prompt_length = len(self.tokens)
-        self.namespace += self.client.salt
-        self.hashes = BlockHashes(self.tokens, self.namespace, self.client.salt)
+        self.hashes = BlockHashes(self.tokens, namespace + self.client.salt, self.client.salt)
         if self.params.prompt_logprobs is not None:
             self.unscored = self.prompt_length - 1
 
     @property
     def serial(self) -> int:
-        """Its number in order of arrival."""
-        return self.rank[2]
+        return self.rank.serial
 
     @property
-    def urgency(self) -> int:
-        """Its priority, unless the scheduler has raised or lowered it."""
-        return self.rank[0]
+    def priority(self) -> int:
+        return self.rank.priority
 
     @property
-    def late(self) -> bool:
+    def mask_pending(self) -> bool:
         """It cannot be sampled, since its guide has yet to say what may come next."""
-        return self.guide is not None and self.masked != len(self.tokens)
+        return self.guide is not None and not self.masks
 
     @property
     def pending(self) -> int:
@@ -103,18 +109,35 @@ class Sequence:
         """How many tokens may come from a cache: those before the first whose logits it needs."""
         return len(self.tokens) - 1 - self.unscored
 
+    def advance(self, ran: list[int], scored: list[Pick], sampled: list[Pick]) -> list[Pick]:
+        """Takes in a step that `ran` these tokens, and gives the sampled ones that are kept.
+
+        All but the first were sampled after a guess, and are kept while the guesses were right.
+        """
+        guesses = len(sampled) - 1 if sampled else 0
+        self.computed += len(ran) - guesses
+        self.unscored -= len(scored)
+        if self.fault or (scored and any(token == NO_TOKEN for token, _, _ in scored)):
+            self.finish_reason = "error"
+            return []
+        if self.computed == self.limit:  # a prompt that was only to be scored
+            self.finish_reason = "length"
+            return []
+        for row, (token, _, _) in enumerate(sampled):
+            self.append(token)
+            if row < guesses:
+                right = token == ran[row + 1]
+                self.computed += right
+                if self.finish_reason or not right:
+                    return sampled[: row + 1]
+        return sampled
+
     def append(self, token: int) -> None:
         self.tokens.append(token)
+        self.masks = None
         if token == NO_TOKEN:
             self.finish_reason = "error"
         elif token in self.stop_ids:
             self.finish_reason = "stop"
         elif len(self.tokens) >= self.limit:
             self.finish_reason = "length"
-
-
-by_rank = attrgetter("rank")
-
-
-def remove_ranked(ranked: list[Sequence], sequence: Sequence) -> None:
-    del ranked[bisect_left(ranked, sequence.rank, key=by_rank)]

@@ -142,9 +142,9 @@ class _ClientView(_View):
         self._lanes: dict[Sequence, int] = {}
 
     def figures(self) -> Fields:
-        account = self._engine.scheduler.shares.active.get(self._client)
-        held, waiting = (account.open, len(account.waiting)) if account else (0, 0)
-        return {"running": held - waiting, "waiting": waiting, "kv_usage": None, "in_step": None}
+        queue = self._engine.scheduler.queue.clients.get(self._client)
+        running, waiting = (len(queue.running), len(queue.waiting)) if queue else (0, 0)
+        return {"running": running, "waiting": waiting, "kv_usage": None, "in_step": None}
 
     def entries(self, steps: list[Step]) -> list[Fields]:
         return [self._entry(step, chunks) for step in steps if (chunks := self._chunks(step))]
@@ -163,7 +163,9 @@ class _ClientView(_View):
 
     def _assign_lanes(self, working: list[Sequence]) -> None:
         present = set(working)
-        self._lanes = {s: lane for s, lane in self._lanes.items() if s.running or s in present}
+        self._lanes = {
+            s: lane for s, lane in self._lanes.items() if s.slot is not None or s in present
+        }
         taken = set(self._lanes.values())
         free = (lane for lane in count() if lane not in taken)
         self._lanes |= {s: next(free) for s in working if s not in self._lanes}

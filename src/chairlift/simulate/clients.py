@@ -13,8 +13,8 @@ class ShareMeter:
         self._seconds: dict[str, float] = defaultdict(float)
 
     def __call__(self, step: Step) -> None:
-        accounts = self._scheduler.shares.active.values()
-        queues = sum(last.admitted_at is None for each in accounts for last in each.waiting[-1:])
+        clients = self._scheduler.queue.clients.values()
+        queues = sum(last.admitted_at is None for each in clients for last in each.waiting[-1:])
         if queues == self._clients and step.plan.chunks:
             parts = divided(step.end - step.start, step.plan.chunks, self._scheduler.cost)
             for sequence, seconds in parts:

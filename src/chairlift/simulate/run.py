@@ -13,7 +13,8 @@ from chairlift.engine.stats import StepMeter
 from chairlift.engine.stepper import Stepper
 from chairlift.request import SamplingParams
 from chairlift.scheduling.cost import KnownCosts
-from chairlift.scheduling.scheduler import Counters, Scheduler
+from chairlift.scheduling.counters import Counters
+from chairlift.scheduling.scheduler import Scheduler
 from chairlift.scheduling.sequence import Sequence
 from chairlift.simulate.clients import ShareMeter
 from chairlift.simulate.traffic import Targets, Traffic

@@ -8,7 +8,7 @@ _LEARNING_RATE = 0.03
 _RECOVERY = 0.003
 
 
-class Agreement:
+class AcceptanceRate:
     def __init__(self) -> None:
         self.typical = _TYPICAL  # of a guess that is yet to be made
         self._chances = [0.4 + 0.5 * grade / (_GRADES - 1) for grade in range(_GRADES)]

@@ -1,0 +1,1 @@
+"""Constraints on an answer, from a schema or a pattern to a mask for each token."""

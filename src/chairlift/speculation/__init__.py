@@ -1,0 +1,1 @@
+"""Guesses at the coming tokens, which a step checks with compute that it has to spare."""

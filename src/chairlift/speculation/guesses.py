@@ -1,0 +1,27 @@
+"""What every source of guesses has in common."""
+
+from typing import Protocol
+
+from chairlift.scheduling.sequence import Sequence
+
+MAX_DRAFT = 16
+_CAUTION = 1.15  # a guess has to pay this much more than it costs, since its chance is an estimate
+
+DraftToken = tuple[int, float]  # a token, and the chance that it is right if those before it were
+
+
+class Guesses(Protocol):
+    """At one sequence's next tokens. A list will do."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, ahead: int, /) -> DraftToken: ...
+
+
+def pays(more_tokens: float, more_seconds: float, tokens: float, seconds: float) -> bool:
+    """Whether a step that expects `tokens` in `seconds` gets a higher rate from this addition."""
+    return more_tokens * seconds > _CAUTION * more_seconds * tokens
+
+
+def most_guesses(sequence: Sequence) -> int:
+    return min(MAX_DRAFT, sequence.limit - len(sequence.tokens) - 1)

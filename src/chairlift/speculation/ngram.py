@@ -1,0 +1,50 @@
+"""Guesses a sequence's next tokens from where its latest ones stood before."""
+
+from chairlift.speculation.guesses import DraftToken
+
+# The chance that a match of 1, 2, ... tokens goes on, until a sequence shows otherwise.
+_PRIOR = (0.15, 0.3, 0.45, 0.6, 0.7, 0.8)
+_LONGEST = len(_PRIOR)
+_LEARNING_RATE = 0.15
+_LETTERS = 0x110000  # that a str can hold
+
+
+class NgramProposer:
+    """Checks its guess against every new token, so it learns whether or not guesses are run."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self._tokens = tokens  # the sequence's own list, which grows
+        self._text = "".join([chr(token % _LETTERS) for token in tokens])  # for str.rfind's speed
+        self._chances = list(_PRIOR)
+        self._source = 0  # where the guesses are copied from
+        self._matched = 0  # how many tokens before that are the same as the latest ones
+        self._search()
+
+    def __len__(self) -> int:
+        return len(self._text) if self._matched else 0
+
+    def __getitem__(self, ahead: int) -> DraftToken:
+        period = len(self._text) - self._source
+        chance = self._chances[min(self._matched + ahead, _LONGEST) - 1]
+        return self._tokens[self._source + ahead % period], chance
+
+    def catch_up(self) -> None:
+        for token in self._tokens[len(self._text) :]:
+            self._text += chr(token % _LETTERS)
+            if self._matched:
+                right = self._tokens[self._source] == token
+                grade = min(self._matched, _LONGEST) - 1
+                self._chances[grade] += _LEARNING_RATE * (right - self._chances[grade])
+                if right:
+                    self._source += 1
+                    self._matched += 1
+                    continue
+            self._search()
+
+    def _search(self) -> None:
+        """Finds the longest match, and of those the latest. It ends no later than a shorter one."""
+        text, end, matched = self._text, len(self._text) - 1, 0
+        while matched < _LONGEST and (found := text.rfind(text[-matched - 1 :], 0, end)) >= 0:
+            matched += 1
+            end = found + matched
+        self._source, self._matched = end, matched
