@@ -282,8 +282,8 @@ def test_every_request_ends_once_and_no_block_leaks(layout, seed, blocks, scratc
     )
     assert all(held <= 1 and resident <= scheduler.cache.capacity for held, resident in usage)
     assert not scheduler.queue.clients
-    assert not any(kind.tables for kind in scheduler.cache._kinds)
-    pool = scheduler.cache._kinds[0].pool
+    assert not any(kind.tables for kind in scheduler.cache.kinds)
+    pool = scheduler.cache.kinds[0].pool
     room = scheduler.cache.capacity // pool.block_bytes
     assert {pool.allocate() for _ in range(room)} == set(range(room))
 

@@ -25,7 +25,8 @@ class Cache:
         self.layout = layout
         self._budget = budget = Budget(layout.capacity(blocks))
         self.capacity = budget.capacity
-        self.snapshot_bytes = layout.state_bytes * caching
+        self._block_bytes, self._state_bytes = layout.block_bytes, layout.state_bytes
+        self.snapshot_bytes = layout.state_bytes if caching else 0
 
         def kind(group: Group) -> Kind:
             if not group.recurrent:
@@ -36,7 +37,7 @@ class Cache:
             kept = -(-idle_tokens // min(spacing, _TOKENS_PER_SNAPSHOT))
             return Recurrent(BlockPool(budget, group.block_bytes, kept), caching, spacing)
 
-        self._kinds = [kind(group) for group in layout.groups]
+        self.kinds = [kind(group) for group in layout.groups]
 
     @property
     def available(self) -> int:
@@ -50,9 +51,9 @@ class Cache:
         """
         while True:
             hit = limit
-            for group, kind in enumerate(self._kinds):
+            for group, kind in enumerate(self.kinds):
                 hit = kind.hit(hashes, hit, stored[group] if stored else ())
-            if hit >= limit or len(self._kinds) == 1:
+            if hit >= limit or len(self.kinds) == 1:
                 return hit
             limit = hit
 
@@ -63,13 +64,18 @@ class Cache:
         if reusable and (hit := self.longest_hit(hashes, reusable)) > self._computed(hashes):
             return self._bytes_needed_from(hashes, hit, length)
         total = 0
-        for kind in self._kinds:
+        for kind in self.kinds:
             total += kind.missing(hashes, length, guesses) * kind.pool.block_bytes
         return total
 
+    def most_bytes(self, sequences: int, tokens: int) -> int:
+        """A quick bound on what so many sequences need, if they have so many tokens in all."""
+        blocks = tokens // BLOCK + sequences
+        return blocks * self._block_bytes + 2 * sequences * self._state_bytes
+
     def grow(self, hashes: BlockHashes, length: int, guesses: int = 0) -> None:
         """Takes what its next step needs, of `length` known tokens and these guesses."""
-        for kind in self._kinds:
+        for kind in self.kinds:
             kind.grow(hashes, length, guesses)
 
     def adopt(self, hashes: BlockHashes, limit: int) -> int:
@@ -80,22 +86,22 @@ class Cache:
 
     def publish(self, hashes: BlockHashes, start: int, known: int, end: int) -> None:
         """The coming step computes these, with guesses from `known` on. Later chunks may adopt."""
-        for kind in self._kinds:
+        for kind in self.kinds:
             kind.publish(hashes, start, known, end)
 
     def commit(self, hashes: BlockHashes, length: int) -> None:
         """The state up to here is computed, and no wrong guess is part of it."""
-        for kind in self._kinds:
+        for kind in self.kinds:
             kind.commit(hashes, length)
 
     def release(self, hashes: BlockHashes) -> None:
-        for kind in self._kinds:
+        for kind in self.kinds:
             kind.release(hashes)
 
     def edits(self, hashes: BlockHashes, slot: int, everything: bool) -> list[int]:
         """What has changed in its tables since this was last asked: slot, group, index, block."""
         flat: list[int] = []
-        for group, kind in enumerate(self._kinds):
+        for group, kind in enumerate(self.kinds):
             if (table := kind.tables[hashes]).edits or everything:
                 entries = table.blocks | table.edits if everything else table.edits
                 for index, block in entries.items():
@@ -112,38 +118,38 @@ class Cache:
         """The bytes that releasing it would make available."""
         return sum(
             (len(kind.alone(hashes)) + len(kind.table(hashes).blank)) * kind.pool.block_bytes
-            for kind in self._kinds
+            for kind in self.kinds
         )
 
     def unshared(self, hashes: BlockHashes) -> Entries:
         """What it has computed and still needs, and nobody else holds."""
         entries: Entries = {}
-        for group, kind in enumerate(self._kinds):
+        for group, kind in enumerate(self.kinds):
             needs = kind.needs(self._computed(hashes))
             entries |= {(group, i): block for i, block in kind.alone(hashes).items() if i in needs}
         return entries
 
     def shared(self, hashes: BlockHashes) -> int:
         """How many of its leading tokens have KV that someone else holds too."""
-        kind, whole = self._kinds[0], self._computed(hashes) // BLOCK
+        kind, whole = self.kinds[0], self._computed(hashes) // BLOCK
         blocks = kind.table(hashes).blocks
         alone = (i for i in range(whole) if i not in blocks or kind.pool.holders(blocks[i]) == 1)
         return BLOCK * next(alone, whole)
 
     def find(self, group: int, key: bytes) -> int | None:
-        return self._kinds[group].pool.find(key)
+        return self.kinds[group].pool.find(key)
 
     def unfound(self, hashes: BlockHashes, length: int) -> list[tuple[int, int]]:
         """The groups and indices that skipping to `length` needs, and that are not cached."""
         return [
             (group, index)
-            for group, kind in enumerate(self._kinds)
+            for group, kind in enumerate(self.kinds)
             for index in kind.needs(length)
             if kind.find(hashes, index, length) is None
         ]
 
     def key(self, hashes: BlockHashes, group: int, index: int) -> bytes:
-        return self._kinds[group].key(hashes, index)
+        return self.kinds[group].key(hashes, index)
 
     def restore(
         self, hashes: BlockHashes, length: int, saved: Collection[tuple[int, int]]
@@ -152,18 +158,18 @@ class Cache:
         unfound = self.unfound(hashes, length)
         if not all(entry in saved for entry in unfound) or not self._skip_to(hashes, length):
             return None
-        return {(g, index): self._kinds[g].tables[hashes].blocks[index] for g, index in unfound}
+        return {(g, index): self.kinds[g].tables[hashes].blocks[index] for g, index in unfound}
 
     def _computed(self, hashes: BlockHashes) -> int:
-        return self._kinds[0].table(hashes).computed
+        return self.kinds[0].table(hashes).computed
 
     def _bytes_needed_from(self, hashes: BlockHashes, start: int, length: int) -> int:
-        return sum(k.missing_from(hashes, start, length) * k.pool.block_bytes for k in self._kinds)
+        return sum(k.missing_from(hashes, start, length) * k.pool.block_bytes for k in self.kinds)
 
     def _skip_to(self, hashes: BlockHashes, length: int) -> bool:
         if self._bytes_needed_from(hashes, length, len(hashes.tokens)) > self.available:
             return False
-        for kind in self._kinds:  # all share before any grows, which may evict
+        for kind in self.kinds:  # all share before any grows, which may evict
             kind.skip_to(hashes, length)
         self.grow(hashes, len(hashes.tokens))
         return True

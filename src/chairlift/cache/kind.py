@@ -23,7 +23,7 @@ class Table:
         self.blocks[index] = self.edits[index] = block
 
 
-_NO_TABLE = Table()
+NO_TABLE = Table()
 
 
 class Kind(ABC):
@@ -61,7 +61,7 @@ class Kind(ABC):
 
     def table(self, hashes: BlockHashes) -> Table:
         """For reading only, since it may be nobody's."""
-        return self.tables.get(hashes, _NO_TABLE)
+        return self.tables.get(hashes, NO_TABLE)
 
     def find(self, hashes: BlockHashes, index: int, length: int) -> int | None:
         """A block with all that this index stands for, if that ends by `length`."""

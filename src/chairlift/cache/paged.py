@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from chairlift.cache.hashes import BlockHashes
-from chairlift.cache.kind import Kind
+from chairlift.cache.kind import NO_TABLE, Kind
 from chairlift.cache.layout import blocks_for
 from chairlift.cache.pool import BlockPool
 from chairlift.config import BLOCK
@@ -40,8 +40,8 @@ class Paged(Kind):
         return min(blocks_for(length + guesses) - self._first(computed), self._most)
 
     def missing(self, hashes: BlockHashes, length: int, guesses: int) -> int:
-        table = self.table(hashes)
-        if length + guesses <= table.room:
+        table = self.tables.get(hashes, NO_TABLE)
+        if length + guesses <= table.room:  # as for most tokens
             return 0
         return max(self.wanted(table.computed, length, guesses) - len(table.blocks), 0)
 

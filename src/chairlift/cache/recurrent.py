@@ -38,8 +38,11 @@ class Recurrent(Kind):
 
     def missing(self, hashes: BlockHashes, length: int, guesses: int) -> int:
         table = self.table(hashes)
-        writable = sum(not self.pool.is_published(block) for block in table.blocks.values())
-        return max(1 + guesses - writable - len(table.blank), 0)
+        missing = 1 + guesses - len(table.blank)
+        for block in table.blocks.values():
+            if not self.pool.is_published(block):  # so it can be written
+                missing -= 1
+        return max(missing, 0)
 
     def grow(self, hashes: BlockHashes, length: int, guesses: int) -> None:
         table = self.tables[hashes]
@@ -59,7 +62,8 @@ class Recurrent(Kind):
         if known > start:
             in_place = start and not pool.is_published(table.blocks[start - 1])
             table.put(known - 1, table.blocks.pop(start - 1) if in_place else table.blank.pop())
-            self._take_snapshots(hashes, table, start, known)
+            if known // BLOCK > start // BLOCK:
+                self._take_snapshots(hashes, table, start, known)
         for index in range(max(start, known), end):
             table.put(index, table.blank.pop())
 
@@ -72,8 +76,10 @@ class Recurrent(Kind):
                 self._keep_snapshot(hashes, table, index + 1)
             if index != length - 1:
                 self.pool.release([table.blocks.pop(index)])
-        self.pool.release(table.blank)
-        table.computed, table.blank = length, []
+        if table.blank:
+            self.pool.release(table.blank)
+            table.blank = []
+        table.computed = length
 
     def release(self, hashes: BlockHashes) -> None:
         super().release(hashes)

@@ -71,6 +71,7 @@ _RECOVERY = 0.98  # the part of a slowdown that is expected to last into the nex
 _OUTLIER = 2.5  # standard deviations beyond which a surprise counts no more
 _SPREAD_RATE = 0.2
 _RUN, _EXPECTED = 4, 0.15  # like steps in one update, and the surprise that ends such a run
+_INTERVAL = 0.01  # seconds: of shorter steps that go as predicted, one in so long is learned from
 # The same kernels do both, so their guesses err alike. Left free, reading and computing can swap.
 _ALIKE = [("weights", "experts"), ("row", "routed")]
 
@@ -95,7 +96,9 @@ class CostModel:
             self._covariance[a, b] = self._covariance[b, a] = 0.95 * prior_std**2
         self._process_noise = np.diag([_DRIFT] * len(costs) + [_SPEED_DRIFT])
         self._decay = np.array([1.0] * len(costs) + [_RECOVERY])
+        self._covariance_decay = np.outer(self._decay, self._decay)
         self._kind, self._run = (0, 0), list[float]()
+        self._unheeded = 0.0  # seconds of steps since the latest that was learned from
 
     def predict(self, shape: Shape) -> float:
         return self.slowdown * self.costs.predict(shape)
@@ -132,6 +135,10 @@ class CostModel:
         """A run of like steps that go as predicted counts as one, since an update is slow."""
         surprise = math.log(max(seconds, 1e-9) / self.predict(shape))
         self.errors.append(surprise)
+        self._unheeded += seconds
+        if self._unheeded < _INTERVAL and abs(surprise) <= _EXPECTED:
+            return
+        self._unheeded = 0.0
         if (shape.rows, shape.outputs) != self._kind or abs(surprise) > _EXPECTED:
             self._kind, self._run = (shape.rows, shape.outputs), []
             self._update(shape, surprise, 1)
@@ -149,8 +156,8 @@ class CostModel:
         bound = _OUTLIER * math.sqrt(variance)
         self._state += cross_covariance * (min(max(surprise, -bound), bound) / variance)
         self._state *= self._decay
-        self._covariance -= np.outer(cross_covariance, cross_covariance / variance)
-        self._covariance *= np.outer(self._decay, self._decay)
+        self._covariance -= cross_covariance[:, None] * (cross_covariance / variance)
+        self._covariance *= self._covariance_decay
         self._covariance += steps * self._process_noise
         self.costs, self.slowdown = self._prior.scaled(self._state[:-1]), math.exp(self._state[-1])
 

@@ -1,4 +1,4 @@
-"""Whether one more sequence fits beside those that run, in memory and in the gap target."""
+"""Whether one more sequence fits beside those that run, in the gap target and in memory."""
 
 from chairlift.cache.groups import Cache
 from chairlift.config import BLOCK
@@ -7,37 +7,41 @@ from chairlift.scheduling.sequence import Sequence
 
 
 class Headroom:
-    """Keeps running totals for one step. Everyone is left room for a block's worth of tokens."""
+    """Keeps totals for one step's admissions, so that each costs the same however many run."""
 
     def __init__(self, cache: Cache, pacer: Pacer, running: list[Sequence]) -> None:
         self._cache, self._pacer, self._running = cache, pacer, running
-        self._reserved: dict[Sequence, int] = {}
+        lengths = [len(sequence.tokens) for sequence in running]
+        self._decodes = pacer.cost.empty.plus_decodes(lengths)
+        self._tokens = sum(lengths)
+        self._reserved: dict[Sequence, int] = {}  # worked out only when memory is tight
         self._total = 0
-        self._decodes = pacer.cost.empty
 
     def fits(self, sequence: Sequence) -> bool:
-        """All of them have to decode within the gap target, and its whole prompt has to fit."""
-        if not self._reserved:  # only now, since in most steps no slot is free
-            self._count(self._running)
-        if not self._pacer.can_carry(self._decodes.plus_decodes([len(sequence.tokens)])):
+        """Its whole prompt has to fit, with room for a block's worth of tokens left to everyone."""
+        length, cache = len(sequence.tokens), self._cache
+        if not self._pacer.can_carry(self._decodes.plus_decodes([length])):
             return False
-        spare = self._cache.snapshot_bytes if self._running else 0  # or a full pool gets no hits
-        need = self._need(sequence, sequence.reusable)
-        return self._total + spare + need <= self._cache.available
+        spare = cache.snapshot_bytes if self._running else 0  # or a full pool gets no hits
+        room, count = cache.available - spare, len(self._running) + 1
+        if cache.most_bytes(count, self._tokens + length + count * BLOCK) <= room:
+            return True
+        if not self._reserved:
+            self._reserved = {running: self._need(running) for running in self._running}
+            self._total = sum(self._reserved.values())
+        return self._total + self._need(sequence, sequence.reusable) <= room
 
     def add(self, sequence: Sequence) -> None:
-        self._count([sequence])
+        self._decodes = self._decodes.plus_decodes([len(sequence.tokens)])
+        self._tokens += len(sequence.tokens)
+        if self._reserved:
+            self._reserved[sequence] = self._need(sequence)
+            self._total += self._reserved[sequence]
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self._reserved:
-            self._total -= self._reserved.pop(sequence)
-            self._decodes = self._decodes.plus_decodes([len(sequence.tokens)], times=-1)
-
-    def _count(self, sequences: list[Sequence]) -> None:
-        needs = {sequence: self._need(sequence) for sequence in sequences}
-        self._reserved |= needs
-        self._total += sum(needs.values())
-        self._decodes = self._decodes.plus_decodes([len(s.tokens) for s in sequences])
+        self._decodes = self._decodes.plus_decodes([len(sequence.tokens)], times=-1)
+        self._tokens -= len(sequence.tokens)
+        self._total -= self._reserved.pop(sequence, 0)
 
     def _need(self, sequence: Sequence, reusable: int = 0) -> int:
         length = len(sequence.tokens)

@@ -20,7 +20,7 @@ from chairlift.scheduling.plan import Chunk, Plan, flatten
 from chairlift.scheduling.sequence import Sequence
 from chairlift.scheduling.shape import Shape
 from chairlift.speculation.acceptance import AcceptanceRate
-from chairlift.speculation.guesses import MAX_DRAFT, DraftToken, Guesses, most_guesses, pays
+from chairlift.speculation.guesses import MAX_DRAFT, DraftToken, Guesses, break_even, most_guesses
 
 _HORIZON = 128  # most steps over which reading a prompt has to pay off
 _LIKELY = 0.75  # a guess that is free and this good needs no draft
@@ -91,7 +91,8 @@ class Drafter:
             gain = sum(copy.chance * copy.acceptance.typical for copy in copies)
             drafting = self.cost.predict(self.cost.empty.plus_decodes(_lengths(copies)))
             more = drafting + pacer.cost.predict(_one_more_each(step, copies)) - seconds
-            return so_far + more <= pacer.allowance and pays(gain, more + reading, expected, so_far)
+            pays = gain > break_even(more + reading, expected, so_far)
+            return pays and so_far + more <= pacer.allowance
 
         copies = [self._copy_of(sequence) for sequence in decoding]
         if not worth_a_round(copies):

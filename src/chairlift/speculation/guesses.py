@@ -18,9 +18,9 @@ class Guesses(Protocol):
     def __getitem__(self, ahead: int, /) -> DraftToken: ...
 
 
-def pays(more_tokens: float, more_seconds: float, tokens: float, seconds: float) -> bool:
-    """Whether a step that expects `tokens` in `seconds` gets a higher rate from this addition."""
-    return more_tokens * seconds > _CAUTION * more_seconds * tokens
+def break_even(more_seconds: float, tokens: float, seconds: float) -> float:
+    """The tokens that `more_seconds` must bring, to raise a rate of `tokens` in `seconds`."""
+    return _CAUTION * more_seconds * tokens / seconds
 
 
 def most_guesses(sequence: Sequence) -> int:

@@ -6,15 +6,14 @@ from chairlift.speculation.guesses import DraftToken
 _PRIOR = (0.15, 0.3, 0.45, 0.6, 0.7, 0.8)
 _LONGEST = len(_PRIOR)
 _LEARNING_RATE = 0.15
-_LETTERS = 0x110000  # that a str can hold
 
 
 class NgramProposer:
-    """Checks its guess against every new token, so it learns whether or not guesses are run."""
+    """Checks its guess against what came next, so it learns whether or not guesses are run."""
 
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens  # the sequence's own list, which grows
-        self._text = "".join([chr(token % _LETTERS) for token in tokens])  # for str.rfind's speed
+        self._text = _spelled(tokens)
         self._chances = list(_PRIOR)
         self._source = 0  # where the guesses are copied from
         self._matched = 0  # how many tokens before that are the same as the latest ones
@@ -29,16 +28,18 @@ class NgramProposer:
         return self._tokens[self._source + ahead % period], chance
 
     def catch_up(self) -> None:
-        for token in self._tokens[len(self._text) :]:
-            self._text += chr(token % _LETTERS)
-            if self._matched:
-                right = self._tokens[self._source] == token
-                grade = min(self._matched, _LONGEST) - 1
-                self._chances[grade] += _LEARNING_RATE * (right - self._chances[grade])
-                if right:
-                    self._source += 1
-                    self._matched += 1
-                    continue
+        """Follows its match through the new tokens, and looks for another if that has ended."""
+        new = self._tokens[len(self._text) :]
+        self._text += _spelled(new)
+        for token in new:
+            if not self._matched:
+                break
+            right = self._tokens[self._source] == token
+            grade = min(self._matched, _LONGEST) - 1
+            self._chances[grade] += _LEARNING_RATE * (right - self._chances[grade])
+            self._source += 1
+            self._matched = self._matched + 1 if right else 0
+        if new and not self._matched:
             self._search()
 
     def _search(self) -> None:
@@ -48,3 +49,8 @@ class NgramProposer:
             matched += 1
             end = found + matched
         self._source, self._matched = end, matched
+
+
+def _spelled(tokens: list[int]) -> str:
+    """A letter for each, since `str.rfind` searches at C's speed."""
+    return "".join([chr(token % 0x110000) for token in tokens])

@@ -1,6 +1,7 @@
 """Spends a step's spare compute on guessed tokens, for as long as they raise its rate."""
 
 import heapq
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,10 +10,12 @@ from chairlift.scheduling.plan import NO_DRAFTS, Drafts
 from chairlift.scheduling.scheduler import Scheduler
 from chairlift.scheduling.sequence import Sequence
 from chairlift.speculation.drafter import Drafter
-from chairlift.speculation.guesses import DraftToken, Guesses, most_guesses, pays
+from chairlift.speculation.guesses import DraftToken, Guesses, break_even, most_guesses
 from chairlift.speculation.ngram import NgramProposer
 
 _FORCED = 0.95  # the model may still spell a grammar's fixed text with other tokens
+_LOOKUP_STAKE = 2e-4  # seconds that have to be at stake for each lookup: a hundred times its cost
+_LEAST_LOOKUPS = 8
 
 
 class Proposal(NamedTuple):
@@ -27,6 +30,8 @@ class Speculator:
         self.drafter = drafter
         self._scheduler, self._masker = scheduler, masker
         self._ngrams: dict[Sequence, NgramProposer] = {}
+        self._latest = NO_DRAFTS
+        self._turn = 0
         scheduler.on_end.append(self._forget)
 
     def propose(self, clock: Callable[[], float]) -> Proposal:
@@ -43,7 +48,8 @@ class Speculator:
             began = clock()
             modelled = self.drafter.guess(decoding, scheduler.pacer, self._free_guesses, clock)
             seconds = clock() - began if modelled else 0.0
-        return Proposal(self._masker.cover(self._choose(decoding, modelled, seconds)), seconds)
+        self._latest = self._choose(decoding, modelled, seconds)
+        return Proposal(self._masker.cover(self._latest), seconds)
 
     def _choose(
         self, decoding: list[Sequence], modelled: dict[Sequence, list[DraftToken]], spent: float
@@ -53,10 +59,13 @@ class Speculator:
         step = cost.empty.plus_decodes([len(sequence.tokens) for sequence in decoding])
         expected, seconds = float(len(decoding)), spent + cost.predict(step)
         one_more = step.plus(int(step.context) // step.sequences, 1, 1, sequences=0)
-        if not pays(_FORCED, spent + cost.predict(one_more) - seconds, expected, seconds):
+        least_chance = break_even(spent + cost.predict(one_more) - seconds, expected, seconds)
+        if least_chance >= _FORCED:
             return NO_DRAFTS
 
-        guesses = [modelled.get(sequence) or self._free_guesses(sequence) for sequence in decoding]
+        at_stake = seconds * (1 - least_chance)  # roughly what a right guess for each would save
+        guessing = decoding if modelled else self._worth_a_lookup(decoding, at_stake)
+        guesses = [modelled.get(sequence) or self._free_guesses(sequence) for sequence in guessing]
         # Each one's next guess, by the chance that it and all before it are accepted.
         offers = [(-each[0][1], index) for index, each in enumerate(guesses) if each]
         heapq.heapify(offers)
@@ -64,13 +73,13 @@ class Speculator:
         spare, allowance = cache.available, self._scheduler.pacer.allowance
         while offers:
             negated, index = heapq.heappop(offers)
-            sequence, chance = decoding[index], -negated
+            sequence, chance = guessing[index], -negated
             length, ahead = len(sequence.tokens), len(drafts.get(sequence, ()))
             if ahead >= most_guesses(sequence):
                 continue
             step = step.plus(length + ahead, 1, 1, sequences=0)
             longer = spent + cost.predict(step)
-            if longer > allowance or not pays(chance, longer - seconds, expected, seconds):
+            if longer > allowance or chance <= break_even(longer - seconds, expected, seconds):
                 break
             spare -= cache.bytes_needed(sequence.hashes, length, guesses=ahead + 1)
             if ahead:  # the earlier guesses have been counted
@@ -82,6 +91,13 @@ class Speculator:
             if ahead + 1 < len(guesses[index]):
                 heapq.heappush(offers, (-chance * guesses[index][ahead + 1][1], index))
         return drafts
+
+    def _worth_a_lookup(self, decoding: list[Sequence], at_stake: float) -> list[Sequence]:
+        """Where guesses can gain little, those with no guide and no recent draft take turns."""
+        period = math.ceil(len(decoding) / max(at_stake / _LOOKUP_STAKE, _LEAST_LOOKUPS))
+        self._turn = (self._turn + 1) % period
+        due = {*decoding[self._turn :: period], *self._latest}
+        return [sequence for sequence in decoding if sequence in due or sequence.guide]
 
     def _free_guesses(self, sequence: Sequence) -> Guesses:
         """Those that take no model: what a grammar forces, or else what the text said before."""
