@@ -64,14 +64,14 @@ def random_options(rng):
 def preempt_now_and_then(llm, rng):
     """Windows take so little memory that a small pool alone seldom does it."""
     scheduler = llm._engine.scheduler
-    grow_running = scheduler._grow_running
+    begin_step = scheduler.queue.begin_step
 
     def harsher():
         if (begun := [s for s in scheduler.running if s.computed]) and rng.random() < 0.15:
-            scheduler._preempt(rng.choice(begun))
-        grow_running()
+            scheduler.preempt(rng.choice(begun))
+        begin_step()
 
-    scheduler._grow_running = harsher
+    scheduler.queue.begin_step = harsher
 
 
 def schedules_agree(variant, name, weights, rounds):

@@ -159,7 +159,7 @@ class Scheduler:
             while (
                 sequence not in preempted and cache.bytes_needed(hashes, length) > cache.available
             ):
-                self._preempt(self.queue.memory_victim())
+                self.preempt(self.queue.memory_victim())
             if sequence not in preempted:
                 cache.grow(hashes, length)
 
@@ -174,7 +174,7 @@ class Scheduler:
                 headroom.add(sequence)
             elif self.policy.displaces and (victim := queue.victim(sequence)):
                 headroom.remove(victim)
-                self._preempt(victim)
+                self.preempt(victim)
             else:
                 break
 
@@ -189,8 +189,8 @@ class Scheduler:
         self._plan.started += 1
         self.queue.start(sequence)
 
-    def _preempt(self, sequence: Sequence) -> None:
-        """Sends it back to wait, with neither slot nor memory."""
+    def preempt(self, sequence: Sequence) -> None:
+        """Sends it back to wait, with neither slot nor memory. Only as a part of `admit`."""
         self.prefixes.cancel(sequence)
         self._plan.preempted[sequence] = sequence.slot
         if swap := self.preemptor.preempt(sequence):
