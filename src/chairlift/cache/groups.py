@@ -73,10 +73,16 @@ class Cache:
         blocks = tokens // BLOCK + sequences
         return blocks * self._block_bytes + 2 * sequences * self._state_bytes
 
-    def grow(self, hashes: BlockHashes, length: int, guesses: int = 0) -> None:
-        """Takes what its next step needs, of `length` known tokens and these guesses."""
+    def grow(self, hashes: BlockHashes, guesses: int = 0) -> None:
+        """Takes what its next step needs, for its tokens and so many guesses."""
         for kind in self.kinds:
-            kind.grow(hashes, length, guesses)
+            kind.grow(hashes, len(hashes.tokens), guesses)
+
+    def try_grow(self, hashes: BlockHashes, guesses: int = 0) -> bool:
+        if self.bytes_needed(hashes, len(hashes.tokens), guesses=guesses) > self.available:
+            return False
+        self.grow(hashes, guesses)
+        return True
 
     def adopt(self, hashes: BlockHashes, limit: int) -> int:
         """Skips what is cached, if there is room, and returns how many tokens then have state."""
@@ -171,5 +177,5 @@ class Cache:
             return False
         for kind in self.kinds:  # all share before any grows, which may evict
             kind.skip_to(hashes, length)
-        self.grow(hashes, len(hashes.tokens))
+        self.grow(hashes)
         return True

@@ -44,7 +44,7 @@ class Masker:
         if not guided:
             return
         self._collect()
-        waited = self._make({sequence: [] for sequence in guided if not sequence.masks})
+        waited = self._make({sequence: [] for sequence in guided if sequence.mask_pending})
         if not waited and not self._scheduler.ready():  # the step has nothing else to do
             tasks = [request.task for request in self._requests.values() if request.task]
             wait(tasks, _PATIENCE, FIRST_COMPLETED)

@@ -47,7 +47,7 @@ class Plan:
             start, tokens = sequence.computed, sequence.tokens[-1:]
             if drafts and (draft := drafts.get(sequence)):
                 tokens += draft
-                cache.grow(sequence.hashes, start + 1, len(draft))
+                cache.grow(sequence.hashes, len(draft))
                 self.shape = self.shape.plus(start + 1, len(draft), len(draft), sequences=0)
             cache.publish(sequence.hashes, start, start + 1, start + len(tokens))
             self.chunks.append(Chunk(sequence, sequence.slot, start, tokens, 0, len(tokens), True))
@@ -82,7 +82,7 @@ class Progress(NamedTuple):
 
 
 def flatten(plan: Plan, cache: Cache, spare_slot: int) -> Batch:
-    """A prompt that is run ahead of a free slot takes the spare one."""
+    """The plan as a backend sees it. A prompt that runs ahead of a free slot takes the spare."""
     batch = Batch(plan.shape, swap_out=[*plan.swap_out.values()], swap_in=[*plan.swap_in.values()])
     batch.discards, outputs = cache.discards(), 0
     for chunk in plan.chunks:

@@ -30,15 +30,15 @@ class Prefixes:
         sequence.computed = self._cache.adopt(sequence.hashes, sequence.reusable)
         self._count_cached(sequence, before)
 
-    def holds_back(self, sequence: Sequence) -> bool:
+    def waits_for_disk(self, sequence: Sequence) -> bool:
         """Whether a prefill has to wait: for its own read, or one ahead that it may gain from."""
         if not self._stored:
             return False
         readers = (other for other in self.reading if other.client == sequence.client)
         return any(other.rank < sequence.rank for other in readers) or self._read(sequence)
 
-    def add_to(self, batch: Batch, chunks: list[Chunk], paced: bool) -> None:
-        """Comes last in a plan: whatever the cache can find then is whole by the step's end."""
+    def add_transfers(self, batch: Batch, chunks: list[Chunk], paced: bool) -> None:
+        """Reads and saves. They come last: whatever the cache can find then is whole by the step's end."""
         if not self._stored:
             return
         batch.reads, batch.cancelled = self._begun, self._cancelled

@@ -71,7 +71,7 @@ class Scheduler:
         if self.waiting:
             headroom = Headroom(self.cache, self.pacer, self.running)
             self._start_waiting(self.queue, self.options.slots, headroom, now)
-            if self.policy.displaces:  # each client may still trade its own slots by priority
+            if self.policy.displaces:  # a client that gets no more slots may still trade its own
                 for client in self.queue.clients.values():
                     self._start_waiting(client, len(self.running), headroom, now)
         for sequence in self.running:
@@ -88,7 +88,7 @@ class Scheduler:
 
         for sequence in prefilling:
             self.prefixes.take_cached(sequence)  # perhaps from an earlier chunk of this very step
-            if self.prefixes.holds_back(sequence):
+            if self.prefixes.waits_for_disk(sequence):
                 break
             rows = self.pacer.prefill_rows(plan.shape, plan.prefill_rows, sequence)
             if rows:
@@ -97,7 +97,7 @@ class Scheduler:
                 break
 
         batch = flatten(plan, self.cache, spare_slot=self.options.slots)
-        self.prefixes.add_to(batch, plan.chunks, paced=bool(decoding and self.pacer.max_gap))
+        self.prefixes.add_transfers(batch, plan.chunks, paced=bool(decoding and self.pacer.max_gap))
         return plan, batch
 
     def commit(self, plan: Plan, outcome: Outcome) -> list[Progress]:
@@ -154,19 +154,15 @@ class Scheduler:
     def _grow_running(self) -> None:
         """Gives each the memory for its next token. When that runs out, somebody is preempted."""
         cache, preempted = self.cache, self._plan.preempted
-        for sequence in [s for s in self.running if cache.bytes_needed(s.hashes, len(s.tokens))]:
-            hashes, length = sequence.hashes, len(sequence.tokens)
-            while (
-                sequence not in preempted and cache.bytes_needed(hashes, length) > cache.available
-            ):
+        lacking = [s for s in self.running if cache.bytes_needed(s.hashes, len(s.tokens))]
+        for sequence in lacking:
+            while sequence not in preempted and not cache.try_grow(sequence.hashes):
                 self.preempt(self.queue.memory_victim())
-            if sequence not in preempted:
-                cache.grow(hashes, length)
 
     def _start_waiting(
         self, queue: RequestQueue | ClientQueue, slots: int, headroom: Headroom, now: float
     ) -> None:
-        """Strictly in the queue's order, so that small requests cannot keep a large one out."""
+        """Fills up to `slots`, strictly in order, so small requests cannot starve a large one."""
         plan = self._plan
         while (sequence := queue.peek()) and sequence not in plan.preempted:
             if self.policy.admits(self.running, slots, plan.started) and headroom.fits(sequence):
@@ -183,7 +179,7 @@ class Scheduler:
             sequence.admitted_at = now
             self.counters.prompt_tokens += sequence.prompt_length
         self.prefixes.take_cached(sequence)
-        self.cache.grow(sequence.hashes, len(sequence.tokens))
+        self.cache.grow(sequence.hashes)
         if swap := self.preemptor.resume(sequence):
             self._plan.swap_in[sequence] = swap
         self._plan.started += 1

@@ -108,7 +108,8 @@ class Drafter:
             step = _one_more_each(step, guessing)
             expected += sum(copy.chance for copy in guessing)
             seconds = pacer.cost.predict(step)
-            guessing = [c for c in guessing if depth < most_guesses(c) and self._grow(c, depth + 1)]
+            guessing = [copy for copy in guessing if depth < most_guesses(copy)]
+            guessing = [copy for copy in guessing if self.cache.try_grow(copy.hashes, depth + 1)]
             if not guessing or not worth_a_round(guessing):
                 break
             self._run({c: (len(c.tokens) + depth - 1, [c.picks[-1][0]]) for c in guessing})
@@ -138,14 +139,7 @@ class Drafter:
         copy.checked = len(copy.tokens)
         if copy.opened_in is None:
             copy.computed = self.cache.adopt(copy.hashes, copy.reusable)
-        return self._grow(copy, 1)
-
-    def _grow(self, copy: DraftSequence, guesses: int) -> bool:
-        length = len(copy.tokens)
-        if self.cache.bytes_needed(copy.hashes, length, guesses=guesses) > self.cache.available:
-            return False
-        self.cache.grow(copy.hashes, length, guesses)
-        return True
+        return self.cache.try_grow(copy.hashes, guesses=1)
 
     def _reading(self, copy: DraftSequence) -> float:
         """What reading the tokens that it lacks costs, for each step that is to gain from it."""

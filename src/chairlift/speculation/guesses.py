@@ -1,21 +1,13 @@
 """What every source of guesses has in common."""
 
-from typing import Protocol
-
 from chairlift.scheduling.sequence import Sequence
+from chairlift.speculation.ngram import NgramProposer
 
 MAX_DRAFT = 16
 _CAUTION = 1.15  # a guess has to pay this much more than it costs, since its chance is an estimate
 
 DraftToken = tuple[int, float]  # a token, and the chance that it is right if those before it were
-
-
-class Guesses(Protocol):
-    """At one sequence's next tokens. A list will do."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, ahead: int, /) -> DraftToken: ...
+Guesses = list[DraftToken] | NgramProposer  # at one sequence's next tokens
 
 
 def break_even(more_seconds: float, tokens: float, seconds: float) -> float:

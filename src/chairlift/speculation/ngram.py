@@ -1,7 +1,5 @@
 """Guesses a sequence's next tokens from where its latest ones stood before."""
 
-from chairlift.speculation.guesses import DraftToken
-
 # The chance that a match of 1, 2, ... tokens goes on, until a sequence shows otherwise.
 _PRIOR = (0.15, 0.3, 0.45, 0.6, 0.7, 0.8)
 _LONGEST = len(_PRIOR)
@@ -22,7 +20,8 @@ class NgramProposer:
     def __len__(self) -> int:
         return len(self._text) if self._matched else 0
 
-    def __getitem__(self, ahead: int) -> DraftToken:
+    def __getitem__(self, ahead: int) -> tuple[int, float]:
+        """A token, and the chance that it is right if those before it were."""
         period = len(self._text) - self._source
         chance = self._chances[min(self._matched + ahead, _LONGEST) - 1]
         return self._tokens[self._source + ahead % period], chance
