@@ -38,7 +38,7 @@ class Prefixes:
         return any(other.rank < sequence.rank for other in readers) or self._read(sequence)
 
     def add_transfers(self, batch: Batch, chunks: list[Chunk], paced: bool) -> None:
-        """Reads and saves. They come last: whatever the cache can find then is whole by the step's end."""
+        """Reads and saves come last: whatever the cache can find then is whole after the step."""
         if not self._stored:
             return
         batch.reads, batch.cancelled = self._begun, self._cancelled
