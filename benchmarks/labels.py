@@ -27,7 +27,7 @@ from chairlift import LLM, SamplingParams, machine
 from chairlift.bench.experiment import Row, alternate, environment
 from chairlift.cli.output import table
 from chairlift.config import DEFAULT_MODEL
-from chairlift.engine.classify import Classifier, classify
+from chairlift.engine.classify import Classifier
 from chairlift.engine.rounds import run_each, run_one
 
 SETS, INTENTS, EXAMPLES = 3, 4, 2
@@ -65,14 +65,14 @@ def open_model(flags: argparse.Namespace) -> LLM:
 
 
 def judged(llm: LLM, problem: Problem, examples: bool, unbiased: bool) -> Row:
-    engine = llm._engine
-    classifier = Classifier(engine.intake, problem.labels, problem.examples * examples)
+    engine = llm.engine
+    classifier = Classifier(llm.inputs, problem.labels, problem.examples * examples)
     if unbiased:
         run_one(engine, classifier.calibrate())
     works = ((row, classifier.score(classifier.encode(row[0]))) for row in problem.rows)
     ranked = sorted(
         (found.probabilities[found.label], text, found.label == truth)
-        for (text, truth), found in run_each(engine, works, engine.options.slots)
+        for (text, truth), found in run_each(engine, works, llm.stats.slots)
     )
     right, half = [100 * is_right for _, _, is_right in ranked], len(ranked) // 2
     row = {"intents": len(problem.labels), "examples": EXAMPLES * examples, "unbiased": unbiased}
@@ -116,7 +116,7 @@ def spoken(label: str) -> str:
 
 def conversations(llm: LLM, problem: Problem, aligned: bool) -> Callable[[str], list[dict]]:
     """Labelling's own prompts. Unless `aligned`, without the rule that fills a block."""
-    classifier = Classifier(llm._engine.intake, problem.labels, problem.examples)
+    classifier = Classifier(llm.inputs, problem.labels, problem.examples)
 
     def conversation(text: str) -> list[dict]:
         system, *turns = classifier.conversation(text)
@@ -130,7 +130,7 @@ def labelling(flags: argparse.Namespace, problem: Problem) -> Row:
     """The time includes the shared prompt, and measuring the bias."""
     with open_model(flags) as llm:
         llm.generate("warm", SamplingParams(max_tokens=1))
-        label = partial(classify, llm._engine, labels=problem.labels, examples=problem.examples)
+        label = partial(llm.classify, labels=problem.labels, examples=problem.examples)
         return timed(problem, lambda texts: [found.label for found in label(texts)])
 
 

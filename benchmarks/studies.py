@@ -24,16 +24,16 @@ from tables import report
 from chairlift.bench.drivers import Local
 from chairlift.bench.experiment import Case, Row, alternate, run_on
 from chairlift.config import DEFAULT_MODEL, EngineOptions
-from chairlift.engine.engine import Engine
+from chairlift.engine.loading import load
 from chairlift.models.model import load_model
 from chairlift.simulate.workload import Arrival, Workload, named, synthetic
 
 LARGE, SMALL = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
 
 
-def engine(model: str = DEFAULT_MODEL, **options: object) -> closing[Engine]:
+def engine(model: str = DEFAULT_MODEL, **options: object) -> closing[Local]:
     resolved = EngineOptions(**{"weights": "int8", "speculate": "off", "max_gap_ms": 0} | options)
-    return closing(Engine(load_model(model), resolved, serving=True))
+    return closing(Local(load(load_model(model), resolved, serving=True)))
 
 
 def draft(flags: argparse.Namespace) -> Iterator[Row]:
@@ -43,7 +43,7 @@ def draft(flags: argparse.Namespace) -> Iterator[Row]:
             "off": stack.enter_context(engine(LARGE)),
             "draft": stack.enter_context(engine(LARGE, speculate="auto", draft_model=SMALL)),
         }
-        model, questions = sides["off"].model, []
+        model, questions = sides["off"].loaded.model, []
         for line in flags.prompts.read_text().splitlines()[::10]:
             text = model.template.render(
                 [{"role": "user", "content": json.loads(line)["turns"][0]}], {}
@@ -57,9 +57,9 @@ def draft(flags: argparse.Namespace) -> Iterator[Row]:
             ("chat", [named("chat", seed, 16) for seed in range(3)], 0.0),
         ]:
 
-            def run(side: Engine, turn: int, workloads=workloads, temperature=temperature) -> Row:
+            def run(side: Local, turn: int, workloads=workloads, temperature=temperature) -> Row:
                 case = Case({}, workloads[turn], sampling={"temperature": temperature})
-                return run_on(Local(side), case)
+                return run_on(side, case)
 
             off, on = (row["runs"] for row in alternate([*sides.values()], len(workloads), run))
             tokens = sum(run["output_tokens_per_s"] * run["seconds"] for run in off)
@@ -71,7 +71,7 @@ def kv(_: argparse.Namespace) -> Iterator[Row]:
     """After the first run the prompt is a cache hit, so the runs are short and close together."""
     with engine() as usual, engine(kv_cache_dtype="int8") as small:
         case = Case({}, synthetic(1, (7000, 7000), (24, 24)))
-        rows = alternate([usual, small], 15, lambda side, _: run_on(Local(side), case))
+        rows = alternate([usual, small], 15, lambda side, _: run_on(side, case))
     before, after = (row["gap_p50_ms"] for row in rows)
     yield {"auto": 1000 / before, "int8": 1000 / after, "gain": before / after}
 
@@ -102,7 +102,7 @@ def gap(_: argparse.Namespace) -> Iterator[Row]:
 
     def run(noisy: bool, turn: int) -> Row:
         with neighbour(noisy), engine(max_gap_ms=100) as own:
-            return run_on(Local(own), Case({}, replace(workload, seed=turn)))
+            return run_on(own, Case({}, replace(workload, seed=turn)))
 
     for name, row in zip(
         ("alone", "with a neighbour"), alternate([False, True], 5, run), strict=True
@@ -114,7 +114,7 @@ def gap(_: argparse.Namespace) -> Iterator[Row]:
 def python(_: argparse.Namespace) -> Iterator[Row]:
     """The time between one native call and the next, while so many requests stream."""
     with engine() as own:
-        run, gaps, ended = own.backend.run, [], 0.0
+        run, gaps, ended = own.loaded.runner.stepper.backend.run, [], 0.0
 
         def timed(*arguments: object) -> object:
             nonlocal ended
@@ -122,17 +122,17 @@ def python(_: argparse.Namespace) -> Iterator[Row]:
             result, ended = run(*arguments), time.perf_counter()
             return result
 
-        own.backend.run = timed
+        own.loaded.runner.stepper.backend.run = timed
         for streams in (1, 16, 32):
             gaps.clear()
-            run_on(Local(own), Case({}, synthetic(streams, (4, 4), (100, 100))))
+            run_on(own, Case({}, synthetic(streams, (4, 4), (100, 100))))
             step = 1e6 * median(gaps)
             yield {"streams": streams, "step_us": step, "token_us": step / streams}
 
 
-def side_by_side(sides: list[Engine], workload: str, rounds: int) -> list[float]:
-    def run(side: Engine, turn: int) -> Row:
-        return run_on(Local(side), Case({}, named(workload, turn)))
+def side_by_side(sides: list[Local], workload: str, rounds: int) -> list[float]:
+    def run(side: Local, turn: int) -> Row:
+        return run_on(side, Case({}, named(workload, turn)))
 
     return [row["output_tokens_per_s"] for row in alternate(sides, rounds, run)]
 
@@ -161,8 +161,10 @@ def lora(_: argparse.Namespace) -> Iterator[Row]:
             (tuned := peft.get_peft_model(base, settings)).save_pretrained(folder)
             base = tuned.unload()
         with engine() as plain, engine(lora=folders) as adapted:
-            names, job = cycle(folders), adapted.intake.job
-            adapted.intake.job = lambda p, own, *more: job(p, replace(own, lora=next(names)), *more)
+            names, job = cycle(folders), adapted.loaded.inputs.request
+            adapted.loaded.inputs.request = lambda p, params, **more: job(
+                p, replace(params, lora=next(names)), **more
+            )
             a, b = side_by_side([plain, adapted], "chat", 5)
     yield {"base": a, "adapters": b, "ratio": b / a}
 
@@ -174,7 +176,7 @@ def restart(_: argparse.Namespace) -> Iterator[Row]:
         with TemporaryDirectory(dir=Path.home()) as folder:
             for _start in range(2):
                 with engine(prefix_cache_dir=folder) as own:
-                    times.append(run_on(Local(own), case)["first_token_max_ms"])
+                    times.append(run_on(own, case)["first_token_max_ms"])
                 os.sync()
     cold, warm = median(times[::2]), median(times[1::2])
     yield {"cold_ms": cold, "restarted_ms": warm, "gain": cold / warm}
@@ -188,7 +190,7 @@ def large(flags: argparse.Namespace) -> Iterator[Row]:
             "start_s": time.perf_counter() - began,
             "gigabytes": own.footprint.weight_bytes / 1e9,
         }
-        run = run_on(Local(own), Case({}, named("single", 0)))
+        run = run_on(own, Case({}, named("single", 0)))
     row["peak_gigabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     yield row | {"prefill": 128_000 / run["first_token_max_ms"], "decode": 1000 / run["gap_p50_ms"]}
 

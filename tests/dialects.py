@@ -4,12 +4,13 @@ import json
 from typing import NamedTuple
 
 from checkpoints import edited
+from scripts import scripted
 
-from chairlift.engine.intake import Intake
-from chairlift.engine.job import Update
+from chairlift.engine.describing import describe
+from chairlift.engine.guides import GuideMaker
+from chairlift.inputs.processor import InputProcessor
 from chairlift.models.model import load_model
 from chairlift.protocol.api import CHAT, Api
-from chairlift.scheduling.plan import Progress
 
 # It refuses a late system message, writes no ids, and reads only `reasoning_content`.
 QWEN = """\
@@ -112,11 +113,13 @@ class Player:
     def __init__(self, folder):
         self.model = load_model(folder)
         self.tokenizer = self.model.tokenizer
-        self.api = Api({Intake(self.model, 8192): ()})
+        described = describe(self.model, 8192)
+        self.guides = GuideMaker(described)
+        self.api = Api({InputProcessor(described, self.guides.compile): ()})
 
     def prompt(self, messages, **body):
-        (job,) = self.api.open(CHAT, {"messages": messages, **body}).jobs
-        return self.tokenizer.decode(job.prompt)
+        (job,) = self.api.open(CHAT, {"messages": messages, **body}).requests
+        return self.tokenizer.decode(job.tokens)
 
     def say(self, text, **body):
         """The reply of a model that writes `text`, and runs out of tokens unless that stops."""
@@ -132,21 +135,18 @@ class Player:
     def play(self, choose, **body):
         """The message and its finish reason, once the stream is seen to say the same."""
         body = {"messages": [{"role": "user", "content": "Hi"}], **body}
-        whole, streamed = self.api.open(CHAT, body), self.api.open(CHAT, body)
-        (job,), deltas = whole.jobs, []
-        (sequence,) = job.start(self.tokenizer)
-        while not sequence.finish_reason:
-            (mask,) = sequence.guide.masks(sequence.tokens, []) if sequence.guide else [b""]
+        whole, streamed = self.api.open(CHAT, body), self.api.open(CHAT, body | {"stream": True})
+        (request,), said = whole.requests, []
+        guide = self.guides.guides(request)[0]
+        while not request.stop_ids.intersection(said[-1:]):
+            (mask,) = guide.masks(request.tokens + said, []) if guide else [b""]
             bits = int.from_bytes(mask, "little") if mask else -1
-            token = choose([t for t in range(self.tokenizer.size) if bits >> t & 1])
-            picks = [] if token is None else [(token, 0.0, [])]
-            sequence.tokens += [token] * len(picks)
-            if token is None or token in sequence.stop_ids:
-                sequence.finish_reason = "stop" if picks else "length"
-            delta = job.absorb(Progress(sequence, [], picks), 0.0)
-            chunks = streamed.chunks([Update(job, delta, None)])
-            deltas += [chunk["choices"][0]["delta"] for chunk in chunks]
-        whole.absorb([Update(job, None, job.result(0.0))])
+            if (token := choose([t for t in range(self.tokenizer.size) if bits >> t & 1])) is None:
+                break
+            said.append(token)
+        chunks = streamed.chunks(scripted(streamed.requests[0], self.tokenizer, said))
+        deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
+        whole.absorb(scripted(request, self.tokenizer, said))
         (choice,) = whole.reply()["choices"]
         message = choice["message"]
         for field in ("content", "reasoning", "reasoning_content"):

@@ -30,7 +30,7 @@ def answer(result):
 
 def make_guesses_cheap(llm):
     """So that they are always run, whatever this machine's timing."""
-    cost = llm._engine.scheduler.cost
+    cost = llm.loaded.runner.scheduler.cost
     cost.costs, cost.observe = cost.costs._replace(weights=1.0), lambda *_: None
 
 

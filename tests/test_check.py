@@ -8,7 +8,8 @@ from checkpoints import SMOL, edited
 from chairlift import Choice
 from chairlift.check.symptoms import fault_in
 from chairlift.cli import main
-from chairlift.engine import intake
+from chairlift.engine import describing
+from chairlift.inputs.processor import InputProcessor
 from chairlift.models.model import load_model
 from chairlift.request import ToolCall
 from chairlift.text.tools.dialects.hermes import Hermes
@@ -72,7 +73,7 @@ def test_bits_that_differ_are_a_fault_even_with_no_chat_template(
     verdicts = check(capsys, base)
     assert "fault" not in verdicts and "an answer ends by itself" in verdicts["skipped"]
     seeds = iter(range(99))
-    monkeypatch.setattr("chairlift.engine.job.mix", lambda *_: next(seeds))
+    monkeypatch.setattr("chairlift.engine.active.mix", lambda *_: next(seeds))
     assert check(capsys, base)["fault"] == {"the same bits under load"}
 
 
@@ -95,7 +96,7 @@ def test_a_real_model_shows_no_fault(model, capsys):
 @pytest.mark.slow
 def test_a_broken_engine_shows_on_a_real_model(capsys, monkeypatch):
     monkeypatch.setattr(Hermes, "read", lambda *_: [])
-    monkeypatch.setattr(intake, "_eos_ids", lambda model: frozenset({100256}))  # its padding
-    monkeypatch.setattr(intake.Intake, "_only_between", lambda *_: frozenset())
+    monkeypatch.setattr(describing, "_eos_ids", lambda model: frozenset({100256}))  # its padding
+    monkeypatch.setattr(InputProcessor, "_ends_of_turn", lambda self, *_: self.model.eos_ids)
     faults = check(capsys, "ibm-granite/granite-4.0-350m", "--weights", "int8")["fault"]
     assert faults >= {"an answer ends by itself", "a tool call"}

@@ -62,7 +62,7 @@ def blaming(what: str, index: int) -> Iterator[None]:
         raise
 
 
-def log_unforeseen(error: Exception) -> str:
+def log_unforeseen(error: BaseException) -> str:
     """Logs where a bug struck, and gives its kind. Its message may quote a request, so it goes."""
     frames, kind = "".join(traceback.format_tb(error.__traceback__)), type(error).__name__
     message = "a request failed\nTraceback (most recent call last):\n%s%s"

@@ -11,6 +11,7 @@ from chairlift.validation import Rule, number
 
 Conversation = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Conversation
+Task = Literal["generate", "embed", "rerank"]
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20

@@ -31,7 +31,7 @@ def test_decodes_read_their_common_prefix_together(tiny):
     for sharing in (False, True):
         with LLM(tiny, weights="int8", prefix_cache=sharing, threads=1, policy="static") as llm:
             answers.append(list(map(answer, llm.generate(prompts, params))))
-            calls = llm._engine.backend.latest_calls()
+            calls = llm.loaded.runner.stepper.backend.latest_calls()
             tasks.append(next(n for call, _, n in calls if isinstance(call.core, Attention)))
     assert answers[0] == answers[1]
     assert tasks[1] / tasks[0] == (3 + 8) / (4 * 8)  # three spans are common, and one is their own

@@ -11,7 +11,6 @@ from chairlift import LLM
 from chairlift.batch.accuracy import accuracy
 from chairlift.batch.layouts import Written
 from chairlift.cli import main
-from chairlift.engine.classify import classify
 from chairlift.files.table import Row
 
 TEXTS = [f"row {i} " * (i + 1) for i in range(5)]
@@ -22,7 +21,7 @@ LABELS = ["--prompt", "{text}", "--labels", "very_good, +1,-1"]
 @pytest.fixture(scope="module")
 def expected(tiny):
     with LLM(tiny, threads=1) as llm:
-        found = classify(llm._engine, map(str.strip, TEXTS), ["very_good", "+1", "-1"], None)
+        found = llm.classify(map(str.strip, TEXTS), ["very_good", "+1", "-1"])
     return [(each.label, round(each.probabilities[each.label], 4)) for each in found]
 
 

@@ -30,7 +30,7 @@ def test_faults_on_ray(tiny, tmp_path, scenario):
 class Faulty:
     rows_per_slot = 1
 
-    def start(self, intake, api):
+    def start(self, inputs, api):
         yield from ()
         return self.answer
 

@@ -200,7 +200,7 @@ def test_an_adapter_brings_its_own_template(variant, adapter, tmp_path):
         results = [llm.chat(hello, greedy(1, lora=name))[0] for name in (*sources, None)]
     found = [load_model(base).tokenizer.decode(result.prompt_token_ids) for result in results]
     assert found == ["a<eos>?", "<user>a\n<assistant>", "<user>a\n<assistant>"]
-    assert load_model(base, "b").with_adapters(sources).template_for("own").render(hello, {}) == "b"
+    assert not load_model(base, "b").with_adapters(sources).adapter_templates
 
 
 def test_the_markup_of_an_adapters_template_reaches_the_parsers(tiny):

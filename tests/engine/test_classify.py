@@ -16,9 +16,9 @@ PROMPTS = [f"message {i} " * (1 + i) for i in range(6)]
 
 
 @pytest.fixture(scope="module")
-def engine(tiny):
+def llm(tiny):
     with LLM(tiny, weights="float32", threads=1, slots=4) as llm:
-        yield llm._engine
+        yield llm
 
 
 def constrained(model, prompt, spellings):
@@ -36,11 +36,11 @@ def constrained(model, prompt, spellings):
     return scores
 
 
-def test_probabilities_are_transformers_own_less_the_bias(engine, variant, monkeypatch):
+def test_probabilities_are_transformers_own_less_the_bias(llm, variant, monkeypatch):
     monkeypatch.setattr(module, "_NEGLIGIBLE", -1)
     monkeypatch.setattr(module, "_ALTERNATIVES", 100)  # so that some ways need a job of their own
-    model, classifier = variant("llama3")[1], Classifier(engine.intake, LABELS)
-    spellings = [engine.intake.encode(label, False) for label in LABELS]
+    model, classifier = variant("llama3")[1], Classifier(llm.inputs, LABELS)
+    spellings = [llm.inputs.encode(label, False) for label in LABELS]
     row, *blanks = (
         constrained(model, classifier.encode(text), spellings)
         for text in ("Hello", "N/A", "[MASK]", "...")
@@ -48,37 +48,42 @@ def test_probabilities_are_transformers_own_less_the_bias(engine, variant, monke
 
     def found():
         return [
-            *run_one(engine, classifier.score(classifier.encode("Hello"))).probabilities.values()
+            *run_one(
+                llm.engine, classifier.score(classifier.encode("Hello"))
+            ).probabilities.values()
         ]
 
     assert found() == pytest.approx([*map(math.exp, row)], rel=1e-3)
-    run_one(engine, classifier.calibrate())
+    run_one(llm.engine, classifier.calibrate())
     odds = [math.exp(own - sum(bias) / 3) for own, *bias in zip(row, *blanks, strict=True)]
     assert found() == pytest.approx([each / sum(odds) for each in odds], rel=1e-3)
 
 
-def test_a_rows_label_depends_on_no_other_row(engine, tiny):
-    together = classify(engine, PROMPTS, LABELS, EXAMPLES)
+def test_a_rows_label_depends_on_no_other_row(llm, tiny):
+    together = classify(llm.engine, llm.inputs, PROMPTS, LABELS, EXAMPLES)
     assert len({tuple(found.probabilities.values()) for found in together}) == len(PROMPTS)
     for found in together:
         assert [*found.probabilities] == LABELS
         assert sum(found.probabilities.values()) == pytest.approx(1)
         assert found.probabilities[found.label] == max(found.probabilities.values())
-    assert asyncio.run(classify_async(engine, PROMPTS[::-1], LABELS, EXAMPLES)) == together[::-1]
+    assert (
+        asyncio.run(classify_async(llm.engine, llm.inputs, PROMPTS[::-1], LABELS, EXAMPLES))
+        == together[::-1]
+    )
     with LLM(tiny, weights="float32", threads=1, slots=1, prefix_cache=False) as llm:
-        assert classify(llm._engine, PROMPTS[3], LABELS, dict(EXAMPLES)) == together[3:4]
+        assert classify(llm.engine, llm.inputs, PROMPTS[3], LABELS, dict(EXAMPLES)) == together[3:4]
 
 
 @pytest.mark.parametrize("system", ["a", "a" * 14])
 def test_only_a_rows_own_tokens_are_computed(smol, system):
-    engine, text = smol._engine, "The soup was cold, and so was the waiter."
+    llm, text = smol, "The soup was cold, and so was the waiter."
     examples = {"Superb.": "happy", "Awful.": "sad to say"}
-    classifier = Classifier(engine.intake, examples.values(), examples, system=" ".join(system))
-    run_one(engine, classifier.score(classifier.encode("Lovely.")))
-    prompt, counters = classifier.encode(text), engine.scheduler.counters
+    classifier = Classifier(llm.inputs, examples.values(), examples, system=" ".join(system))
+    run_one(llm.engine, classifier.score(classifier.encode("Lovely.")))
+    prompt, counters = classifier.encode(text), llm.loaded.runner.scheduler.counters
     before = counters.prompt_tokens - counters.cached_tokens, counters.generated_tokens
-    assert run_one(engine, classifier.score(prompt)).label in ("happy", "sad to say")
-    own = engine.intake.encode(f"{text}<|im_end|>\n<|im_start|>assistant\n", False)
+    assert run_one(llm.engine, classifier.score(prompt)).label in ("happy", "sad to say")
+    own = llm.inputs.encode(f"{text}<|im_end|>\n<|im_start|>assistant\n", False)
     assert counters.prompt_tokens - counters.cached_tokens == before[0] + len(own)
     assert counters.generated_tokens == before[1] + 1
 
@@ -86,9 +91,9 @@ def test_only_a_rows_own_tokens_are_computed(smol, system):
 def test_reasoning_that_the_template_opens_is_closed_before_the_label(tiny, tmp_path):
     thinker = edited(tiny, tmp_path, "tokenizer_config.json", chat_template=TEMPLATE + "<think>")
     with LLM(thinker, threads=1) as llm:
-        intake = llm._engine.intake
-        prompt = Classifier(intake, ["yes", "no"]).encode("Hi")
-    assert intake.detokenize(prompt).endswith("<assistant><think></think>\n\n")
+        inputs = llm.inputs
+        prompt = Classifier(inputs, ["yes", "no"]).encode("Hi")
+    assert inputs.detokenize(prompt).endswith("<assistant><think></think>\n\n")
 
 
 @pytest.mark.parametrize(
@@ -108,6 +113,6 @@ def test_reasoning_that_the_template_opens_is_closed_before_the_label(tiny, tmp_
         ({"text": ["a"]}, ["yes", "no"], None, "must be a list"),
     ],
 )
-def test_refusals(engine, prompts, labels, examples, named):
+def test_refusals(llm, prompts, labels, examples, named):
     with pytest.raises(RequestError, match=named):
-        classify(engine, prompts, labels, examples)
+        classify(llm.engine, llm.inputs, prompts, labels, examples)

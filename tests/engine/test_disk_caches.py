@@ -22,8 +22,10 @@ from chairlift.checkpoint.views import from_mxfp4
 from chairlift.cli import main
 from chairlift.config import EngineOptions
 from chairlift.engine import identity, loading, stores
+from chairlift.engine.calibration import guess_costs
 from chairlift.files.store import HEADER, Store, entry_name
 from chairlift.graph.ops import Embed
+from chairlift.scheduling.cost import Costs
 
 PROMPT = random_prompts([300])[0]
 PARAMS = greedy(8, logprobs=2, ignore_eos=True)
@@ -32,7 +34,7 @@ PARAMS = greedy(8, logprobs=2, ignore_eos=True)
 @contextmanager
 def engine(model, **options):
     with LLM(model, **{"threads": 1} | options) as llm:
-        cost = llm._engine.scheduler.cost  # a tiny model computes as quickly as a disk reads
+        cost = llm.loaded.runner.scheduler.cost  # a tiny model computes as quickly as a disk reads
         cost.move, cost.observe_moves = 1e-12, lambda *_: None
         yield llm
 
@@ -41,7 +43,7 @@ def run(model, **options):
     """The answer, whether the weights were mapped, and the cached tokens."""
     with engine(model, **options) as llm:
         result = llm.generate([PROMPT], PARAMS)[0]
-        mapped = llm._engine.loaded.kept[0]._weights is not None
+        mapped = llm.loaded.runner.resources.kept[0]._weights is not None
         return answer(result), mapped, llm.stats.cached_tokens
 
 
@@ -221,7 +223,7 @@ def test_running_engines_find_what_the_others_save(tiny, tmp_path, monkeypatch):
     with engine(tiny, prefix_cache_dir=tmp_path) as llm:
         run(tiny, prefix_cache_dir=tmp_path)
         names = {path.name for path in files(tmp_path, "prefix")}
-        eventually(lambda: names <= llm._engine.stepper.backend.readable)
+        eventually(lambda: names <= llm.loaded.runner.stepper.backend.readable)
         llm.generate([PROMPT], PARAMS)
         assert llm.stats.cached_tokens == 288
 
@@ -229,12 +231,15 @@ def test_running_engines_find_what_the_others_save(tiny, tmp_path, monkeypatch):
 def test_stored_costs_replace_the_warm_up_of_a_model_and_its_draft(tiny, tmp_path, monkeypatch):
     options = {"weights": "int8", "draft_model": tiny, "cache_dir": tmp_path}
     with engine(tiny, **options) as llm:
-        learned = llm._engine.scheduler.cost.costs
-        assert learned != llm._engine.loaded.first_guess
+        learned = llm.loaded.runner.scheduler.cost.costs
+        assert learned != guess_costs(llm.loaded.model.graph, llm.loaded.memory.footprint)
     monkeypatch.delattr(loading, "warm_up")
     with engine(tiny, **options) as llm:
-        assert llm._engine.scheduler.cost.costs == learned
-        assert [backend._arena.packed for backend in llm._engine.loaded.backends] == [True, True]
+        assert llm.loaded.runner.scheduler.cost.costs == learned
+        assert [backend._arena.packed for backend in llm.loaded.runner.resources.backends] == [
+            True,
+            True,
+        ]
 
 
 def test_of_starts_that_race_one_packs_and_the_others_map(tiny, tmp_path):
@@ -364,4 +369,4 @@ def test_stored_entries_of_version_1_open(tmp_path):
     store.read(entry_name("prefix", bytes(16)), block := memoryview(bytearray(64)))
     assert block == bytes(range(64))
     learned = json.loads(bytes(store.map(entry_name("costs", bytes(16))).contents))
-    assert loading.Costs(**learned["costs"]).weights == 0.01 and learned["spread"] == 0.85
+    assert Costs(**learned["costs"]).weights == 0.01 and learned["spread"] == 0.85

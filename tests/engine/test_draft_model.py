@@ -42,7 +42,10 @@ def test_the_reference_backend_drafts_too(tiny):
 
 def test_it_stops_guessing_under_load(tiny):
     with LLM(tiny, draft_model=tiny) as llm:
-        cost, drafter = llm._engine.scheduler.cost, llm._engine.stepper.speculator.drafter
+        cost, drafter = (
+            llm.loaded.runner.scheduler.cost,
+            llm.loaded.runner.stepper.speculator.drafter,
+        )
         cost.costs, cost.observe = cost.costs._replace(weights=4.0, row=1.0), lambda *_: None
         passes = len(drafter.cost.errors)
         params = greedy(20, ignore_eos=True, frequency_penalty=2)
@@ -87,6 +90,6 @@ def test_speculation_can_be_turned_off_where_the_environment_names_a_draft(tiny,
     monkeypatch.setenv("CHAIRLIFT_DRAFT_MODEL", str(tiny))
     with LLM(tiny) as drafting, LLM(tiny, speculate="off") as plain:
         assert (
-            "drafted by" in drafting._engine.summary
-            and not plain._engine.stepper.speculator.drafter
+            "drafted by" in drafting.loaded.summary
+            and not plain.loaded.runner.stepper.speculator.drafter
         )

@@ -15,7 +15,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from tokenizers import Tokenizer
 
 from chairlift import LLM, AsyncLLM, ModelError, OptionError, RequestError
-from chairlift.engine.texts import WINDOW
+from chairlift.messages import WINDOW
 from chairlift.models.fingerprint import fingerprint
 from chairlift.models.model import load_model
 
@@ -236,15 +236,15 @@ def test_a_token_that_the_model_lacks_fails_only_its_request(encoder, tmp_path, 
 
 def test_an_abort_starts_none_of_the_texts_that_wait_their_turn(encoder):
     with LLM(encoder("bert-mean")[0]) as llm:
-        engine, ended, updates = llm._engine, [], []
-        jobs = engine.intake.texts.to_embed(["a"] * 4 * WINDOW)
-        engine.scheduler.on_end.append(ended.append)
-        engine.stepper.observers.append(lambda _: engine.abort(jobs))
-        engine.submit(jobs, updates.extend)
-        eventually(lambda: len(updates) == len(jobs))
-        done = [job for job in jobs if job.vector is not None]
+        engine, runner, ended, outputs = llm.engine, llm.loaded.runner, [], []
+        requests = llm.inputs.pooling.to_embed(["a"] * 4 * WINDOW)
+        runner.scheduler.on_end.append(ended.append)
+        runner.stepper.observers.append(lambda _: engine.abort(requests))
+        engine.submit(requests, outputs.extend)
+        eventually(lambda: len(outputs) == len(requests))
+        done = [output for output in outputs if output.vector is not None]
         assert len(ended) == WINDOW + len(done)
-        assert {update.job for update in updates} == set(jobs)
+        assert {output.request for output in outputs} == set(requests)
 
 
 def test_the_fingerprint_covers_the_head(encoder, tmp_path):

@@ -26,14 +26,14 @@ def llm(tiny):
 def slowed(llm):
     """Makes steps wait for a token each, so that a test decides how far a request gets."""
     gate = threading.Semaphore(0)
-    llm._engine.stepper.observers.append(lambda step: gate.acquire(timeout=0.02))
+    llm.loaded.runner.stepper.observers.append(lambda step: gate.acquire(timeout=0.02))
     return gate
 
 
 def test_the_three_kinds_of_prompt_agree(smol):
     chat = [{"role": "user", "content": "Hi"}]
     (first,) = smol.chat([chat], greedy(5))
-    text = smol._engine.model.tokenizer.decode(first.prompt_token_ids)
+    text = smol.loaded.model.tokenizer.decode(first.prompt_token_ids)
     others = smol.generate([chat, text, np.array(first.prompt_token_ids)], greedy(5))
     assert len(first.prompt_token_ids) == 31
     assert [r.index for r in others] == [0, 1, 2] and {r.text for r in others} == {first.text}
@@ -134,7 +134,7 @@ def test_closing_ends_running_requests(llm):
 
 
 def test_a_failing_step_reaches_the_caller(llm):
-    llm._engine.backend.run = lambda *_: 1 / 0
+    llm.loaded.runner.stepper.backend.run = lambda *_: 1 / 0
     with pytest.raises(EngineError, match="ZeroDivisionError"):
         llm.generate(["a", "b"])
 
@@ -232,6 +232,6 @@ def test_the_library_reads_the_commands_variables(tiny, monkeypatch, caplog):
     for name, value in variables.items():
         monkeypatch.setenv(f"CHAIRLIFT_{name.upper()}", str(value))
     with LLM() as llm:
-        assert llm.stats.slots == 3 and llm._engine.model.graph.vocabulary == 300
+        assert llm.stats.slots == 3 and llm.loaded.model.graph.vocabulary == 300
     warned = [message for message in caplog.messages if "CHAIRLIFT" in message]
     assert warned == ["'CHAIRLIFT_TREADS' has no effect: did you mean CHAIRLIFT_THREADS?"]

@@ -1,14 +1,14 @@
-"""A bug that one request runs into on the engine's thread ends that request alone."""
+"""A bug that one request runs into inside the engine ends that request alone."""
 
 import pytest
 from helpers import answer, greedy, make_guesses_cheap
 
 from chairlift import LLM
-from chairlift.engine.job import Job
+from chairlift.engine.writer import ChoiceText, RequestWriter
 from chairlift.text.guide import GrammarGuide
 
 PROMPTS = ["a", "the unlucky one", "c"]
-PARAMS = greedy(9, regex="[ab]xxxx[ab]{9}", n=2)
+PARAMS = greedy(9, regex="[ab]xxxx[ab]{9}", n=2, stop="never")
 
 
 @pytest.fixture(scope="module")
@@ -21,9 +21,10 @@ def llm(tiny):
 @pytest.mark.parametrize(
     "stage",
     [
-        (Job, "start"),
-        (Job, "absorb"),
-        (Job, "result"),
+        (ChoiceText, "__init__"),
+        (RequestWriter, "__init__"),
+        (RequestWriter, "write"),
+        (RequestWriter, "result"),
         (GrammarGuide, "masks"),
         (GrammarGuide, "forced"),
     ],
@@ -33,7 +34,8 @@ def test_the_others_go_on(llm, monkeypatch, caplog, stage):
     expected, method = llm.generate(PROMPTS, PARAMS), getattr(*stage)
 
     def faulty(self, *arguments):
-        if len(self.prompt if isinstance(self, Job) else arguments[0]) > 12:
+        given = getattr(self, "request", None) or arguments[0]
+        if len(getattr(given, "tokens", given)) > 12:
             raise KeyError(PROMPTS[1])
         return method(self, *arguments)
 

@@ -99,7 +99,7 @@ def test_refusals_name_their_cause(smol, settings, named):
 
 def test_truncation(smol):
     def kept(tokens, **settings):
-        return smol._engine.intake.job(tokens, SamplingParams(**settings)).prompt
+        return smol.inputs.request(tokens, SamplingParams(**settings)).tokens
 
     assert kept([3, 4, 5], truncate_prompt_tokens=2) == [4, 5]
     assert kept([3, 4, 5], truncate_prompt_tokens=2, truncation_side="right") == [3, 4]
@@ -109,11 +109,11 @@ def test_truncation(smol):
 
 
 def test_a_last_message_is_continued_as_in_transformers(smol):
-    intake, oracle = smol._engine.intake, transformers.AutoTokenizer.from_pretrained(SMOL)
+    inputs, oracle = smol.inputs, transformers.AutoTokenizer.from_pretrained(SMOL)
     messages, going_on = [*HI, {"role": "assistant", "content": "1, 2, "}], {}
     going_on["continue_final_message"] = True
     expected = oracle.apply_chat_template(messages, tokenize=False, **going_on)
-    assert intake.detokenize(intake.tokenize(messages, going_on)) == expected
+    assert inputs.detokenize(inputs.tokenize(messages, going_on)) == expected
     assert smol.chat(messages, greedy(1), **going_on)[0].text == "3"
     with pytest.raises(RequestError, match="add_generation_prompt"):
         smol.chat(messages, add_generation_prompt=True, **going_on)
@@ -128,7 +128,7 @@ def test_only_equal_salts_share_kv_even_on_disk(tiny, tmp_path):
     with LLM(tiny, prefix_cache_dir=tmp_path) as llm:
         assert cached(llm, ["a", "b", None, "a", None]) == [0, 0, 0, 96, 96]
     with LLM(tiny, prefix_cache_dir=tmp_path) as llm:
-        llm._engine.scheduler.cost.recompute = lambda start, end: 1e9  # so that reading pays
+        llm.loaded.runner.scheduler.cost.recompute = lambda start, end: 1e9  # so that reading pays
         assert cached(llm, ["c", "a"]) == [0, 96]
 
 
@@ -152,8 +152,8 @@ def test_bans_give_the_same_answer_under_load(tiny):
 
 def test_a_prompt_is_looked_up_once_for_all_its_choices(tiny, monkeypatch):
     with LLM(tiny, slots=1) as llm:
-        cache, before = llm._engine.scheduler.cache, []
-        hit, waiting = cache.longest_hit, llm._engine.scheduler.waiting
+        cache, before = llm.loaded.runner.scheduler.cache, []
+        hit, waiting = cache.longest_hit, llm.loaded.runner.scheduler.waiting
         monkeypatch.setattr(cache, "longest_hit", lambda *a: before.append(len(waiting)) or hit(*a))
         llm.generate(random_prompts([100]), greedy(1, n=16))
     assert before[:2] == [0, 16]

@@ -63,7 +63,7 @@ def random_options(rng):
 
 def preempt_now_and_then(llm, rng):
     """Windows take so little memory that a small pool alone seldom does it."""
-    scheduler = llm._engine.scheduler
+    scheduler = llm.loaded.runner.scheduler
     begin_step = scheduler.queue.begin_step
 
     def harsher():

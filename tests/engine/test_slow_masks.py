@@ -27,15 +27,15 @@ def test_others_go_on_while_a_mask_is_made(tiny, monkeypatch, held_at):
         return masks(self, tokens, draft)
 
     params = SamplingParams(regex=PATTERN, seed=1, n=2, logprobs=1)
-    with LLM(tiny) as llm, closing(Session(llm._engine)) as session:
+    with LLM(tiny) as llm, closing(Session(llm.engine)) as session:
         make_guesses_cheap(llm)
         (alone,) = llm.generate("a", params)
         monkeypatch.setattr(GrammarGuide, "masks", waiting)
-        session.submit([llm._engine.intake.job("a", params)])
+        session.submit([llm.inputs.request("a", params)])
         assert held.wait(60)
         assert len(llm.generate("b", greedy(20, ignore_eos=True))[0].token_ids) == 20
         go.set()
-        assert answer(next(session.results())) == answer(alone)
+        assert answer(next(session.outputs()).result) == answer(alone)
 
 
 def test_no_call_enters_a_lexer_that_another_mask_is_using(tiny):
@@ -54,8 +54,8 @@ def test_no_call_enters_a_lexer_that_another_mask_is_using(tiny):
             return getattr(self._matcher, name)
 
     with LLM(tiny) as llm, ThreadPoolExecutor(2) as threads:
-        jobs = [llm._engine.intake.job("a", SamplingParams(regex=PATTERN)) for _ in range(2)]
-        first, second = guides = [next(job._guides) for job in jobs]
+        jobs = [llm.inputs.request("a", SamplingParams(regex=PATTERN)) for _ in range(2)]
+        first, second = guides = [llm.loaded.runner.guides.guides(job)[0] for job in jobs]
         for guide in guides:
             guide._matcher = Watched(guide.grammar.copy_for(guide))
         prompt, letter = llm.tokenize("a"), llm.tokenize("a")[-1]
@@ -72,11 +72,11 @@ def test_no_call_enters_a_lexer_that_another_mask_is_using(tiny):
 
 def test_a_slow_grammar_gives_up_its_slots(tiny):
     slow = SamplingParams(regex="a{200000}", n=2)
-    with LLM(tiny, slots=2) as llm, closing(Session(llm._engine)) as session:
-        session.submit([job := llm._engine.intake.job("a", slow)])
+    with LLM(tiny, slots=2) as llm, closing(Session(llm.engine)) as session:
+        session.submit([llm.inputs.request("a", slow)])
         eventually(lambda: llm.stats.running == 2)
         llm.generate("b", greedy(1))
-        assert llm.stats.preemptions and not job.finished
+        assert llm.stats.preemptions and llm.stats.running + llm.stats.waiting == 2
 
 
 def test_many_prompts_with_one_slow_grammar_share_one_thread(tiny, monkeypatch):
@@ -103,7 +103,7 @@ def test_answers_keep_their_bits_when_every_mask_is_late(tiny, monkeypatch):
     with LLM(tiny, slots=4, kv_cache_tokens=320, max_model_len=192) as llm:
         make_guesses_cheap(llm)
         assert [*map(answer, llm.generate(prompts, params))] == [*map(answer, alone)]
-        assert not llm._engine.stepper.masker._requests
+        assert not llm.loaded.runner.stepper.masker._requests
 
 
 def test_a_grammar_that_fails_midway_gives_its_own_reason(tiny, monkeypatch):
@@ -127,7 +127,7 @@ def test_a_lexer_that_others_have_filled_harms_no_request(tiny, monkeypatch, spe
         make_guesses_cheap(llm)
         alone = {}
         for letter in "bceh":
-            llm._engine.intake.compiler.compile.cache_clear()
+            llm.loaded.runner.guides.compiler.compile.cache_clear()
             (alone[letter],) = llm.generate("a", *starting_with(letter))
         assert all(alone[x].text.startswith(x) and not alone[x].error for x in alone)
         for letters in ["e", "h", "c", "b", "bcehbe"]:

@@ -106,7 +106,7 @@ def test_every_call_of_the_library_gives_the_same_calls_as_the_server(llm):
     for deltas in (streamed, llm.stream(HI, greedy(200), **FORCED)):
         assert [each for delta in deltas for each in delta.tool_calls] == whole.tool_calls == [call]
     body = {"messages": HI, "tools": [TOOL]}
-    assert Api({llm._engine.intake: ()}).open(CHAT, body).jobs[0].prompt == result.prompt_token_ids
+    assert Api({llm.inputs: ()}).open(CHAT, body).requests[0].tokens == result.prompt_token_ids
 
 
 def test_a_results_calls_go_back_as_they_are_or_as_json(llm):

@@ -11,6 +11,7 @@ import peft
 import pytest
 from caps import memory_cap
 from helpers import greedy
+from scripts import inputs_for
 
 from chairlift import LLM, ChairliftError, SamplingParams
 from chairlift.backends.native.backend import NativeBackend
@@ -20,7 +21,6 @@ from chairlift.cli.keys import read_keys
 from chairlift.cli.offers import read_offers
 from chairlift.config import EngineOptions
 from chairlift.engine.classify import Classifier
-from chairlift.engine.intake import Intake
 from chairlift.models.model import build_graph, load_model
 from chairlift.protocol.api import EMBEDDINGS, RERANK
 from chairlift.protocol.responses.store import History, LocalStore
@@ -71,8 +71,8 @@ def several_models(kit, count):
 
 
 def labelling(kit, labels=2, examples=0):
-    intake = Intake(load_model(kit.tiny), 2**17)
-    Classifier(intake, map(str, range(labels)), [("a", "0")] * examples)
+    inputs = inputs_for(load_model(kit.tiny), 2**17)
+    Classifier(inputs, map(str, range(labels)), [("a", "0")] * examples)
 
 
 def columns(kit, count):

@@ -107,7 +107,7 @@ def test_decoders(tmp_path):
         LLM(ggufs.write(model, tmp_path / "a.gguf", metadata=keys), weights="float32") as llm,
         torch.no_grad(),
     ):
-        tokens = torch.tensor([llm._engine.model.tokenizer.encode("Hello")])
+        tokens = torch.tensor([llm.loaded.model.tokenizer.encode("Hello")])
         assert tokens[0, -1] == ggufs.EOS
         state = model.model(tokens).last_hidden_state[0, -1]
         np.testing.assert_allclose(llm.embed("Hello")[0], state / state.norm(), atol=1e-4)
@@ -117,6 +117,6 @@ def test_decoders(tmp_path):
     answers = {"cls.output.weight": (model.lm_head.weight[[7, 9]].detach().numpy(), "F32")}
     path = ggufs.write(model, tmp_path / "b.gguf", metadata=keys, tensors=answers)
     with LLM(path, weights="float32") as llm, torch.no_grad():
-        tokens = llm._engine.model.tokenizer.encode("Q: {document} D: b?")
+        tokens = llm.loaded.model.tokenizer.encode("Q: {document} D: b?")
         yes = model(torch.tensor([tokens])).logits[0, -1, [7, 9]].softmax(0)[0].item()
         assert llm.rerank("{document}", ["b"])[0].score == pytest.approx(yes, abs=1e-4)

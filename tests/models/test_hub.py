@@ -128,7 +128,7 @@ def test_a_revision_pins_a_folder(hub, variant, monkeypatch):
 
     def family(**options):
         with LLM("owner/tiny", **options) as llm:
-            return "qwen2" if "qwen2" in llm._engine.model.config_text else "llama"
+            return "qwen2" if "qwen2" in llm.loaded.model.config_text else "llama"
 
     assert [family(), family(revision="v1")] == ["llama", "qwen2"]
     hub.requests.clear()

@@ -167,7 +167,7 @@ def test_sharded_half_precision(tmp_path, dtype, original):
     (tmp_path / "consolidated.safetensors").write_bytes(b"not to be read")
     assert_matches(tmp_path, type(model).from_pretrained(tmp_path, dtype=torch.float32))
     with LLM(tmp_path) as llm:
-        assert f"(--weights {original} for the original)" in llm._engine.summary
+        assert f"(--weights {original} for the original)" in llm.loaded.summary
 
 
 @pytest.mark.parametrize("key", ["rope_type", "type"])

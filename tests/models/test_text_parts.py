@@ -98,7 +98,7 @@ def test_8_bit_floats(variant, tmp_path, grid, dtype):
     assert_matches(tmp_path, model, PROMPTS)
     with LLM(tmp_path) as llm:
         original = {"bfloat16": "bf16"}.get(dtype, dtype)
-        assert f"int7 weights (--weights {original} for the original)" in llm._engine.summary
+        assert f"int7 weights (--weights {original} for the original)" in llm.loaded.summary
 
 
 def test_scales_that_do_not_fit_are_named(variant, tmp_path):

@@ -3,7 +3,7 @@
 import random
 import sys
 from collections import Counter
-from itertools import count, pairwise
+from itertools import count
 
 import pytest
 from hypothesis import given, settings
@@ -17,7 +17,6 @@ from rigs import (
 )
 
 from chairlift.config import BLOCK
-from chairlift.engine.stats import StepMeter
 from chairlift.scheduling.client import Client
 from chairlift.speculation.speculator import Speculator
 
@@ -217,12 +216,3 @@ def test_the_work_of_a_plan_grows_linearly_with_the_slots(displacing):
         return next(seen)
 
     assert calls(1000) < 11 * calls(100)
-
-
-def test_the_longest_gap_is_one_that_a_stream_saw():
-    rig = Rig(blocks=16)
-    rig.stepper.observers.append(meter := StepMeter(rig.scheduler))
-    streams = [rig.add(10, 220) for _ in range(4)]
-    rig.run()
-    seen = max(b - a for stream in streams for a, b in pairwise(rig.times(stream)))
-    assert meter.longest_gap == seen > 10 * max(step.end - step.start for step in rig.steps)

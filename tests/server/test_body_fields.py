@@ -7,15 +7,14 @@ from random import Random
 import pytest
 from dialects import FAMILIES, Player, checkpoint
 from helpers import APPLE
+from scripts import inputs_for, scripted
 from servers import HI, C, H, M, R
 
-from chairlift.engine.intake import Intake
-from chairlift.engine.job import Update
+from chairlift.engine.active import ActiveRequest, sequences_for
 from chairlift.errors import ChairliftError
 from chairlift.models.model import load_model
 from chairlift.protocol.api import EMBEDDINGS, RERANK, Api
 from chairlift.protocol.errors import ApiError
-from chairlift.scheduling.plan import Progress
 
 APPLES = {"prompt": "Hello", "logit_bias": {APPLE: 100}, "max_tokens": 4, "temperature": 0}
 PING = {"type": "function", "function": {"name": "ping"}}
@@ -129,18 +128,12 @@ def test_logprobs_leave_out_the_end_token_and_what_a_stop_cuts(server):
 
 def played(player, text, **body):
     """The whole reply and the streamed choices, for a model that writes `text`."""
-    whole, streamed = (player.api.open(H, {"messages": HI} | body) for _ in range(2))
-    (job,), chunks = whole.jobs, []
-    (sequence,) = job.start(player.tokenizer)
-    for count, token in enumerate(tokens := player.tokenizer.encode(text), 1):
-        sequence.tokens.append(token)
-        if token in sequence.stop_ids or count == len(tokens):
-            sequence.finish_reason = "stop" if token in sequence.stop_ids else "length"
-        delta = job.absorb(Progress(sequence, [], [(token, -1.0, [])]), 0.0)
-        chunks += streamed.chunks([Update(job, delta, None)])
-        if delta.finish_reason:
-            break
-    whole.absorb([Update(job, None, job.result(0.0))])
+    whole, streamed = (
+        player.api.open(H, {"messages": HI, "stream": s} | body) for s in (False, True)
+    )
+    tokenizer, tokens = player.tokenizer, player.tokenizer.encode(text)
+    chunks = streamed.chunks(scripted(streamed.requests[0], tokenizer, tokens, -1.0))
+    whole.absorb(scripted(whole.requests[0], tokenizer, tokens, -1.0))
     return whole.reply()["choices"][0], [chunk["choices"][0] for chunk in chunks]
 
 
@@ -334,22 +327,27 @@ def test_usage_in_every_chunk(server, path):
 
 def test_vllms_fields_for_vectors(encoder):
     def api(name):
-        return Api({Intake(load_model(encoder(name)[0]), 300): ()})
+        return Api({inputs_for(load_model(encoder(name)[0]), 300): ()})
 
     def pair(query="a bad idea a cab", document="if a big badge", **body):
-        return reranker.open(RERANK[0], {"query": query, "documents": [document], **body}).jobs[0]
+        return reranker.open(RERANK[0], {"query": query, "documents": [document], **body}).requests[
+            0
+        ]
 
     reranker, embedder = api("bert-pairs"), api("bert-no-prompt")
-    short = len(reranker.resolve(None).intake.encode("a bad", add_special_tokens=False))
-    assert pair(max_tokens_per_query=short).prompt == pair("a bad").prompt != pair().prompt
-    assert pair(max_tokens_per_query=0, max_tokens_per_doc=0).prompt == pair().prompt
+    short = len(reranker.resolve(None).inputs.encode("a bad", add_special_tokens=False))
+    assert pair(max_tokens_per_query=short).tokens == pair("a bad").tokens != pair().tokens
+    assert pair(max_tokens_per_query=0, max_tokens_per_doc=0).tokens == pair().tokens
     told = pair(instruction="cab", chat_template_kwargs={"instruction": "face "})
-    assert told.prompt == pair(instruction="face ").prompt != pair().prompt
+    assert told.tokens == pair(instruction="face ").tokens != pair().tokens
     for name, value in {"padding": "max_length", "chat_template_kwargs": {"a": "b"}}.items():
         with pytest.raises(ValueError, match=name):
             pair(**{name: value})
 
     fields = {"priority": -3, "cache_salt": "s"}
-    for job in (pair(**fields), *embedder.open(EMBEDDINGS, {"input": ["a", "b"], **fields}).jobs):
-        (sequence,) = job.start(reranker.resolve(None).intake.model.tokenizer)
-        assert sequence.params.priority == -3 and sequence.namespace.startswith(b"salt")
+    for job in (
+        pair(**fields),
+        *embedder.open(EMBEDDINGS, {"input": ["a", "b"], **fields}).requests,
+    ):
+        (sequence,) = sequences_for(ActiveRequest(job, print, 0.0), None, None)
+        assert sequence.params.priority == -3 and sequence.hashes.namespace.startswith(b"salt")

@@ -11,14 +11,12 @@ from anthropic import types as claude
 from anthropic.types import beta
 from dialects import FAMILIES, Player, checkpoint
 from openai.types import chat, responses
+from scripts import inputs_for, scripted
 from sdk_types import by_type, marked
 from servers import HI, H, M, R
 
-from chairlift.engine.intake import Intake
-from chairlift.engine.job import Update
 from chairlift.errors import RequestError
 from chairlift.protocol.api import Api
-from chairlift.scheduling.plan import Progress
 
 PASSED_OVER, REFUSED = object(), object()
 # Any other decision is the fields whose text has to reach the model.
@@ -128,26 +126,21 @@ class Client:
 
     def __init__(self, folder):
         model = Player(folder).model
-        self.api, self.tokenizer = Api({Intake(model, 2**15): ()}), model.tokenizer
+        self.api, self.tokenizer = Api({inputs_for(model, 2**15): ()}), model.tokenizer
 
     def open(self, path, history, **body):
         body |= {"input": history} if path == R else {"messages": history}
         return self.api.open(path, {"max_tokens": 999} | body, "key")
 
     def prompt(self, path, history, **body):
-        return self.tokenizer.decode(self.open(path, history, **body).jobs[0].prompt)
+        return self.tokenizer.decode(self.open(path, history, **body).requests[0].tokens)
 
     def say(self, text, path, history, **body):
         """The whole reply of a model that writes `text`, and the chunks of its stream."""
-        exchange = self.open(path, history, **body)
-        (job,), chunks = exchange.jobs, exchange.opening()
-        (sequence,) = job.start(self.tokenizer)
-        for token in self.tokenizer.encode(f"{text}<|im_end|>"):
-            sequence.tokens.append(token)
-            sequence.finish_reason = "stop" if token in sequence.stop_ids else None
-            delta = job.absorb(Progress(sequence, [], [(token, 0.0, [])]), 0.0)
-            chunks += exchange.chunks([Update(job, delta, None)])
-        exchange.absorb([Update(job, None, job.result(0.0))])
+        exchange = self.open(path, history, stream=True, **body)
+        tokens = self.tokenizer.encode(f"{text}<|im_end|>")
+        chunks = exchange.opening()
+        chunks += exchange.chunks(scripted(exchange.requests[0], self.tokenizer, tokens))
         return exchange.reply(), chunks
 
 
@@ -379,9 +372,9 @@ def test_settings_in_the_history_hold(qwen):
     schema = {"type": "json_schema", "name": "s", "schema": CITY}
     update = {"type": "configuration_update", "reasoning": {"effort": "low"}}
     history = [update | {"text": {"format": schema}}, *HI]
-    (job,) = qwen.open(R, history, reasoning={"effort": "high"}).jobs
+    (job,) = qwen.open(R, history, reasoning={"effort": "high"}).requests
     assert (job.params.thinking_token_budget, job.params.json_schema) == (512, CITY)
-    (job,) = qwen.open(M, [*HI, {"role": "system", "output_config": {"effort": "low"}}]).jobs
+    (job,) = qwen.open(M, [*HI, {"role": "system", "output_config": {"effort": "low"}}]).requests
     assert job.params.thinking_token_budget == 512
 
     once = [*HI, {"role": "system", "content": "Once.", "clear_at": "next_user_message"}]

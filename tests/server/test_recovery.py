@@ -33,7 +33,7 @@ ERRORS = [lambda: OSError(24, "Too many open files"), MemoryError, lambda: KeyEr
 def failing(kind, name):
     method = getattr(kind, name)
     def call(self, *arguments):
-        if seed := self.jobs[0].params.seed:
+        if seed := self.requests[0].params.seed:
             raise ERRORS[seed - 1]()
         return method(self, *arguments)
     setattr(kind, name, call)

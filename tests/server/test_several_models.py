@@ -225,7 +225,7 @@ def test_a_models_own_outputs_are_checked_like_flags(
 
 def test_with_no_model_named_the_tokens_are_those_of_the_first_that_generates(tiny, folders):
     with LLM(folders[0]) as embedder, LLM(tiny) as llm:
-        api = Api({embedder._engine.intake: ["e"], llm._engine.intake: ["m"]})
+        api = Api({embedder.inputs: ["e"], llm.inputs: ["m"]})
         for body in {"prompt": "a cab"}, {"messages": HI}:
             assert api.tokenize(body) == api.tokenize(body | {"model": "m"})
         assert api.detokenize({"tokens": llm.tokenize("a cab")})["prompt"].endswith("a cab")
@@ -239,7 +239,7 @@ def test_with_no_model_named_the_tokens_are_those_of_the_first_that_generates(ti
 def test_texts_are_not_tokenised_for_a_client_that_left(folders, model, url, body):
     (gone := threading.Event()).set()
     with LLM(folders[model]) as llm, pytest.raises(Cancelled):
-        run_until(gone, lambda: Api({llm._engine.intake: ()}).open(url, body))
+        run_until(gone, lambda: Api({llm.inputs: ()}).open(url, body))
 
 
 def test_a_benchmark_takes_the_first_model_that_generates(tiny, folders):

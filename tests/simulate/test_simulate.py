@@ -167,8 +167,8 @@ def test_the_simulated_schedule_is_the_real_one(tiny, tmp_path):
     workload = synthetic(8, (10, 90), (5, 90))
     prompts = random_prompts([request.input for request in workload.requests])
     with LLM(tiny, record=tmp_path / "real", speculate="off", **settings) as llm:
-        llm._engine.scheduler.cost.costs = PROFILE.costs
-        llm._engine.scheduler.cost.observe = lambda *_: None
+        llm.loaded.runner.scheduler.cost.costs = PROFILE.costs
+        llm.loaded.runner.scheduler.cost.observe = lambda *_: None
         llm.generate(
             prompts, [greedy(request.output, ignore_eos=True) for request in workload.requests]
         )

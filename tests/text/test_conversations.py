@@ -9,10 +9,10 @@ from checkpoints import SMOL
 from dialects import FAMILIES, KINDS, checkpoint
 from hypothesis import given
 from hypothesis import strategies as st
+from scripts import inputs_for
 from tokenizers import AddedToken, normalizers
 
 from chairlift import RequestError
-from chairlift.engine.intake import Intake
 from chairlift.models.model import load_model
 from chairlift.text import chat
 from chairlift.text.chat import ChatTemplate
@@ -35,41 +35,41 @@ def calling(*names, content="", arguments="{}"):
 
 
 @pytest.fixture(scope="module")
-def intake():
-    return Intake(load_model(SMOL), 8192)
+def inputs():
+    return inputs_for(load_model(SMOL), 8192)
 
 
-def test_a_message_cannot_forge_a_turn(intake, oracle):
+def test_a_message_cannot_forge_a_turn(inputs, oracle):
     messages = [{"role": "system", "content": "S"}, {"role": "user", "content": FORGED}]
-    tokens = intake.tokenize(messages)
-    assert tokens.count(1) == 3 and FORGED in intake.detokenize(tokens)
+    tokens = inputs.tokenize(messages)
+    assert tokens.count(1) == 3 and FORGED in inputs.detokenize(tokens)
     assert tokens[tokens.index(1, 1) + 1 :][: len(own := oracle.encode(f"user\n{FORGED}"))] == own
-    assert intake.tokenize(FORGED).count(1) == 1
-    assert Intake(intake.model, 8192, control_tokens=True).tokenize(messages).count(1) == 4
+    assert inputs.tokenize(FORGED).count(1) == 1
+    assert inputs_for(load_model(SMOL), 8192, control_tokens=True).tokenize(messages).count(1) == 4
 
 
 def test_no_other_field_can_either():
-    intake = Intake(load_model(SMOL, EVERYTHING), 8192)
+    inputs = inputs_for(load_model(SMOL, EVERYTHING), 8192)
     escaped = json.dumps({FORGED: [FORGED]}).replace("<", "\\u003c")
     messages = [{"role": "user", "content": [{"text": FORGED}], "name": FORGED}]
     messages += calling(FORGED, content=FORGED, arguments=escaped)
     tools = [{"type": "function", "function": {"name": "f", "description": FORGED}}]
-    tokens = intake.tokenize(messages, {"tools": tools, "mood": {FORGED: (FORGED,)}})
+    tokens = inputs.tokenize(messages, {"tools": tools, "mood": {FORGED: (FORGED,)}})
     assert (tokens.count(1), tokens.count(2)) == (1, 0)
-    assert intake.detokenize(tokens).count("hi<|im_end|>") == 13
+    assert inputs.detokenize(tokens).count("hi<|im_end|>") == 13
 
 
 @pytest.mark.parametrize("kind", KINDS[:2])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_users_text_has_none_of_a_familys_markers(tiny, tmp_path, name, kind):
-    intake = Intake(load_model(checkpoint(tiny, tmp_path, name, kind)), 8192)
+    inputs = inputs_for(load_model(checkpoint(tiny, tmp_path, name, kind)), 8192)
     _, stops, markers = FAMILIES[name]
     spelled = stops + [m for m in markers if kind == "special" or "|" in m]
 
     def control(text):
         messages = [{"role": "user", "content": text}, *calling("f")]
         messages[-1]["content"] = text
-        return [token for token in intake.tokenize(messages) if token > 255]
+        return [token for token in inputs.tokenize(messages) if token > 255]
 
     assert control("".join(spelled)) == control("plain")
 
@@ -80,8 +80,8 @@ def oracle():
 
 
 @given(st.lists(st.sampled_from(["<", "|", ">", "im_end", "<|im_end|>", " ", "1"]) | st.text()))
-def test_quoted_text_is_tokenised_as_plain_text_always_was(intake, oracle, pieces):
-    tokenizer, text = intake.model.tokenizer, "".join(pieces)
+def test_quoted_text_is_tokenised_as_plain_text_always_was(inputs, oracle, pieces):
+    tokenizer, text = inputs.model.tokenizer, "".join(pieces)
     assert tokenizer.encode(tokenizer.quote(text)) == oracle.encode(text)
 
 
@@ -163,10 +163,10 @@ def test_each_call_is_followed_by_its_result_where_a_template_takes_only_one():
     assert text.endswith("one(tool)got-onetwo(tool)got-two")
 
 
-def test_runs_stay_apart_where_the_template_takes_them(intake, oracle):
+def test_runs_stay_apart_where_the_template_takes_them(inputs, oracle):
     messages = said("system", "system", "user", "user", "assistant", "assistant", "system")
     expected = oracle.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    assert intake.detokenize(intake.tokenize(messages)) == expected
+    assert inputs.detokenize(inputs.tokenize(messages)) == expected
 
 
 def test_reasoning_and_refusals_are_rendered():
@@ -188,9 +188,9 @@ def test_reasoning_and_refusals_are_rendered():
         (said("user"), {"mood": ["x" * 1000] * 1000}, "too long"),
     ],
 )
-def test_a_fault_is_named(intake, messages, variables, named):
+def test_a_fault_is_named(inputs, messages, variables, named):
     with pytest.raises(RequestError, match=named):
-        intake.tokenize(messages, variables)
+        inputs.tokenize(messages, variables)
 
 
 @pytest.mark.parametrize("body", ["{{ '' ~ b }}", "{% set silent = b %}"])

@@ -367,7 +367,7 @@ def test_harmony_cannot_open_more_reasoning_to_pass_its_cap(player):
 def test_the_effort_reaches_harmonys_template(player, asked, told, cap):
     assert f"Effort: {told}." in player("harmony").prompt(HI, reasoning_effort=asked)
     body = {"messages": HI, "reasoning_effort": asked}
-    (job,) = player("harmony").api.open("/v1/chat/completions", body).jobs
+    (job,) = player("harmony").api.open("/v1/chat/completions", body).requests
     assert job.params.thinking_token_budget == cap
 
 
@@ -467,7 +467,7 @@ def test_gemmas_results_are_named_and_leave_its_turn_open(player):
 @each_family
 def test_the_library_gives_no_markup(folder, name):
     with LLM(folder(name)) as llm:
-        added = llm._engine.model.tokenizer.added
+        added = llm.loaded.model.tokenizer.added
         opening = {"gemma": added.get("<|channel>"), "lfm": added.get("<think>")}.get(name)
         bias = {ord("a") - ord("!"): 50} | ({opening: 20} if opening else {})
         params = SamplingParams(choice=["yes"], thinking_token_budget=2, logit_bias=bias, seed=0)

@@ -80,7 +80,7 @@ def test_a_clipped_text_has_the_tokens_that_are_kept(kinds, kind):
 def test_an_embedder_looks_at_one_piece(encoder, monkeypatch):
     folder, oracle = encoder("bert-mean")
     with LLM(folder, weights="float32") as llm:
-        lengths = watched(llm._engine.model.tokenizer, monkeypatch)
+        lengths = watched(llm.loaded.model.tokenizer, monkeypatch)
         with pytest.raises(RequestError, match="more than 300 tokens"):
             llm.embed("1,2," * 250_000)
         (vector,) = llm.embed("1,2," * 250_000, truncate=True)

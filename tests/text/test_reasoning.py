@@ -147,7 +147,7 @@ def test_a_model_with_no_switch_is_turned_off(player, caplog):
 )
 def test_a_template_that_reads_the_effort_gets_its_nearest_level(player, asked, told, cap):
     assert f"Effort: {told}." in player("efforts").prompt(HI, reasoning_effort=asked)
-    (job,) = player("efforts").api.open(H, {"messages": HI, "reasoning_effort": asked}).jobs
+    (job,) = player("efforts").api.open(H, {"messages": HI, "reasoning_effort": asked}).requests
     assert job.params.thinking_token_budget == cap
 
 

@@ -67,7 +67,7 @@ def assert_valid_and_solo(model, count, **options):
     with LLM(model, slots=1, speculate="off", **options) as llm:
         solo = llm.generate(prompts, params)
     with LLM(model, kv_cache_tokens=384, **options) as llm:
-        cost = llm._engine.scheduler.cost
+        cost = llm.loaded.runner.scheduler.cost
         cost.costs, cost.observe = cost.costs._replace(weights=1.0), lambda *_: None
         *crowd, _ = llm.generate([*prompts, "free"], [*params, greedy(50)])
         assert llm.stats.accepted_tokens > count
@@ -135,13 +135,13 @@ class SpecialTags(Hermes):
 @pytest.mark.parametrize("dialect", [HERMES, LLAMA3, SpecialTags()])
 def test_a_strict_tool_holds_calls_to_its_schema_and_leaves_text_free(smol, monkeypatch, dialect):
     monkeypatch.setattr(ChatTemplate, "dialect", lambda *_: dialect)
-    intake = smol._engine.intake
+    inputs = smol.inputs
     strict = {"type": "function", "function": WEATHER["function"] | {"strict": True}}
 
     def allowed(text):
-        (job,) = Api({intake: ()}).open(H, {"messages": HI, "tools": [strict]}).jobs
-        tokens = intake.model.tokenizer.encode(text + "<|im_end|>")
-        masks = job.start(intake.model.tokenizer)[0].guide.masks(job.prompt, tokens[:-1])
+        (job,) = Api({inputs: ()}).open(H, {"messages": HI, "tools": [strict]}).requests
+        tokens = inputs.model.tokenizer.encode(text + "<|im_end|>")
+        masks = smol.loaded.runner.guides.guides(job)[0].masks(job.tokens, tokens[:-1])
         return all(
             mask and mask[t // 8] >> t % 8 & 1 for mask, t in zip(masks, tokens, strict=True)
         )
@@ -167,7 +167,7 @@ def test_a_strict_tool_holds_calls_to_its_schema_and_leaves_text_free(smol, monk
 )
 def test_a_bad_tool_is_named(smol, tools, named):
     with pytest.raises(RequestError, match=named) as caught:
-        smol._engine.model.template.render(HI, {"tools": tools})
+        smol.loaded.model.template.render(HI, {"tools": tools})
     assert caught.value.param == "tools"
 
 

@@ -6,8 +6,8 @@ from chairlift.batch.recipe import Recipe
 from chairlift.batch.tasks import Answer, Answerer
 from chairlift.batch.template import Template
 from chairlift.engine.classify import Classifier
-from chairlift.engine.intake import Intake
 from chairlift.engine.rounds import Rounds
+from chairlift.inputs.processor import InputProcessor
 from chairlift.protocol.api import Api
 
 
@@ -21,10 +21,10 @@ class Labelling:
     def request(self, text: str, ordinal: int) -> str:
         return text
 
-    def start(self, intake: Intake, api: Api) -> Rounds[Answerer]:
+    def start(self, inputs: InputProcessor, api: Api) -> Rounds[Answerer]:
         recipe = self._recipe
         classifier = Classifier(
-            intake,
+            inputs,
             recipe.labels,
             recipe.examples,
             system=recipe.system,

@@ -9,7 +9,7 @@ from chairlift.backends.base import FLOATING, Footprint
 from chairlift.batch.tasks import Answer, Task, Work
 from chairlift.config import EngineOptions
 from chairlift.engine.engine import Engine
-from chairlift.engine.loading import open_model
+from chairlift.engine.loading import load, open_model
 from chairlift.engine.rounds import Rounds, await_one, run_each, run_one
 from chairlift.errors import OptionError, RequestError
 from chairlift.models.fingerprint import fingerprint
@@ -19,24 +19,30 @@ from chairlift.protocol.errors import ApiError
 
 class LocalRunner:
     def __init__(self, model: str, options: EngineOptions, names: Sequence[str]) -> None:
-        self._engine = engine = Engine(open_model(model, options), options)
-        self._api = Api({engine.intake: names})
+        loaded = load(open_model(model, options), options)
+        self._engine, self._inputs, self._slots = (
+            Engine([loaded.runner]),
+            loaded.inputs,
+            options.slots,
+        )
+        described, footprint = loaded.inputs.model, loaded.memory.footprint
+        self._api = Api({loaded.inputs: names})
         self.identity = {
-            "model": fingerprint(engine.model),
-            "precision": engine.footprint.weights,
+            "model": fingerprint(loaded.model),
+            "precision": footprint.weights,
             "backend": options.backend,
-            "max_model_len": engine.intake.max_model_len,
+            "max_model_len": described.max_model_len,
             "kv_cache_dtype": options.kv_cache_dtype,
-            "adapters": {name: d.hex() for name, d in engine.intake.adapters.items()} or None,
+            "adapters": {name: d.hex() for name, d in described.adapters.items()} or None,
             "control_tokens_in_messages": options.control_tokens_in_messages or None,
-            "arithmetic": engine.footprint.arithmetic,
-            "instruction set": _instruction_set(engine.footprint),
+            "arithmetic": footprint.arithmetic,
+            "instruction set": _instruction_set(footprint),
         }
 
     def begin(self, work: Work, sample: Any) -> str | None:
-        self._window = work.rows_per_slot * self._engine.options.slots
+        self._window = work.rows_per_slot * self._slots
         try:
-            self._answerer = run_one(self._engine, work.start(self._engine.intake, self._api))
+            self._answerer = run_one(self._engine, work.start(self._inputs, self._api))
         except (RequestError, ApiError) as error:
             raise OptionError(str(error)) from None
         return sample and self._prompt_of(sample)
@@ -64,7 +70,7 @@ class LocalRunner:
     def _prompt_of(self, request: Any) -> str | None:
         try:
             with closing(self._answerer(request)) as rounds:
-                return self._engine.model.tokenizer.decode(next(rounds)[0].prompt)
+                return self._inputs.model.tokenizer.decode(next(rounds)[0].tokens)
         except Exception:  # which the row will report
             return None
 

@@ -1,15 +1,14 @@
 """Work that is a request for each row, through the same code as the server."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from chairlift.batch.fields import Fields
 from chairlift.batch.recipe import Recipe
 from chairlift.batch.tasks import Answer, Answerer
-from chairlift.engine.intake import Intake
-from chairlift.engine.job import Update
 from chairlift.engine.rounds import Rounds
+from chairlift.inputs.processor import InputProcessor
 from chairlift.protocol.api import CHAT, EMBEDDINGS, Api
 from chairlift.protocol.schemas import Object
 from chairlift.request import Choice
@@ -32,20 +31,19 @@ class Requests:
         body = {"messages": [*system, {"role": "user", "content": text}]}
         return CHAT, self._recipe.complete(body, ordinal)
 
-    def start(self, intake: Intake, api: Api) -> Rounds[Answerer]:
+    def start(self, inputs: InputProcessor, api: Api) -> Rounds[Answerer]:
         yield from ()
         return partial(self._answer, api)
 
     def _answer(self, api: Api, request: tuple[Any, Any]) -> Rounds[Answer]:
         exchange = api.open(*request)
-        results = yield exchange.jobs
-        exchange.absorb(
-            [Update(job, None, r) for job, r in zip(exchange.jobs, results, strict=True)]
-        )
-        reply = exchange.reply()
-        job, written = exchange.jobs[0], (each for result in results for each in result.choices)
-        is_json = job.params.json_schema is not None
-        flaws = map(partial(_cut_off, is_json), reply["choices"] if job.structured else (), written)
+        exchange.absorb((yield exchange.requests))
+        reply, job = exchange.reply(), exchange.requests[0]
+        flaws: Iterable[str | None] = ()
+        if exchange.results and job.form.constrains(job.params):
+            written = (each for job in exchange.requests for each in exchange.results[job].choices)
+            is_json = job.params.json_schema is not None
+            flaws = map(partial(_cut_off, is_json), reply["choices"], written)
         error, usage = next(filter(None, flaws), None), exchange.usage
         cells = self._cells(reply, whole=not error)
         return Answer(cells, error, usage.prompt, usage.output)
@@ -65,10 +63,10 @@ class Generation(Requests):
     def columns(self) -> Sequence[str]:
         return "answer", *self._fields.columns, "finish_reason"
 
-    def start(self, intake: Intake, api: Api) -> Rounds[Answerer]:
+    def start(self, inputs: InputProcessor, api: Api) -> Rounds[Answerer]:
         url, body = self.request("Hi", 0)
         api.open(url, body | {"max_tokens": 0})  # only to refuse a bad setting
-        return super().start(intake, api)
+        return super().start(inputs, api)
 
     def _cells(self, reply: Object, whole: bool) -> Object:
         choice = reply["choices"][0]
@@ -91,9 +89,9 @@ class Embedding(Requests):
             "truncate_prompt_tokens": -1 if self._recipe.truncates else None,
         }
 
-    def start(self, intake: Intake, api: Api) -> Rounds[Answerer]:
+    def start(self, inputs: InputProcessor, api: Api) -> Rounds[Answerer]:
         api.open(*self.request("Hi", 0))  # only to refuse the wrong model
-        return super().start(intake, api)
+        return super().start(inputs, api)
 
     def _cells(self, reply: Object, whole: bool) -> Object:
         return {"answer": reply["data"][0]["embedding"]}

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from chairlift.engine.intake import Intake
 from chairlift.engine.rounds import Rounds
 from chairlift.errors import ChairliftError, EngineError, brief
+from chairlift.inputs.processor import InputProcessor
 from chairlift.protocol.api import Api
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.schemas import Object
@@ -59,7 +59,7 @@ class Work(Protocol):
     def request(self, text: str, ordinal: int) -> Any:
         """For the prompt of a table's row."""
 
-    def start(self, intake: Intake, api: Api) -> Rounds[Answerer]:
+    def start(self, inputs: InputProcessor, api: Api) -> Rounds[Answerer]:
         """Runs once on each engine. An error here stops the job, instead of failing every row."""
 
 

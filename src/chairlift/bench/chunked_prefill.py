@@ -45,12 +45,12 @@ def _measure(model: str, options: Row, prompts: list[list[int]]) -> Row:
     params = SamplingParams(max_tokens=OUTPUT_TOKENS, temperature=0, ignore_eos=True)
     with LLM(model, **{"prefix_cache": False} | options) as llm:
         llm.generate([prompts[0][:64]], params)
-        meter, gaps = llm._engine.meter, []
-        llm._engine.stepper.observers.append(lambda step: gaps.append(meter.gap))
+        gaps: list[list[float]] = []
+        llm.engine.subscribe(lambda step: gaps.append(step.gaps))
         began = time.perf_counter()
         results = llm.generate(prompts, params)
         seconds = time.perf_counter() - began
-    every = [1000 * gap for gap in gaps if gap is not None]
+    every = [1000 * max(closed) for closed in gaps if closed]
     return {
         "output_tokens_per_s": sum(len(result.token_ids) for result in results) / seconds,
         "gap_p50_ms": median(every),

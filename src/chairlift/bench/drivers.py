@@ -11,8 +11,9 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, Protocol
 
 from chairlift.engine.engine import Engine
-from chairlift.engine.job import Update
+from chairlift.engine.loading import LoadedModel
 from chairlift.errors import OptionError, RequestError
+from chairlift.messages import EngineOutput
 from chairlift.request import SamplingParams
 from chairlift.simulate.traffic import Traffic
 from chairlift.simulate.workload import Workload
@@ -66,29 +67,32 @@ def play(workload: Workload, target: Target, sampling: Mapping[str, Any] = GREED
 
 
 class Local:
-    def __init__(self, engine: Engine) -> None:
-        self.vocabulary = engine.model.graph.vocabulary
+    """A model in an engine of its own."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self.loaded, self.engine = loaded, Engine([loaded.runner])
+        self.vocabulary = loaded.inputs.model.vocabulary
         self.events: SimpleQueue[Event] = SimpleQueue()
-        self._engine = engine
 
     def send(self, submissions: list[Submission]) -> None:
-        jobs = []
+        inputs, requests = self.loaded.inputs, []
         for index, prompt, settings in submissions:
             params = SamplingParams(**settings)
             try:
-                jobs.append(job := self._engine.intake.job(prompt, params))
-                job.index, job.streaming = index, True
+                requests.append(inputs.request(prompt, params, index=index, stream=True))
             except RequestError as error:
                 self.events.put(Event(index, 0.0, ended=True, error=error.code or str(error)))
-        self._engine.submit(jobs, self._receive)
+        self.engine.submit(requests, self._receive)
 
-    def _receive(self, updates: list[Update]) -> None:
+    def close(self) -> None:
+        self.engine.close()
+
+    def _receive(self, outputs: list[EngineOutput]) -> None:
         now = time.perf_counter()
-        for job, delta, result in updates:
-            tokens = len(delta.token_ids) if delta else 0
-            self.events.put(
-                Event(job.index, now, tokens, bool(result), result.error if result else None)
-            )
+        for output in outputs:
+            tokens = len(output.delta.token_ids) if output.delta else 0
+            error = str(output.error) if output.error else None
+            self.events.put(Event(output.request.index, now, tokens, output.last, error))
 
 
 class Remote:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from chairlift import machine
 from chairlift.bench.drivers import GREEDY, Local, Target, play
 from chairlift.config import EngineOptions
-from chairlift.engine.engine import Engine
+from chairlift.engine.loading import load
 from chairlift.models.model import Model
 from chairlift.simulate.run import engine_figures
 from chairlift.simulate.traffic import Targets
@@ -43,9 +43,10 @@ def run_on(target: Target, case: Case) -> Row:
 def run_locally(model: Model, case: Case) -> Row:
     """On an engine of its own, warmed up as a server's is."""
     options = EngineOptions.resolve({"max_gap_ms": 0} | case.options)
-    with closing(Engine(model, options, serving=True)) as engine:
-        figures, stats = run_on(Local(engine), case), engine.stats
-    figures |= engine_figures(stats, engine.footprint.layout.swap_bytes, stats.slot_utilization)
+    with closing(Local(loaded := load(model, options, serving=True))) as local:
+        figures, stats = run_on(local, case), local.engine.status(model.name).stats
+    swap_bytes = loaded.memory.footprint.layout.swap_bytes
+    figures |= engine_figures(stats, swap_bytes, stats.slot_utilization)
     return figures | {"cost_model_error": stats.cost_model_error}
 
 

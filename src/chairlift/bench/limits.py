@@ -7,7 +7,7 @@ from chairlift.bench.drivers import Local
 from chairlift.bench.experiment import Case, Row, run_on
 from chairlift.checkpoint.block_types import BLOCK_TYPES
 from chairlift.config import EngineOptions
-from chairlift.engine.engine import Engine
+from chairlift.engine.loading import load
 from chairlift.graph.work import count_work, structure_of
 from chairlift.models.model import Model
 from chairlift.simulate.workload import Arrival, Workload
@@ -20,12 +20,12 @@ def shares(model: Model, options: Row, seed: int) -> Row:
     resolved = EngineOptions.resolve(
         {**options, "backend": "native", "speculate": "off", "max_gap_ms": 0}
     )
-    with closing(Engine(model, resolved, serving=True)) as engine:
-        footprint = engine.footprint
+    with closing(Local(load(model, resolved, serving=True))) as local:
+        footprint = local.loaded.memory.footprint
         device = native.Device(footprint.isa, footprint.threads)
 
         def run(request: Arrival) -> Row:
-            return run_on(Local(engine), Case({}, Workload("", [request], seed)))
+            return run_on(local, Case({}, Workload("", [request], seed)))
 
         bandwidth = native.read_rate(device)
         step = run(Arrival(0.0, 8, 48))["gap_p50_ms"] / 1000

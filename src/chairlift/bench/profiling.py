@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from chairlift.bench.drivers import Local, play
 from chairlift.config import EngineOptions
-from chairlift.engine.engine import Engine
+from chairlift.engine.calibration import guess_costs
+from chairlift.engine.loading import load
 from chairlift.engine.profile import Profile
 from chairlift.models.model import Model
 from chairlift.scheduling.fitting import fit
@@ -29,14 +30,11 @@ def measure_profile(model: Model, options: EngineOptions, seed: int = 0) -> Prof
     log.info("measuring a cost profile")
     steps: list[tuple[Shape, float]] = []
     options = replace(options, speculate="off", draft_model=None, max_gap_ms=0, prefill_budget=None)
-    with closing(Engine(model, options, serving=True)) as engine:
-        engine.stepper.observers.append(
-            lambda step: steps.append((step.plan.shape, step.end - step.start))
-        )
+    with closing(Local(loaded := load(model, options, serving=True))) as local:
+        local.engine.subscribe(lambda step: steps.append((step.shape, step.end - step.start)))
+        shrink = min(loaded.inputs.model.max_model_len / 2048, 1)
         for index, (count, inputs, outputs, budget) in enumerate(_ROUNDS):
-            engine.scheduler.pacer.budget = budget
-            shrink = min(engine.intake.max_model_len / 2048, 1)
-            play(
-                synthetic(count, inputs, outputs, seed + index).scaled(length=shrink), Local(engine)
-            )
-        return replace(engine.profile, **fit(engine.loaded.first_guess, steps)._asdict())
+            loaded.runner.scheduler.pacer.budget = budget  # while it is idle, to save a reload
+            play(synthetic(count, inputs, outputs, seed + index).scaled(length=shrink), local)
+    first_guess = guess_costs(loaded.model.graph, loaded.memory.footprint)
+    return replace(loaded.profile, **fit(first_guess, steps)._asdict())

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from chairlift.chat.prompt import ChatPrompt
 from chairlift.chat.request import ChatRequest
-from chairlift.engine.intake import Intake
+from chairlift.inputs.processor import InputProcessor
 from chairlift.request import Choice
 from chairlift.text.tools.dialect import to_text
 
@@ -36,8 +36,8 @@ Event = Reasoning | Text | Call | Finished
 class Turn:
     """The assistant's next turn: a job for the engine, and a reader of what that writes."""
 
-    def __init__(self, intake: Intake, request: ChatRequest) -> None:
-        self.job = ChatPrompt(intake, request).job()
+    def __init__(self, inputs: InputProcessor, request: ChatRequest) -> None:
+        self.job = ChatPrompt(inputs, request).job()
         self._include_reasoning = request.include_reasoning
         self._called: set[int] = set()  # the choices that have made a call
 

@@ -5,7 +5,7 @@ from collections import deque
 from itertools import pairwise
 from typing import NamedTuple
 
-from chairlift.engine.job import Job
+from chairlift.messages import GenerationRequest
 from chairlift.request import Choice
 from chairlift.text.stream import Detokenizer
 from chairlift.text.tokenizer import Tokenizer
@@ -83,9 +83,9 @@ class AnswerScores:
     between two messages of one answer goes to the header that it stands for.
     """
 
-    def __init__(self, tokenizer: Tokenizer, job: Job) -> None:
-        self._tokenizer, self._splitter = tokenizer, job.splitter()
-        self._detokenizer = Detokenizer(tokenizer, job.prompt, job.params.skip_special_tokens)
+    def __init__(self, tokenizer: Tokenizer, job: GenerationRequest) -> None:
+        self._tokenizer, self._splitter = tokenizer, job.form.splitter(job.params)
+        self._detokenizer = Detokenizer(tokenizer, job.tokens, job.params.skip_special_tokens)
         self._speaks_stops = job.params.include_stop_str_in_output
         self._run = _Run()
         self._written: deque[_Written] = deque()  # placed in the text of all the tokens

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from chairlift.engine.engine import Engine
+from chairlift.engine.llm import LLM
 from chairlift.engine.rounds import Rounds, run_each
 from chairlift.errors import ChairliftError, ContextError
 
@@ -22,13 +22,13 @@ class Finding:
 
 
 Report = Callable[[Finding], None]
-Trial = tuple[str, Rounds[None]]  # with the check that an error of its jobs counts against
+Trial = tuple[str, Rounds[None]]  # with the check that an error of its requests counts against
 
 
-def run_trials(engine: Engine, trials: Iterable[Trial], report: Report) -> None:
+def run_trials(llm: LLM, trials: Iterable[Trial], report: Report) -> None:
     """All at once, so that each is load for the others."""
     outcomes: Iterator[tuple[str, ChairliftError | None]]
-    outcomes = run_each(engine, trials, window=2 * engine.options.slots)
+    outcomes = run_each(llm.engine, trials, window=2 * llm.loaded.options.slots)
     for check, error in outcomes:
         if error:
             too_short = isinstance(error, ContextError)

@@ -13,10 +13,10 @@ from chairlift.check.findings import Finding, Report, Trial, Verdict, run_trials
 from chairlift.check.symptoms import fault_in
 from chairlift.check.tasks import Errand, Question
 from chairlift.config import BLOCK
-from chairlift.engine.engine import Engine
-from chairlift.engine.job import Job
 from chairlift.engine.label_tree import common_start
-from chairlift.engine.rounds import Rounds
+from chairlift.engine.llm import LLM
+from chairlift.engine.rounds import Rounds, generate
+from chairlift.messages import GenerationRequest
 from chairlift.request import Result, SamplingParams
 from chairlift.text.tools.functions import read_tools, with_plain_calls
 from chairlift.text.tools.history import Message
@@ -37,16 +37,16 @@ _ANSWER, _THOUGHT = 160, 640  # most tokens
 class Examiner:
     """Asks greedily, so that a failure can be repeated."""
 
-    def __init__(self, engine: Engine, report: Report, lora: str | None = None) -> None:
-        self._engine, self._report, self._lora = engine, report, lora
-        self._tokenizer, template = engine.model.tokenizer, engine.model.template_for(lora)
+    def __init__(self, llm: LLM, report: Report, lora: str | None = None) -> None:
+        self._llm, self._report, self._lora = llm, report, lora
+        self._tokenizer, template = llm.inputs.model.tokenizer, llm.inputs.model.template_for(lora)
         self._chats = "default" in template.sources
         self._reasons = self._chats and template.reasons({}, self._tokenizer.added)
         self._alone: Result | None = None
 
     def run(self) -> None:
-        run_trials(self._engine, [(LOAD, self._story())], self._report)
-        run_trials(self._engine, self._trials(), self._report)
+        run_trials(self._llm, [(LOAD, self._story())], self._report)
+        run_trials(self._llm, self._trials(), self._report)
 
     def _trials(self) -> Iterator[Trial]:
         if not self._chats:
@@ -66,15 +66,15 @@ class Examiner:
         yield from ((LOAD, self._story()) for _ in range(2))
 
     def _unthinking(self, question: Question) -> Rounds[None]:
-        (result,) = yield [self._job([_user(question.text)], thinking=False)]
+        (result,) = yield from generate([self._request([_user(question.text)], thinking=False)])
         self._judge(ENDS, question.text, result, _lacks(question.answer, result))
         if self._reasons:
             fault = "it reasoned" if result.reasoning.strip() else None
             self._judge(THINKING_OFF, question.text, result, fault=fault)
 
     def _thinking(self, check: str, question: Question, cap: int | None) -> Rounds[None]:
-        job = self._job([_user(question.text)], thinking=True, thinking_token_budget=cap)
-        (result,) = yield [job]
+        request = self._request([_user(question.text)], thinking=True, thinking_token_budget=cap)
+        (result,) = yield from generate([request])
         thought = len(self._tokenizer.encode(result.reasoning.strip(), add_special_tokens=False))
         over = cap is not None and thought > cap + 2  # text may be tokenised anew in another way
         fault = f"it reasoned for {thought} tokens, with a cap of {cap}" if over else None
@@ -83,10 +83,12 @@ class Examiner:
 
     def _errand(self, errand: Errand) -> Rounds[None]:
         asked = _user(errand.text)
-        (result,) = yield [self._job([asked], tool_choice="auto")]
+        (result,) = yield from generate([self._request([asked], tool_choice="auto")])
         self._judge(CALL, errand.text, result, _miscalled(errand, result))
         if not result.tool_calls:  # the next turn can be tried all the same
-            (result,) = yield [self._job([asked], thinking=False, tool_choice=errand.tool)]
+            (result,) = yield from generate(
+                [self._request([asked], thinking=False, tool_choice=errand.tool)]
+            )
         said = {"role": "assistant", "content": result.text, "tool_calls": result.tool_calls}
         turns = {RESULT: said}
         if result.reasoning.strip():
@@ -97,23 +99,25 @@ class Examiner:
         ]
         if not results:
             return self._report(Finding(RESULT, "skipped", "the model finished no call"))
-        answers = yield [
-            self._job([asked, turn, *results], tool_choice="auto") for turn in turns.values()
-        ]
+        answers = yield from generate(
+            [self._request([asked, turn, *results], tool_choice="auto") for turn in turns.values()]
+        )
         for check, answer in zip(turns, answers, strict=True):
             mistake = "it called again" if answer.tool_calls else _lacks(errand.answer, answer)
             self._judge(check, f"{errand.text} Result: {errand.result}", answer, mistake)
 
     def _forced(self, errand: Errand) -> Rounds[None]:
-        job = self._job([_user(errand.text)], thinking=False, tool_choice=errand.tool)
-        (result,) = yield [job]
+        request = self._request([_user(errand.text)], thinking=False, tool_choice=errand.tool)
+        (result,) = yield from generate([request])
         lost = result.finish_reason == "stop" and not result.tool_calls
         fault = "the call that it had to make was not found" if lost else None
         self._judge(FORCED_CALL, errand.text, result, _miscalled(errand, result), fault)
 
     def _schema(self) -> Rounds[None]:
         prompt = [_user(tasks.EXTRACTION)] if self._chats else f"{tasks.EXTRACTION}\n"
-        (result,) = yield [self._job(prompt, thinking=False, json_schema=tasks.SCHEMA)]
+        (result,) = yield from generate(
+            [self._request(prompt, thinking=False, json_schema=tasks.SCHEMA)]
+        )
         fault = None
         try:
             if result.finish_reason == "stop":
@@ -124,18 +128,20 @@ class Examiner:
 
     def _two_turns(self) -> Rounds[None]:
         salt, asked = secrets.token_hex(8), _user(tasks.FIRST_TURN.text)
-        (first,) = yield [self._job([asked], thinking=False, cache_salt=salt)]
+        (first,) = yield from generate([self._request([asked], thinking=False, cache_salt=salt)])
         said = {"role": "assistant", "content": first.text}
         messages = [asked, said, _user(tasks.SECOND_TURN.text)]
-        second, fresh = yield [
-            self._job(messages, thinking=False, cache_salt=each, logprobs=0)
-            for each in (salt, secrets.token_hex(8))
-        ]
+        second, fresh = yield from generate(
+            [
+                self._request(messages, thinking=False, cache_salt=each, logprobs=0)
+                for each in (salt, secrets.token_hex(8))
+            ]
+        )
         shared = len(common_start([first.prompt_token_ids, second.prompt_token_ids]))
         fault = None
         if second.choices != fresh.choices:
             fault = "the answer from the cache is not the one without it"
-        elif self._engine.options.prefix_cache and second.cached_tokens < shared - 2 * BLOCK:
+        elif self._llm.loaded.options.prefix_cache and second.cached_tokens < shared - 2 * BLOCK:
             fault = f"{second.cached_tokens} tokens came from the cache, of {shared} that it had"
         mistake = _lacks(tasks.SECOND_TURN.answer, second)
         self._judge(CACHE, tasks.SECOND_TURN.text, second, mistake, fault)
@@ -151,7 +157,7 @@ class Examiner:
             lora=self._lora,
             cache_salt=secrets.token_hex(8),
         )
-        (result,) = yield [self._engine.intake.job(tasks.STORY, params)]
+        (result,) = yield from generate([self._llm.inputs.request(tasks.STORY, params)])
         if not self._alone:
             self._alone = result
         elif result.choices == self._alone.choices:
@@ -160,9 +166,9 @@ class Examiner:
             reason = "its tokens or logprobs are not those that it got alone"
             self._report(Finding(LOAD, "fault", reason, tasks.STORY, result.text))
 
-    def _job(
+    def _request(
         self, prompt: Any, thinking: bool | None = None, tool_choice: str = "none", **params: Any
-    ) -> Job:
+    ) -> GenerationRequest:
         """With `thinking` left as None, the model does as it would by default."""
         tools, calling = read_tools(tasks.TOOLS, tool_choice)
         variables: dict[str, Any] = {"tools": tools} if calling.tools else {}
@@ -171,7 +177,7 @@ class Examiner:
         most = _ANSWER + ((params.get("thinking_token_budget") or _THOUGHT) if thinks else 0)
         settings = SamplingParams(max_tokens=most, temperature=0, lora=self._lora, **params)
         prompt = prompt if isinstance(prompt, str) else list(map(with_plain_calls, prompt))
-        return self._engine.intake.job(prompt, settings, variables, calling)
+        return self._llm.inputs.request(prompt, settings, variables, calling)
 
     def _judge(
         self,

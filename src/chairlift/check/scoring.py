@@ -13,7 +13,7 @@ _QUERIES, _TEXTS = [*RELATED], [*RELATED.values()]
 
 
 def examine_embedder(llm: LLM, report: Report) -> None:
-    prompts = llm._engine.model.head.prompts if llm._engine.model.head else {}
+    prompts = llm.inputs.model.head.prompts
     asking = "query" if "query" in prompts else None
     telling = next((name for name in ("document", "passage") if name in prompts), None)
     alone = llm.embed(_TEXTS[0], prompt_name=telling)[0]

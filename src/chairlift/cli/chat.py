@@ -53,7 +53,7 @@ def run(flags: Flags) -> int:
     params = SamplingParams(**sampling_given(flags), lora=only_adapter(flags))
     opening = [{"role": "system", "content": flags.system}] if flags.system else []
     with LLM(flags.model, **engine_given(flags)) as llm:
-        llm._engine.model.require("generate")
+        llm.inputs.model.require("generate")
         _note(_HELP)
         messages = list(opening)
         while (line := _read()) != "/exit":

@@ -58,9 +58,9 @@ def _examine(flags: Flags) -> list["Finding"]:
             findings.append(finding)
             status.update(f"checking: {len(findings)} answers so far")
 
-        match llm._engine.model.task:
+        match llm.inputs.model.task:
             case "generate":
-                generating.Examiner(llm._engine, report, lora).run()
+                generating.Examiner(llm, report, lora).run()
             case "embed":
                 scoring.examine_embedder(llm, report)
             case "rerank":

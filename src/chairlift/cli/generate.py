@@ -86,8 +86,8 @@ def _generate(
         from chairlift.engine.stepper import clock
 
     results: list[Result] = []
-    with LLM(flags.model, **options) as llm, _watched(llm._engine, len(prompts)) as pause:
-        llm._engine.model.require("generate")
+    with LLM(flags.model, **options) as llm, _watched(llm, len(prompts)) as pause:
+        llm.inputs.model.require("generate")
         began = clock()
         sent = prompts if flags.raw else list(map(as_conversation, prompts))
         try:
@@ -107,12 +107,12 @@ def _generate(
     return results, summary
 
 
-def _watched(engine: Any, total: int) -> AbstractContextManager[Any]:
+def _watched(llm: Any, total: int) -> AbstractContextManager[Any]:
     if not sys.stderr.isatty():
         return nullcontext(nullcontext)
     from chairlift.cli.live import live_slots
 
-    return live_slots(engine, total)
+    return live_slots(llm, total)
 
 
 def _prompts(flags: Flags) -> list[Any]:

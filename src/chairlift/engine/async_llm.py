@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chairlift.engine.classify import Classification, Examples, Labels, classify_async
-from chairlift.engine.job import Job, Update
-from chairlift.engine.llm import BaseLLM, JobMaker
-from chairlift.engine.session import AsyncSession
-from chairlift.engine.texts import Ranked, Truncation, checked_top_n
+from chairlift.engine.llm import BaseLLM, RequestMaker
+from chairlift.engine.session import AsyncSession, await_all
+from chairlift.engine.vectors import Ranked, checked_top_n, ranking_of, vectors_of
+from chairlift.inputs.pooling import Truncation
+from chairlift.messages import EngineOutput
 from chairlift.request import Delta, Prompt, Result, SamplingParams
 from chairlift.text.tools.functions import ToolChoice, Tools
 
@@ -29,10 +30,10 @@ class AsyncLLM(BaseLLM):
         tool_choice: ToolChoice = None,
         **template_variables: Any,
     ) -> Result:
-        make = self._job_maker(tools, tool_choice, template_variables)
-        (update,) = [each async for each in self._updates(make, prompt, params, streaming=False)]
-        assert update.result
-        return update.result
+        make = self._request_maker(tools, tool_choice, template_variables)
+        (last,) = [output async for output in self._outputs(make, prompt, params)]
+        assert last.result
+        return last.result
 
     async def stream(
         self,
@@ -43,18 +44,18 @@ class AsyncLLM(BaseLLM):
         tool_choice: ToolChoice = None,
         **template_variables: Any,
     ) -> AsyncIterator[Delta]:
-        make = self._job_maker(tools, tool_choice, template_variables)
-        async with aclosing(self._updates(make, prompt, params, streaming=True)) as updates:
-            async for update in updates:
-                if update.delta:
-                    yield update.delta
+        make = self._request_maker(tools, tool_choice, template_variables, stream=True)
+        async with aclosing(self._outputs(make, prompt, params)) as outputs:
+            async for output in outputs:
+                if output.delta:
+                    yield output.delta
 
     async def embed(
         self, texts: Iterable[str] | str, *, prompt_name: str | None = None, truncate: bool = False
     ) -> NDArray[np.float32]:
-        own, cut = self._engine.intake.texts, Truncation() if truncate else None
-        jobs = await asyncio.to_thread(own.to_embed, texts, prompt_name, cut)
-        return own.vectors(await self._completed(jobs))
+        cut = Truncation() if truncate else None
+        requests = await asyncio.to_thread(self.inputs.pooling.to_embed, texts, prompt_name, cut)
+        return vectors_of(await await_all(self.engine, requests), self.inputs.model.width)
 
     async def rerank(
         self,
@@ -65,33 +66,27 @@ class AsyncLLM(BaseLLM):
         instruction: str | None = None,
         truncate: bool = False,
     ) -> list[Ranked]:
-        own, cut = self._engine.intake.texts, Truncation() if truncate else None
-        top_n = checked_top_n(top_n)
-        jobs = await asyncio.to_thread(own.to_rerank, query, documents, instruction, cut)
-        return own.ranking(await self._completed(jobs), top_n)
+        cut, top_n = Truncation() if truncate else None, checked_top_n(top_n)
+        make = self.inputs.pooling.to_rerank
+        requests = await asyncio.to_thread(make, query, documents, instruction, cut)
+        outputs = await await_all(self.engine, requests)
+        return ranking_of(outputs, top_n, self.inputs.model.head.raw_scores)
 
     async def classify(
         self, prompts: Iterable[str] | str, labels: Labels, *, examples: Examples | None = None
     ) -> list[Classification]:
-        return await classify_async(self._engine, prompts, labels, examples)
+        return await classify_async(self.engine, self.inputs, prompts, labels, examples)
 
-    async def _completed(self, jobs: list[Job]) -> list[Job]:
-        with closing(AsyncSession(self._engine, jobs)) as session:
+    async def _outputs(
+        self, make: RequestMaker, prompt: Prompt, params: SamplingParams | None
+    ) -> AsyncGenerator[EngineOutput, None]:
+        request = await asyncio.to_thread(make, prompt, params, 0)
+        with closing(AsyncSession(self.engine, [request])) as session:
             while session.open:
-                await session.updates()
-        return jobs
-
-    async def _updates(
-        self, make: JobMaker, prompt: Prompt, params: SamplingParams | None, streaming: bool
-    ) -> AsyncGenerator[Update, None]:
-        job = await asyncio.to_thread(make, prompt, params, 0)
-        job.streaming = streaming
-        with closing(AsyncSession(self._engine, [job])) as session:
-            while session.open:
-                for update in await session.updates():
-                    yield update
-        if job.failure:
-            raise job.failure
+                for output in await session.outputs():
+                    if output.error:
+                        raise output.error
+                    yield output
 
     async def __aenter__(self) -> Self:
         return self

@@ -10,11 +10,11 @@ from typing import Any
 
 from chairlift.config import BLOCK
 from chairlift.engine.engine import Engine
-from chairlift.engine.intake import Intake
-from chairlift.engine.job import Job
 from chairlift.engine.label_tree import Edge, Evidence, LabelTree, Tokens, common_start
-from chairlift.engine.rounds import Rounds, await_one, run_each, run_one, together
+from chairlift.engine.rounds import Rounds, await_one, generate, run_each, run_one, together
 from chairlift.errors import ChairliftError, RequestError, blaming, brief
+from chairlift.inputs.processor import InputProcessor
+from chairlift.messages import GenerationRequest
 from chairlift.request import MAX_IDS, SamplingParams, altered, listed
 from chairlift.text.reasoning import Thinking, thinking_after
 
@@ -32,8 +32,8 @@ _INSTRUCTION = (
 _VARIABLES = {"enable_thinking": False}
 _BLANKS = ("N/A", "[MASK]", "...")
 _JUMBLES = 4
-_ALTERNATIVES = 512  # far more than a request may have: a way outside them costs another job
-_NEGLIGIBLE = 0.02  # a share of the probability that is not worth another job
+_ALTERNATIVES = 512  # far more than a request may have: a way outside them costs another request
+_NEGLIGIBLE = 0.02  # a share of the probability that is not worth another request
 
 
 @dataclass(frozen=True)
@@ -43,14 +43,14 @@ class Classification:
 
 
 class Classifier:
-    """Its methods give rounds of jobs, and never wait. `calibrate` has to be run first.
+    """Its methods give rounds of requests, and never wait. `calibrate` has to be run first.
 
     `frame` puts a text into the words that all prompts share, if there are any.
     """
 
     def __init__(
         self,
-        intake: Intake,
+        inputs: InputProcessor,
         labels: Labels,
         examples: Examples | None = None,
         *,
@@ -58,8 +58,8 @@ class Classifier:
         frame: Callable[[str], str] = str,
         lora: str | None = None,
     ) -> None:
-        intake.model.require("generate")
-        self._intake, self._frame, self._lora = intake, frame, lora
+        inputs.model.require("generate")
+        self._inputs, self._frame, self._lora = inputs, frame, lora
         described = checked_labels(labels)
         self._labels, self._examples = [*described], _checked_examples(examples, described)
         self._spoken = spoken = _spoken(self._labels)
@@ -91,7 +91,7 @@ class Classifier:
                 f"a prompt to label must be text, not {brief(prompt)}", param="prompt"
             )
         tokens = self._tokens(prompt) + self._opening
-        self._intake.job([*tokens, *self._tree.deepest], None)  # so that every fork has room
+        self._inputs.request([*tokens, *self._tree.deepest], None)  # so that every fork has room
         return tokens
 
     def score(self, prompt: list[int]) -> Rounds[Classification]:
@@ -107,7 +107,7 @@ class Classifier:
         return [{"role": role, "content": text} for role, text in [*turns, ("user", prompt)]]
 
     def _tokens(self, prompt: str) -> list[int]:
-        return self._intake.tokenize(self.conversation(prompt), _VARIABLES, lora=self._lora)
+        return self._inputs.tokenize(self.conversation(prompt), _VARIABLES, lora=self._lora)
 
     def _survey(self, prompt: list[int], every_fork: bool = False) -> Rounds[Evidence]:
         """Asks until all that is unknown is negligible. Later rounds find the prompt cached."""
@@ -123,11 +123,11 @@ class Classifier:
             if not asked:
                 return evidence
             before.update(asked)
-            results = yield [self._job(prompt, path, way) for path, way in asked]
+            results = yield from generate([self._request(prompt, *each) for each in asked])
             for (path, _), result in zip(asked, results, strict=True):
                 evidence.absorb(path, result)
 
-    def _job(self, prompt: list[int], path: Tokens, way: int | None) -> Job:
+    def _request(self, prompt: list[int], path: Tokens, way: int | None) -> GenerationRequest:
         """Scores one way, or else a fork and those that the model goes on to from there.
 
         The biases only steer. Logprobs are raw, and a step off the tree is merely wasted.
@@ -141,12 +141,12 @@ class Classifier:
             stop_token_ids=sorted(last - onward),
             lora=self._lora,
         )
-        return self._intake.job([*prompt, *path], altered(params, logprobs=_ALTERNATIVES))
+        return self._inputs.request([*prompt, *path], altered(params, logprobs=_ALTERNATIVES))
 
     def _spellings(self) -> list[Tokens]:
         owners: dict[Tokens, str] = {}
         for label, text in self._spoken.items():
-            tokens = tuple(self._intake.encode(text, add_special_tokens=False))
+            tokens = tuple(self._inputs.encode(text, add_special_tokens=False))
             if (other := owners.setdefault(tokens, label)) != label:
                 raise RequestError(
                     f"the labels {brief(other)} and {brief(label)} are the same to this model",
@@ -156,12 +156,12 @@ class Classifier:
 
     def _before_answer(self) -> list[int]:
         """What a model has to write first, if its template leaves it reasoning or in a header."""
-        template = self._intake.model.template_for(self._lora)
+        template = self._inputs.model.template_for(self._lora)
         markers = template.dialect(_VARIABLES).markers
         text = template.render([{"role": "user", "content": "Hi"}], _VARIABLES)
         thinks = thinking_after(text, markers, able=False) is Thinking.YES
         opening = (markers.closing + markers.gap if thinks else markers.header) + markers.answer
-        return self._intake.encode(opening, add_special_tokens=False)
+        return self._inputs.encode(opening, add_special_tokens=False)
 
     def _align(self) -> None:
         """Only whole blocks are cached, so a rule above the instruction fills the last of them.
@@ -187,13 +187,19 @@ class Classifier:
 
 
 def classify(
-    engine: Engine, prompts: Iterable[str] | str, labels: Labels, examples: Examples | None
+    engine: Engine,
+    inputs: InputProcessor,
+    prompts: Iterable[str] | str,
+    labels: Labels,
+    examples: Examples | None,
 ) -> list[Classification]:
-    classifier, encoded = _prepare(engine.intake, prompts, labels, examples)
+    classifier, encoded = _prepare(inputs, prompts, labels, examples)
     run_one(engine, classifier.calibrate())
     found = {}
     works = enumerate(map(classifier.score, encoded))
-    for index, outcome in run_each(engine, works, window=engine.options.slots):
+    for index, outcome in run_each(
+        engine, works, window=engine.status(inputs.model.name).stats.slots
+    ):
         if isinstance(outcome, ChairliftError):
             raise outcome
         found[index] = outcome
@@ -201,13 +207,15 @@ def classify(
 
 
 async def classify_async(
-    engine: Engine, prompts: Iterable[str] | str, labels: Labels, examples: Examples | None
+    engine: Engine,
+    inputs: InputProcessor,
+    prompts: Iterable[str] | str,
+    labels: Labels,
+    examples: Examples | None,
 ) -> list[Classification]:
-    classifier, encoded = await asyncio.to_thread(
-        _prepare, engine.intake, prompts, labels, examples
-    )
+    classifier, encoded = await asyncio.to_thread(_prepare, inputs, prompts, labels, examples)
     await await_one(engine, classifier.calibrate())
-    found, slots = [], engine.options.slots
+    found, slots = [], engine.status(inputs.model.name).stats.slots
     for first in range(0, len(encoded), slots):
         group = map(classifier.score, encoded[first : first + slots])
         found += await await_one(engine, together(group))
@@ -215,11 +223,11 @@ async def classify_async(
 
 
 def _prepare(
-    intake: Intake, prompts: Any, labels: Labels, examples: Examples | None
+    inputs: InputProcessor, prompts: Any, labels: Labels, examples: Examples | None
 ) -> tuple[Classifier, list[list[int]]]:
     """Every prompt is checked before any is run."""
     prompts, encoded = listed(prompts, "prompts"), []
-    classifier = Classifier(intake, labels, examples)
+    classifier = Classifier(inputs, labels, examples)
     for index, prompt in enumerate(prompts):
         with blaming("prompt", index):
             encoded.append(classifier.encode(prompt))

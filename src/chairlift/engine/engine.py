@@ -1,194 +1,205 @@
-"""The engine's thread: it takes jobs in, steps while there are any, and sends updates out."""
+"""The engine: one loop that steps every model, and a thread that turns its steps into outputs."""
 
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import zip_longest
-from queue import SimpleQueue
+from itertools import groupby
+from queue import Queue, SimpleQueue
 
-from chairlift.config import EngineOptions
-from chairlift.engine.intake import Intake
-from chairlift.engine.job import Job, Mailbox
-from chairlift.engine.jobs import OpenJobs
-from chairlift.engine.loading import Host, load
-from chairlift.engine.profile import Profile
-from chairlift.engine.record import Recorder
-from chairlift.engine.reports import profile_of, stats_of, summary_of
-from chairlift.engine.stats import Stats
+from chairlift.engine.active import ActiveRequest, unforeseen
+from chairlift.engine.guides import needs_guides
+from chairlift.engine.outputs import OnStep, OutputProcessor
+from chairlift.engine.rotation import Rotation
+from chairlift.engine.runner import Guides, ModelRunner
+from chairlift.engine.stats import ModelStatus
 from chairlift.engine.stepper import clock
-from chairlift.engine.turns import Member, Turns
 from chairlift.errors import ChairliftError, EngineError, OptionError, RequestError
-from chairlift.models.model import Model
+from chairlift.messages import EngineRequest, GenerationRequest, OnOutput
 
 log = logging.getLogger("chairlift")
 
+_REPORTS_AHEAD = 8  # of the output thread, after which the loop waits for it
+
 
 class Engine:
-    """The public methods may be called from any thread. All else runs on the engine's own."""
+    """Its methods may be called from any thread, and only `remove` and `close` wait."""
 
-    def __init__(
-        self,
-        model: Model,
-        options: EngineOptions,
-        serving: bool = False,
-        host: Host | None = None,
-        turns: Turns | None = None,
-    ) -> None:
-        if options.lora and model.task != "generate":
-            raise OptionError(f"lora does not work with {model.name}, which does not generate")
-        if options.lora:
-            model = model.with_adapters(options.lora)
-        self.model, self.options = model, options
-        self.loaded = loaded = load(model, options, serving, host)
-        self.footprint, self.backend, self.meter = loaded.footprint, loaded.backend, loaded.meter
-        self.stepper, self.scheduler = loaded.stepper, loaded.stepper.scheduler
-        self.intake = Intake(model, loaded.size.max_model_len, options.control_tokens_in_messages)
-        if model.task == "generate" and (self.scheduler.pacer.max_gap or turns):
-            with suppress(RequestError):  # a request with a constraint will be told why
-                self.intake.compiler.prepare()  # later, it would stall the streams
-        self._member = Member(turns, self.stepper) if turns else None
-        try:
-            self._recorder = options.record and Recorder(options.record, self.stepper, model.name)
-            self._save_profile()  # now too, so that a bad path shows at once
-        except BaseException:
-            loaded.flush()
-            raise
-
-        self.failure: EngineError | None = None
-        self.step_began: float | None = None  # of the step in progress, up to its updates
-        self._jobs = OpenJobs(loaded)
-        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._submit_lock = threading.RLock()  # no job may slip in behind a failure
-        self._warned_of_gap = False
+    def __init__(self, runners: Iterable[ModelRunner] = ()) -> None:
+        self.step_began: float | None = None  # of the step in progress, to tell if it hangs
+        self._runners: dict[str, ModelRunner] = {}
+        self._processors: dict[ModelRunner, OutputProcessor] = {}
+        self._subscribers: list[OnStep] = []
+        self._closed = False
         self._pid = os.getpid()
-        self._thread = threading.Thread(target=self._run, name="chairlift", daemon=True)
-        self._thread.start()
-        log.info("%s", self.summary)
+        self._lock = threading.RLock()  # for the list of runners
+        self._wake: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe in a finaliser
+        self._output_work: Queue[Callable[[], None] | None] = Queue(_REPORTS_AHEAD)
+        for runner in runners:
+            self.add(runner)
+        self._output_thread = _started(self._write_outputs, "chairlift-outputs")
+        self._loop_thread = _started(self._loop, "chairlift")
 
-    def submit(self, jobs: Iterable[Job], mailbox: Mailbox) -> None:
-        """The jobs arrive together, so that their schedule does not depend on timing."""
+    def submit(self, requests: Sequence[EngineRequest], on_output: OnOutput) -> None:
+        """All for one model. They arrive together, so their schedule does not depend on timing."""
         if os.getpid() != self._pid:
             raise EngineError("an engine does not survive a fork: create it in the child process")
-        with self._submit_lock:
-            if self.failure:
-                raise EngineError(str(self.failure))
-            self._inbox.put(partial(self._start, list(jobs), mailbox, clock()))
+        if not requests:
+            return
+        runner, now = self._runner(requests[0].model), clock()
+        arrivals = [ActiveRequest(request, on_output, now) for request in requests]
+        if not runner.post(partial(runner.accept, arrivals)):
+            raise EngineError(str(runner.failure))
+        if any(map(needs_guides, requests)):
+            _started(partial(self._start_guided, runner, arrivals), "chairlift-guides")
+        else:
+            self._post(runner, partial(runner.start, arrivals, {}))
 
-    def abort(self, jobs: Iterable[Job], failure: ChairliftError | None = None) -> None:
+    def abort(self, requests: Iterable[EngineRequest], error: ChairliftError | None = None) -> None:
         """They end between the same two steps. Those that have already ended are left alone."""
-        if listed := list(jobs):
-            self._inbox.put(partial(self._abort, listed, failure))
+        for model, of_model in groupby(requests, lambda request: request.model):
+            if runner := self._runners.get(model):
+                self._post(runner, partial(runner.abort, list(of_model), error))
+
+    def subscribe(self, on_step: OnStep) -> Callable[[], None]:
+        """It is called on the output thread after every step. Returns what ends that."""
+        self._subscribers.append(on_step)
+        return partial(self._subscribers.remove, on_step)
+
+    def status(self, model: str) -> ModelStatus:
+        with self._lock:
+            runner = self._runner(model)
+            return runner.status(self._processors[runner].longest_gap)
+
+    def failure(self, model: str) -> EngineError | None:
+        """Why the model takes no more requests. Its text may quote one."""
+        return self._runner(model).failure
+
+    def add(self, runner: ModelRunner) -> None:
+        """The engine closes it from now on."""
+        with self._lock:
+            if self._closed:
+                raise EngineError("the engine is closed")
+            if runner.model.name in self._runners:
+                raise OptionError(f"{runner.model.name} names two models")
+            self._processors[runner] = OutputProcessor(runner.model, self.abort)
+            self._runners[runner.model.name] = runner
+
+    def remove(self, model: str) -> None:
+        """Its requests end with an error, and its memory is given back."""
+        runner = self._runner(model)
+        runner.fail(EngineError(f"{model} has been unloaded"))
+        self._wake.put(None)
+        runner.stopped.wait()
+        with self._lock:
+            if self._closed or not self._processors.pop(runner, None):
+                return  # somebody else closes it
+            del self._runners[model]
+        runner.resources.close()
 
     def close(self) -> None:
         if os.getpid() != self._pid:
             return
-        self._fail(EngineError("the engine is closed"))
-        if threading.current_thread() is not self._thread:
-            self._thread.join(timeout=10)  # only a step that hangs takes that long
+        self._fail_all(EngineError("the engine is closed"))
+        if threading.current_thread() not in (self._loop_thread, self._output_thread):
+            self._loop_thread.join(timeout=10)  # only a step that hangs takes that long
 
-    @property
-    def stats(self) -> Stats:
-        return stats_of(self.loaded)
-
-    @property
-    def profile(self) -> Profile:
-        return profile_of(self.loaded)
-
-    @property
-    def summary(self) -> str:
-        return summary_of(self.stats, self.options, self.model.graph)
-
-    def _run(self) -> None:
+    def _loop(self) -> None:
+        rotation = Rotation()
         try:
-            while not self.failure:
-                if self.scheduler.busy:
-                    self._take_turn()
-                else:
-                    self._leave_turns()
-                    self._inbox.get()()
-                    self._check_weights()  # before a step reads them
-                self._jobs.deliver()
-                self.step_began = None
-        except EngineError as error:
-            self._fail(error)
-        except BaseException as error:  # a panic in Rust is no Exception
-            if not self.failure:
-                log.exception("the engine failed")
-            self._fail(EngineError(f"the engine failed: {type(error).__name__}: {error}"))
-        self._leave_turns()
+            while not self._closed:
+                while not self._wake.empty():
+                    self._wake.get()
+                if not self._turn(rotation) and not self._closed:
+                    self._wake.get()
+        except BaseException as error:
+            self._fail_all(_logged(error))
         self._shut_down()
 
-    def _take_turn(self) -> None:
-        if self._member:
-            self._member.wait()
+    def _turn(self, rotation: Rotation) -> bool:
+        """Takes in what has been posted, and steps one model. False if none has work."""
+        runners = [*self._runners.values()]
+        for runner in runners:
+            self._run(runner, runner.read_inbox)
+        if not (turn := rotation.next(runners)):
+            return False
         self.step_began = clock()
-        self._read_inbox()
-        if self.scheduler.busy and not self.failure:
-            self._step()
+        self._run(turn.runner, partial(turn.runner.step, turn.deadline))
+        self.step_began = None
+        return True
 
-    def _leave_turns(self) -> None:
-        if self._member:
-            self._member.leave()
+    def _run(self, runner: ModelRunner, work: Callable[[], None]) -> None:
+        """A failure ends this model's requests, and spares the others."""
+        try:
+            if not runner.failure:
+                work()
+        except BaseException as error:  # a panic in Rust is no Exception
+            runner.fail(runner.failure or _logged(error))
+        if runner.stopped.is_set():
+            return
+        if failed := bool(runner.failure):
+            runner.stop()
+        if report := runner.take_report():
+            process = self._processors[runner].process
+            self._output_work.put(partial(process, report, tuple(self._subscribers)))
+        if failed:
+            runner.stopped.set()
 
-    def _step(self) -> None:
-        step = self.stepper.step(*self._member.turn()) if self._member else self.stepper.step()
-        self._check_weights()  # before anyone sees what they gave
-        for progress, vector in zip_longest(step.progress, step.vectors):
-            self._jobs.absorb(progress, step.end, vector)
-        if not self._warned_of_gap and not self.scheduler.pacer.attainable:
-            self._warned_of_gap = True
-            log.warning(
-                "a gap of %.0f ms cannot be held: one decode step takes %.0f ms here",
-                self.scheduler.pacer.max_gap * 1000,
-                self.scheduler.cost.predict(self.scheduler.cost.lone_decode) * 1000,
-            )
+    def _write_outputs(self) -> None:
+        """It gets the GIL when the loop enters native code, so it works while a step runs."""
+        while work := self._output_work.get():
+            try:
+                work()
+            except BaseException as error:
+                self._fail_all(_logged(error))
+            del work  # so that an idle engine holds nobody's request
 
-    def _check_weights(self) -> None:
-        for kept in self.loaded.kept:
-            kept.check_weights()
+    def _start_guided(self, runner: ModelRunner, arrivals: list[ActiveRequest]) -> None:
+        guides: Guides = {}
+        for active in arrivals:
+            if not isinstance(request := active.request, GenerationRequest):
+                continue
+            try:
+                guides[active] = runner.guides.guides(request)
+            except RequestError as error:
+                self.abort([request], error)
+            except BaseException as error:
+                self.abort([request], unforeseen(error))
+        self._post(runner, partial(runner.start, arrivals, guides))
 
-    def _start(self, jobs: list[Job], mailbox: Mailbox, arrived_at: float) -> None:
-        self._jobs.register(jobs, mailbox, arrived_at)
-        if self.failure:
-            return  # they are registered, so the shutdown gives each its result
-        for job in jobs:
-            if not job.follows:
-                self._jobs.start(job)
+    def _post(self, runner: ModelRunner, message: Callable[[], None]) -> None:
+        runner.post(message)
+        self._wake.put(None)
 
-    def _abort(self, jobs: list[Job], failure: ChairliftError | None) -> None:
-        if not self.failure:
-            self._jobs.abort(jobs, failure)
+    def _runner(self, model: str) -> ModelRunner:
+        if not (runner := self._runners.get(model)):
+            raise EngineError(f"{model} is not loaded")
+        return runner
 
-    def _read_inbox(self) -> None:
-        for _ in range(self._inbox.qsize()):
-            self._inbox.get()()
-
-    def _fail(self, failure: EngineError) -> None:
-        with self._submit_lock:
-            if not self.failure:
-                self.failure = failure
-                for backend in self.loaded.backends:
-                    backend.interrupt()
-                if self._member:
-                    self._member.interrupt()
-                self._inbox.put(lambda: None)  # wakes an idle engine
+    def _fail_all(self, failure: EngineError) -> None:
+        with self._lock:
+            for runner in self._runners.values():
+                runner.fail(failure)
+            self._closed = True
+        self._wake.put(None)
 
     def _shut_down(self) -> None:
-        with self._submit_lock:
-            self._read_inbox()
-            for backend in self.loaded.backends:
-                backend.close()
-        self._jobs.fail_all(self.failure)
-        self._jobs.deliver()
-        self.stepper.masker.close()
-        if self._recorder:
-            self._recorder.close()
-        self.loaded.flush()
-        self._save_profile()
+        for runner in self._runners.values():
+            self._run(runner, runner.read_inbox)
+        self._output_work.put(None)
+        self._output_thread.join()
+        for runner in self._runners.values():
+            runner.resources.close()
 
-    def _save_profile(self) -> None:
-        if self.options.save_profile:
-            self.profile.save(self.options.save_profile)
+
+def _started(work: Callable[[], None], name: str) -> threading.Thread:
+    (thread := threading.Thread(target=work, name=name, daemon=True)).start()
+    return thread
+
+
+def _logged(error: BaseException) -> EngineError:
+    if isinstance(error, EngineError):
+        return error
+    log.error("the engine failed", exc_info=error)
+    return EngineError(f"the engine failed: {type(error).__name__}: {error}")

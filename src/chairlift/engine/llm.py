@@ -15,17 +15,20 @@ from chairlift.config import EngineOptions, default_model
 from chairlift.engine.classify import Classification, Examples, Labels, classify
 from chairlift.engine.engine import Engine
 from chairlift.engine.environment import check_environment
-from chairlift.engine.job import Job
-from chairlift.engine.loading import open_model
-from chairlift.engine.session import Session
+from chairlift.engine.loading import load, open_model
+from chairlift.engine.session import Session, run_all
 from chairlift.engine.stats import Stats
-from chairlift.engine.texts import Ranked, Truncation, checked_top_n
+from chairlift.engine.vectors import Ranked, checked_top_n, ranking_of, vectors_of
 from chairlift.errors import RequestError, blaming
+from chairlift.inputs.pooling import Truncation
+from chairlift.messages import EngineOutput, GenerationRequest
 from chairlift.request import Conversation, Delta, Prompt, Result, SamplingParams, listed
 from chairlift.text.tools.functions import ToolChoice, Tools, read_tools, with_plain_calls
 
 Params = SamplingParams | Iterable[SamplingParams] | None
-JobMaker = Callable[[Prompt, Any, int], Job]  # of a prompt, its params and its index
+RequestMaker = Callable[
+    [Prompt, Any, int], GenerationRequest
+]  # of a prompt, its params and its index
 
 
 class BaseLLM:
@@ -35,19 +38,21 @@ class BaseLLM:
         check_environment()
         model = default_model() if model is None else model
         resolved = EngineOptions.resolve(options)
-        self._engine = Engine(open_model(model, resolved), resolved)
-        self._finalizer = weakref.finalize(self, self._engine.close)
+        self.loaded = load(open_model(model, resolved), resolved)
+        self.inputs = self.loaded.inputs
+        self.engine = Engine([self.loaded.runner])
+        self._finalizer = weakref.finalize(self, self.engine.close)
 
     @property
     def stats(self) -> Stats:
-        return self._engine.stats
+        return self.engine.status(self.inputs.model.name).stats
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """The ids that the model would get. A list of messages goes through the chat template."""
-        return self._engine.intake.tokenize(prompt)
+        return self.inputs.tokenize(prompt)
 
     def detokenize(self, ids: Iterable[int]) -> str:
-        return self._engine.intake.detokenize(ids)
+        return self.inputs.detokenize(ids)
 
     def close(self) -> None:
         """Gives memory and threads back. Requests still running end with an error."""
@@ -59,21 +64,22 @@ class BaseLLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _job_maker(
+    def _request_maker(
         self,
         tools: Tools | None = None,
         tool_choice: ToolChoice = None,
         variables: Mapping[str, Any] = {},
-    ) -> JobMaker:
+        stream: bool = False,
+    ) -> RequestMaker:
         shown, calling = read_tools(tools, tool_choice)
         variables = {**variables, "tools": shown} if calling.tools else variables
 
-        def make(prompt: Prompt, params: Any, index: int) -> Job:
+        def make(prompt: Prompt, params: Any, index: int) -> GenerationRequest:
             if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
                 prompt = list(map(with_plain_calls, prompt))
-            job = self._engine.intake.job(prompt, params, variables, calling)
-            job.index = index
-            return job
+            return self.inputs.request(
+                prompt, params, variables, calling, index=index, stream=stream
+            )
 
         return make
 
@@ -89,25 +95,22 @@ class LLM(BaseLLM):
         sampling_params: Params = None,
     ) -> list[Result]:
         """Results in input order. Every prompt is checked before any is run."""
-        return self._run_all(prompts, _either(params, sampling_params), self._job_maker())
+        return self._run_all(prompts, _either(params, sampling_params), self._request_maker())
 
     def chat(
         self,
         conversations: Iterable[Conversation] | Conversation,
         params: Params = None,
         *,
+        sampling_params: Params = None,
         tools: Tools | None = None,
         tool_choice: ToolChoice = None,
         **template_variables: Any,
     ) -> list[Result]:
         """Like `generate`, with tools and the template's variables. A text is a user's message."""
-        given = template_variables.get("sampling_params")
-        if isinstance(given, SamplingParams | list | tuple | Iterator):
-            params = _either(params, template_variables.pop("sampling_params"))
         prompts = [as_conversation(item) for item in _each_prompt(conversations)]
-        return self._run_all(
-            prompts, params, self._job_maker(tools, tool_choice, template_variables)
-        )
+        make = self._request_maker(tools, tool_choice, template_variables)
+        return self._run_all(prompts, _either(params, sampling_params), make)
 
     def as_completed(
         self,
@@ -119,26 +122,26 @@ class LLM(BaseLLM):
         **template_variables: Any,
     ) -> Iterator[Result]:
         """Results as they finish. It reads only a little ahead, and a bad prompt fails alone."""
-        prompts, window = _each_prompt(prompts), 2 * self._engine.options.slots
-        make = self._job_maker(tools, tool_choice, template_variables)
-        jobs: list[Job] = []
-        with closing(Session(self._engine)) as session:
+        prompts, window = _each_prompt(prompts), 2 * self.loaded.options.slots
+        make = self._request_maker(tools, tool_choice, template_variables)
+        requests: list[GenerationRequest] = []
+        with closing(Session(self.engine)) as session:
             try:
-                for index, (prompt, own) in enumerate(_paired(prompts, params)):
+                for index, (prompt, settings) in enumerate(_paired(prompts, params)):
                     try:
-                        jobs.append(make(prompt, own, index))
+                        requests.append(make(prompt, settings, index))
                     except RequestError as error:
                         yield Result(index=index, error=str(error))
                     # A list's first prompts arrive together, so their schedule is predictable.
                     if index >= window or not isinstance(prompts, Sized):
-                        session.submit(jobs)
-                        jobs = []
-                        yield from session.results(keep=window)
+                        session.submit(requests)
+                        requests = []
+                        yield from _results(session.outputs(keep=window))
             except Exception:  # from the caller's iterable: what has begun is not thrown away
-                yield from session.results()
+                yield from _results(session.outputs())
                 raise
-            session.submit(jobs)
-            yield from session.results()
+            session.submit(requests)
+            yield from _results(session.outputs())
 
     def stream(
         self,
@@ -150,18 +153,16 @@ class LLM(BaseLLM):
         **template_variables: Any,
     ) -> Iterator[Delta]:
         """Text as it is made. Dropping the iterator aborts the request."""
-        job = self._job_maker(tools, tool_choice, template_variables)(prompt, params, 0)
-        job.streaming = True
-        return self._deltas(job)
+        make = self._request_maker(tools, tool_choice, template_variables, stream=True)
+        return self._deltas(make(prompt, params, 0))
 
     def embed(
         self, texts: Iterable[str] | str, *, prompt_name: str | None = None, truncate: bool = False
     ) -> NDArray[np.float32]:
         """A row for each text. One that is too long is refused, unless it may be truncated."""
-        own, cut = self._engine.intake.texts, Truncation() if truncate else None
-        jobs = own.to_embed(texts, prompt_name, cut)
-        self._results(jobs)
-        return own.vectors(jobs)
+        cut = Truncation() if truncate else None
+        requests = self.inputs.pooling.to_embed(texts, prompt_name, cut)
+        return vectors_of(run_all(self.engine, requests), self.inputs.model.width)
 
     def rerank(
         self,
@@ -173,40 +174,38 @@ class LLM(BaseLLM):
         truncate: bool = False,
     ) -> list[Ranked]:
         """The documents' indices and scores, best first."""
-        own, cut = self._engine.intake.texts, Truncation() if truncate else None
-        top_n = checked_top_n(top_n)
-        jobs = own.to_rerank(query, documents, instruction, cut)
-        self._results(jobs)
-        return own.ranking(jobs, top_n)
+        cut, top_n = Truncation() if truncate else None, checked_top_n(top_n)
+        requests = self.inputs.pooling.to_rerank(query, documents, instruction, cut)
+        return ranking_of(run_all(self.engine, requests), top_n, self.inputs.model.head.raw_scores)
 
     def classify(
         self, prompts: Iterable[str] | str, labels: Labels, *, examples: Examples | None = None
     ) -> list[Classification]:
         """Each prompt's likeliest label, and every label's probability."""
-        return classify(self._engine, prompts, labels, examples)
+        return classify(self.engine, self.inputs, prompts, labels, examples)
 
-    def _results(self, jobs: list[Job]) -> list[Result]:
-        """In the order in which they finish."""
-        with closing(Session(self._engine)) as session:
-            session.submit(jobs)
-            return list(session.results())
+    def _deltas(self, request: GenerationRequest) -> Generator[Delta, None, None]:
+        with closing(Session(self.engine)) as session:
+            session.submit([request])
+            for output in session.outputs():
+                if output.error:
+                    raise output.error
+                if output.delta:
+                    yield output.delta
 
-    def _deltas(self, job: Job) -> Generator[Delta, None, None]:
-        with closing(Session(self._engine)) as session:
-            session.submit([job])
-            yield from (update.delta for update in session.updates() if update.delta)
-        if job.failure:
-            raise job.failure
-
-    def _run_all(self, prompts: Any, params: Params, make: JobMaker) -> list[Result]:
+    def _run_all(self, prompts: Any, params: Params, make: RequestMaker) -> list[Result]:
         return sorted(self._finishing(prompts, params, make), key=lambda result: result.index)
 
-    def _finishing(self, prompts: Any, params: Params, make: JobMaker) -> list[Result]:
-        jobs = []
-        for index, (prompt, own) in enumerate(_paired(list(_each_prompt(prompts)), params)):
+    def _finishing(self, prompts: Any, params: Params, make: RequestMaker) -> list[Result]:
+        requests = []
+        for index, (prompt, settings) in enumerate(_paired(list(_each_prompt(prompts)), params)):
             with blaming("prompt", index):
-                jobs.append(make(prompt, own, index))
-        return self._results(jobs)
+                requests.append(make(prompt, settings, index))
+        return list(_results(run_all(self.engine, requests)))
+
+
+def _results(outputs: Iterable[EngineOutput]) -> Iterator[Result]:
+    return (output.result for output in outputs if output.result)
 
 
 def as_conversation(prompt: Any) -> Any:
@@ -225,7 +224,7 @@ def batch_generate(
     options = {"slots": batch_size, "max_model_len": max_seq_len, "prefill_budget": prefill_step}
     plain = {"speculate": "off", "prefix_cache": False, "max_gap_ms": 0}  # these change the order
     with LLM(model, policy="interleaved", **plain, **options) as llm:
-        results = llm._finishing(prompts, SamplingParams(temperature=0), llm._job_maker())
+        results = llm._finishing(prompts, SamplingParams(temperature=0), llm._request_maker())
     return [(result.index, result.text) for result in results]
 
 
@@ -253,6 +252,6 @@ def _paired(prompts: Iterable[Any], params: Any) -> Iterator[tuple[Any, Any]]:
         raise RequestError(f"there are {len(prompts)} prompts but {len(params)} SamplingParams")
     rest = iter(params)
     for index, prompt in enumerate(prompts):
-        if (own := next(rest, rest)) is rest:
+        if (settings := next(rest, rest)) is rest:
             raise RequestError(f"there are no SamplingParams for prompt {index}", index=index)
-        yield prompt, own
+        yield prompt, settings

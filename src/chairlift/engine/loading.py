@@ -1,8 +1,9 @@
-"""From a model and options to a stepper that is ready to run: sized, packed and calibrated."""
+"""From a model and options to a runner for an engine: sized, packed and calibrated."""
 
+import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,23 +14,31 @@ from chairlift.backends.native.backend import NativeBackend
 from chairlift.backends.prefixes import PrefixBackend
 from chairlift.backends.reference.backend import ReferenceBackend
 from chairlift.backends.swap import HostBackend
-from chairlift.config import EngineOptions
+from chairlift.config import BLOCK, EngineOptions
 from chairlift.engine.calibration import guess_costs, warm_up
+from chairlift.engine.describing import describe
 from chairlift.engine.fitted import fitted_weights
+from chairlift.engine.guides import GuideMaker
 from chairlift.engine.kept import Kept
+from chairlift.engine.profile import Profile
+from chairlift.engine.record import Recorder
+from chairlift.engine.reports import profile_of, summary_of
+from chairlift.engine.runner import ModelRunner
 from chairlift.engine.sizing import Size, choose_size, longest_context, spare_memory
-from chairlift.engine.stats import StepMeter
 from chairlift.engine.stepper import Stepper, clock
 from chairlift.engine.stores import model_store, prefix_store
-from chairlift.errors import ModelError, OptionError
+from chairlift.errors import ModelError, OptionError, RequestError
 from chairlift.files.store import Store
 from chairlift.graph.graph import Graph
 from chairlift.graph.work import structure_of
+from chairlift.inputs.processor import InputProcessor
 from chairlift.models.model import Model, load_model
-from chairlift.scheduling.cost import CostModel, Costs
+from chairlift.scheduling.cost import CostModel
 from chairlift.scheduling.pacing import streaming_gap
 from chairlift.scheduling.scheduler import Scheduler
 from chairlift.speculation.drafter import Drafter
+
+log = logging.getLogger("chairlift")
 
 _BACKENDS: dict[str, type[NativeBackend | ReferenceBackend]] = {
     "native": NativeBackend,
@@ -38,20 +47,55 @@ _BACKENDS: dict[str, type[NativeBackend | ReferenceBackend]] = {
 _LEARNED = 32  # steps after which costs are worth keeping
 
 
-@dataclass(frozen=True)
-class Loaded:
-    model: Model
+class MemoryPlan(NamedTuple):
     footprint: Footprint
-    spare_memory: int  # what the weights left for KV
-    extra_bytes: int  # beyond its own weights: KV, adapters and a draft
     size: Size
-    first_guess: Costs
-    backend: ModelBackend
-    stepper: Stepper
-    meter: StepMeter
-    backends: Sequence[ModelBackend]  # with any draft's
-    kept: Sequence[Kept]  # likewise
-    flush: Callable[[], None]  # after the last step: finishes what is being kept on disk
+    spare: int  # what the weights left for KV
+    extra: int  # what it takes beyond its own weights: KV, adapters and a draft
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """An engine takes the `runner`. The rest is for those who send it requests."""
+
+    model: Model
+    options: EngineOptions
+    memory: MemoryPlan
+    backend: ModelBackend  # on whose device another model can be loaded
+    inputs: InputProcessor
+    runner: ModelRunner
+
+    @property
+    def summary(self) -> str:
+        return summary_of(self.model, self.options, self.memory.footprint, self.memory.size)
+
+    @property
+    def profile(self) -> Profile:
+        """With the costs that have been learnt so far."""
+        memory = self.memory
+        return profile_of(self.model, memory.footprint, memory.spare, self.runner.scheduler)
+
+
+@dataclass
+class _Resources:
+    footprint: Footprint
+    kv_cache_tokens: int
+    backends: list[ModelBackend]  # with any draft's
+    kept: list[Kept]  # likewise
+    cleanup: ExitStack  # finishes what is being kept on disk
+
+    def check(self) -> None:
+        for kept in self.kept:
+            kept.check_weights()
+
+    def interrupt(self) -> None:
+        for backend in self.backends:
+            backend.interrupt()
+
+    def close(self) -> None:
+        for backend in self.backends:
+            backend.close()
+        self.cleanup.close()
 
 
 def open_model(
@@ -62,71 +106,107 @@ def open_model(
     return load_model(name, chat_template, check, options.revision)
 
 
-class Host(NamedTuple):
-    """What a model gets of a process that it shares with others."""
-
-    memory: int
-    neighbour: ModelBackend | None  # whose threads it runs on
-
-
-def load(model: Model, options: EngineOptions, serving: bool, host: Host | None = None) -> Loaded:
-    kind, graph, options = _BACKENDS[options.backend], model.graph, _suited(options, model)
-    memory, neighbour = host or Host(machine.available_memory(), None)
-    footprint, store = kind.footprint(graph, options), model_store(options.cache_dir)
-    kept = Kept(store, model, footprint)
-    spare = spare_for(graph, options, memory, fitting=not kept.has_weights)
-    if draft := _draft_for(model, options):
-        # No answer depends on a draft's precision.
-        small = kind.footprint(draft.graph, replace(options, weights="auto"))
-        spare = _spare_beside(draft, small, footprint, spare)
-    longest = longest_context(graph, options)
-    size = choose_size(options, longest, footprint.layout, spare, graph.needs_whole_texts)
-    extra = footprint.adapter_bytes + footprint.layout.capacity(size.blocks)
-    prefix_files = _prefix_files(options)
+def load(
+    model: Model,
+    options: EngineOptions,
+    *,
+    name: str | None = None,
+    serving: bool = False,
+    memory: int | None = None,
+    device: Any = None,
+) -> LoadedModel:
+    """Beside other models, it is given its share of the `memory`, and their `device`."""
+    model, suited = _with_adapters(model, options), _suited(options, model)
+    kind, store = _BACKENDS[options.backend], model_store(options.cache_dir)
+    kept = [Kept(store, model, kind.footprint(model.graph, suited))]
+    plan, draft = _plan_memory(kept[0], store, suited, memory or machine.available_memory())
+    prefix_files = _prefix_files(suited)
 
     with ExitStack() as cleanup:
-        start = partial(_start, options, cleanup)
-        identity = kept.identity.prefixes(size.max_model_len) if prefix_files else b""
-        calibrate = bool(serving or options.max_gap_ms or draft) and not graph.pool
-        backend, cost = start(neighbour and neighbour.device, kept, size, calibrate)
-        backends, all_kept, prefixes = [backend], [kept], None
+        size, graph = plan.size, model.graph
+        identity = kept[0].identity.prefixes(size.max_model_len) if prefix_files else b""
+        calibrate = bool(serving or suited.max_gap_ms or draft) and not graph.pool
+        backend, cost = _start(suited, cleanup, device, kept[0], size, calibrate)
+        backends: list[ModelBackend] = [backend]
+        prefixes = drafter = None
         if prefix_files:
             prefixes = PrefixBackend(backend, prefix_files, identity)
             cleanup.callback(prefixes.close)
-        stored = prefixes.stored if prefixes else ()
-        if serving and options.max_gap_ms is None and options.policy == "continuous":
-            options = replace(options, max_gap_ms=1000 * streaming_gap(cost))
-        scheduler = Scheduler(
-            options, size.cache(options), cost, size.scratch_blocks, stored, graph.needs_whole_texts
-        )
-        stepper = Stepper(scheduler, prefixes or backend, clock)
         if draft:
-            context = min(size.max_model_len, draft.graph.context)
-            own_size = size._replace(max_model_len=context, layout=small.layout)
-            all_kept.append(Kept(store, draft, small))
-            sibling, own_cost = start(backend.device, all_kept[-1], own_size, True)
-            backends.append(sibling)
-            extra += small.weight_bytes + small.layout.capacity(size.blocks)
-            vocabulary = min(graph.vocabulary, draft.graph.vocabulary)
-            stepper.speculator.drafter = Drafter(
-                sibling, own_size.cache(options), own_cost, context, vocabulary
+            draft_backend, drafter = _start_draft(
+                suited, cleanup, backend.device, draft, size, graph
             )
-        stepper.observers.append(meter := StepMeter(scheduler))
-        guess, flush = guess_costs(graph, footprint), cleanup.pop_all().close
-    return Loaded(
-        model,
-        footprint,
-        spare,
-        extra,
-        size,
-        guess,
-        backend,
-        stepper,
-        meter,
-        backends,
-        all_kept,
-        flush,
-    )
+            backends.append(draft_backend)
+            kept.append(draft)
+
+        stored = prefixes.stored if prefixes else ()
+        if serving and suited.max_gap_ms is None and suited.policy == "continuous":
+            suited = replace(suited, max_gap_ms=1000 * streaming_gap(cost))
+        cache, whole = size.cache(suited), graph.needs_whole_texts
+        scheduler = Scheduler(suited, cache, cost, size.scratch_blocks, stored, whole)
+        stepper = Stepper(scheduler, prefixes or backend, clock, drafter)
+        cleanup.callback(stepper.masker.close)
+        _keep_records(model, plan, stepper, cleanup)
+
+        described = describe(model, size.max_model_len, name, options.control_tokens_in_messages)
+        guides = GuideMaker(described)
+        if model.task == "generate" and (suited.max_gap_ms or memory):
+            with suppress(RequestError):  # a request with a constraint will be told why
+                guides.compiler.prepare()  # later, it would stall the streams
+        held = _Resources(plan.footprint, size.blocks * BLOCK, backends, kept, cleanup.pop_all())
+
+    inputs = InputProcessor(described, guides.compile)
+    runner = ModelRunner(described, stepper, guides, held)
+    loaded = LoadedModel(model, options, plan, backend, inputs, runner)
+    log.info("%s", loaded.summary)
+    return loaded
+
+
+def _with_adapters(model: Model, options: EngineOptions) -> Model:
+    if options.lora and model.task != "generate":
+        raise OptionError(f"lora does not work with {model.name}, which does not generate")
+    return model.with_adapters(options.lora) if options.lora else model
+
+
+def _plan_memory(
+    kept: Kept, store: Store | None, options: EngineOptions, memory: int
+) -> tuple[MemoryPlan, Kept | None]:
+    """With the draft model, if there is one."""
+    graph, footprint, draft = kept.model.graph, kept.footprint, None
+    spare = spare_for(graph, options, memory, fitting=not kept.has_weights)
+    if small := _draft_for(kept.model, options):
+        auto = replace(options, weights="auto")  # no answer depends on a draft's precision
+        draft = Kept(store, small, _BACKENDS[options.backend].footprint(small.graph, auto))
+        spare = _spare_beside(small, draft.footprint, footprint, spare)
+    longest = longest_context(graph, options)
+    size = choose_size(options, longest, footprint.layout, spare, graph.needs_whole_texts)
+    extra = footprint.adapter_bytes + footprint.layout.capacity(size.blocks)
+    if draft:
+        extra += draft.footprint.weight_bytes + draft.footprint.layout.capacity(size.blocks)
+    return MemoryPlan(footprint, size, spare, extra), draft
+
+
+def _start_draft(
+    options: EngineOptions, cleanup: ExitStack, device: Any, draft: Kept, size: Size, target: Graph
+) -> tuple[ModelBackend, Drafter]:
+    context = min(size.max_model_len, draft.model.graph.context)
+    size = size._replace(max_model_len=context, layout=draft.footprint.layout)
+    backend, cost = _start(options, cleanup, device, draft, size, calibrate=True)
+    vocabulary = min(target.vocabulary, draft.model.graph.vocabulary)
+    return backend, Drafter(backend, size.cache(options), cost, context, vocabulary)
+
+
+def _keep_records(model: Model, plan: MemoryPlan, stepper: Stepper, cleanup: ExitStack) -> None:
+    scheduler = stepper.scheduler
+    if record := scheduler.options.record:
+        cleanup.callback(Recorder(record, stepper, model.name).close)
+    if path := scheduler.options.save_profile:
+
+        def save() -> None:
+            profile_of(model, plan.footprint, plan.spare, scheduler).save(path)
+
+        save()  # now too, so that a bad path shows at once
+        cleanup.callback(save)
 
 
 def _start(

@@ -4,13 +4,14 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, NotRequired
+from typing import Annotated, Any, NamedTuple, NotRequired
 
-from chairlift.engine.stepper import Step, Stepper
+from chairlift.engine.stepper import Step, Stepper, work_in
 from chairlift.errors import OptionError
 from chairlift.files.formats import check_stamp, stamp
 from chairlift.files.json import parse_json, to_json
 from chairlift.files.text import TextFile
+from chairlift.messages import WorkKind
 from chairlift.scheduling.client import ANYONE, WEIGHTS
 from chairlift.scheduling.sequence import Sequence
 from chairlift.validation import Rule, keyed
@@ -18,13 +19,12 @@ from chairlift.validation import Rule, keyed
 log = logging.getLogger("chairlift")
 
 _Count = Annotated[int, Rule(int, ge=0)]
-_Kind = Literal["prefill", "decode", "speculation", "preemption"]
 
 
 class Work(NamedTuple):
     slot: _Count  # one past the last for the prompt that the interleaved policy runs ahead
     request: _Count
-    kind: _Kind
+    kind: WorkKind
     tokens: _Count
 
 
@@ -34,14 +34,11 @@ _WHO = {"priority": int, "client": NotRequired[str], "weight": NotRequired[_Weig
 _ENDED = Rule(keyed(request=int, arrival=float, input=_Count, output=_Count, **_WHO))
 
 
-def step_entry(step: Step, slots: int, origin: float) -> dict[str, Any]:
-    def lane(slot: int | None) -> int:
-        return slots if slot is None else slot
-
-    work = [Work(lane(slot), s.serial, "preemption", 0) for s, slot in step.plan.preempted.items()]
-    for chunk in step.plan.chunks:
-        kind: _Kind = "speculation" if chunk.draft else "decode" if chunk.decode else "prefill"
-        work.append(Work(lane(chunk.slot), chunk.sequence.serial, kind, len(chunk.tokens)))
+def _step_entry(step: Step, slots: int, origin: float) -> dict[str, Any]:
+    work = [
+        Work(slots if slot is None else slot, sequence.serial, kind, tokens)
+        for sequence, slot, kind, _, tokens in work_in(step.plan)
+    ]
     return {
         "start": round(step.start - origin, 6),
         "end": round(step.end - origin, 6),
@@ -67,7 +64,7 @@ class Recorder:
             stamp("record") | {"model": model, "policy": options.policy, "slots": self._slots}
         )
         stepper.observers.append(
-            lambda step: self._write(step_entry(step, self._slots, self._origin))
+            lambda step: self._write(_step_entry(step, self._slots, self._origin))
         )
         stepper.scheduler.on_end.append(self._ended)
 

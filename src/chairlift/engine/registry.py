@@ -1,28 +1,34 @@
 """Several models in one process: on one set of threads, and within one memory budget."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 
 from chairlift import machine
 from chairlift.config import EngineOptions
-from chairlift.engine.engine import Engine
-from chairlift.engine.loading import Host, spare_for
-from chairlift.engine.turns import Turns
+from chairlift.engine.loading import LoadedModel, load, spare_for
 from chairlift.errors import ModelError, OptionError
 from chairlift.models.model import Model
 
 SHARED_OPTIONS = ("backend", "isa", "threads")
 
 
-def start_engines(models: Sequence[tuple[Model, EngineOptions]]) -> list[Engine]:
-    """For serving. What all the weights leave is divided evenly, and what one leaves goes on."""
+def load_together(models: Sequence[tuple[Model, EngineOptions, str]]) -> list[LoadedModel]:
+    """For serving, each under its name.
+
+    What all the weights leave is divided evenly, and what one leaves goes on to the next.
+    """
     if len(models) == 1:
-        return [Engine(*models[0], serving=True)]
+        ((model, options, name),) = models
+        return [load(model, options, name=name, serving=True)]
     for name in SHARED_OPTIONS:
-        if len({getattr(options, name) for _, options in models}) > 1:
+        if len({getattr(options, name) for _, options, _ in models}) > 1:
             raise OptionError(f"the models run on the same threads, so they need the same {name}")
+    for name, count in Counter(name for _, _, name in models).items():
+        if count > 1:
+            raise OptionError(f"{name} names two models: add ,name=NAME after one of them")
     free, needs = machine.available_memory(), []
-    for model, options in models:
+    for model, options, _ in models:
         try:
             needs.append(free - spare_for(model.graph, options, free))
         except ModelError as error:
@@ -31,14 +37,15 @@ def start_engines(models: Sequence[tuple[Model, EngineOptions]]) -> list[Engine]
 
     # Those that keep no KV take next to nothing, so they go first.
     order = sorted(range(len(models)), key=lambda i: not models[i][0].graph.needs_whole_texts)
-    engines: dict[int, Engine] = {}
-    turns, neighbour = Turns(), None
+    loaded: dict[int, LoadedModel] = {}
+    device = None
     with ExitStack() as cleanup:
         for index in order:
-            host = Host(needs[index] + free // (len(models) - len(engines)), neighbour)
-            engines[index] = engine = Engine(*models[index], serving=True, host=host, turns=turns)
-            cleanup.callback(engine.close)
-            free -= engine.loaded.extra_bytes
-            neighbour = engine.backend
+            model, options, name = models[index]
+            memory = needs[index] + free // (len(models) - len(loaded))
+            latest = load(model, options, name=name, serving=True, memory=memory, device=device)
+            cleanup.callback(latest.runner.resources.close)
+            free -= latest.memory.extra
+            loaded[index], device = latest, latest.backend.device
         cleanup.pop_all()
-    return [engines[index] for index in range(len(models))]
+    return [loaded[index] for index in range(len(models))]

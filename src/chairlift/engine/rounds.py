@@ -1,24 +1,30 @@
-"""Work that takes rounds of jobs, written once for callers that block and callers that await.
+"""Work that takes rounds of requests, written once for callers that block and callers that await.
 
-It is a generator, which yields a round's jobs, is sent their results, and returns its outcome.
-It never waits. If one of its jobs fails, that error is its outcome.
+It is a generator, which yields a round's requests, is sent their last outputs, and returns its
+outcome. It never waits. If one of its requests fails, that error is its outcome.
 """
 
 import asyncio
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from chairlift.engine.engine import Engine
-from chairlift.engine.job import Job, Update
 from chairlift.engine.session import AsyncSession, Session
 from chairlift.errors import ChairliftError, EngineError
+from chairlift.messages import EngineOutput, EngineRequest, GenerationRequest
 from chairlift.request import Result
 
 K = TypeVar("K")
 T = TypeVar("T")
-Rounds = Generator[list[Job], list[Result], T]
+Rounds = Generator[Sequence[EngineRequest], list[EngineOutput], T]
+
+
+def generate(requests: Sequence[GenerationRequest]) -> Rounds[list[Result]]:
+    """One round."""
+    outputs = yield requests
+    return [output.result for output in outputs if output.result]
 
 
 def together(works: Iterable[Rounds[T]]) -> Rounds[list[T]]:
@@ -30,67 +36,67 @@ def together(works: Iterable[Rounds[T]]) -> Rounds[list[T]]:
             run.advance()
             if isinstance(run.outcome, ChairliftError):
                 raise run.outcome
-        active = [run for run in active if run.jobs]
-        jobs = [job for run in active for job in run.jobs]
-        results = dict(zip(jobs, (yield jobs) if jobs else (), strict=True))
+        active = [run for run in active if run.requests]
+        requests = [request for run in active for request in run.requests]
+        outputs = dict(zip(requests, (yield requests) if requests else (), strict=True))
         for run in active:
-            run.results = {job: results[job] for job in run.jobs}
+            run.outputs = {request: outputs[request] for request in run.requests}
     return [run.outcome for run in runs]
 
 
 @dataclass(eq=False)
 class _Run(Generic[T]):
     rounds: Rounds[T]
-    jobs: list[Job] = field(default_factory=list)  # of the current round: none once it has ended
-    results: dict[Job, Result] = field(default_factory=dict)
+    requests: Sequence[EngineRequest] = ()  # of the current round: none once it has ended
+    outputs: dict[EngineRequest, EngineOutput] = field(default_factory=dict)
     outcome: Any = None
 
     def advance(self) -> None:
-        results: Any = [self.results.pop(job) for job in self.jobs] or None
+        outputs: Any = [self.outputs.pop(request) for request in self.requests] or None
         try:
-            self.jobs = self.rounds.send(results)
+            self.requests = self.rounds.send(outputs)
         except StopIteration as end:
-            self.jobs, self.outcome = [], end.value
+            self.requests, self.outcome = [], end.value
         except ChairliftError as error:
-            self.jobs, self.outcome = [], error
+            self.requests, self.outcome = [], error
 
-    def absorb(self, update: Update) -> bool:
+    def absorb(self, output: EngineOutput) -> bool:
         """Whether this ends the round."""
-        if update.result and update.job.failure:
-            self.jobs, self.outcome = [], update.job.failure
+        if output.error:
+            self.requests, self.outcome = [], output.error
             return True
-        if update.result:
-            self.results[update.job] = update.result
-        return len(self.results) == len(self.jobs)
+        if output.last:
+            self.outputs[output.request] = output
+        return len(self.outputs) == len(self.requests)
 
 
 def run_each(
     engine: Engine, works: Iterable[tuple[K, Rounds[T]]], window: int
 ) -> Iterator[tuple[K, T | ChairliftError]]:
-    """Outcomes as they come. The next work is taken when no more than `window` jobs are open."""
-    owners: dict[Job, tuple[K, _Run[T]]] = {}
+    """Outcomes as they come. The next work is taken when at most `window` requests are open."""
+    owners: dict[EngineRequest, tuple[K, _Run[T]]] = {}
 
     def advance(key: K, run: _Run[T]) -> Iterator[tuple[K, T | ChairliftError]]:
         if run.outcome is None:
             run.advance()
-        if run.jobs:
-            owners.update(dict.fromkeys(run.jobs, (key, run)))
-            session.submit(run.jobs)
+        if run.requests:
+            owners.update(dict.fromkeys(run.requests, (key, run)))
+            session.submit(run.requests)
         elif isinstance(run.outcome, EngineError):  # no fault of this work
             raise run.outcome
         else:
             yield key, run.outcome
 
     def finished(keep: int) -> Iterator[tuple[K, T | ChairliftError]]:
-        for update in session.updates(keep):
-            if update.job not in owners:
-                continue  # another job of its round has failed
-            key, run = owners[update.job]
-            jobs = run.jobs
-            if run.absorb(update):
-                engine.abort(jobs if update.job.failure else ())
-                for job in jobs:
-                    del owners[job]
+        for output in session.outputs(keep):
+            if output.request not in owners:
+                continue  # another request of its round has failed
+            key, run = owners[output.request]
+            requests = run.requests
+            if run.absorb(output):
+                engine.abort(requests if output.error else ())
+                for request in requests:
+                    del owners[request]
                 yield from advance(key, run)
 
     with closing(Session(engine)) as session:
@@ -111,11 +117,11 @@ async def await_one(engine: Engine, rounds: Rounds[T]) -> T:
     """The work's own code, which may tokenise, stays off the event loop."""
     run = _Run(rounds)
     await asyncio.to_thread(run.advance)
-    while run.jobs:
-        with closing(AsyncSession(engine, run.jobs)) as session:
-            while not any(map(run.absorb, await session.updates())):
+    while run.requests:
+        with closing(AsyncSession(engine, run.requests)) as session:
+            while not any(map(run.absorb, await session.outputs())):
                 pass
-        if run.jobs:
+        if run.requests:
             await asyncio.to_thread(run.advance)
     if isinstance(run.outcome, ChairliftError):
         raise run.outcome

@@ -1,16 +1,15 @@
-"""One caller's jobs, for a caller that blocks and for one that awaits."""
+"""One caller's requests, for a caller that blocks and for one that awaits."""
 
 import asyncio
 import math
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 from weakref import WeakValueDictionary
 
 from chairlift.engine.engine import Engine
-from chairlift.engine.job import Job, Update
-from chairlift.errors import EngineError, RequestError
-from chairlift.request import Result
+from chairlift.errors import ChairliftError, EngineError, RequestError
+from chairlift.messages import EngineOutput, EngineRequest
 
 _WAKE_SECONDS = 0.2  # a Ctrl-C that comes just before a wait is seen only after it
 
@@ -20,90 +19,109 @@ class Session:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._pending: SimpleQueue[list[Update]] = SimpleQueue()
-        self._open: set[Job] = set()
+        self._pending: SimpleQueue[list[EngineOutput]] = SimpleQueue()
+        self._open: set[EngineRequest] = set()
 
-    def submit(self, jobs: list[Job]) -> None:
-        self._engine.submit(jobs, self._pending.put)
-        self._open.update(jobs)
+    def submit(self, requests: Sequence[EngineRequest]) -> None:
+        self._engine.submit(requests, self._pending.put)
+        self._open.update(requests)
 
-    def updates(self, keep: int = 0) -> Iterator[Update]:
-        """All that have come, waiting for more while over `keep` jobs are open."""
+    def outputs(self, keep: int = 0) -> Iterator[EngineOutput]:
+        """All that have come, waiting for more while over `keep` requests are open.
+
+        The failure of the model is no request's own, so it is raised.
+        """
         while len(self._open) > keep or not self._pending.empty():
             try:
-                updates = self._pending.get(timeout=_WAKE_SECONDS)
+                outputs = self._pending.get(timeout=_WAKE_SECONDS)
             except Empty:
                 continue
-            for update in updates:
-                if update.result:
-                    self._open.discard(update.job)
-                yield update
-
-    def results(self, keep: int = 0) -> Iterator[Result]:
-        for job, _, result in self.updates(keep):
-            if job.failure and (fatal := self._engine.failure):
-                raise EngineError(str(fatal))
-            if result:
-                yield result
+            for output in outputs:
+                if output.last:
+                    self._open.discard(output.request)
+                if isinstance(output.error, EngineError):
+                    raise EngineError(str(output.error))
+                yield output
 
     def close(self) -> None:
         self._engine.abort(self._open)
 
 
 class AsyncSession:
-    """Likewise, on an event loop."""
+    """Likewise, on an event loop. It is ended once `backlog` outputs are unread."""
 
-    def __init__(self, engine: Engine, jobs: list[Job], backlog: float = math.inf) -> None:
-        self.open = set(jobs)
+    def __init__(
+        self, engine: Engine, requests: Sequence[EngineRequest], backlog: float = math.inf
+    ) -> None:
+        self.open = set(requests)
         self._backlog = backlog
         self._engine = engine
-        self._pending: list[Update] = []
+        self._pending: list[EngineOutput] = []
         self._arrived = asyncio.Event()
         loop = asyncio.get_running_loop()
         self._dispatcher = _DISPATCHERS.setdefault(loop, _LoopDispatcher(loop))
-        engine.submit(jobs, self._dispatcher.receive)
-        self._dispatcher.sessions.update(dict.fromkeys(jobs, self))
+        engine.submit(requests, self._dispatcher.receive)
+        self._dispatcher.sessions.update(dict.fromkeys(requests, self))
 
-    def put(self, update: Update) -> None:
-        self._pending.append(update)
+    def put(self, output: EngineOutput) -> None:
+        self._pending.append(output)
         if len(self._pending) == self._backlog:
-            self._engine.abort(self.open, RequestError("the stream was not read for too long"))
+            self.abort(RequestError("the stream was not read for too long"))
         self._arrived.set()
 
     def wake(self) -> None:
         self._arrived.set()
 
-    async def updates(self) -> list[Update]:
+    async def outputs(self) -> list[EngineOutput]:
         """All that have come since the last call. There may be none after `wake`."""
         await self._arrived.wait()
         self._arrived.clear()
-        updates, self._pending = self._pending, []
-        self.open.difference_update(update.job for update in updates if update.result)
-        return updates
+        outputs, self._pending = self._pending, []
+        self.open.difference_update(output.request for output in outputs if output.last)
+        return outputs
+
+    def abort(self, error: ChairliftError | None = None) -> None:
+        """Each request that is open still gets its last output, which has its usage."""
+        self._engine.abort(self.open, error)
 
     def close(self) -> None:
-        self._engine.abort(self.open)
-        for job in self.open:
-            self._dispatcher.sessions.pop(job, None)
+        self.abort()
+        for request in self.open:
+            self._dispatcher.sessions.pop(request, None)
+
+
+def run_all(engine: Engine, requests: Sequence[EngineRequest]) -> list[EngineOutput]:
+    """Their last outputs, in the order in which they finish."""
+    with closing(Session(engine)) as session:
+        session.submit(requests)
+        return [output for output in session.outputs() if output.last]
+
+
+async def await_all(engine: Engine, requests: Sequence[EngineRequest]) -> list[EngineOutput]:
+    ended: list[EngineOutput] = []
+    with closing(AsyncSession(engine, requests)) as session:
+        while session.open:
+            ended += (output for output in await session.outputs() if output.last)
+    return ended
 
 
 class _LoopDispatcher:
     """Wakes an event loop once a step, however many of its requests have news."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.sessions: dict[Job, AsyncSession] = {}
+        self.sessions: dict[EngineRequest, AsyncSession] = {}
         self._loop = loop
 
-    def receive(self, updates: list[Update]) -> None:
+    def receive(self, outputs: list[EngineOutput]) -> None:
         with suppress(RuntimeError):  # the loop has closed, and nobody is waiting
-            self._loop.call_soon_threadsafe(self._dispatch, updates)
+            self._loop.call_soon_threadsafe(self._dispatch, outputs)
 
-    def _dispatch(self, updates: list[Update]) -> None:
-        for update in updates:
-            if session := self.sessions.get(update.job):
-                session.put(update)
-            if update.result:
-                self.sessions.pop(update.job, None)
+    def _dispatch(self, outputs: list[EngineOutput]) -> None:
+        for output in outputs:
+            if session := self.sessions.get(output.request):
+                session.put(output)
+            if output.last:
+                self.sessions.pop(output.request, None)
 
 
 _DISPATCHERS: WeakValueDictionary[asyncio.AbstractEventLoop, _LoopDispatcher] = (

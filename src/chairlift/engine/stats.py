@@ -1,10 +1,10 @@
-"""What an engine is, and what it has done so far."""
+"""What a model in an engine is, and what it has done so far. These are copies, not live state."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from chairlift.engine.stepper import Step
 from chairlift.scheduling.counters import Counters
-from chairlift.scheduling.scheduler import Scheduler
 
 
 @dataclass(kw_only=True)
@@ -25,30 +25,8 @@ class Stats(Counters):
     cost_model_error: float
 
 
-class StepMeter:
-    """Watches steps for busy slots, and for the time between any stream's tokens."""
-
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._slot_steps = 0
-        self.longest_gap = 0.0
-        self.gaps: list[float] = []  # those that the latest step closed, one for each stream
-        self._scheduler = scheduler
-
-    @property
-    def gap(self) -> float | None:
-        return max(self.gaps, default=None)
-
-    @property
-    def slot_utilization(self) -> float:
-        scheduler = self._scheduler
-        return self._slot_steps / (scheduler.counters.steps * scheduler.options.slots or 1)
-
-    def __call__(self, step: Step) -> None:
-        self._slot_steps += sum(chunk.slot is not None for chunk in step.plan.chunks)
-        gaps, now = [], step.end
-        for sequence, _, sampled in step.progress:
-            if sampled:
-                if sequence.sampled_at is not None:
-                    gaps.append(now - sequence.sampled_at)
-                sequence.sampled_at = now
-        self.gaps, self.longest_gap = gaps, max([self.longest_gap, *gaps])
+class ModelStatus(NamedTuple):
+    stats: Stats
+    max_gap: float  # the target in seconds, or 0 for none
+    slowdown: float  # of the machine, against the cost model
+    clients: Mapping[str, tuple[int, int]]  # the sequences that each has running, and waiting

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from chairlift.checkpoint.tensor import Tensor
 from chairlift.checkpoint.views import computed
@@ -19,8 +19,7 @@ from chairlift.graph.ops import (
     Pooling,
     Vector,
 )
-
-Task = Literal["generate", "embed", "rerank"]
+from chairlift.request import Task
 
 
 class Dense(NamedTuple):

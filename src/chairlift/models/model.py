@@ -22,11 +22,12 @@ from chairlift.models.generation import Rules, rules_of, sampling_defaults
 from chairlift.models.gguf.config import sampling_of
 from chairlift.models.gguf.graph import graph_of
 from chairlift.models.gguf.tokenizer import templates, vocabulary_of
-from chairlift.models.head import Head, Task
+from chairlift.models.head import Head
 from chairlift.models.lora import load_adapter
 from chairlift.models.sentence_transformers import read_head
 from chairlift.models.tokenizer_files import chat_templates, special_tokens, tokenizer_settings
 from chairlift.models.turn_ends import turn_ends
+from chairlift.request import Task
 from chairlift.text.chat import ChatTemplate
 from chairlift.text.tokenizer import Tokenizer
 
@@ -73,10 +74,6 @@ class Model:
             tokenizer=self.tokenizer.with_markup(markup),
             adapter_templates=templates,
         )
-
-    def template_for(self, lora: str | None) -> ChatTemplate:
-        """An adapter is tuned on the template that was saved with it."""
-        return self.adapter_templates.get(lora or "", self.template)
 
     @cached_property
     def turn_ends(self) -> frozenset[int]:

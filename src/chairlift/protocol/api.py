@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from chairlift.chat.prompt import ChatPrompt
-from chairlift.engine.intake import Intake
 from chairlift.errors import ChairliftError, OptionError, RequestError, brief
-from chairlift.models.head import Task
+from chairlift.inputs.processor import InputProcessor
 from chairlift.protocol import chat
 from chairlift.protocol.completions import CompletionExchange
 from chairlift.protocol.embeddings import (
@@ -33,6 +32,7 @@ from chairlift.protocol.schemas import (
     TokenizeBody,
 )
 from chairlift.protocol.target import Target
+from chairlift.request import Task
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -64,22 +64,22 @@ class Api:
 
     def __init__(
         self,
-        models: Mapping[Intake, Sequence[str]],
+        models: Mapping[InputProcessor, Sequence[str]],
         store: Store | None = None,
         embeds_ids: bool = False,
     ) -> None:
         self._targets: dict[str, Target] = {}
-        self.own_names: dict[Intake, str] = {}
-        for intake, given in models.items():
-            names = [*dict.fromkeys(given or [intake.model.name])]
-            for name in intake.adapters.keys() & names:
+        self.own_names: dict[InputProcessor, str] = {}
+        for inputs, given in models.items():
+            names = [*dict.fromkeys(given or [inputs.model.name])]
+            for name in inputs.model.adapters.keys() & names:
                 raise OptionError(f"{name} names both the model and an adapter")
-            targets = dict.fromkeys(names, Target(intake, names[0]))
-            targets |= {name: Target(intake, name, name) for name in intake.adapters}
+            targets = dict.fromkeys(names, Target(inputs, names[0]))
+            targets |= {name: Target(inputs, name, name) for name in inputs.model.adapters}
             for name in targets.keys() & self._targets.keys():
                 raise OptionError(f"{name} names two models: add ,name=NAME after one of them")
             self._targets |= targets
-            self.own_names[intake] = names[0]
+            self.own_names[inputs] = names[0]
         self.names = list(self._targets)
         self._store, self._embeds_ids = store or LocalStore(), embeds_ids
         self._created = int(time.time())
@@ -93,7 +93,7 @@ class Api:
         if not (target := self._targets.get(name)):
             message = f"the model {brief(name)} is not served here: {self._remedy(task)}"
             raise ApiError(404, message, param="model", code="model_not_found")
-        if task not in (None, target.intake.model.task):
+        if task not in (None, target.inputs.model.task):
             raise RequestError(f"{target.name} cannot {task}: {self._remedy(task)}", param="model")
         return target
 
@@ -121,16 +121,16 @@ class Api:
         return History(self._store, key)
 
     def model(self, name: str) -> Object:
-        intake, _, adapter = self.resolve(name)
+        inputs, _, adapter = self.resolve(name)
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "chairlift",
-            "root": adapter or intake.model.name,
-            "parent": self.own_names[intake] if adapter else None,
-            "max_model_len": intake.max_model_len,
-            "task": intake.model.task,
+            "root": adapter or inputs.model.root,
+            "parent": self.own_names[inputs] if adapter else None,
+            "max_model_len": inputs.model.max_model_len,
+            "task": inputs.model.task,
         }
 
     @_refusing()
@@ -138,43 +138,43 @@ class Api:
         target, body = self._parse(TokenizeBody, given)
         if body.messages is not None:
             request = chat.chat_request(target, ChatBody.parse(given))
-            tokens = ChatPrompt(target.intake, request).tokens()
+            tokens = ChatPrompt(target.inputs, request).tokens()
         elif body.prompt is not None:
-            tokens = target.intake.encode(body.prompt, body.add_special_tokens)
+            tokens = target.inputs.encode(body.prompt, body.add_special_tokens)
         else:
             raise RequestError("either prompt or messages is needed", param="prompt")
         return {
             "tokens": tokens,
             "count": len(tokens),
-            "max_model_len": target.intake.max_model_len,
+            "max_model_len": target.inputs.model.max_model_len,
         }
 
     @_refusing()
     def count_tokens(self, given: Any) -> Object:
         target, body = self._parse(messages.CountBody, given, "generate")
-        prompt = ChatPrompt(target.intake, messages.chat_request(target, body))
+        prompt = ChatPrompt(target.inputs, messages.chat_request(target, body))
         return {"input_tokens": len(prompt.tokens())}
 
     @_refusing()
     def count_input_tokens(self, given: Any, key: str) -> Object:
         target, body = self._parse(responses.ResponsesBody, given, "generate")
         request, _ = responses.chat_request(target, body, self.history(key))
-        tokens = ChatPrompt(target.intake, request).tokens()
+        tokens = ChatPrompt(target.inputs, request).tokens()
         return {"object": "response.input_tokens", "input_tokens": len(tokens)}
 
     @_refusing()
     def detokenize(self, given: Any) -> Object:
-        (intake, _, _), body = self._parse(DetokenizeBody, given)
-        if len(body.tokens) > (most := max(intake.max_model_len, MAX_DETOKENIZED)):
+        (inputs, _, _), body = self._parse(DetokenizeBody, given)
+        if len(body.tokens) > (most := max(inputs.model.max_model_len, MAX_DETOKENIZED)):
             raise RequestError(f"tokens has over {most:,} items", param="tokens")
-        return {"prompt": intake.detokenize(body.tokens)}
+        return {"prompt": inputs.detokenize(body.tokens)}
 
     def tokenizer_info(self) -> Object:
-        template = self.resolve(None).intake.model.template
+        template = self.resolve(None).inputs.model.template
         return {**template.special_tokens, "chat_template": template.sources.get("default")}
 
     def _able_to(self, task: Task | None) -> list[str]:
-        return [own for intake, own in self.own_names.items() if task in (None, intake.model.task)]
+        return [own for inputs, own in self.own_names.items() if task in (None, inputs.model.task)]
 
     def _remedy(self, task: Task | None) -> str:
         able = self._able_to(task)

@@ -4,8 +4,8 @@ from abc import abstractmethod
 
 from chairlift.chat.events import Call, Finished, Reasoning, Text, Turn
 from chairlift.chat.request import ChatRequest
-from chairlift.engine.job import Job
 from chairlift.files.json import to_json
+from chairlift.messages import GenerationRequest
 from chairlift.protocol.exchange import Encode, Streamable
 from chairlift.protocol.schemas import Object
 from chairlift.protocol.target import Target
@@ -18,14 +18,14 @@ class BlocksExchange(Streamable):
     """A whole reply is the blocks that its stream would have left."""
 
     def __init__(self, target: Target, request: ChatRequest, stream: bool) -> None:
-        self._turn = Turn(target.intake, request)
+        self._turn = Turn(target.inputs, request)
         super().__init__(target, [self._turn.job], stream)
         self._blocks: list[Block] = []
         self._finished: Finished | None = None
 
     def lazy_reply(self) -> Object:
         if not self._finished:
-            (job,) = self.jobs
+            (job,) = self.requests
             self._chunks(job, 0, self.results[job].choices[0])
         return self._whole()
 
@@ -44,7 +44,7 @@ class BlocksExchange(Streamable):
     @abstractmethod
     def _whole(self) -> Object: ...
 
-    def _chunks(self, job: Job, index: int, delta: Choice) -> list[Object]:
+    def _chunks(self, job: GenerationRequest, index: int, delta: Choice) -> list[Object]:
         chunks = []
         for event in self._turn.read(index, delta):
             if isinstance(event, Finished):

@@ -5,8 +5,8 @@ from typing import Any
 from chairlift.chat.events import Call, Finished, Reasoning, Text, Turn
 from chairlift.chat.logprobs import AnswerScores
 from chairlift.chat.request import ChatRequest
-from chairlift.engine.job import Job
 from chairlift.errors import RequestError
+from chairlift.messages import GenerationRequest
 from chairlift.protocol.choices import ChoicesExchange, token_text
 from chairlift.protocol.sampling import sampling_params
 from chairlift.protocol.schemas import ChatBody, Object
@@ -37,13 +37,13 @@ class ChatExchange(ChoicesExchange):
     prefix, reply_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, target: Target, body: ChatBody) -> None:
-        self._turn = Turn(target.intake, chat_request(target, body))
+        self._turn = Turn(target.inputs, chat_request(target, body))
         job = self._turn.job
         super().__init__(target, body, [job])
         self._scores = [AnswerScores(self._tokenizer, job) for _ in range(body.n * body.logprobs)]
-        self._prompt: Object = {"prompt_token_ids": job.prompt} if body.return_token_ids else {}
+        self._prompt: Object = {"prompt_token_ids": job.tokens} if body.return_token_ids else {}
         if body.return_prompt_text:
-            self._prompt["prompt_text"] = self._tokenizer.decode(job.prompt)
+            self._prompt["prompt_text"] = self._tokenizer.decode(job.tokens)
         self._calls = [0] * body.n
         self._custom = [t["custom"]["name"] for t in body.tools or () if t["type"] == "custom"]
         self._begun: set[int] = set()
@@ -51,7 +51,7 @@ class ChatExchange(ChoicesExchange):
     def lazy_reply(self) -> Object:
         return super().lazy_reply() | self._prompt
 
-    def _chunks(self, job: Job, index: int, delta: Choice) -> list[Object]:
+    def _chunks(self, job: GenerationRequest, index: int, delta: Choice) -> list[Object]:
         chunks = []
         if index not in self._begun:  # alone, or OpenAI's SDK counts the first logprobs twice
             role = {"role": "assistant", "content": ""}
@@ -65,7 +65,7 @@ class ChatExchange(ChoicesExchange):
             chunks.append(chunk)
         return chunks
 
-    def _reply_choice(self, job: Job, index: int, choice: Choice) -> Object:
+    def _reply_choice(self, job: GenerationRequest, index: int, choice: Choice) -> Object:
         fields, rendered = self._render(index, choice)
         for call in fields.get("tool_calls", ()):
             del call["index"]

@@ -6,8 +6,8 @@ from abc import abstractmethod
 from collections import Counter
 from typing import ClassVar
 
-from chairlift.engine.job import Job
 from chairlift.files.json import to_json
+from chairlift.messages import GenerationRequest
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.exchange import Encode, Streamable
 from chairlift.protocol.schemas import ChoicesBody, Object
@@ -21,9 +21,9 @@ class ChoicesExchange(Streamable):
     chunk_kind: ClassVar[str]
     ending = "data: [DONE]\n\n"
 
-    def __init__(self, target: Target, body: ChoicesBody, jobs: list[Job]) -> None:
+    def __init__(self, target: Target, body: ChoicesBody, jobs: list[GenerationRequest]) -> None:
         super().__init__(target, jobs, body.stream)
-        self._tokenizer = target.intake.model.tokenizer
+        self._tokenizer = target.inputs.model.tokenizer
         self._wants_usage = body.include_usage
         self._usage_so_far = body.include_usage and body.continuous_usage
         self._written: Counter[int] = Counter()  # tokens of each choice
@@ -35,7 +35,7 @@ class ChoicesExchange(Streamable):
         return [self._chunk() | {"usage": self._usage()}] if self._wants_usage else []
 
     def lazy_reply(self) -> Object:
-        each = ((job, choice) for job in self.jobs for choice in self.results[job].choices)
+        each = ((job, choice) for job in self.requests for choice in self.results[job].choices)
         choices = (self._reply_choice(job, i, choice) for i, (job, choice) in enumerate(each))
         return self._head | {"object": self.reply_kind, "choices": choices, "usage": self._usage()}
 
@@ -49,17 +49,17 @@ class ChoicesExchange(Streamable):
         return self.frame(error.body)
 
     @abstractmethod
-    def _reply_choice(self, job: Job, index: int, choice: Choice) -> Object: ...
+    def _reply_choice(self, job: GenerationRequest, index: int, choice: Choice) -> Object: ...
 
     def _chunk(self, *choices: Object) -> Object:
         return self._head | {"object": self.chunk_kind, "choices": list(choices)}
 
-    def _delta_chunk(self, job: Job, choice: Object, tokens: int) -> Object:
+    def _delta_chunk(self, job: GenerationRequest, choice: Object, tokens: int) -> Object:
         """With vLLM's running usage, which is that of the one choice."""
         self._written[choice["index"]] += tokens
         if not self._usage_so_far:
             return self._chunk(choice)
-        prompt, output = len(job.prompt), self._written[choice["index"]]
+        prompt, output = len(job.tokens), self._written[choice["index"]]
         usage = {"prompt_tokens": prompt, "completion_tokens": output}
         return self._chunk(choice) | {"usage": usage | {"total_tokens": prompt + output}}
 

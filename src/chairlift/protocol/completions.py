@@ -1,12 +1,13 @@
 """/v1/completions"""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
 
-from chairlift.engine.intake import Intake
-from chairlift.engine.job import Job
 from chairlift.errors import RequestError, blaming
+from chairlift.inputs.processor import InputProcessor
+from chairlift.messages import GenerationRequest
 from chairlift.protocol.choices import ChoicesExchange, token_text
 from chairlift.protocol.sampling import sampling_params
 from chairlift.protocol.schemas import CompletionBody, Object
@@ -41,9 +42,11 @@ class CompletionExchange(ChoicesExchange):
         jobs = []
         for index, prompt in enumerate(self._prompts):
             with blaming("prompt", index) if len(self._prompts) > 1 else nullcontext():
-                jobs.append(target.intake.job(_ids(target.intake, prompt, body, params), params))
+                jobs.append(
+                    target.inputs.request(_ids(target.inputs, prompt, body, params), params)
+                )
         repeats = params.n * (body.echo or body.return_token_ids)
-        self._repeated = repeats * sum(len(job.prompt) for job in jobs)
+        self._repeated = repeats * sum(len(job.tokens) for job in jobs)
         if self._repeated * (1 + (params.prompt_logprobs or 0)) > MAX_ECHOED:
             cause = "echo" if body.echo else "return_token_ids"
             raise RequestError(
@@ -51,16 +54,17 @@ class CompletionExchange(ChoicesExchange):
             )
         super().__init__(target, body, jobs)
         self._offsets: dict[int, _Offsets] = {}
-        self._early: dict[Job, list[tuple[int, Choice]]] = {job: [] for job in jobs}
-        self._echoed: tuple[Job, str, Object] | None = None
+        self._early: dict[GenerationRequest, list[tuple[int, Choice]]] = defaultdict(list)
+        self._echoed: tuple[GenerationRequest, str, Object] | None = None
 
     def size(self, tokens: int) -> int:
         return super().size(tokens + self._repeated * (len(self._offsets) < self.sequences))
 
-    def _chunks(self, job: Job, index: int, delta: Choice) -> list[Object]:
+    def _chunks(self, job: GenerationRequest, index: int, delta: Choice) -> list[Object]:
         """The first choice scores the prompt, and the others cannot echo it before then."""
         self._early[job].append((index, delta))
-        if job.params.prompt_logprobs is not None and len(job.scored) < len(job.prompt) - 1:
+        unscored = len(job.tokens) - 1 - len(self.scored.get(job, ()))
+        if job.params.prompt_logprobs is not None and unscored:
             return []
         ready, self._early[job] = self._early[job], []
         return [
@@ -68,15 +72,15 @@ class CompletionExchange(ChoicesExchange):
             for index, delta in ready
         ]
 
-    def _reply_choice(self, job: Job, index: int, choice: Choice) -> Object:
+    def _reply_choice(self, job: GenerationRequest, index: int, choice: Choice) -> Object:
         fields, echoed, before = self._vllm_fields(choice), "", Object()
         if index not in self._offsets:
             if self._echo:
                 echoed, before = self._prompt_part(job)
             if self._wants_ids:
-                fields["prompt_token_ids"] = job.prompt
+                fields["prompt_token_ids"] = job.tokens
             self._offsets[index] = _Offsets(
-                self._tokenizer, job.prompt, len(echoed), job.params.skip_special_tokens
+                self._tokenizer, job.tokens, len(echoed), job.params.skip_special_tokens
             )
         logprobs = None
         if choice.logprobs is not None:
@@ -91,16 +95,17 @@ class CompletionExchange(ChoicesExchange):
             **fields,
         }
 
-    def _prompt_part(self, job: Job) -> tuple[str, Object]:
+    def _prompt_part(self, job: GenerationRequest) -> tuple[str, Object]:
         """The text and logprobs that each of a job's choices starts with, made once for all."""
         if not self._echoed or self._echoed[0] is not job:
             given, logprobs = self._prompts[job.index], {}
             as_given = isinstance(given, str) and job.params.truncate_prompt_tokens is None
-            text = given if as_given else self._tokenizer.decode(job.prompt)
+            text = given if as_given else self._tokenizer.decode(job.tokens)
             if job.params.prompt_logprobs is not None:
-                scored = ((token, logprob, dict(top)) for token, logprob, top in job.scored)
-                offsets = _Offsets(self._tokenizer, []).of(job.prompt, within=text)
-                logprobs = self._logprobs([(job.prompt[0], None, None), *scored], offsets)
+                picks = self.scored.get(job, ())
+                scored = ((token, logprob, dict(top)) for token, logprob, top in picks)
+                offsets = _Offsets(self._tokenizer, []).of(job.tokens, within=text)
+                logprobs = self._logprobs([(job.tokens[0], None, None), *scored], offsets)
             self._echoed = job, text, logprobs
         return self._echoed[1:]
 
@@ -144,9 +149,9 @@ class _Offsets:
         return offsets
 
 
-def _ids(intake: Intake, prompt: Any, body: CompletionBody, params: SamplingParams) -> Any:
+def _ids(inputs: InputProcessor, prompt: Any, body: CompletionBody, params: SamplingParams) -> Any:
     if isinstance(prompt, str):
-        return intake.encode(prompt, body.add_special_tokens and bool(prompt), params)
+        return inputs.encode(prompt, body.add_special_tokens and bool(prompt), params)
     if not isinstance(prompt, list) or (prompt and isinstance(prompt[0], dict)):
         raise RequestError("prompt must be text, token ids, or a list of either", param="prompt")
     return prompt

@@ -2,19 +2,20 @@
 
 import secrets
 from base64 import b64encode
-from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from chairlift.engine.job import Job
-from chairlift.engine.texts import WINDOW, Ranked, Truncation
+from chairlift.engine.vectors import Ranked, ranking_of, vectors_of
 from chairlift.errors import RequestError
+from chairlift.inputs.pooling import Truncation
+from chairlift.messages import WINDOW, PoolingRequest
 from chairlift.protocol.exchange import Exchange
 from chairlift.protocol.schemas import Body, Neutral, Object, example, loose
 from chairlift.protocol.target import Target
+from chairlift.request import SamplingParams
 
 MAX_TEXTS = 2048
 MAX_REPEATED = 2**23  # characters of a query, times the documents: what a body could have held
@@ -75,11 +76,9 @@ class RerankBody(_TextsBody):
 
 
 class _VectorExchange(Exchange):
-    def __init__(self, target: Target, body: _TextsBody, jobs: list[Job]) -> None:
-        params = replace(jobs[0].params, priority=body.priority, cache_salt=body.cache_salt)
-        for job in jobs:
-            job.params = params
-        super().__init__(target, jobs)
+    def __init__(self, target: Target, body: _TextsBody, jobs: list[PoolingRequest]) -> None:
+        checked = SamplingParams(priority=body.priority, cache_salt=body.cache_salt)
+        super().__init__(target, jobs, priority=checked.priority, cache_salt=checked.cache_salt)
 
     def places(self, capacity: int) -> int:
         return min(self.sequences, WINDOW, capacity)
@@ -92,7 +91,7 @@ class _VectorExchange(Exchange):
 
 class EmbeddingsExchange(_VectorExchange):
     def __init__(self, target: Target, body: EmbeddingsBody, takes_ids: bool) -> None:
-        self._body, width = body, target.intake.model.graph.output.width
+        self._body, width = body, target.inputs.model.width
         self._width = body.dimensions or width
         if self._width > width:
             raise RequestError(f"dimensions is over this model's {width}", param="dimensions")
@@ -107,11 +106,11 @@ class EmbeddingsExchange(_VectorExchange):
         if "" in texts:
             raise RequestError(f"text {texts.index('')}: it is empty", param="input")
         cut, framed = body.truncation(), body.add_special_tokens
-        jobs = target.intake.texts.to_embed(texts, body.prompt_name, cut, framed)
+        jobs = target.inputs.pooling.to_embed(texts, body.prompt_name, cut, framed)
         super().__init__(target, body, jobs)
 
     def lazy_reply(self) -> Object:
-        vectors = self.target.intake.texts.vectors(self.jobs)[:, : self._width]
+        vectors = vectors_of(self.ended.values(), self.target.inputs.model.width)[:, : self._width]
         data = (
             {"object": "embedding", "index": index, "embedding": self._encoded(vector)}
             for index, vector in enumerate(vectors)
@@ -120,12 +119,12 @@ class EmbeddingsExchange(_VectorExchange):
 
     def size(self, tokens: int) -> int:
         per_value = 6 if self._body.encoding_format == "base64" else _BYTES_PER_VALUE
-        return len(self.jobs) * self._width * per_value
+        return len(self.requests) * self._width * per_value
 
     def _encoded(self, vector: NDArray[np.float32]) -> Any:
         """Of length 1. One that is so already keeps its bits."""
-        head = self.target.intake.model.head
-        if not (head and head.normalises) or self._body.dimensions:
+        head = self.target.inputs.model.head
+        if not head.normalises or self._body.dimensions:
             vector = vector / np.float32(np.linalg.norm(vector.astype(float)) or 1)
         if self._body.encoding_format == "base64":
             return b64encode(vector.astype("<f4").tobytes()).decode()
@@ -145,14 +144,14 @@ class RerankExchange(_VectorExchange):
         self._body = body
         self._texts = [each.get("text", each) if isinstance(each, dict) else each for each in given]
         cut = body.truncation(body.max_tokens_per_doc or None)
-        jobs = target.intake.texts.to_rerank(
+        jobs = target.inputs.pooling.to_rerank(
             body.query, self._texts, instruction, cut, body.max_tokens_per_query
         )
         super().__init__(target, body, jobs)
 
     def lazy_reply(self) -> Object:
-        texts, top_n = self.target.intake.texts, self._body.top_n or None
-        results = map(self._result, texts.ranking(self.jobs, top_n, bounded=True))
+        ranking = ranking_of(self.ended.values(), self._body.top_n or None, raw=False)
+        results = map(self._result, ranking)
         return self._framed(id=f"rerank-{secrets.token_hex(12)}", results=results)
 
     def size(self, tokens: int) -> int:

@@ -1,52 +1,53 @@
 """One request: the jobs that it becomes, and its reply, whole or as a stream of chunks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
-from chairlift.engine.job import Job, Update
 from chairlift.files.json import to_json
+from chairlift.messages import EngineOutput, EngineRequest, GenerationRequest, Usage, total_usage
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.schemas import Object
 from chairlift.protocol.target import Target
 from chairlift.request import Choice, Result
+from chairlift.scheduling.batch import Pick
 
 Encode = Callable[[Any], str]
 
 _BYTES_PER_ENTRY = 32  # a token, or a logprob
 
 
-class Usage(NamedTuple):
-    prompt: int  # with the cached
-    cached: int
-    output: int  # with the reasoning
-    reasoning: int
-
-
 class Exchange(ABC):
-    def __init__(self, target: Target, jobs: list[Job]) -> None:
+    def __init__(self, target: Target, requests: Sequence[EngineRequest], **fields: Any) -> None:
         self.target = target
-        self.jobs = jobs
-        self.sequences = sum(job.params.n for job in jobs)
-        self.results: dict[Job, Result] = {}
-        for index, job in enumerate(jobs):
-            job.index = index
+        self.requests: list[Any] = [replace(r, index=i, **fields) for i, r in enumerate(requests)]
+        self.sequences = sum(
+            r.params.n if isinstance(r, GenerationRequest) else 1 for r in requests
+        )
+        self.ended: dict[EngineRequest, EngineOutput] = {}
+        self.results: dict[EngineRequest, Result] = {}
+        self.scored: dict[EngineRequest, Sequence[Pick]] = {}
 
     def places(self, capacity: int) -> int:
         """How many it takes in a queue of that size."""
         return self.sequences
 
-    def absorb(self, updates: Iterable[Update]) -> None:
+    def absorb(self, updates: Iterable[EngineOutput]) -> None:
         """Takes the engine's news. Raises if a job has failed."""
-        for job, _, result in updates:
-            if result and job.failure:
-                raise job.failure
-            if result:
-                self.results[job] = result
+        for output in updates:
+            if output.error:
+                raise output.error
+            if output.scored:
+                self.scored[output.request] = output.scored
+            if output.result:
+                self.results[output.request] = output.result
+            if output.last:
+                self.ended[output.request] = output
 
     @property
     def done(self) -> bool:
-        return len(self.results) == len(self.jobs)
+        return len(self.ended) == len(self.requests)
 
     def reply(self) -> Object:
         whole = self.lazy_reply().items()
@@ -58,18 +59,11 @@ class Exchange(ABC):
 
     @property
     def usage(self) -> Usage:
-        results = list(self.results.values())
-        choices = [choice for result in results for choice in result.choices]
-        return Usage(
-            sum(len(result.prompt_token_ids) for result in results),
-            sum(result.cached_tokens for result in results),
-            sum(len(choice.token_ids) for choice in choices),
-            sum(choice.reasoning_tokens for choice in choices),
-        )
+        return total_usage(self.ended.values())
 
     def size(self, tokens: int) -> int:
         """Roughly the bytes that so many more output tokens will add to the reply."""
-        return tokens * (1 + (self.jobs[0].params.logprobs or 0)) * _BYTES_PER_ENTRY
+        return tokens * (1 + (self.requests[0].params.logprobs or 0)) * _BYTES_PER_ENTRY
 
 
 class Streamable(Exchange):
@@ -77,23 +71,21 @@ class Streamable(Exchange):
 
     ending = ""
 
-    def __init__(self, target: Target, jobs: list[Job], stream: bool) -> None:
-        super().__init__(target, jobs)
+    def __init__(self, target: Target, jobs: list[GenerationRequest], stream: bool) -> None:
+        super().__init__(target, jobs, stream=stream)
         self.stream = stream
-        for job in jobs:
-            job.streaming = stream
 
     def opening(self) -> list[Object]:
         return []
 
-    def chunks(self, updates: Iterable[Update]) -> list[Object]:
+    def chunks(self, updates: Iterable[EngineOutput]) -> list[Object]:
         """Absorbs them, and gives what to send."""
         chunks = []
         for update in updates:
-            job, delta, _ = update
-            if delta:
-                chunks += self._chunks(job, job.index * job.params.n + delta.choice, delta)
             self.absorb([update])
+            if delta := update.delta:
+                job = self.requests[update.request.index]
+                chunks += self._chunks(job, job.index * job.params.n + delta.choice, delta)
         return chunks
 
     @abstractmethod
@@ -111,4 +103,4 @@ class Streamable(Exchange):
         """The last frame of a stream that cannot go on."""
 
     @abstractmethod
-    def _chunks(self, job: Job, index: int, delta: Choice) -> list[Object]: ...
+    def _chunks(self, job: GenerationRequest, index: int, delta: Choice) -> list[Object]: ...

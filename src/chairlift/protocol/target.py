@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from chairlift.engine.intake import Intake
+from chairlift.inputs.processor import InputProcessor
 
 
 class Target(NamedTuple):
-    intake: Intake
+    inputs: InputProcessor
     name: str  # as replies give it
     adapter: str | None = None

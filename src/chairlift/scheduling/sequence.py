@@ -72,7 +72,6 @@ class Sequence:
 
     # For reports.
     admitted_at: float | None = None
-    sampled_at: float | None = None
     cached: int = 0  # prompt tokens that came from the prefix cache
     preemptions: int = 0
     reached: int = 0  # the most that it had computed when preempted, or when a read began

@@ -1,16 +1,17 @@
 """A request that the engine answers, whole or as a stream."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
 
 from starlette.types import Scope, Send
 
-from chairlift.engine.job import Update
 from chairlift.engine.session import AsyncSession
 from chairlift.errors import EngineError
+from chairlift.messages import EngineOutput, total_usage
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.exchange import Exchange, Streamable
 from chairlift.protocol.schemas import Object
@@ -33,6 +34,7 @@ class Generation(Reply):
         self._url = url
         self._session: AsyncSession | None = None
         self._ping_due = False
+        self._ended: list[EngineOutput] = []
 
     def _wake(self) -> None:
         if self._session:
@@ -44,7 +46,7 @@ class Generation(Reply):
         self._visit.model = exchange.target.name
         if isinstance(exchange, Streamable) and exchange.stream:
             return await self._stream(exchange, opening, send)
-        with self._running(exchange) as session:
+        async with self._running(exchange) as session:
             while not exchange.done:
                 exchange.absorb(await self._updates(session))
         whole = await self._work(
@@ -56,7 +58,7 @@ class Generation(Reply):
 
     async def _stream(self, exchange: Streamable, opening: list[bytes], send: Send) -> None:
         try:
-            with self._running(exchange) as session:
+            async with self._running(exchange) as session:
                 await start(send, _STREAM_HEADERS)
                 await self._write(send, opening)
                 while not exchange.done:
@@ -80,33 +82,44 @@ class Generation(Reply):
 
     def _open(self, body: Any) -> tuple[Exchange, list[bytes]]:
         exchange = self._service.api.open(self._url, body, self._key)
-        for job in exchange.jobs:
-            job.client = self._service.clients[self._key]
+        client = self._service.clients[self._key]
+        exchange.requests = [replace(request, client=client) for request in exchange.requests]
         if isinstance(exchange, Streamable) and exchange.stream:
             return exchange, self._frames(exchange, exchange.opening())
         return exchange, []
 
-    @contextmanager
-    def _running(self, exchange: Exchange) -> Iterator[AsyncSession]:
+    @asynccontextmanager
+    async def _running(self, exchange: Exchange) -> AsyncIterator[AsyncSession]:
         self._service.check_open()
-        served = self._service.served[exchange.target.intake]
+        served = self._service.served[model := exchange.target.inputs.model.name]
         with served.queue.reserve(self._key, exchange.places(served.queue.capacity)):
             try:
-                self._session = AsyncSession(served.engine, exchange.jobs, UNREAD_CHUNKS)
+                self._session = AsyncSession(self._service.engine, exchange.requests, UNREAD_CHUNKS)
                 yield self._session
             except EngineError as error:  # whose own message may quote another's request
-                raise self._service.fault() or error from None
+                raise self._service.fault(model) or error from None
             finally:
                 if self._session:
-                    self._account(served, exchange)
-                    self._session.close()
+                    await self._close(self._session)
+                    self._account(served)
 
-    async def _updates(self, session: AsyncSession) -> list[Update]:
+    async def _updates(self, session: AsyncSession) -> list[EngineOutput]:
         if self._error:
             raise self._error
-        return await session.updates()
+        outputs = await session.outputs()
+        self._ended += (output for output in outputs if output.last)
+        return outputs
 
-    async def _chunks(self, exchange: Streamable, updates: list[Update]) -> list[bytes]:
+    async def _close(self, session: AsyncSession) -> None:
+        """What was done for a client that left is spent all the same, so its usage is awaited."""
+        try:
+            session.abort()
+            while session.open and not self._error:
+                await self._updates(session)
+        finally:
+            session.close()
+
+    async def _chunks(self, exchange: Streamable, updates: list[EngineOutput]) -> list[bytes]:
         size = exchange.size(sum(len(update.delta.token_ids) for update in updates if update.delta))
         if size <= INLINE:
             return ["".join(map(exchange.frame, exchange.chunks(updates))).encode()]
@@ -118,16 +131,10 @@ class Generation(Reply):
         frame = partial(exchange.frame, encode=lambda chunk: "".join(encode(chunk)))
         return parts(chain(map(frame, chunks), rest))
 
-    def _account(self, served: Served, exchange: Exchange) -> None:
-        results, visit = dict(exchange.results), self._visit
-        served.metrics.count(results, aborted=len(exchange.jobs) - len(results))
-        visit.prompt_tokens, visit.cached_tokens, visit.output_tokens, _ = exchange.usage
-        if results:
-            visit.queued = min(result.timings.queued for result in results.values())
-            visit.first_token = min(result.timings.first_token for result in results.values())
-        for job in exchange.jobs:  # what was done for a client that left is spent all the same
-            if job not in results and (writers := job.writers.copy()):
-                made = sum(len(writer.whole.token_ids) for writer in writers.values())
-                read = max(sequence.computed for sequence in writers)
-                visit.prompt_tokens += len(job.prompt) if made else min(read, len(job.prompt))
-                visit.output_tokens += made
+    def _account(self, served: Served) -> None:
+        ended, visit = self._ended, self._visit
+        served.metrics.count(ended)
+        visit.prompt_tokens, visit.cached_tokens, visit.output_tokens, _ = total_usage(ended)
+        if ended:
+            visit.queued = min(output.timings.queued for output in ended)
+            visit.first_token = min(output.timings.first_token for output in ended)

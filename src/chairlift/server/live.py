@@ -8,13 +8,11 @@ from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from chairlift.backends.noise import mix
 from chairlift.engine.engine import Engine
-from chairlift.engine.record import step_entry
-from chairlift.engine.stepper import Step, clock
+from chairlift.engine.stats import ModelStatus
+from chairlift.engine.stepper import clock
 from chairlift.files.json import to_json
-from chairlift.scheduling.plan import Chunk
-from chairlift.scheduling.sequence import Sequence
+from chairlift.messages import EngineRequest, GenerationRequest, SequenceStats, StepStats
 from chairlift.server.service import Service
 
 MAX_WATCHERS = 32  # for each client
@@ -28,16 +26,15 @@ Fields = dict[str, Any]
 async def feed(service: Service, client: str, model: str | None = None) -> AsyncIterator[str]:
     """JSON lines of steps: numbers only, and nobody's text."""
     target = service.api.resolve(model)
-    engine = service.served[target.intake].engine
+    engine, name = service.engine, target.inputs.model.name
     view = (_OperatorView if client in service.operators else _ClientView)(engine, client)
-    steps: deque[Step] = deque(maxlen=_BACKLOG)
-    watch = steps.append
-    # Replaced, not changed, since the engine's thread may be going through the list.
-    engine.stepper.observers = [*engine.stepper.observers, watch]
+    steps: deque[StepStats] = deque(maxlen=_BACKLOG)
+    unsubscribe = engine.subscribe(lambda step: steps.append(step) if step.model == name else None)
     service.watchers[client] += 1
     try:
         while service.deadline is None:
-            stats, fault = engine.stats, service.fault()
+            status, fault = engine.status(name), service.fault(name)
+            stats = status.stats
             recent = [steps.popleft() for _ in range(len(steps))]
             threads = "1 thread" if stats.threads == 1 else f"{stats.threads} threads"
             frame = {
@@ -45,9 +42,9 @@ async def feed(service: Service, client: str, model: str | None = None) -> Async
                 "model": target.name,
                 "about": f"{stats.weights}, {stats.isa}, {threads}",
                 "slots": stats.slots,
-                **view.figures(),
+                **view.figures(status),
                 "fault": fault and str(fault),
-                "steps": view.entries(recent),
+                "steps": view.entries(recent, stats.slots),
                 "seeds": [_PAGE_SEEDS.start, _PAGE_SEEDS.stop],
                 "marked": view.marked(recent),
             }
@@ -55,57 +52,65 @@ async def feed(service: Service, client: str, model: str | None = None) -> Async
             await asyncio.sleep(_FRAME_SECONDS)
     finally:
         service.watchers[client] -= 1
-        engine.stepper.observers = [o for o in engine.stepper.observers if o is not watch]
+        unsubscribe()
 
 
 class _View(ABC):
-    """What one client's page is told of an engine."""
+    """What one client's page is told of a model."""
 
     def __init__(self, engine: Engine, client: str) -> None:
         self.origin = clock()
         self._engine, self._client = engine, client
 
     @abstractmethod
-    def figures(self) -> Fields: ...
+    def figures(self, status: ModelStatus) -> Fields: ...
 
     @abstractmethod
-    def entries(self, steps: list[Step]) -> list[Fields]: ...
+    def entries(self, steps: list[StepStats], slots: int) -> list[Fields]: ...
 
-    def marked(self, steps: list[Step]) -> list[Fields]:
+    def marked(self, steps: list[StepStats]) -> list[Fields]:
         """What lets a page match its cards to lanes."""
-        latest = {chunk.sequence: chunk for step in steps for chunk in self._chunks(step)}
+        latest = {work.serial: work for step in steps for work in self._clients_work(step)}
         return [
             {
-                "request": self._number(sequence),
-                "seed": seed,
-                "choice": choice,
-                "read": self._read(chunk),
-                "prompt": sequence.prompt_length,
-                "limit": sequence.limit - sequence.prompt_length,
+                "request": self._number(work),
+                "seed": request.params.seed,
+                "choice": work.choice,
+                "read": self._read(work),
+                "prompt": len(request.tokens),
+                "limit": request.limit - len(request.tokens),
             }
-            for sequence, chunk in latest.items()
-            if (seed := sequence.params.seed or 0) in _PAGE_SEEDS
-            for choice in range(sequence.params.n)
-            if sequence.seed == mix(seed, choice)
+            for work in latest.values()
+            if isinstance(request := work.request, GenerationRequest)
+            and (request.params.seed or 0) in _PAGE_SEEDS
         ]
 
-    def _chunks(self, step: Step) -> list[Chunk]:
-        """Those of the client that is watching."""
-        return [chunk for chunk in step.plan.chunks if chunk.sequence.client.name == self._client]
+    def _clients_work(self, step: StepStats) -> list[SequenceStats]:
+        """What was computed for the client that is watching."""
+        return [w for w in step.work if w.request.client.name == self._client and w.tokens]
+
+    def _entry(self, step: StepStats, work: list[SequenceStats]) -> Fields:
+        """`sampled` gives gaps between one request's tokens, which may be many steps long."""
+        return {
+            "start": round(step.start - self.origin, 6),
+            "end": round(step.end - self.origin, 6),
+            "output": sum(len(each.sampled) for each in work),
+            "sampled": [self._number(each) for each in work if each.sampled],
+        }
 
     @abstractmethod
-    def _number(self, sequence: Sequence) -> int: ...
+    def _number(self, work: SequenceStats) -> int: ...
 
     @abstractmethod
-    def _read(self, chunk: Chunk) -> int | None:
+    def _read(self, work: SequenceStats) -> int | None:
         """The tokens of its prompt that have been computed."""
 
 
 class _OperatorView(_View):
     """Every client's requests, in steps as a record has them."""
 
-    def figures(self) -> Fields:
-        stats, began = self._engine.stats, self._engine.step_began
+    def figures(self, status: ModelStatus) -> Fields:
+        stats, began = status.stats, self._engine.step_began
         return {
             "running": stats.running,
             "waiting": stats.waiting,
@@ -113,19 +118,21 @@ class _OperatorView(_View):
             "in_step": 0.0 if began is None else clock() - began,
         }
 
-    def entries(self, steps: list[Step]) -> list[Fields]:
-        """`sampled` gives gaps between one request's tokens, which may be many steps long."""
-        return [
-            step_entry(step, self._engine.options.slots, self.origin)
-            | {"sampled": [each.sequence.serial for each in step.progress if each.sampled]}
-            for step in steps
-        ]
+    def entries(self, steps: list[StepStats], slots: int) -> list[Fields]:
+        entries = []
+        for step in steps:
+            work = [
+                [slots if w.slot is None else w.slot, w.serial, w.kind, w.tokens] for w in step.work
+            ]
+            queue = {"waiting": step.waiting, "kv": round(step.kv_usage, 4)}
+            entries.append(self._entry(step, step.work) | {"work": work} | queue)
+        return entries
 
-    def _number(self, sequence: Sequence) -> int:
-        return sequence.serial
+    def _number(self, work: SequenceStats) -> int:
+        return work.serial
 
-    def _read(self, chunk: Chunk) -> int | None:
-        return min(chunk.start + len(chunk.tokens), chunk.sequence.prompt_length)
+    def _read(self, work: SequenceStats) -> int | None:
+        return min(work.start + work.tokens, len(work.request.tokens))
 
 
 class _ClientView(_View):
@@ -137,43 +144,38 @@ class _ClientView(_View):
 
     def __init__(self, engine: Engine, client: str) -> None:
         super().__init__(engine, client)
-        self._numbers: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
+        self._numbers: WeakKeyDictionary[EngineRequest, dict[int, int]] = WeakKeyDictionary()
         self._counter = count()
-        self._lanes: dict[Sequence, int] = {}
+        self._lanes: dict[int, int] = {}  # by serial number
 
-    def figures(self) -> Fields:
-        queue = self._engine.scheduler.queue.clients.get(self._client)
-        running, waiting = (len(queue.running), len(queue.waiting)) if queue else (0, 0)
+    def figures(self, status: ModelStatus) -> Fields:
+        running, waiting = status.clients.get(self._client, (0, 0))
         return {"running": running, "waiting": waiting, "kv_usage": None, "in_step": None}
 
-    def entries(self, steps: list[Step]) -> list[Fields]:
-        return [self._entry(step, chunks) for step in steps if (chunks := self._chunks(step))]
+    def entries(self, steps: list[StepStats], slots: int) -> list[Fields]:
+        entries = []
+        for step in steps:
+            if work := self._clients_work(step):
+                self._assign_lanes([each.serial for each in work], step)
+                entries.append(self._entry(step, work) | {"work": [*map(self._shown, work)]})
+        return entries
 
-    def _entry(self, step: Step, chunks: list[Chunk]) -> Fields:
-        kinds = {chunk.sequence: "decode" if chunk.decode else "prefill" for chunk in chunks}
-        self._assign_lanes(list(kinds))
-        sampled = [each for each in step.progress if each.sampled and each.sequence in kinds]
-        return {
-            "start": round(step.start - self.origin, 6),
-            "end": round(step.end - self.origin, 6),
-            "work": [[self._lanes[s], self._number(s), kind] for s, kind in kinds.items()],
-            "output": sum(len(each.sampled) for each in sampled),
-            "sampled": [self._number(each.sequence) for each in sampled],
-        }
+    def _shown(self, work: SequenceStats) -> list[Any]:
+        kind = "prefill" if work.kind == "prefill" else "decode"
+        return [self._lanes[work.serial], self._number(work), kind]
 
-    def _assign_lanes(self, working: list[Sequence]) -> None:
-        present = set(working)
-        self._lanes = {
-            s: lane for s, lane in self._lanes.items() if s.slot is not None or s in present
-        }
+    def _assign_lanes(self, working: list[int], step: StepStats) -> None:
+        present = {*working, *step.running}
+        self._lanes = {serial: lane for serial, lane in self._lanes.items() if serial in present}
         taken = set(self._lanes.values())
         free = (lane for lane in count() if lane not in taken)
-        self._lanes |= {s: next(free) for s in working if s not in self._lanes}
+        self._lanes |= {serial: next(free) for serial in working if serial not in self._lanes}
 
-    def _number(self, sequence: Sequence) -> int:
-        if sequence not in self._numbers:
-            self._numbers[sequence] = next(self._counter)
-        return self._numbers[sequence]
+    def _number(self, work: SequenceStats) -> int:
+        numbers = self._numbers.setdefault(work.request, {})
+        if work.choice not in numbers:
+            numbers[work.choice] = next(self._counter)
+        return numbers[work.choice]
 
-    def _read(self, chunk: Chunk) -> int | None:
+    def _read(self, work: SequenceStats) -> int | None:
         return None

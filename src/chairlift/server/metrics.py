@@ -9,8 +9,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from chairlift.config import BLOCK
 from chairlift.engine.engine import Engine
-from chairlift.engine.job import Job
-from chairlift.engine.stepper import Step
+from chairlift.inputs.description import ModelDescription
+from chairlift.messages import EngineOutput, GenerationRequest, StepStats
 from chairlift.request import Result
 from chairlift.server.visit import Visit
 
@@ -61,7 +61,7 @@ _TOKENS_BY_KEY = ("prompt_tokens", "cached_tokens", "output_tokens")  # fields o
 
 
 class Metrics:
-    """Those of the server as a whole, and of each engine that it watches."""
+    """Those of the server as a whole, and of each model that it watches."""
 
     def __init__(self, keys: Iterable[str], replica: str | None = None) -> None:
         self._keys = list(keys)
@@ -83,11 +83,11 @@ class Metrics:
         }
         registry.register(self)
 
-    def watch(self, engine: Engine, name: str) -> "EngineMetrics":
+    def watch(self, engine: Engine, model: ModelDescription) -> "EngineMetrics":
         for key, tokens in product(self._keys, self._tokens.values()):
             self._replies.labels(key, 200)  # a rate needs the zero that came before
-            tokens.labels(key, name)
-        labels = name, str(len(self._engines))
+            tokens.labels(key, model.name)
+        labels = model.name, str(len(self._engines))
         histograms = {key: each.labels(*labels) for key, each in self._histograms.items()}
         ended = {why: self._ended.labels(*labels, why) for why in ("stop", "length", "abort")}
         self._engines.append(EngineMetrics(engine, labels, histograms, ended))
@@ -136,28 +136,39 @@ class EngineMetrics:
         ended: Mapping[str, Counter],
     ) -> None:
         self.labels = labels
-        self._engine, self._histograms, self._ended = engine, histograms, ended
-        engine.stepper.observers.append(self._observe_step)
+        self._model, self._engine, self._histograms, self._ended = (
+            labels[0],
+            engine,
+            histograms,
+            ended,
+        )
+        engine.subscribe(self._observe_step)
 
-    def count(self, results: Mapping[Job, Result], aborted: int) -> None:
-        self._ended["abort"].inc(aborted)
-        generates = self._engine.model.task == "generate"
-        for job, result in results.items():
-            times = result.timings
+    def count(self, ended: Iterable[EngineOutput]) -> None:
+        """From the last output of each request."""
+        for output in ended:
+            request, result, times = output.request, output.result, output.timings
+            reasons = ["abort" if output.vector is None else "stop"]
+            if result:
+                reasons = [choice.finish_reason or "abort" for choice in result.choices]
+            if output.error or not {"stop", "length"}.issuperset(reasons):
+                self._ended["abort"].inc()
+                continue
             values = {
                 "e2e_request_latency_seconds": times.total,
                 "request_queue_time_seconds": times.queued,
-                "request_prompt_tokens": len(result.prompt_token_ids),
-            } | (self._of_generation(job, result) if generates else {})
+                "request_prompt_tokens": len(request.tokens),
+            }
+            if result and isinstance(request, GenerationRequest):
+                values |= self._of_generation(request, result)
             for key, value in values.items():
                 self._histograms[key].observe(value)
-            for choice in result.choices:
-                self._ended[(choice.finish_reason or "abort") if generates else "stop"].inc()
+            for reason in reasons:
+                self._ended[reason].inc()
 
-    def _of_generation(self, job: Job, result: Result) -> dict[str, float]:
-        times, made, asked = result.timings, len(result.token_ids), job.params.max_tokens
-        decoding = times.total - times.first_token
-        room = self._engine.intake.max_model_len - len(result.prompt_token_ids)
+    def _of_generation(self, request: GenerationRequest, result: Result) -> dict[str, float]:
+        times, made, asked = result.timings, len(result.token_ids), request.params.max_tokens
+        decoding, room = times.total - times.first_token, request.limit - len(request.tokens)
         return {
             "time_to_first_token_seconds": times.first_token,
             "request_time_per_output_token_seconds": decoding / max(made - 1, 1),
@@ -166,24 +177,26 @@ class EngineMetrics:
             "request_inference_time_seconds": times.total - times.queued,
             "request_generation_tokens": made,
             "request_max_num_generation_tokens": max(len(c.token_ids) for c in result.choices),
-            "request_params_n": job.params.n,
+            "request_params_n": request.params.n,
             "request_params_max_tokens": room if asked is None else asked,
         }
 
     def readings(self) -> Iterator[tuple[str, float, dict[str, str]]]:
         """Each with its name, and any labels of its own."""
-        stats, scheduler = self._engine.stats, self._engine.scheduler
+        stats, max_gap, slowdown, _ = self._engine.status(self._model)
         for name, field in (_GAUGES | _COUNTERS).items():
             yield name, getattr(stats, field), {}
         pool = {"block_size": str(BLOCK), "num_gpu_blocks": str(stats.kv_cache_tokens // BLOCK)}
         yield "vllm:cache_config_info", 1, pool
         yield "vllm:gpu_prefix_cache_hit_rate", stats.cached_tokens / (stats.prompt_tokens or 1), {}
-        yield "chairlift:max_gap_seconds", scheduler.pacer.max_gap, {}
-        yield "chairlift:slowdown", scheduler.cost.slowdown, {}
+        yield "chairlift:max_gap_seconds", max_gap, {}
+        yield "chairlift:slowdown", slowdown, {}
 
-    def _observe_step(self, step: Step) -> None:
-        self._histograms["iteration_tokens_total"].observe(step.plan.shape.rows)
-        for gap in self._engine.meter.gaps:
+    def _observe_step(self, step: StepStats) -> None:
+        if step.model != self._model:
+            return
+        self._histograms["iteration_tokens_total"].observe(step.shape.rows)
+        for gap in step.gaps:
             self._histograms["inter_token_latency_seconds"].observe(gap)
             self._histograms["time_per_output_token_seconds"].observe(gap)  # its older name
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from chairlift.engine.engine import Engine
-from chairlift.engine.loading import open_model
-from chairlift.engine.registry import start_engines
+from chairlift.engine.loading import LoadedModel, open_model
+from chairlift.engine.registry import load_together
 from chairlift.engine.stepper import clock
 from chairlift.errors import EngineError
 from chairlift.protocol.api import Api
@@ -30,9 +30,9 @@ class Interruptible(Protocol):
 
 
 class Served(NamedTuple):
-    """What the server keeps for each engine."""
+    """What the server keeps for each model."""
 
-    engine: Engine
+    loaded: LoadedModel
     queue: Queue
     metrics: EngineMetrics
 
@@ -48,10 +48,10 @@ class Service:
         replica: str | None = None,
     ) -> None:
         self.settings = settings
-        self.engines = start_engines(
-            [(open_model(o.model, o.options, o.chat_template), o.options) for o in offers]
-        )
-        names = {engine.intake: o.names for engine, o in zip(self.engines, offers, strict=True)}
+        opened = [(open_model(o.model, o.options, o.chat_template), o) for o in offers]
+        models = load_together([(m, o.options, (*o.names, m.name)[0]) for m, o in opened])
+        self.engine = Engine(loaded.runner for loaded in models)
+        names = {loaded.inputs: o.names for loaded, o in zip(models, offers, strict=True)}
         self.api = Api(names, store, settings.embed_token_ids)
         self.metrics = Metrics(settings.weights, replica)
         self.workers = Workers()
@@ -59,27 +59,25 @@ class Service:
         self.operators = settings.operators
         self.unread = Queue(MAX_UNREAD, settings.weights)
         self.served = {
-            engine.intake: Served(
-                engine,
-                Queue(engine.options.slots + settings.max_queue, settings.weights),
-                self.metrics.watch(engine, self.api.own_names[engine.intake]),
+            loaded.inputs.model.name: Served(
+                loaded,
+                Queue(loaded.options.slots + settings.max_queue, settings.weights),
+                self.metrics.watch(self.engine, loaded.inputs.model),
             )
-            for engine in self.engines
+            for loaded in models
         }
         self.replies: set[Interruptible] = set()
         self.watchers = Counter[str]()  # each client's live pages
         self.deadline: float | None = None  # set once it is shutting down
-        self._reported = clock(), [engine.stats for engine in self.engines]
-        # How long each step in progress has lasted, by its engine and its start.
-        self._steps: dict[tuple[Engine, float | None], float] = {}
+        self._reported = clock(), [self.engine.status(name).stats for name in self.served]
+        self._step: tuple[float | None, float] = None, 0.0  # its start, and how long it has lasted
 
     def close(self) -> None:
-        for engine in self.engines:
-            engine.close()
+        self.engine.close()
 
-    def fault(self) -> ApiError | None:
-        """The engines run on the same threads, so one's fault is the whole server's."""
-        if any(engine.failure for engine in self.engines):  # its cause may quote another's request
+    def fault(self, model: str | None = None) -> ApiError | None:
+        """One model's, or the whole server's. That has failed only when all its models have."""
+        if self._failure(model):  # its cause may quote another's request
             message = "the engine failed: the server's log has the cause"
         elif self._stuck_for() > (timeout := self.settings.stall_timeout):
             message = f"the engine has been stuck in one step for over {timeout:g} s"
@@ -91,7 +89,7 @@ class Service:
         """What only a new process can mend. A step that is merely slow gets some more time."""
         if self._stuck_for() > (patience := 2 * self.settings.stall_timeout):
             return EngineError(f"the engine has been stuck in one step for over {patience:g} s")
-        return next((engine.failure for engine in self.engines if engine.failure), None)
+        return self._failure()
 
     def check_open(self) -> None:
         if self.deadline is not None:
@@ -109,10 +107,8 @@ class Service:
 
     def tick(self, seconds: float) -> None:
         """Called every so many `seconds`. Ticks time a step, since a paused process makes none."""
-        steps = ((engine, engine.step_began) for engine in self.engines)
-        self._steps = {
-            step: self._steps.get(step, -seconds) + seconds for step in steps if step[1] is not None
-        }
+        began = self.engine.step_began
+        self._step = began, self._stuck_for() + seconds if began == self._step[0] else 0.0
         if error := _shutting_down() if self.overdue else self.fault():
             for reply in list(self.replies):
                 reply.interrupt(error)
@@ -120,12 +116,20 @@ class Service:
             self._report()
 
     def _stuck_for(self) -> float:
-        return max(self._steps.get((engine, engine.step_began), 0.0) for engine in self.engines)
+        began, seconds = self._step
+        return seconds if began is not None and began == self.engine.step_began else 0.0
+
+    def _failure(self, model: str | None = None) -> EngineError | None:
+        failures = [self.engine.failure(name) for name in ([model] if model else self.served)]
+        return failures[0] if all(failures) else None
 
     def _report(self) -> None:
         then, earlier = self._reported
-        now, latest = self._reported = clock(), [engine.stats for engine in self.engines]
-        for name, before, stats in zip(self.api.own_names.values(), earlier, latest, strict=True):
+        now, latest = self._reported = (
+            clock(),
+            [self.engine.status(name).stats for name in self.served],
+        )
+        for name, before, stats in zip(self.served, earlier, latest, strict=True):
             if stats.steps > before.steps:
                 log.info(
                     "%s%d running, %d waiting, KV %.0f%% used, "

@@ -9,7 +9,6 @@ from chairlift.config import EngineOptions
 from chairlift.engine.profile import Profile
 from chairlift.engine.record import Recorder
 from chairlift.engine.sizing import choose_size
-from chairlift.engine.stats import StepMeter
 from chairlift.engine.stepper import Stepper
 from chairlift.request import SamplingParams
 from chairlift.scheduling.cost import KnownCosts
@@ -34,7 +33,6 @@ def simulate(
     scheduler = Scheduler(options, size.cache(options), cost, size.scratch_blocks)
     backend = SimulatedBackend(profile.costs.predict, profile.move)
     stepper = Stepper(scheduler, backend, backend.clock)
-    stepper.observers.append(meter := StepMeter(scheduler))
     traffic, clients = Traffic(workload), workload.clients
     if len(clients) > 1:
         stepper.observers.append(shares := ShareMeter(scheduler, len(clients)))
@@ -61,7 +59,7 @@ def simulate(
             | traffic.figures_of(client.name)
             for client in clients
         ]
-    used = meter.slot_utilization
+    used = stepper.slot_utilization
     return figures | engine_figures(scheduler.counters, profile.layout.swap_bytes, used)
 
 

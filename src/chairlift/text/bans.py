@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from chairlift.scheduling.sequence import Guide
-from chairlift.text.tokenizer import Tokenizer
 
 
 @dataclass(slots=True)
@@ -17,12 +16,10 @@ class BadWords:
     earlier: dict[int, "BadWords"] = field(default_factory=dict)
 
     @classmethod
-    def spell(
-        cls, words: Iterable[str], tokenizer: Tokenizer, runs: Iterable[Sequence[int]] = ()
-    ) -> "BadWords":
-        """`runs` are more words, as tokens."""
-        root, texts = cls(), {space + word.lstrip() for word in words for space in ("", " ")}
-        for tokens in (*runs, *(tokenizer.encode(t, add_special_tokens=False) for t in texts)):
+    def of(cls, runs: Iterable[Sequence[int]]) -> "BadWords":
+        """Each word is a run of tokens."""
+        root = cls()
+        for tokens in runs:
             node = root
             for token in reversed(tokens[:-1]):
                 node = node.earlier.setdefault(token, cls())

@@ -1,15 +1,15 @@
 """What is to follow a prompt: perhaps reasoning, and then an answer or calls."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from chairlift.errors import RequestError, brief
 from chairlift.request import CONSTRAINTS, Choice, SamplingParams
-from chairlift.text.answer import AnswerReader
+from chairlift.text.answer import AnswerReader, Sets
 from chairlift.text.grammar import answer_rule
 from chairlift.text.lark import nested_rule
-from chairlift.text.reasoning import THINK, Markers, Thinking
+from chairlift.text.reasoning import THINK, Markers, ReasoningSplitter, Thinking
 from chairlift.text.schema.repeats import sets_of
 from chairlift.text.schema.validation import violation
 from chairlift.text.tools.calling import NO_CALLS, Calling
@@ -30,22 +30,24 @@ class ReplyForm:
     thinking: Thinking = Thinking.NO  # at the end of the prompt
     continued: bool = False  # the answer has begun in the prompt
     calling: Calling = NO_CALLS
-    turn_ids: frozenset[int] = frozenset()  # the tokens between two turns, which end an answer
+    turn_marks: tuple[str, str] = ("", "")  # what the template writes between turns, and within one
 
-    def reader_maker(self, params: SamplingParams) -> Callable[[], AnswerReader] | None:
-        """None where the content is the answer as it stands."""
+    def sets(self, params: SamplingParams) -> Sets:
         schemas: dict[str | None, Any] = {None: params.json_schema}
         for name, tool in self._strict_tools.items():
             schemas[name] = parameters(tool)
-        sets = {name: root for name, schema in schemas.items() if (root := sets_of(schema))}
+        return {name: root for name, schema in schemas.items() if (root := sets_of(schema))}
+
+    def splitter(self, params: SamplingParams) -> ReasoningSplitter:
+        return ReasoningSplitter(self.thinking, self.markers, self.constrains(params))
+
+    def reader(self, params: SamplingParams, sets: Sets) -> AnswerReader | None:
+        """None where the content is the answer as it stands."""
         tools, _, several = self.calling
-
-        def make() -> AnswerReader:
-            bare = not self.constrains(params)  # or an answer in its format could pass for a call
-            parser = CallParser(self.dialect, tools, several, bare) if tools else None
-            return AnswerReader(parser, sets)
-
-        return make if tools or sets else None
+        if not tools:
+            return AnswerReader(None, sets) if sets else None
+        bare = not self.constrains(params)  # or an answer in its format could pass for a call
+        return AnswerReader(CallParser(self.dialect, tools, several, bare), sets)
 
     def constrains(self, params: SamplingParams) -> bool:
         """Whether all of the reply has a form, so that none of it is free text."""

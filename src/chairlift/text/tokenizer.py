@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Mapping
-from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -41,6 +40,7 @@ class Tokenizer:
         lowercase: bool = False,
     ) -> None:
         files = "tokenizer.json"
+        self._source = definition, settings, lowercase
         try:
             stored = _compiled(loaded := _loaded(definition, lowercase))
             files += " with its tokenizer_config.json"
@@ -66,9 +66,14 @@ class Tokenizer:
         self._anchor = self.encode("a", add_special_tokens=False)[-1:]
         self._pieces: dict[int, bytes] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        definition, settings, lowercase = self._source
+        return Tokenizer, (definition, self._markup, settings, lowercase)
+
     def with_markup(self, more: Collection[str]) -> "Tokenizer":
         """A copy for which these tokens too have to reach the parsers."""
-        other = copy(self)
+        other = object.__new__(Tokenizer)  # `copy` would read the definition again
+        vars(other).update(vars(self))
         other._markup = self._markup | set(more)
         for name in ("special_ids", "_control", "_breaker", "_breaks_hold"):
             vars(other).pop(name, None)

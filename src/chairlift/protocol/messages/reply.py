@@ -5,9 +5,9 @@ import secrets
 
 from chairlift.chat.events import Call, Reasoning, Text
 from chairlift.errors import ContextError
+from chairlift.messages import Usage
 from chairlift.protocol.blocks import Block, BlocksExchange
 from chairlift.protocol.errors import ApiError
-from chairlift.protocol.exchange import Usage
 from chairlift.protocol.messages.request import MessagesBody, chat_request
 from chairlift.protocol.schemas import Object
 from chairlift.protocol.sealed import seal
@@ -26,7 +26,7 @@ class MessagesExchange(BlocksExchange):
         try:
             super().__init__(target, request, body.stream)
         except ContextError as error:  # Claude Code reads these very words
-            most = target.intake.max_model_len - max(request.params.min_tokens, 1)
+            most = target.inputs.model.max_model_len - max(request.params.min_tokens, 1)
             error.args = (f"prompt is too long: {error.tokens} tokens > {most} maximum",)
             raise
         self._omits_thinking = body.thinking.display == "omitted"
@@ -38,7 +38,7 @@ class MessagesExchange(BlocksExchange):
         }
 
     def opening(self) -> list[Object]:
-        usage = _usage(Usage(len(self.jobs[0].prompt), 0, 0, 0))
+        usage = _usage(Usage(len(self.requests[0].tokens), 0, 0, 0))
         rest: Object = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": self._head | rest}]
 
@@ -90,7 +90,7 @@ class MessagesExchange(BlocksExchange):
         assert self._finished
         reason, stop = self._finished
         if reason == "length":
-            asked = self.usage.output == self.jobs[0].params.max_tokens
+            asked = self.usage.output == self.requests[0].params.max_tokens
             reason = "max_tokens" if asked else "model_context_window_exceeded"
         elif reason == "tool_calls":
             reason, stop = "tool_use", None

@@ -1,0 +1,50 @@
+"""From a checkpoint's model to the description that the rest of the program works from."""
+
+from chairlift.inputs.description import HeadDescription, ModelDescription
+from chairlift.models.head import Head
+from chairlift.models.model import Model
+
+
+def describe(
+    model: Model, max_model_len: int, name: str | None = None, control_tokens: bool = False
+) -> ModelDescription:
+    return ModelDescription(
+        name=name or model.name,
+        root=model.name,
+        task=model.task,
+        vocabulary=model.graph.vocabulary,
+        width=model.graph.output.width,
+        context=model.graph.context,
+        max_model_len=max_model_len,
+        tokenizer=model.tokenizer,
+        template=model.template,
+        control_tokens=control_tokens,
+        adapters={adapter.name: adapter.digest for adapter in model.graph.adapters},
+        adapter_templates=model.adapter_templates,
+        head=_described(model.head) if model.head else HeadDescription(),
+        eos_ids=_eos_ids(model),
+        sampling_defaults=model.sampling_defaults,
+        stop=model.rules.stop,
+        logit_bias=model.rules.logit_bias,
+        banned_runs=model.rules.banned_runs,
+    )
+
+
+def _described(head: Head) -> HeadDescription:
+    return HeadDescription(
+        prompts=head.prompts,
+        default_prompt=head.default_prompt,
+        pair_template=head.pair_template,
+        needs_template=bool(head.answers),
+        normalises=head.normalises,
+        raw_scores=head.raw_scores,
+    )
+
+
+def _eos_ids(model: Model) -> frozenset[int]:
+    """The config's, as the dialect corrects them. The model's own stay, for its fingerprint."""
+    templates, added = (model.template, *model.adapter_templates.values()), model.tokenizer.added
+    stops = {added.get(token, -1) for template in templates for token in template.stops}
+    markup = {added.get(token, -1) for template in templates for token in template.markup}
+    ends = (model.eos_ids | model.turn_ends | stops) - markup
+    return frozenset(token for token in ends if 0 <= token < model.graph.vocabulary)

@@ -1,0 +1,71 @@
+"""Which model steps next. They share one set of threads, and a round fits in the gap target."""
+
+import math
+from typing import NamedTuple
+
+from chairlift.engine.runner import ModelRunner
+from chairlift.engine.stepper import clock
+
+_ROUND = 0.1  # seconds, where nobody has a target
+_AIM = 0.95  # of the target
+_MARGIN = 1.1  # on the prediction for a model's decodes
+
+
+class Turn(NamedTuple):
+    runner: ModelRunner
+    deadline: float  # at which its step has to stop, to be resumed in its next turn
+
+
+class Rotation:
+    """A model with streams takes one step in its turn. One with none takes a span of time."""
+
+    def __init__(self) -> None:
+        self._current: ModelRunner | None = None
+        self._turn_ends = 0.0
+        self._waiting_since: dict[ModelRunner, float] = {}  # in the order of their turns
+
+    def next(self, runners: list[ModelRunner]) -> Turn | None:
+        """None if none has work."""
+        busy = [runner for runner in runners if runner.busy]
+        if not busy:
+            self._current, self._waiting_since = None, {}
+            return None
+        if len(runners) > 1:  # even if the others are idle, since a request may come at any time
+            return self._among(busy)
+        busy[0].scheduler.pacer.turn = math.inf
+        return Turn(busy[0], math.inf)
+
+    def _among(self, busy: list[ModelRunner]) -> Turn:
+        now, previous = clock(), self._current
+        waiting = {runner: since for runner, since in self._waiting_since.items() if runner in busy}
+        for runner in busy:
+            if runner is not previous:
+                waiting.setdefault(runner, now)
+        self._waiting_since = waiting
+        decodes = {runner: _MARGIN * runner.scheduler.decode_seconds() for runner in busy}
+        if previous in decodes:
+            if now < self._turn_ends and not (decodes[previous] or previous.stepper.unfinished):
+                return Turn(previous, self._turn_ends)
+            waiting[previous] = now
+
+        self._current = runner = next(iter(waiting))
+        if runner is not previous:
+            runner.stepper.restart_timer()
+        self._turn_ends = now + _allot(runner, decodes, waited=now - waiting.pop(runner))
+        # Decodes fit by themselves, and a gap target sizes the prefill that goes with them.
+        fits = decodes[runner] and (
+            runner.scheduler.pacer.max_gap or not runner.scheduler.has_prompts
+        )
+        return Turn(runner, math.inf if fits else self._turn_ends)
+
+
+def _allot(runner: ModelRunner, decodes: dict[ModelRunner, float], waited: float) -> float:
+    """A turn's seconds. Everyone's decodes come first, and those with prompts divide the rest."""
+    gaps = [each.scheduler.pacer.max_gap for each in decodes]
+    whole = _AIM * min(filter(None, gaps), default=_ROUND)
+    takers = [each for each in decodes if each.scheduler.has_prompts] or [*decodes]
+    seconds = decodes[runner]
+    if runner in takers:
+        seconds += max(whole - sum(decodes.values()), 0.0) / len(takers)
+    runner.scheduler.pacer.turn = min(seconds if len(decodes) > 1 else math.inf, whole - waited)
+    return seconds

@@ -1,0 +1,122 @@
+"""What crosses the engine's boundary. Requests go in, and outputs and statistics come out.
+
+All of it is plain data, which nobody changes once it is made. A request can be pickled, so it can
+be made in another process. It equals only itself, and is submitted once.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from chairlift.errors import ChairliftError
+from chairlift.request import Delta, Result, SamplingParams, Timings
+from chairlift.scheduling.batch import Pick
+from chairlift.scheduling.client import ANYONE, Client
+from chairlift.scheduling.shape import Shape
+from chairlift.text.answer import Sets
+from chairlift.text.reply import RAW, ReplyForm
+
+# Of the pooling requests that are submitted together, so many are in the queue at a time. So
+# others' texts need not wait for all of them.
+WINDOW = 64
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class GenerationRequest:
+    """A prompt to continue."""
+
+    model: str
+    tokens: list[int]
+    params: SamplingParams  # with the model's defaults filled in
+    client: Client = ANYONE  # whose share of the machine, and whose prefix cache
+    index: int = 0  # the caller's number for it
+    stream: bool = False  # whether it gets deltas before its result
+    choices: int = 1  # of all the requests that came in one body
+    limit: int  # the length, with the prompt, at which an answer is cut off
+    ends: frozenset[int]  # the tokens with which the model ends its turn
+    form: ReplyForm = RAW
+    sets: Sets = field(default_factory=dict)  # arrays in its schemas that may repeat no item
+    grammar: str | None = None  # in Lark
+    thinking_budget: int | None = None  # in tokens
+    banned_runs: tuple[tuple[int, ...], ...] = ()  # of tokens
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        ends = frozenset() if self.params.ignore_eos else self.ends
+        return ends.union(self.params.stop_token_ids) if self.params.stop_token_ids else ends
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PoolingRequest:
+    """A text that gives one vector: an embedding, or a reranker's score."""
+
+    model: str
+    tokens: list[int]
+    client: Client = ANYONE
+    index: int = 0
+    priority: int = 0
+    cache_salt: str | None = None
+    boundary: int = 0  # where a pair's second text begins, or what follows an embedder's prompt
+
+
+EngineRequest = GenerationRequest | PoolingRequest
+
+
+class Usage(NamedTuple):
+    """Tokens. Of a request that ended early, only those that were computed."""
+
+    prompt: int = 0  # with the cached
+    cached: int = 0
+    output: int = 0  # with the reasoning
+    reasoning: int = 0
+
+
+class EngineOutput(NamedTuple):
+    """News of a request. Whatever happens, exactly one output of each request is `last`."""
+
+    request: EngineRequest
+    delta: Delta | None = None
+    scored: Sequence[Pick] = ()  # the whole prompt's logprobs, from its second token on
+
+    last: bool = False
+    result: Result | None = None  # of a generation
+    vector: Any = None  # of a pooling request, as a NumPy array
+    error: ChairliftError | None = None
+    usage: Usage = Usage()
+    timings: Timings = Timings()
+
+
+def total_usage(outputs: Iterable[EngineOutput]) -> Usage:
+    return Usage(*map(sum, zip(*(output.usage for output in outputs), strict=True)))
+
+
+OnOutput = Callable[[list[EngineOutput]], None]  # it must not block
+
+WorkKind = Literal["prefill", "decode", "speculation", "preemption"]
+
+
+class SequenceStats(NamedTuple):
+    """What a step did for one choice of one request."""
+
+    request: EngineRequest
+    choice: int
+    serial: int  # the choice's number in order of arrival
+    slot: int | None
+    kind: WorkKind
+    start: int  # the position of the first token that it computed
+    tokens: int  # how many it computed
+    sampled: Sequence[int]  # the tokens that it gained
+
+
+class StepStats(NamedTuple):
+    """A finished step of one model. Times are seconds, on the engine's clock."""
+
+    model: str
+    start: float
+    end: float
+    shape: Shape
+    work: list[SequenceStats]
+    gaps: list[float]  # since its previous token, for each stream that gained one
+    running: Mapping[int, int | None]  # afterwards: slots, by serial number
+    waiting: int
+    kv_usage: float
