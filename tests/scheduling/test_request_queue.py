@@ -1,10 +1,19 @@
 """Who goes next, and who makes way."""
 
+import random
+
 import pytest
 from rigs import Rig
 
+from chairlift.backends.simulated import SimulatedBackend
+from chairlift.config import EngineOptions
+from chairlift.engine.sizing import Size
+from chairlift.engine.stepper import Stepper
 from chairlift.scheduling.client import Client
+from chairlift.scheduling.cost import Costs, KnownCosts
+from chairlift.scheduling.scheduler import Scheduler
 from chairlift.scheduling.sequence import Sequence
+from chairlift.scheduling.shape import Structure
 
 
 @pytest.mark.parametrize("size", [200, 600])
@@ -119,3 +128,20 @@ def test_under_a_large_budget_one_step_is_no_long_wait():
         rig.run(1)
     (served_at,) = rig.times(patient)
     assert sum(step.end < served_at for step in rig.steps) == 8
+
+
+def test_on_a_fast_machine_equal_clients_do_not_displace_each_others_streams():
+    fast = Costs(1.5e-3, 2e-6, 2e-4, 3e-6, 1e-9, 3e-9, 1e-6)
+    cost, rng = KnownCosts(fast, Structure()), random.Random(0)
+    backend = SimulatedBackend(fast.predict)
+    options = EngineOptions(slots=256, prefill_budget=8192, speculate="off")
+    scheduler = Scheduler(options, Size(99999, 2048).cache(options), cost)
+    stepper, displaced = Stepper(scheduler, backend, backend.clock), 0
+    for index in range(1000):
+        prompt = [index] * rng.randint(10, 1500)
+        scheduler.add(
+            Sequence(prompt, len(prompt) + rng.randint(10, 80), client=Client("abcd"[index % 4]))
+        )
+    while scheduler.busy:
+        displaced += sum(len(s.tokens) > s.prompt_length for s in stepper.step().plan.preempted)
+    assert displaced <= 10

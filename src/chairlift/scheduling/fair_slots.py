@@ -11,6 +11,7 @@ from chairlift.scheduling.shares import Shares
 
 _LOOK_AHEAD = 16  # tokens that a running sequence counts as having had already
 _PAYBACK = 50  # a client is displaced only for a lead of this many times the cost, so 2% is lost
+_LEAST_PRICE = 5e-4  # seconds to stop a sequence and start it again, which on a GPU is most of it
 
 
 class FairSlots:
@@ -58,7 +59,8 @@ class FairSlots:
         if lead <= 0:
             return None
         victim = max(reversed(self._settled[other]), key=_dispensable)
-        if lead <= _PAYBACK * self._preemptor.price(victim):
+        price = max(self._preemptor.price(victim), _LEAST_PRICE) if victim.computed else 0.0
+        if lead <= _PAYBACK * price:
             return None
         self._settled[other].remove(victim)
         self._prompts[other] = [s for s in self._prompts[other] if s is not victim]
