@@ -1,6 +1,6 @@
-"""What features and sizes cost, as seconds for the same work done with and without them.
+"""What features and sizes cost, and the time that Python takes between two native calls.
 
-python benchmarks/overheads.py sizes|features
+python benchmarks/overheads.py sizes|features|steps
 """
 
 import argparse
@@ -13,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
 
 from tables import report
 
@@ -22,6 +23,7 @@ from chairlift.batch.local import LocalRunner
 from chairlift.batch.recipe import Recipe
 from chairlift.bench.experiment import alternate
 from chairlift.config import EngineOptions
+from chairlift.engine.session import run_all
 from chairlift.simulate.workload import synthetic
 
 OPTIONS = {"weights": "int8", "speculate": "off"}
@@ -90,10 +92,39 @@ def sizes(model: str) -> list[dict]:
         return [fresh.submit(one_size, model, *size).result() for size in itertools.chain(*pairs)]
 
 
+def steps(model: str) -> list[dict]:
+    """While so many requests stream. The processor time leaves out any wait for the GIL."""
+    between: list[tuple[float, float]] = []
+    ended = 0.0, 0.0
+
+    def timed_run(*arguments: object) -> object:
+        nonlocal ended
+        between.append((time.perf_counter() - ended[0], time.thread_time() - ended[1]))
+        outcome = run(*arguments)
+        ended = time.perf_counter(), time.thread_time()
+        return outcome
+
+    def stream(case: dict, _: int) -> dict:
+        params = SamplingParams(max_tokens=50, temperature=0, ignore_eos=True, stop=case["stop"])
+        prompts = [[index, 6, 7, 8] for index in range(case["streams"])]
+        between.clear()
+        run_all(llm.engine, [llm.inputs.request(p, params, stream=True) for p in prompts])
+        wall, processor = (1e6 * median(column) for column in zip(*between, strict=True))
+        return {"step_us": wall, "token_us": wall / len(prompts), "step_cpu_us": processor}
+
+    cases = [{"streams": count, "stop": None} for count in (1, 16, 32, 256)]
+    cases.append({"streams": 32, "stop": "The End"})
+    with LLM(model, slots=256, **OPTIONS) as llm:
+        run, llm.loaded.backend.run = llm.loaded.backend.run, timed_run
+        rows = alternate(cases, 3, stream)
+    return [case | row for case, row in zip(cases, rows, strict=True)]
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("part", choices=("sizes", "features"))
+    parser.add_argument("part", choices=("sizes", "features", "steps"))
     parser.add_argument("--out", type=Path)
     flags = parser.parse_args()
-    report({"sizes": sizes, "features": features}[flags.part](flags.model), flags.out)
+    parts = {"sizes": sizes, "features": features, "steps": steps}
+    report(parts[flags.part](flags.model), flags.out)

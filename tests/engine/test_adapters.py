@@ -13,9 +13,9 @@ import pytest
 import torch
 from checkpoints import edited, oracle_logprobs
 from helpers import answer, chairlift, greedy, make_guesses_cheap, random_prompts
+from loads import ALONE, random_options, random_requests
 from safetensors.torch import load_file, save_file
 from servers import serving
-from test_same_answer import ALONE, random_options, random_requests
 
 from chairlift import LLM, ModelError, OptionError, RequestError
 from chairlift.config import EngineOptions

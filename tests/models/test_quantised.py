@@ -8,7 +8,7 @@ import pytest
 import torch
 from checkpoints import oracle_logprobs
 from helpers import answer, greedy, make_guesses_cheap, random_prompts
-from test_same_answer import ALONE, random_options, random_requests
+from loads import ALONE, random_options, random_requests
 
 from chairlift import LLM, OptionError
 

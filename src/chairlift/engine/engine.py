@@ -3,10 +3,11 @@
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import groupby
-from queue import Queue, SimpleQueue
+from queue import SimpleQueue
 
 from chairlift.engine.active import ActiveRequest, unforeseen
 from chairlift.engine.guides import needs_guides
@@ -35,7 +36,7 @@ class Engine:
         self._pid = os.getpid()
         self._lock = threading.RLock()  # for the list of runners
         self._wake: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe in a finaliser
-        self._output_work: Queue[Callable[[], None] | None] = Queue(_REPORTS_AHEAD)
+        self._output_work: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         for runner in runners:
             self.add(runner)
         self._output_thread = _started(self._write_outputs, "chairlift-outputs")
@@ -143,6 +144,8 @@ class Engine:
         if report := runner.take_report():
             process = self._processors[runner].process
             self._output_work.put(partial(process, report, tuple(self._subscribers)))
+            while self._output_work.qsize() > _REPORTS_AHEAD:
+                time.sleep(0.001)  # a bounded queue would cost every step more than this rare wait
         if failed:
             runner.stopped.set()
 
