@@ -66,7 +66,7 @@ def test_a_request_is_logged_and_counted_without_its_content(team):
     for name in ("request_params_n", "request_params_max_tokens"):
         assert team.metric(f"{name}_sum") >= 1
     assert team.metric("request_max_num_generation_tokens_sum") >= 3
-    assert team.metric("time_per_output_token_seconds_count") >= 2
+    assert team.metric("inter_token_latency_seconds_count") >= 2
 
 
 def test_a_client_that_leaves_is_charged_for_what_it_got(team):

@@ -22,7 +22,6 @@ _GAUGES = {
     "vllm:num_requests_running": "running",
     "vllm:num_requests_waiting": "waiting",
     "vllm:kv_cache_usage_perc": "kv_usage",
-    "vllm:gpu_cache_usage_perc": "kv_usage",
     "chairlift:cost_model_error": "cost_model_error",
 }
 _COUNTERS = {
@@ -31,6 +30,7 @@ _COUNTERS = {
     "vllm:prompt_tokens_cached": "cached_tokens",
     "vllm:prefix_cache_queries": "prompt_tokens",
     "vllm:prefix_cache_hits": "cached_tokens",
+    # vLLM has dropped these two names, and its production stack's router still reads only them.
     "vllm:gpu_prefix_cache_queries": "prompt_tokens",
     "vllm:gpu_prefix_cache_hits": "cached_tokens",
     "vllm:num_preemptions": "preemptions",
@@ -42,7 +42,6 @@ _COUNTERS = {
 _HISTOGRAMS = {
     "time_to_first_token_seconds": _SECONDS,
     "inter_token_latency_seconds": _SECONDS,
-    "time_per_output_token_seconds": _SECONDS,
     "request_time_per_output_token_seconds": _SECONDS,
     "e2e_request_latency_seconds": _SECONDS,
     "request_queue_time_seconds": _SECONDS,
@@ -67,7 +66,7 @@ class Metrics:
         self._keys = list(keys)
         self._replica = replica
         self._registry = registry = CollectorRegistry()
-        self._engines: list[EngineMetrics] = []
+        self._models: list[ModelMetrics] = []
         self._histograms = {
             key: Histogram(f"vllm:{key}", _words(key), _LABELS, registry=registry, buckets=buckets)
             for key, buckets in _HISTOGRAMS.items()
@@ -83,15 +82,15 @@ class Metrics:
         }
         registry.register(self)
 
-    def watch(self, engine: Engine, model: ModelDescription) -> "EngineMetrics":
+    def watch(self, engine: Engine, model: ModelDescription) -> "ModelMetrics":
         for key, tokens in product(self._keys, self._tokens.values()):
             self._replies.labels(key, 200)  # a rate needs the zero that came before
             tokens.labels(key, model.name)
-        labels = model.name, str(len(self._engines))
+        labels = model.name, str(len(self._models))
         histograms = {key: each.labels(*labels) for key, each in self._histograms.items()}
         ended = {why: self._ended.labels(*labels, why) for why in ("stop", "length", "abort")}
-        self._engines.append(EngineMetrics(engine, labels, histograms, ended))
-        return self._engines[-1]
+        self._models.append(ModelMetrics(engine, labels, histograms, ended))
+        return self._models[-1]
 
     def count(self, visit: Visit) -> None:
         self._replies.labels(visit.key or "", visit.status).inc()
@@ -104,12 +103,12 @@ class Metrics:
 
     def collect(self) -> Iterable[Metric]:
         families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
-        for engine in self._engines:
-            for name, value, more in engine.readings():
+        for model in self._models:
+            for name, value, more in model.readings():
                 if name not in families:
                     kind = CounterMetricFamily if name in _COUNTERS else GaugeMetricFamily
                     families[name] = kind(name, _words(name), labels=[*_LABELS, *more])
-                families[name].add_metric([*engine.labels, *more.values()], value)
+                families[name].add_metric([*model.labels, *more.values()], value)
         return families.values()
 
 
@@ -127,7 +126,7 @@ class _OfReplica(NamedTuple):
             yield metric
 
 
-class EngineMetrics:
+class ModelMetrics:
     def __init__(
         self,
         engine: Engine,
@@ -188,7 +187,6 @@ class EngineMetrics:
             yield name, getattr(stats, field), {}
         pool = {"block_size": str(BLOCK), "num_gpu_blocks": str(stats.kv_cache_tokens // BLOCK)}
         yield "vllm:cache_config_info", 1, pool
-        yield "vllm:gpu_prefix_cache_hit_rate", stats.cached_tokens / (stats.prompt_tokens or 1), {}
         yield "chairlift:max_gap_seconds", max_gap, {}
         yield "chairlift:slowdown", slowdown, {}
 
@@ -198,7 +196,6 @@ class EngineMetrics:
         self._histograms["iteration_tokens_total"].observe(step.shape.rows)
         for gap in step.gaps:
             self._histograms["inter_token_latency_seconds"].observe(gap)
-            self._histograms["time_per_output_token_seconds"].observe(gap)  # its older name
 
 
 def _words(name: str) -> str:

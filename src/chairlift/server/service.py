@@ -13,7 +13,7 @@ from chairlift.errors import EngineError
 from chairlift.protocol.api import Api
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.responses.store import Store
-from chairlift.server.metrics import EngineMetrics, Metrics
+from chairlift.server.metrics import Metrics, ModelMetrics
 from chairlift.server.queue import Queue
 from chairlift.server.settings import Offer, Settings
 from chairlift.server.workers import Workers
@@ -34,7 +34,7 @@ class Served(NamedTuple):
 
     loaded: LoadedModel
     queue: Queue
-    metrics: EngineMetrics
+    metrics: ModelMetrics
 
 
 class Service:
