@@ -16,7 +16,7 @@ from helpers import ROOT
 from servers import serving
 
 from chairlift.cli import build_parser, main
-from chairlift.config import DEFAULT_MODEL, SPECS
+from chairlift.config import DEFAULT_MODEL, ENGINE_OPTIONS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BENCHMARKS = {path.name for path in ROOT.glob("benchmarks/*.py")} - {"openvino_driver.py"}
@@ -53,7 +53,7 @@ def test_the_performance_tables_are_the_stored_results():
 
 def test_every_option_is_documented():
     text = (ROOT / "docs/library.md").read_text()
-    assert [name for name in SPECS if f"`{name}`" not in text] == []
+    assert [name for name in ENGINE_OPTIONS if f"`{name}`" not in text] == []
 
 
 @pytest.mark.parametrize("name", sorted(BENCHMARKS))

@@ -18,7 +18,7 @@ from chairlift.batch.journal import Journal
 from chairlift.batch.layouts import BatchLines, CsvColumns
 from chairlift.batch.manifest import Manifest
 from chairlift.cli import build_parser, main
-from chairlift.config import SPECS
+from chairlift.config import ENGINE_OPTIONS
 from chairlift.engine.profile import Profile
 from chairlift.protocol.api import Api
 from chairlift.simulate.timeline import Timeline
@@ -47,7 +47,7 @@ def flags(parser, path="chairlift"):
 
 def interface(routes):
     found = {name: members(getattr(chairlift, name)) for name in chairlift.__all__}
-    found |= flags(build_parser()) | {"options": list(SPECS), "routes": list(routes)}
+    found |= flags(build_parser()) | {"options": list(ENGINE_OPTIONS), "routes": list(routes)}
     return {key: " ".join(sorted(set(names))) for key, names in found.items()}
 
 

@@ -3,10 +3,11 @@
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from chairlift.errors import RequestError, brief
+from chairlift.options import option, options_of
 from chairlift.validation import Rule, number
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -22,7 +23,7 @@ MAX_BAD_WORDS = 1024
 MAX_WORD_LENGTH = 128
 MAX_OPTIONS = 65536  # in choice
 MAX_SALT = 1024
-MAX_OWN_GRAMMAR = 65536  # characters
+MAX_GRAMMAR = 65536  # characters
 
 CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 
@@ -38,12 +39,7 @@ def _schema_of(model: Any) -> Any:
     return schema
 
 
-def _field(rule: Rule, default: Any = None) -> Any:
-    return field(default=default, metadata={"rule": rule})
-
-
-_COUNT = number(int, 0, 2**63 - 1)
-_Token = Annotated[int, _COUNT]
+_Token = Annotated[int, number(int, 0, 2**63 - 1)]
 _Text = Annotated[str, Rule(str, strict=True, min_length=1)]
 _STOPS = Rule(
     tuple[Annotated[str, Rule(_Text, max_length=MAX_STOP_LENGTH)], ...],
@@ -73,56 +69,65 @@ _WORDS = Rule(
 )
 _SALT = Rule(_Text, f"a text of 1 to {MAX_SALT:,} characters", max_length=MAX_SALT)
 _GRAMMAR = Rule(
-    _Text, f"Lark or GBNF of at most {MAX_OWN_GRAMMAR:,} characters", max_length=MAX_OWN_GRAMMAR
+    _Text, f"Lark or GBNF of at most {MAX_GRAMMAR:,} characters", max_length=MAX_GRAMMAR
 )
-_SWITCH = Rule(bool, "true or false", strict=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to continue a prompt. Sampling values left as None come from the model's defaults."""
 
-    max_tokens: int | None = _field(_COUNT)
-    temperature: float | None = _field(number(float, 0, 100))
-    top_p: float | None = _field(number(float, 0, 1))
-    top_k: int | None = _field(number(int, -1, 2**31 - 1))
-    min_p: float | None = _field(number(float, 0, 1))
-    seed: int | None = _field(number(int, -(2**63), 2**64 - 1))
-    n: int = _field(number(int, 1, MAX_CHOICES), default=1)
-    stop: str | Sequence[str] = _field(_STOPS, default=())
-    stop_token_ids: Sequence[int] = _field(_IDS, default=())
-    ignore_eos: bool = _field(_SWITCH, default=False)
-    logit_bias: Mapping[int, float] = field(default_factory=dict, metadata={"rule": _BIASES})
-    presence_penalty: float = _field(number(float, -2, 2), default=0.0)
-    frequency_penalty: float = _field(number(float, -2, 2), default=0.0)
-    repetition_penalty: float | None = _field(number(float, 0.01, 100))
-    logprobs: int | None = _field(number(int, 0, MAX_LOGPROBS))
-    prompt_logprobs: int | None = _field(number(int, 0, MAX_LOGPROBS))
-    priority: int = _field(number(int, -(2**63), 2**63 - 1), default=0)
-    json_schema: Any = _field(Rule(dict, "a JSON Schema object or a pydantic model", _schema_of))
-    regex: str | None = _field(Rule(_Text, "a regular expression"))
-    choice: Sequence[str] | None = _field(_OPTIONS)
-    thinking_token_budget: int | None = _field(_COUNT)
-    lora: str | None = _field(Rule(_Text, "an adapter's name"))
-    cache_salt: str | None = _field(_SALT)
-    min_tokens: int = _field(_COUNT, default=0)
-    bad_words: Sequence[str] = _field(_WORDS, default=())
-    include_stop_str_in_output: bool = _field(_SWITCH, default=False)
-    skip_special_tokens: bool = _field(_SWITCH, default=True)
-    truncate_prompt_tokens: int | None = _field(number(int, -1, 2**31 - 1))
-    truncation_side: str | None = _field(Rule(Literal["left", "right"], "left or right"))
-    grammar: str | None = _field(_GRAMMAR)
+    max_tokens: int | None = option(None, "most tokens in an answer")
+    temperature: float | None = option(None, "0 is greedy", most=100)
+    top_p: float | None = option(None, "keep the likeliest tokens up to this mass", most=1)
+    top_k: int | None = option(None, "keep this many tokens", least=-1, most=2**31 - 1)
+    min_p: float | None = option(None, "drop tokens this much less likely than the best", most=1)
+    seed: int | None = option(None, "makes sampling repeatable", least=-(2**63), most=2**64 - 1)
+    n: int = option(1, least=1, most=MAX_CHOICES)
+    stop: str | Sequence[str] = option(
+        (), "ends an answer; repeatable", rule=_STOPS, metavar="TEXT"
+    )
+    stop_token_ids: Sequence[int] = option((), rule=_IDS)
+    ignore_eos: bool = option(False, "never end early", negatable=False)
+    logit_bias: Mapping[int, float] = option({}, rule=_BIASES)
+    presence_penalty: float = option(
+        0.0, "lowers tokens that the answer already has", least=-2, most=2
+    )
+    frequency_penalty: float = option(
+        0.0, "the same, for each time that it has them", least=-2, most=2
+    )
+    repetition_penalty: float | None = option(
+        None, "divides the logits of tokens seen so far", least=0.01, most=100
+    )
+    logprobs: int | None = option(None, most=MAX_LOGPROBS)
+    prompt_logprobs: int | None = option(None, most=MAX_LOGPROBS)
+    priority: int = option(0, least=-(2**63))
+    json_schema: Any = option(
+        None, rule=Rule(dict, "a JSON Schema object or a pydantic model", _schema_of)
+    )
+    regex: str | None = option(None, rule=Rule(_Text, "a regular expression"))
+    choice: Sequence[str] | None = option(None, rule=_OPTIONS)
+    thinking_token_budget: int | None = option(None)
+    lora: str | None = option(None, rule=Rule(_Text, "an adapter's name"))
+    cache_salt: str | None = option(None, rule=_SALT)
+    min_tokens: int = option(0)
+    bad_words: Sequence[str] = option((), rule=_WORDS)
+    include_stop_str_in_output: bool = option(False)
+    skip_special_tokens: bool = option(True)
+    truncate_prompt_tokens: int | None = option(None, least=-1, most=2**31 - 1)
+    truncation_side: str | None = option(None, choices=("left", "right"))
+    grammar: str | None = option(None, rule=_GRAMMAR)
 
     def __post_init__(self) -> None:
         values = vars(self)  # written directly, since the class is frozen
-        for own in fields(SamplingParams):
-            if values[own.name] is None and own.default is not MISSING:
-                values[own.name] = own.default
-            elif values[own.name] is not own.default:
-                try:
-                    values[own.name] = own.metadata["rule"].check(own.name, values[own.name])
-                except ValueError as error:
-                    raise RequestError(str(error), param=own.name) from None
+        for name, declared in options_of(SamplingParams).items():
+            if values[name] is declared.default:
+                continue
+            try:
+                value = values[name]
+                values[name] = copy(declared.default) if value is None else declared.check(value)
+            except ValueError as error:
+                raise RequestError(str(error), param=name) from None
         given = [name for name in CONSTRAINTS if values[name] is not None]
         if given and self.ignore_eos:
             given.append("ignore_eos")

@@ -5,7 +5,7 @@ from functools import cached_property
 from numbers import Integral
 from typing import Annotated, Any
 
-from chairlift.errors import brief
+from chairlift.errors import OptionError, brief
 
 
 class Rule:
@@ -28,8 +28,19 @@ class Rule:
             first = error.errors()[0]  # type: ignore[attr-defined]
         if not self._expected:
             raise ValueError(locate(first, name))
-        fault = " with no lone surrogate" * (first["type"] == "string_unicode")
-        raise ValueError(f"{name} must be {self._expected}{fault}, not {brief(first['input'])}")
+        expected = self._expected
+        if first["type"] == "string_unicode":
+            expected += " with no lone surrogate"
+        raise ValueError(f"{name} must be {expected}, not {brief(first['input'])}")
+
+    def parse(self, name: str, value: Any) -> Any:
+        """For an option, where a number, a switch or a choice may be given as text."""
+        try:
+            if isinstance(value, str):
+                return self.check(name, value.strip().lower(), strict=False)
+            return self.check(name, value)
+        except ValueError as error:
+            raise OptionError(str(error)) from None
 
     @cached_property
     def _adapter(self) -> Any:
@@ -52,16 +63,25 @@ def keyed(**kinds: Any) -> Any:
 
 
 def number(kind: type, least: float, most: float) -> Rule:
-    expected = f"a {'whole ' * (kind is int)}number from {least:,} to {most:,}"
-    if most >= 2**63 - 1:
-        expected = "a whole number" + f" of {least} or more" * (least >= 0) + " within 64 bits"
+    noun = "a whole number" if kind is int else "a number"
+    if most < 2**63 - 1:
+        expected = f"{noun} from {least:,} to {most:,}"
+    elif least >= 0:
+        expected = f"{noun} of {least} or more within 64 bits"
+    else:
+        expected = f"{noun} within 64 bits"
     return Rule(kind, expected, _builtin, strict=True, ge=least, le=most)
 
 
 def locate(problem: Any, name: str = "") -> str:
     """One of a ValidationError's problems, as in `tools[0].function.name: Field required`."""
-    steps = (f".{s}" * s.isidentifier() if isinstance(s, str) else f"[{s}]" for s in problem["loc"])
-    return f"{(name + ''.join(steps)).lstrip('.')[:80]}: {problem['msg']}".removeprefix(": ")
+    for step in problem["loc"]:
+        if not isinstance(step, str):
+            name += f"[{step}]"
+        elif step.isidentifier():
+            name += f".{step}"
+    place = name.lstrip(".")[:80]
+    return f"{place}: {problem['msg']}" if place else problem["msg"]
 
 
 def _builtin(value: Any) -> Any:

@@ -9,7 +9,7 @@ import pytest
 from checkpoints import SMOL
 from helpers import chairlift, command
 
-from chairlift.cli.demo import next_steps
+from chairlift.cli.demo import PROMPTS, next_steps
 from chairlift.config import default_model
 
 
@@ -61,8 +61,10 @@ def test_files_read_like_arguments(tiny, tmp_path, name, content):
 
 @pytest.mark.parametrize(("variable", "slots"), [("3", 3), ("", 5)])
 def test_the_built_in_set_takes_its_slots_from_the_environment(tiny, variable, slots):
-    report = generate(tiny, "--raw", env=os.environ | {"CHAIRLIFT_SLOTS": variable}, status=(0, 1))
+    report = generate(tiny, "--raw", env=os.environ | {"CHAIRLIFT_SLOTS": variable}, status=1)
     assert report["summary"]["slots"] == slots
+    failed = [result["index"] for result in report["results"] if result["error"]]
+    assert failed == [PROMPTS.index(max(PROMPTS, key=len))]  # too long for this model's context
 
 
 def test_standard_input_and_raw(tiny):
@@ -78,7 +80,7 @@ def test_a_bad_prompt_loses_no_other(tiny):
     ("flags", "status", "named"),
     [
         (["--model", "./nowhere"], 1, "no folder"),
-        (["--top-p", "7"], 1, "top_p"),
+        (["--top-p", "7"], 2, "--top-p: it must be a number from 0 to 1"),
         (["--slots", "none"], 2, "--slots"),
         (["-f", "missing.txt"], 1, "missing.txt"),
     ],
@@ -109,7 +111,18 @@ def test_ctrl_c_keeps_what_has_finished(smol_folder):
     assert process.returncode == 130 and b"Traceback" not in errors
 
 
+def imported_by(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "chairlift", *arguments]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    return {line.rpartition("|")[2].strip() for line in lines}
+
+
 def test_help_loads_nothing_heavy():
-    probe = "import sys, chairlift.cli as c; c.build_parser().format_help(); print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", probe], text=True).split()
-    assert not {"numpy", "tokenizers", "fastapi", "pydantic", "rich", "torch"} & set(loaded)
+    loaded = imported_by("--help")
+    assert "chairlift.cli" in loaded
+    assert not {"numpy", "tokenizers", "fastapi", "pydantic", "rich", "torch"} & loaded
+
+
+def test_a_command_loads_nothing_of_the_others():
+    loaded = imported_by("simulate", "--lengths", "2,1")
+    assert "numpy" in loaded and not {"tokenizers", "fastapi", "rich"} & loaded

@@ -12,7 +12,7 @@ from checkpoints import SMOL
 from helpers import answer, eventually, greedy, random_prompts
 
 from chairlift import LLM, AsyncLLM, EngineError, OptionError, RequestError, batch_generate
-from chairlift.cli.serve import VARIABLES
+from chairlift.server.settings import SERVER_OPTIONS
 
 FOREVER = greedy(None, ignore_eos=True)
 
@@ -228,7 +228,7 @@ def test_what_other_libraries_lead_people_to_write(tiny):
 
 
 def test_the_library_reads_the_commands_variables(tiny, monkeypatch, caplog):
-    variables = {"MODEL": tiny, "MAX_NUM_SEQS": 3, "TREADS": 1} | dict.fromkeys(VARIABLES, 1)
+    variables = {"MODEL": tiny, "MAX_NUM_SEQS": 3, "TREADS": 1} | dict.fromkeys(SERVER_OPTIONS, 1)
     for name, value in variables.items():
         monkeypatch.setenv(f"CHAIRLIFT_{name.upper()}", str(value))
     with LLM() as llm:

@@ -17,13 +17,13 @@ from chairlift import LLM, ChairliftError, SamplingParams
 from chairlift.backends.native.backend import NativeBackend
 from chairlift.batch.fields import Fields
 from chairlift.checkpoint.inventory import Placeholders
-from chairlift.cli.keys import read_keys
-from chairlift.cli.offers import read_offers
 from chairlift.config import EngineOptions
 from chairlift.engine.classify import Classifier
 from chairlift.models.model import build_graph, load_model
 from chairlift.protocol.api import EMBEDDINGS, RERANK
 from chairlift.protocol.responses.store import History, LocalStore
+from chairlift.server.keys import read_keys
+from chairlift.server.model_specs import read_offers
 from chairlift.server.queue import Queue
 from chairlift.server.service import MAX_UNREAD, Service
 from chairlift.server.settings import Settings

@@ -11,7 +11,6 @@ import subprocess
 import httpx
 import openai
 import pytest
-from checkpoints import SMOL
 from helpers import ROOT, eventually
 from servers import HI, SLOW, C, H, M, R, serving
 
@@ -165,8 +164,8 @@ def has_keys(settings, secrets):
 def started(monkeypatch):
     """What a command line would have served."""
     calls = []
-    monkeypatch.setattr("chairlift.server.run.serve", lambda *given: calls.append(given))
-    monkeypatch.setattr("chairlift.server.logs.format_log", lambda form: None)
+    monkeypatch.setattr("chairlift.cli.serve.serve", lambda *given: calls.append(given))
+    monkeypatch.setattr("chairlift.cli.serve.format_log", lambda form: None)
     monkeypatch.setattr(os, "environ", dict(os.environ))
 
     def start(line, **variables):
@@ -213,19 +212,18 @@ def test_a_command_line_of_vllms(started, caplog):
     [
         ("name --api-key k=1:2", "name", "k=1:2"),
         ("--api-key k=1:2 --model name", "name", "k=1:2"),
-        ("--api-key first second", "other", "first second"),
+        ("name --api-key first second", "name", "first second"),
         ("--api-key first --api-key a/b-c", "other", "first a/b-c"),
         ("--api-key ' first\n'", "other", "first"),
-        ("--api-key first second {tiny}", "{tiny}", "first second"),
-        ("--api-key first {tiny},weights=int8 {smol}", "{tiny} {smol}", "first"),
-        ("--api-key first second --served-model-name a name", "name", "first second"),
+        ("a,weights=int8 own/b --api-key first", "a own/b", "first"),
+        ("--api-key=first own/b", "own/b", "first"),
         ("--named-key a=first b=x/y-z", "other", "first x/y-z"),
-        ("--named-key a=first, b=second {tiny}", "{tiny}", "first second"),
+        ("--named-key a=first, b=second", "other", "first second"),
     ],
 )
-def test_models_and_keys_are_told_apart(started, tiny, smol_folder, line, models, keys):
-    offers, settings = started(line.format(tiny=tiny, smol=SMOL), MODEL="other")
-    assert [offer.model for offer in offers] == models.format(tiny=tiny, smol=SMOL).split()
+def test_models_and_keys_are_told_apart(started, line, models, keys):
+    offers, settings = started(line, MODEL="other")
+    assert [offer.model for offer in offers] == models.split()
     assert has_keys(settings, keys) and b"first" not in pickle.dumps(settings)
 
 
@@ -244,7 +242,8 @@ def test_the_container_does_not_start_without_a_key(started):
 
 
 @pytest.mark.parametrize(
-    "line", ["--api-key k own/a-b c", "c --api-key k own/a-b", "c --api-key k ."]
+    "line",
+    ["--api-key k name", "--api-key k own/a-b c", "c --api-key k own/a-b", "c --api-key k ."],
 )
 def test_a_model_never_becomes_a_key(started, line, capsys):
     assert not started(line) and "give the models first" in capsys.readouterr().err

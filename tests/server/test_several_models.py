@@ -15,9 +15,9 @@ from chairlift import LLM
 from chairlift.bench.drivers import Remote
 from chairlift.cancellation import Cancelled, run_until
 from chairlift.cli import main
-from chairlift.cli.offers import read_offers
 from chairlift.errors import OptionError
 from chairlift.protocol.api import Api
+from chairlift.server.model_specs import read_offers
 
 E, RERANK = "/v1/embeddings", "/v1/rerank"
 TEXTS = ["a cab", "if a big badge", "j", "face " * 40]

@@ -1,45 +1,57 @@
-"""The `chairlift` command: parse, call, print. Commands import what they need when they run."""
+"""The `chairlift` command: parse, call, print.
 
+Each command is a module with `add_flags` and `run`, and only the one that runs is imported.
+"""
+
+import gc
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from importlib import import_module
+from pathlib import Path
 
-from chairlift.cli import (
-    batch,
-    bench,
-    cache,
-    chat,
-    check,
-    generate,
-    plan,
-    serve,
-    simulate,
-    timeline,
-)
-from chairlift.cli.flags import Parser
-from chairlift.cli.paths import check_paths
-from chairlift.engine.environment import check_environment
+from chairlift.cli.flags import Flags, Parser, engine_value
+from chairlift.config import ENGINE_OPTIONS
+from chairlift.environment import check_environment
 from chairlift.errors import ChairliftError
+from chairlift.files.paths import check_outputs
+from chairlift.server.settings import SERVER_OPTIONS
 
-COMMANDS = (generate, chat, serve, batch, check, simulate, plan, timeline, bench, cache)
+COMMANDS = {
+    "generate": "Run prompts through a model, batched continuously.",
+    "chat": "Talk to a model in the terminal.",
+    "serve": "Serve models through OpenAI's and Anthropic's HTTP interfaces.",
+    "batch": "Answer, label or embed every row of a file. Run the same command again to resume.",
+    "check": "Try a model on easy tasks, and tell faults of the engine from the model's mistakes.",
+    "simulate": "Run the real scheduler with no model: on equal-cost steps, or on a cost profile.",
+    "plan": "Find the rate that a machine sustains within latency targets, and how many it takes.",
+    "timeline": "Draw schedule records: as a table, a picture or a Chrome trace.",
+    "bench": "Measure speed, latency and quality on this machine.",
+    "cache": "List or clear the packed weights, costs and prefixes on disk.",
+}
 
 
-def build_parser() -> Parser:
+def build_parser(chosen: Collection[str] = tuple(COMMANDS)) -> Parser:
+    """It lists every command, and knows the flags of the chosen ones."""
     parser = Parser(prog="chairlift", description="Continuous batching of language models on CPUs.")
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for command in COMMANDS:
-        name = command.__name__.rpartition(".")[2]
-        own = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
-        own.set_defaults(run=command.run)
-        command.add_flags(own)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name in chosen:
+            module = import_module(f"chairlift.cli.{name}")
+            command.set_defaults(run=module.run)
+            module.add_flags(command)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = build_parser()
-    flags = parser.parse_args(arguments)
+    words = sys.argv[1:] if arguments is None else arguments
+    with _without_collections() if arguments is None else nullcontext():  # a caller's are its own
+        parser = build_parser([word for word in words if word in COMMANDS][:1])
+    flags = parser.parse_args(words)
     if flags.version:
         from importlib.metadata import version
 
@@ -51,8 +63,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("chairlift").setLevel(logging.INFO)
     try:
-        check_environment(serve.VARIABLES)
-        check_paths(flags)
+        check_environment(SERVER_OPTIONS)
+        _check_paths(flags)
         status = flags.run(flags)
         sys.stdout.flush()
         return status
@@ -65,3 +77,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("chairlift: interrupted", file=sys.stderr)
         return 130
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Imports make many objects and no garbage, and looking for some is a tenth of a start."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _check_paths(flags: Flags) -> None:
+    def paths(*names: str) -> list[Path]:
+        values = (
+            engine_value(flags, name) if name in ENGINE_OPTIONS else getattr(flags, name)
+            for name in names
+            if name in flags
+        )
+        return [Path(value) for value in values if isinstance(value, str | Path)]
+
+    read = paths("input", "file", "text", "trace", "profile", "schema", "model", "draft_model")
+    read += [*paths("labels", "examples"), *getattr(flags, "records", [])]
+    manifests = [Path(f"{path}.job") for path in paths("output")]
+    check_outputs(paths("output", "plot", "record", "save_profile") + manifests, read)

@@ -1,13 +1,19 @@
-"""Answer, label or embed every row of a file. Run the same command again to resume."""
+"""`chairlift batch`."""
 
 import json
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from chairlift.batch.accuracy_chart import draw
+from chairlift.batch.job import Handling, run_job
+from chairlift.batch.labels import LabelFlags
+from chairlift.batch.recipe import Recipe
+from chairlift.batch.requesting import as_begun, with_fields, with_schema_file
+from chairlift.batch.tasks import Runner
 from chairlift.cli.flags import (
     Flags,
     Parser,
@@ -23,15 +29,13 @@ from chairlift.cli.flags import (
     only_adapter,
     sampling_given,
 )
+from chairlift.cli.job_summary import summary
 from chairlift.cli.output import printable
-from chairlift.config import SPECS, EngineOptions
+from chairlift.cli.progress import job_progress
+from chairlift.config import EngineOptions
 from chairlift.errors import ChairliftError, OptionError
-from chairlift.files.json import parse_json
-from chairlift.files.text import TextFile
 from chairlift.request import SamplingParams
-
-if TYPE_CHECKING:
-    from chairlift.batch.recipe import Recipe
+from chairlift.simulate.plots import check_plot
 
 SOME_ROWS_FAILED = 3
 
@@ -108,13 +112,6 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: Flags) -> int:
-    from chairlift.batch.job import Handling, run_job
-    from chairlift.batch.labels import LabelFlags
-    from chairlift.batch.tasks import Runner
-    from chairlift.cli.progress import job_progress
-    from chairlift.cli.tally import draw, summary
-    from chairlift.simulate.plots import check_plot
-
     _check_flags(flags)
     check_plot(flags.plot)
     options = EngineOptions.resolve(engine_given(flags))
@@ -124,21 +121,17 @@ def run(flags: Flags) -> int:
     labels = LabelFlags(flags.labels, flags.examples, flags.describe)
 
     def start(begun_with: Mapping[str, Any]) -> Runner:
-        nonlocal options
-        if not (options.max_model_len or options.kv_cache_tokens):  # or it would follow free memory
-            options = replace(options, max_model_len=begun_with.get("max_model_len"))
-        if options.weights == "auto" and begun_with.get("precision") in SPECS["weights"].choices:
-            options = replace(options, weights=begun_with["precision"])
+        resumed = as_begun(options, begun_with)
         if not flags.ray:
             from chairlift.batch.local import LocalRunner
 
-            return LocalRunner(flags.model, options, names)
+            return LocalRunner(flags.model, resumed, names)
         from chairlift.cluster.connect import connect
 
-        [(model, options)] = cleanup.enter_context(connect(flags.ray, (flags.model, options)))
+        [(model, portable)] = cleanup.enter_context(connect(flags.ray, (flags.model, resumed)))
         from chairlift.cluster.batch import RayRunner
 
-        return RayRunner(model, options, names)
+        return RayRunner(model, portable, names)
 
     with ExitStack() as cleanup:
         try:
@@ -178,24 +171,14 @@ def _check_flags(flags: Flags) -> None:
         raise OptionError(f"--embed gives vectors, not text, so leave out {flag(unused[0])}")
 
 
-def _recipe(flags: Flags, names: list[str]) -> "Recipe":
-    from chairlift.batch.fields import schema_of
-    from chairlift.batch.recipe import Recipe
-
-    defaults, system = sampling_given(flags), flags.system
-    SamplingParams(**defaults)
-    if flags.schema or flags.fields is not None:
-        schema = _schema(flags.schema) if flags.schema else schema_of(flags.fields)
-        defaults["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
-    if flags.fields:
-        asked = f"Extract these fields from the message, as JSON: {flags.fields}"
-        system = f"{system}\n\n{asked}" if system else asked
-        defaults.setdefault("temperature", 0.0)
+def _recipe(flags: Flags, names: list[str]) -> Recipe:
+    defaults = sampling_given(flags)
+    SamplingParams(**defaults)  # for the limits on all of --stop's texts together
     if flags.prompt is not None and (adapter := only_adapter(flags)):
         defaults["model"] = adapter
-    return Recipe(
+    recipe = Recipe(
         prompt=flags.prompt,
-        system=system,
+        system=flags.system,
         seed=defaults.pop("seed", 0),
         defaults=defaults,
         names=names,
@@ -203,14 +186,6 @@ def _recipe(flags: Flags, names: list[str]) -> "Recipe":
         truncates=bool(flags.truncate),
         thinking=flags.thinking,
     )
-
-
-def _schema(path: str) -> dict[str, Any]:
-    with TextFile(path) as file:
-        text = "".join(file.lines())
-    try:
-        if isinstance(schema := parse_json(text), dict):
-            return schema
-        raise ValueError("it is not an object")
-    except ValueError as error:
-        raise OptionError(f"{path} is not a JSON Schema: {error}") from None
+    if flags.fields is not None:
+        return with_fields(recipe, flags.fields)
+    return with_schema_file(recipe, flags.schema) if flags.schema else recipe

@@ -1,16 +1,15 @@
-"""List or clear the packed weights, costs and prefixes on disk."""
+"""`chairlift cache`."""
 
 import json
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from chairlift.cli.flags import Flags, Parser, add_engine, add_json, engine_given
 from chairlift.cli.output import printable, table
 from chairlift.config import EngineOptions
+from chairlift.engine.stores import model_store, prefix_store
 from chairlift.errors import OptionError
-
-if TYPE_CHECKING:
-    from chairlift.files.store import Entry
+from chairlift.files.store import Entry
 
 
 def add_flags(parser: Parser) -> None:
@@ -20,8 +19,6 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: Flags) -> int:
-    from chairlift.engine.stores import model_store, prefix_store
-
     options = EngineOptions.resolve(engine_given(flags))
     prefixes = prefix_store(options.prefix_cache_dir) if options.prefix_cache_dir else None
     if not (stores := [store for store in (model_store(options.cache_dir), prefixes) if store]):
@@ -31,8 +28,8 @@ def run(flags: Flags) -> int:
         entries = store.entries()
         size = sum(entry.bytes for entry in entries)
         folders.append({"folder": str(store.folder), "bytes": size, "entries": _rows(entries)})
-        for entry in entries if flags.action == "clear" else ():
-            entry.path.unlink(missing_ok=True)
+        if flags.action == "clear":
+            store.clear()
     if flags.json:
         print(json.dumps(folders))
     else:
@@ -40,7 +37,7 @@ def run(flags: Flags) -> int:
     return 0
 
 
-def _rows(entries: "list[Entry]") -> list[dict[str, Any]]:
+def _rows(entries: list[Entry]) -> list[dict[str, Any]]:
     """The latest first, with all the blocks of prefixes as one."""
     rows: dict[object, dict[str, Any]] = {}
     for entry in (entry for entry in reversed(entries) if entry.kind != "lock"):
@@ -52,8 +49,10 @@ def _rows(entries: "list[Entry]") -> list[dict[str, Any]]:
 
 
 def _text(action: str, folder: Any, bytes: Any, entries: Any) -> str:
-    heading = f"{folder}: {bytes / 2**20:,.0f} MiB{' removed' * (action == 'clear')}"
-    if action == "clear" or not entries:
+    heading = f"{folder}: {bytes / 2**20:,.0f} MiB"
+    if action == "clear":
+        return f"{heading} removed"
+    if not entries:
         return heading
     columns = {"kind": "kind", "model": "model", "size": "MiB", "last_used": "last used"}
     return f"{heading}\n{table([row | {'size': row['bytes'] / 2**20} for row in entries], columns)}"

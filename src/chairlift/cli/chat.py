@@ -1,11 +1,12 @@
-"""Talk to a model in the terminal."""
+"""`chairlift chat`."""
 
 import io
+import readline  # noqa: F401  (gives `input` its editing and history)
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from chairlift.cli.flags import (
     Flags,
@@ -20,13 +21,10 @@ from chairlift.cli.flags import (
     thinking_given,
 )
 from chairlift.cli.output import printable
-from chairlift.cli.startup import without_collections
+from chairlift.engine.llm import LLM
+from chairlift.engine.stats import Stats
 from chairlift.errors import RequestError
 from chairlift.request import SamplingParams
-
-if TYPE_CHECKING:
-    from chairlift.engine.llm import LLM
-    from chairlift.engine.stats import Stats
 
 Message = dict[str, str]
 
@@ -43,11 +41,6 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: Flags) -> int:
-    with without_collections():
-        import readline  # noqa: F401  (gives `input` its editing and history)
-
-        from chairlift.engine.llm import LLM
-
     if isinstance(sys.stdin, io.TextIOWrapper):  # so that a bad byte spoils only its own line
         sys.stdin.reconfigure(errors="surrogateescape")
     params = SamplingParams(**sampling_given(flags), lora=only_adapter(flags))
@@ -67,7 +60,8 @@ def run(flags: Flags) -> int:
                     messages = [*asked, _answer(llm, asked, params, thinking_given(flags))]
                 except RequestError as error:
                     too_long = error.code == "context_length_exceeded"
-                    _note(f"chairlift: {error}" + ". /clear starts again" * too_long)
+                    remedy = ". /clear starts again" if too_long else ""
+                    _note(f"chairlift: {error}{remedy}")
     return 0
 
 
@@ -82,7 +76,7 @@ def _read() -> str:
 
 
 def _answer(
-    llm: "LLM", messages: list[Message], params: SamplingParams, variables: dict[str, Any]
+    llm: LLM, messages: list[Message], params: SamplingParams, variables: dict[str, Any]
 ) -> Message:
     """What was said before an interruption stays in the conversation."""
     before, began = llm.stats, time.perf_counter()
@@ -106,7 +100,7 @@ def _answer(
     return {"role": "assistant", "content": text} | ({"reasoning": reasoning} if reasoning else {})
 
 
-def _figures(before: "Stats", after: "Stats", waits: list[float], ending: str) -> Iterator[str]:
+def _figures(before: Stats, after: Stats, waits: list[float], ending: str) -> Iterator[str]:
     read = after.prompt_tokens - before.prompt_tokens
     yield f"{read} tokens in, {after.cached_tokens - before.cached_tokens} of them cached"
     yield f"{len(waits)} out"

@@ -1,11 +1,15 @@
-"""Try a model on easy tasks, and tell faults of the engine from the model's own mistakes."""
+"""`chairlift check`."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from textwrap import indent
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from rich.console import Console
+
+from chairlift.check import generating, scoring
+from chairlift.check.findings import Finding
 from chairlift.cli.flags import (
     MODEL_HELP,
     Flags,
@@ -17,9 +21,7 @@ from chairlift.cli.flags import (
 )
 from chairlift.cli.output import printable, table
 from chairlift.config import default_model
-
-if TYPE_CHECKING:
-    from chairlift.check.findings import Finding
+from chairlift.engine.llm import LLM
 
 _VERDICTS = {"fault": "FAULT of the engine", "wrong": "the model is wrong", "ok": "ok"}
 
@@ -41,12 +43,7 @@ def run(flags: Flags) -> int:
     return 1 if faults else 0
 
 
-def _examine(flags: Flags) -> list["Finding"]:
-    from rich.console import Console
-
-    from chairlift.check import generating, scoring
-    from chairlift.engine.llm import LLM
-
+def _examine(flags: Flags) -> list[Finding]:
     findings: list[Finding] = []
     lora = only_adapter(flags)
     with (
@@ -54,7 +51,7 @@ def _examine(flags: Flags) -> list["Finding"]:
         Console(stderr=True).status("checking, which can take a few minutes") as status,
     ):
 
-        def report(finding: "Finding") -> None:
+        def report(finding: Finding) -> None:
             findings.append(finding)
             status.update(f"checking: {len(findings)} answers so far")
 
@@ -69,7 +66,7 @@ def _examine(flags: Flags) -> list["Finding"]:
     return sorted(findings, key=lambda finding: (order.index(finding.check), finding.asked))
 
 
-def _described(findings: Sequence["Finding"], faults: int) -> str:
+def _described(findings: Sequence[Finding], faults: int) -> str:
     checks = dict.fromkeys(finding.check for finding in findings)
     parts = [table([_row(check, [f for f in findings if f.check == check]) for check in checks])]
     for finding in (f for f in findings if f.verdict in ("fault", "wrong")):
@@ -84,7 +81,7 @@ def _described(findings: Sequence["Finding"], faults: int) -> str:
     return "\n\n".join(parts)
 
 
-def _row(check: str, findings: Sequence["Finding"]) -> dict[str, Any]:
+def _row(check: str, findings: Sequence[Finding]) -> dict[str, Any]:
     if not (tried := [finding.verdict for finding in findings if finding.verdict != "skipped"]):
         return {"check": check, "right": "", "verdict": f"skipped: {findings[0].reason}"}
     worst = next(words for verdict, words in _VERDICTS.items() if verdict in tried)

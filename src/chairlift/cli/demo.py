@@ -56,12 +56,12 @@ def comparison(summaries: Mapping[str, Mapping[str, Any]], same: bool) -> str:
     rows = [
         {
             "batching": policy,
-            "seconds": own["seconds"],
-            "steps": own["steps"],
-            "slots in use": f"{own['slot_utilization']:.0%}",
-            "median wait for a first token, s": own["median_first_token"],
+            "seconds": summary["seconds"],
+            "steps": summary["steps"],
+            "slots in use": f"{summary['slot_utilization']:.0%}",
+            "median wait for a first token, s": summary["median_first_token"],
         }
-        for policy, own in summaries.items()
+        for policy, summary in summaries.items()
     ]
     return (
         f"\n{table(rows)}\n\nThe answers {'were the same' if same else 'differed'}. A static batch "

@@ -1,43 +1,26 @@
-"""Flags that several commands share, and the values that they stand for."""
+"""The parser, the flags of declared options, and the flags that several commands share."""
 
 import argparse
 import difflib
 import re
 import sys
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, get_origin
 
-from chairlift.config import (
-    ALIASES,
-    DEFAULT_MODEL,
-    MODEL_FORMS,
-    SPECS,
-    EngineOptions,
-    Spec,
-    default_model,
-    from_environment,
-)
+from chairlift import validation
+from chairlift.config import DEFAULT_MODEL, ENGINE_OPTIONS, MODEL_FORMS, default_model
 from chairlift.errors import OptionError
+from chairlift.options import Option, options_of
+from chairlift.request import SamplingParams
 
 T = TypeVar("T")
 Flags = argparse.Namespace
 
 MODEL_HELP = f"{MODEL_FORMS} (default: CHAIRLIFT_MODEL, or {DEFAULT_MODEL})"
 
-_MULTIPLES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
-_SAMPLING = {
-    "max_tokens": (int, "most tokens in an answer"),
-    "temperature": (float, "0 is greedy"),
-    "top_p": (float, "keep the likeliest tokens up to this mass"),
-    "top_k": (int, "keep this many tokens"),
-    "min_p": (float, "drop tokens this much less likely than the best"),
-    "seed": (int, "makes sampling repeatable"),
-    "presence_penalty": (float, "lowers tokens that the answer already has"),
-    "frequency_penalty": (float, "the same, for each time that it has them"),
-    "repetition_penalty": (float, "divides the logits of tokens seen so far"),
-}
+_SAMPLING = {name: option for name, option in options_of(SamplingParams).items() if option.help}
+_METAVARS = {int: "N", float: "N", Path: "FILE"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -88,12 +71,12 @@ def _keys_among(args: Sequence[str]) -> list[str]:
     return sorted(filter(None, keys), key=len, reverse=True)
 
 
-class Named(argparse.Action):
+class MergeMappings(argparse.Action):
     """Gathers the mappings that a repeated flag gives."""
 
-    def __call__(self, parser: Any, flags: Flags, given: Any, name: str | None = None) -> None:
+    def __call__(self, parser: Any, flags: Flags, value: Any, name: str | None = None) -> None:
         gathered = getattr(flags, self.dest) or {}
-        for more in given if isinstance(given, list) else [given]:
+        for more in value if isinstance(value, list) else [value]:
             for twice in gathered.keys() & more.keys():
                 parser.error(f"{name} has the name {twice} twice")
             gathered = gathered | more
@@ -104,18 +87,51 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def checked(spec: Spec) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
+def add_options(parser: Parser, title: str, options: Iterable[Option]) -> None:
+    """A flag that is not given is None, so that a variable or the default can take its place."""
+    group = parser.add_argument_group(title)
+    for option in options:
+        text = f"{option.help} (default: {option.default})" if option.default else option.help
+        group.add_argument(*map(flag, option.names), default=None, help=text, **_form(option))
+
+
+def _form(option: Option) -> dict[str, Any]:
+    if option.type is bool:
+        return {"action": argparse.BooleanOptionalAction if option.negatable else "store_true"}
+    metavar = option.metavar or "|".join(option.choices) or _METAVARS.get(option.type)
+    if option.several:
+        return {"metavar": metavar, "action": "append", "nargs": "+"}
+    form: dict[str, Any] = {"metavar": metavar, "type": checked(option.parse)}
+    if option.is_list:
+        form["action"] = "append"
+    elif get_origin(option.type) is dict:
+        form["action"] = MergeMappings
+    return form
+
+
+def given(flags: Flags, options: Mapping[str, Option]) -> dict[str, Any]:
+    """The values of those options that are on the command line."""
+    values = {}
+    for name, option in options.items():
+        if (value := getattr(flags, name, None)) is not None:
+            values[name] = [item for items in value for item in items] if option.is_list else value
+    return values
+
+
+def checked(parse: Callable[..., T]) -> Callable[[str], T]:
+    """An option's or a rule's `parse`, as a type for argparse, which names the flag itself."""
+
+    def convert(text: str) -> T:
         try:
-            return spec.parse("it", text)
+            return parse(value=text, name="it")
         except OptionError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
-    return parse
+    return convert
 
 
 def number(kind: type, least: float, most: float = 2**31) -> Callable[[str], Any]:
-    return checked(Spec("", kind, least=least, most=most))
+    return checked(validation.number(kind, least, most).parse)
 
 
 def listed(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
@@ -130,45 +146,23 @@ def add_json(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
-def add_engine(parser: Parser, only: Collection[str] = tuple(SPECS)) -> None:
-    group = parser.add_argument_group("engine options, also read from CHAIRLIFT_<NAME>")
-    for option in (option for option in fields(EngineOptions) if option.name in only):
-        spec, names = SPECS[option.name], [flag(option.name)]
-        names += [flag(ALIASES[option.name])] if option.name in ALIASES else []
-        text = spec.help if option.default is None else f"{spec.help} (default: {option.default})"
-        if spec.kind is bool:
-            group.add_argument(*names, action=argparse.BooleanOptionalAction, help=text)
-        elif spec.kind is dict:
-            group.add_argument(
-                *names, type=checked(spec), action=Named, metavar="NAME=FOLDER", help=text
-            )
-        else:
-            placeholders: dict[type, str] = {Path: "FILE", str: spec.names.upper()}
-            shape = "|".join(spec.choices) or placeholders.get(spec.kind, "N")
-            shape = "FOLDER" if option.name.endswith("_dir") else shape
-            group.add_argument(*names, type=reader_of(option.name), metavar=shape, help=text)
-
-
-def reader_of(option: str) -> Callable[[str], Any]:
-    return _context if option == "max_model_len" else checked(SPECS[option])
-
-
-def _context(text: str) -> int | None:
-    """As in vLLM, 32k is 32,000, 32K is 32,768, and auto or -1 is what fits."""
-    if text in ("auto", "-1"):
-        return None
-    if found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", text):
-        text = str(int(float(found[1]) * _MULTIPLES[found[2]]))
-    return checked(SPECS["max_model_len"])(text)
+def add_engine(parser: Parser, only: Collection[str] = tuple(ENGINE_OPTIONS)) -> None:
+    options = [option for option in ENGINE_OPTIONS.values() if option.name in only]
+    add_options(parser, "engine options, also read from CHAIRLIFT_<NAME>", options)
 
 
 def engine_given(flags: Flags) -> dict[str, Any]:
-    return {name: value for name in SPECS if (value := getattr(flags, name, None)) is not None}
+    return given(flags, ENGINE_OPTIONS)
+
+
+def engine_value(flags: Flags, name: str) -> Any:
+    """From the flag or else the variable. None if neither is given."""
+    return getattr(flags, name) or ENGINE_OPTIONS[name].from_environment()
 
 
 def only_adapter(flags: Flags) -> str | None:
     """For a command whose prompts cannot name one."""
-    names = [*(flags.lora or from_environment("lora") or [None])]
+    names = [*(engine_value(flags, "lora") or [None])]
     if len(names) > 1:
         raise OptionError("these prompts all take the same adapter, so give only one with --lora")
     return names[0]
@@ -196,13 +190,8 @@ def add_ray(parser: Parser) -> None:
 
 
 def add_sampling(parser: Parser) -> None:
-    group = parser.add_argument_group("sampling; the defaults are the model's")
-    for name, (kind, text) in _SAMPLING.items():
-        group.add_argument(flag(name), type=kind, metavar="N", help=text)
-    group.add_argument("--stop", action="append", metavar="TEXT", help="ends an answer; repeatable")
-    group.add_argument("--ignore-eos", action="store_true", default=None, help="never end early")
+    add_options(parser, "sampling; the defaults are the model's", _SAMPLING.values())
 
 
 def sampling_given(flags: Flags) -> dict[str, Any]:
-    names = [*_SAMPLING, "stop", "ignore_eos"]
-    return {name: value for name in names if (value := getattr(flags, name)) is not None}
+    return given(flags, _SAMPLING)

@@ -1,4 +1,4 @@
-"""Run prompts through a model, batched continuously."""
+"""`chairlift generate`."""
 
 import json
 import os
@@ -18,13 +18,15 @@ from chairlift.cli.flags import (
     add_sampling,
     add_thinking,
     engine_given,
+    engine_value,
     only_adapter,
     sampling_given,
     thinking_given,
 )
 from chairlift.cli.output import printable
-from chairlift.cli.startup import without_collections
-from chairlift.config import EngineOptions, from_environment
+from chairlift.config import EngineOptions
+from chairlift.engine.llm import LLM, as_conversation
+from chairlift.engine.stepper import clock
 from chairlift.errors import OptionError
 from chairlift.files.prompts import read_prompts
 from chairlift.request import Result, SamplingParams
@@ -59,7 +61,7 @@ def run(flags: Flags) -> int:
 
 
 def _demonstrate(flags: Flags, params: SamplingParams, options: dict[str, Any]) -> dict[str, Any]:
-    options["slots"] = flags.slots or from_environment("slots") or demo.SLOTS
+    options["slots"] = engine_value(flags, "slots") or demo.SLOTS
     results, summary = _generate(flags, demo.PROMPTS, params, options)
     resolved = EngineOptions.resolve(options)
     # A second run would write over these, or find the first one's prompts there.
@@ -81,10 +83,6 @@ def _generate(
     options: dict[str, Any],
     shown: bool = True,
 ) -> tuple[list[Result], dict[str, Any]]:
-    with without_collections():
-        from chairlift.engine.llm import LLM, as_conversation
-        from chairlift.engine.stepper import clock
-
     results: list[Result] = []
     with LLM(flags.model, **options) as llm, _watched(llm, len(prompts)) as pause:
         llm.inputs.model.require("generate")
@@ -107,7 +105,7 @@ def _generate(
     return results, summary
 
 
-def _watched(llm: Any, total: int) -> AbstractContextManager[Any]:
+def _watched(llm: LLM, total: int) -> AbstractContextManager[Any]:
     if not sys.stderr.isatty():
         return nullcontext(nullcontext)
     from chairlift.cli.live import live_slots
@@ -136,8 +134,11 @@ def _show(result: Result, prompts: list[Any], as_json: bool) -> None:
         print(f"chairlift: prompt {result.index + 1}: {result.error}", file=sys.stderr)
     elif not as_json:
         asked = " ".join(str(prompts[result.index]).split())
-        heading = f"[{result.index + 1}] {asked[:70]}{'...' * (len(asked) > 70)}\n"
-        text = f"{heading}{result.text}\n" if len(prompts) > 1 else result.text
+        if len(asked) > 70:
+            asked = f"{asked[:70]}..."
+        text = result.text
+        if len(prompts) > 1:
+            text = f"[{result.index + 1}] {asked}\n{text}\n"
         print(printable(text) if sys.stdout.isatty() else text, flush=True)
 
 

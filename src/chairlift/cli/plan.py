@@ -1,4 +1,4 @@
-"""Find the rate that one machine sustains within latency targets, and the machines needed."""
+"""`chairlift plan`."""
 
 import json
 import logging
@@ -10,6 +10,9 @@ from typing import Any
 from chairlift.cli import traffic
 from chairlift.cli.flags import Flags, Parser, add_engine, add_json, engine_given, flag, number
 from chairlift.errors import OptionError
+from chairlift.simulate.planner import Planner
+from chairlift.simulate.plots import chart, check_plot
+from chairlift.simulate.report import CHARTED
 
 log = logging.getLogger("chairlift")
 
@@ -32,16 +35,14 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: Flags) -> int:
-    from chairlift.simulate.planner import Planner
-    from chairlift.simulate.plots import chart, check_plot
-
     check_plot(flags.plot)
-    if not (flags.first_token_ms and flags.gap_ms and (targets := traffic.targets(flags))):
+    flags.requests = flags.requests or (None if flags.trace else SAMPLE)
+    described = traffic.traffic_given(flags)
+    if not (flags.first_token_ms and flags.gap_ms and (targets := described.targets)):
         raise OptionError(
             "give the targets: --first-token-ms for the p95, and --gap-ms for the p99"
         )
-    flags.requests = flags.requests or (None if flags.trace else SAMPLE)
-    workload, *others = traffic.workloads(flags)
+    workload, *others = described.workloads(flags.seed)
     if others or flags.concurrency:
         raise OptionError("plan takes one workload, and finds the concurrency by itself")
     demand = workload.rate
@@ -75,7 +76,7 @@ def run(flags: Flags) -> int:
             print(f"Replicas for the traffic's {demand:.3g} requests/s: {replicas}.")
         print(f"\n{command}")
     if flags.plot and capacity.curve:
-        chart(flags.plot, capacity.curve, "rate", [], traffic.CHARTED)
+        chart(flags.plot, capacity.curve, "rate", [], CHARTED)
     return 1 if capacity.obstacle else 0
 
 

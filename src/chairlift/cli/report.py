@@ -1,42 +1,31 @@
 """Rows of figures as a table or as JSON, and as a chart."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from chairlift.cli.flags import Flags
 from chairlift.cli.output import table
 from chairlift.files.formats import stamp
+from chairlift.simulate.plots import chart
+from chairlift.simulate.report import Report
 
 
-@dataclass(frozen=True)
-class Report:
-    rows: list[dict[str, Any]]
-    labels: Sequence[str]  # the first is the chart's x, and the others tell its series apart
-    columns: Mapping[str, str]
-    charted: Mapping[str, str]
-    extra: Mapping[str, Any] = field(default_factory=dict)
+def show(report: Report, flags: Flags) -> int:
+    """Returns the command's exit status."""
+    rows, labels = report.rows, report.labels
+    if flags.json:
+        from chairlift.bench.experiment import environment  # which loads the engine
 
-    def show(self, flags: Flags) -> int:
-        from chairlift.bench.experiment import environment
-        from chairlift.simulate.plots import chart
-
-        if flags.json:
-            given = {key: value for key, value in vars(flags).items() if not callable(value)}
-            about = {"environment": environment(), "flags": given}
-            print(
-                json.dumps(
-                    {**stamp("bench"), **about, **self.extra, "rows": self.rows}, default=str
-                )
-            )
-        else:
-            shown = {key: title for key, title in self.columns.items() if key in self.rows[0]}
-            columns = {label: label.replace("_", " ") for label in self.labels} | shown
-            print(table([each for row in self.rows for each in _with_range(row)], columns))
-        if flags.plot:
-            chart(flags.plot, self.rows, self.labels[0], self.labels[1:], self.charted)
-        return 1 if any(row.get("failed") for row in self.rows) else 0
+        given = {key: value for key, value in vars(flags).items() if not callable(value)}
+        about = {"environment": environment(), "flags": given}
+        print(json.dumps({**stamp("bench"), **about, **report.extra, "rows": rows}, default=str))
+    else:
+        shown = {key: title for key, title in report.columns.items() if key in rows[0]}
+        columns = {label: label.replace("_", " ") for label in labels} | shown
+        print(table([each for row in rows for each in _with_range(row)], columns))
+    if flags.plot:
+        chart(flags.plot, rows, labels[0], labels[1:], report.charted)
+    return 1 if any(row.get("failed") for row in rows) else 0
 
 
 def _with_range(row: dict[str, Any]) -> list[dict[str, Any]]:

@@ -1,16 +1,23 @@
-"""Run the real scheduler with no model: on equal-cost steps, or on a cost profile."""
+"""`chairlift simulate`."""
 
 import argparse
+import json
 import logging
+from shutil import get_terminal_size
 from typing import Any
 
 from chairlift.cli import traffic
 from chairlift.cli.flags import Flags, Parser, add_engine, add_json, engine_given, listed, number
 from chairlift.cli.output import table
-from chairlift.cli.report import Report
+from chairlift.cli.report import show
 from chairlift.config import EngineOptions
 from chairlift.errors import OptionError
 from chairlift.scheduling.client import WEIGHTS, Client
+from chairlift.scheduling.pacing import THROUGHPUT_BUDGET
+from chairlift.simulate.plots import check_plot
+from chairlift.simulate.report import CHARTED, FIGURES, Report
+from chairlift.simulate.run import simulate_range
+from chairlift.simulate.textbook import Comparison, compare_chunking, compare_policies
 
 log = logging.getLogger("chairlift")
 
@@ -48,28 +55,53 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: Flags) -> int:
-    from chairlift.simulate.plots import check_plot
-    from chairlift.simulate.run import simulate_range
+    if (flags.lengths, flags.arrivals, flags.prompts) == (None, None, None):
+        return _on_a_profile(flags)
+    comparison = _at_equal_cost(flags)
+    print(json.dumps(comparison.figures) if flags.json else comparison.text)
+    return 0
 
-    if (flags.lengths, flags.arrivals, flags.prompts) != (None, None, None):
-        from chairlift.cli import slot_tables
 
-        return slot_tables.run(flags)
+def _at_equal_cost(flags: Flags) -> Comparison:
+    changed = {
+        name for name, value in vars(flags).items() if value not in (flags.default_of(name), False)
+    }
+    usable = {"lengths", "arrivals", "slots", "json", "run"}
+    if flags.prompts:
+        usable |= {"prompts", "prefill_budget"}
+    if not flags.lengths or changed - usable:
+        raise OptionError(
+            "equal-cost tables take --lengths, and beside it only --arrivals, --slots, --json, "
+            "and --prompts with its --prefill-budget"
+        )
+    options, width = EngineOptions.resolve(engine_given(flags)), get_terminal_size().columns
+    if not flags.prompts:
+        return compare_policies(flags.lengths, flags.arrivals, options.slots, width)
+    budget = options.prefill_budget or THROUGHPUT_BUDGET
+    return compare_chunking(
+        flags.lengths, flags.arrivals, flags.prompts, options.slots, budget, width
+    )
+
+
+def _on_a_profile(flags: Flags) -> int:
     check_plot(flags.plot)
-    workloads = [w.dealt(flags.clients) if flags.clients else w for w in traffic.workloads(flags)]
+    described = traffic.traffic_given(flags)
+    workloads = described.workloads(flags.seed)
+    if flags.clients:
+        workloads = [workload.dealt(flags.clients) for workload in workloads]
     runs = [(w, v) for w in workloads for v in traffic.variations(flags)]
     if flags.record and len(runs) > 1:
         raise OptionError("--record holds one run: leave out --compare, and name one workload")
     each = [EngineOptions.resolve(engine_given(flags) | varied) for _, varied in runs]
     profile, rows = traffic.profile(flags), list[dict[str, Any]]()
     for (workload, varied), options in zip(runs, each, strict=True):
-        figures = simulate_range(workload, profile, options, traffic.targets(flags))
+        figures = simulate_range(workload, profile, options, described.targets)
         rows.append({"workload": workload.name} | varied | figures)
     if rows[0]["failed"]:
         log.warning("%d prompts do not fit in the context: see --length-scale", rows[0]["failed"])
     labels = ["workload", *dict(flags.compare)]
-    status = Report(rows, labels, traffic.FIGURES, traffic.CHARTED).show(flags)
-    clients = [{k: row[k] for k in labels} | own for row in rows for own in row.get("clients", ())]
+    status = show(Report(rows, labels, FIGURES, CHARTED), flags)
+    clients = [{k: row[k] for k in labels} | one for row in rows for one in row.get("clients", ())]
     if clients and not flags.json:
         columns = {label: label.replace("_", " ") for label in labels} | _CLIENT_FIGURES
         print(f"\n{table(clients, columns)}")

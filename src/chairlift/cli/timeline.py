@@ -1,4 +1,4 @@
-"""Draw schedule records: as a table, a picture or a Chrome trace."""
+"""`chairlift timeline`."""
 
 import json
 import math
@@ -9,6 +9,8 @@ from pathlib import Path
 from chairlift.cli.flags import Flags, Parser, add_json, number
 from chairlift.cli.output import printable
 from chairlift.errors import OptionError
+from chairlift.simulate.plots import check_plot
+from chairlift.simulate.timeline import LEGEND, Timeline, draw, write_chrome_trace
 
 
 def add_flags(parser: Parser) -> None:
@@ -22,9 +24,6 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: Flags) -> int:
-    from chairlift.simulate.plots import check_plot
-    from chairlift.simulate.timeline import LEGEND, Timeline, draw, write_chrome_trace
-
     if flags.start >= flags.end:
         raise OptionError("--start must be before --end")
     timelines = [Timeline(path, flags.start, flags.end) for path in flags.records]

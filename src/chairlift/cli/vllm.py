@@ -4,8 +4,8 @@ import argparse
 import logging
 from typing import Any
 
-from chairlift.cli.flags import Flags, Named, Parser, checked, number
-from chairlift.config import SPECS
+from chairlift.cli.flags import Flags, MergeMappings, Parser, checked, number
+from chairlift.config import ENGINE_OPTIONS
 from chairlift.files.json import parse_json
 
 log = logging.getLogger("chairlift")
@@ -66,7 +66,7 @@ def add_flags(parser: Parser) -> None:
     group.add_argument(
         "--max-num-batched-tokens",
         dest="prefill_budget",
-        type=lambda text: min(number(int, 1)(text), SPECS["prefill_budget"].most),
+        type=lambda text: min(number(int, 1)(text), ENGINE_OPTIONS["prefill_budget"].most),
         metavar="N",
         help="--prefill-budget",
     )
@@ -82,7 +82,7 @@ def add_flags(parser: Parser) -> None:
         dest="lora",
         nargs="+",
         type=_module,
-        action=Named,
+        action=MergeMappings,
         metavar="NAME=FOLDER",
         help="--lora, or JSON with name and path",
     )
@@ -130,4 +130,4 @@ def _module(text: str) -> Any:
             text = "{name}={path}".format_map(parse_json(text))
         except (ValueError, KeyError):
             raise argparse.ArgumentTypeError("its JSON needs a name and a path") from None
-    return checked(SPECS["lora"])(text)
+    return checked(ENGINE_OPTIONS["lora"].parse)(text)

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from chairlift.config import EngineOptions, default_model
 from chairlift.engine.classify import Classification, Examples, Labels, classify
 from chairlift.engine.engine import Engine
-from chairlift.engine.environment import check_environment
 from chairlift.engine.loading import load, open_model
 from chairlift.engine.session import Session, run_all
 from chairlift.engine.stats import Stats
 from chairlift.engine.vectors import Ranked, checked_top_n, ranking_of, vectors_of
+from chairlift.environment import check_environment
 from chairlift.errors import RequestError, blaming
 from chairlift.inputs.pooling import Truncation
 from chairlift.messages import EngineOutput, GenerationRequest

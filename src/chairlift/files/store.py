@@ -102,6 +102,10 @@ class Store:
                     found.append(Entry(used, path, kind, status.st_size))
         return sorted(found)
 
+    def clear(self) -> None:
+        for entry in self.entries():
+            entry.path.unlink(missing_ok=True)
+
     def map(self, name: str) -> Mapped:
         with self._opened(name) as (file, header):
             return Mapped(self.folder / name, file, header)

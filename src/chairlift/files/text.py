@@ -87,6 +87,11 @@ class TextFile:
         return encoding
 
 
+def read_text(path: str | Path) -> str:
+    with TextFile(path) as file:
+        return "".join(file.lines())
+
+
 def detect_encoding(sample: bytes) -> str | None:
     if sample.isspace():
         return "utf_8"  # of which ASCII is a part. Most runs need not load the detector

@@ -4,16 +4,10 @@ from typing import Any
 
 from chairlift.errors import RequestError, brief
 from chairlift.files.json import parse_json
-from chairlift.protocol.schemas import Generation
+from chairlift.protocol.schemas import PLAIN_SAMPLING, Generation
 from chairlift.protocol.target import Target
 from chairlift.request import SamplingParams
 
-_SAME_NAME = (
-    *("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "n", "stop_token_ids"),
-    *("ignore_eos", "presence_penalty", "frequency_penalty", "repetition_penalty", "priority"),
-    *("cache_salt", "min_tokens", "bad_words", "include_stop_str_in_output"),
-    *("skip_special_tokens", "truncate_prompt_tokens", "truncation_side", "thinking_token_budget"),
-)
 ANY_OBJECT = {"type": "object"}
 _BULK = 16  # a request with more choices makes way for its client's smaller ones
 
@@ -22,18 +16,18 @@ def sampling_params(
     target: Target, body: Generation, schema: Any = None, prompts: int = 1, /, **particular: Any
 ) -> SamplingParams:
     """`schema` and `particular` are what the body's API has its own way to ask for."""
-    values = {name: value for name in _SAME_NAME if (value := getattr(body, name)) is not None}
+    values = body.model_dump(include=set(PLAIN_SAMPLING), exclude_none=True)
     values["stop"] = [s for s in body.stop if s != ""] if isinstance(body.stop, list) else body.stop
     values["stop"] = values["stop"] or ()  # clients send "" and [""] for no stop
-    if prompts * values.get("n", 1) > _BULK and body.priority < 2**63 - 1:
-        values["priority"] = body.priority + 1
+    if prompts * values.get("n", 1) > _BULK and values.get("priority", 0) < 2**63 - 1:
+        values["priority"] = values.get("priority", 0) + 1
     values["lora"] = target.adapter
     values["logit_bias"] = {_token(key): bias for key, bias in (body.logit_bias or {}).items()}
     if body.max_tokens == -1:  # llama.cpp's word for no limit
         values["max_tokens"] = None
-    if body.thinking_token_budget == -1:  # and vLLM's
+    if values.get("thinking_token_budget") == -1:  # and vLLM's
         del values["thinking_token_budget"]
-    if body.truncate_prompt_tokens is None:  # vLLM lets a side pass where nothing is cut
+    if "truncate_prompt_tokens" not in values:  # vLLM lets a side pass where nothing is cut
         values.pop("truncation_side", None)
     offered = [("json_schema", schema), *_constraints(body)]
     constraints = [(name, value) for name, value in offered if value is not None]

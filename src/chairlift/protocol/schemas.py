@@ -1,14 +1,24 @@
 """The fields of each request. Unknown ones are let through, and null counts as absent."""
 
 from functools import cache
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
+from types import GenericAlias
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
-from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    create_model,
+)
 from pydantic.json_schema import SkipJsonSchema, WithJsonSchema
 
 from chairlift.errors import RequestError, brief
+from chairlift.options import Option, options_of
 from chairlift.protocol.values import check_field
-from chairlift.request import MAX_LOGPROBS
+from chairlift.request import CONSTRAINTS, MAX_LOGPROBS, SamplingParams
 from chairlift.text.effort import Effort
 from chairlift.validation import locate
 
@@ -154,32 +164,40 @@ def _names(body: type[Body]) -> set[str]:
     return {*body.model_fields, *(str(name) for names in others for name in names)}
 
 
-class Generation(Body):
+# The fields of SamplingParams that a body takes as they are. It spells the others its own way.
+PLAIN_SAMPLING = {
+    name: option
+    for name, option in options_of(SamplingParams).items()
+    if name not in (*CONSTRAINTS, "lora", "logprobs", "prompt_logprobs", "stop", "logit_bias")
+}
+
+
+def _body_field(option: Option) -> Any:
+    """Only its type is checked here. SamplingParams checks its range."""
+    kind = option.type
+    if option.is_list:
+        kind = GenericAlias(list, get_args(kind))
+    elif option.choices:
+        kind = Literal[option.choices]
+    return kind | None, Field(None, description=option.help or None)
+
+
+if TYPE_CHECKING:
+    _Sampling = Body
+else:
+    _fields = {name: _body_field(option) for name, option in PLAIN_SAMPLING.items()}
+    _Sampling = create_model("Sampling", __base__=Body, **_fields)
+
+
+class Generation(_Sampling):
     """Every API takes these, under OpenAI's and vLLM's names where it has none of its own."""
 
     max_tokens: int | None = _either(*_LENGTH)
     min_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
+    repetition_penalty: float | None = _either(*_REPETITION)
     n: int = Field(1, le=1)
     stop: Annotated[Any, loose("string", "array")] = None
-    stop_token_ids: list[int] | None = None
-    include_stop_str_in_output: bool | None = None
-    ignore_eos: bool = False
-    skip_special_tokens: bool | None = None
     logit_bias: dict[str, float] | None = None
-    bad_words: list[str] | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float | None = _either(*_REPETITION)
-    thinking_token_budget: int | None = None
-    truncate_prompt_tokens: int | None = None
-    truncation_side: Literal["left", "right"] | None = None
-    cache_salt: str | None = None
-    priority: int = 0
     response_format: Object | None = None
     structured_outputs: Object | None = None
     guided_json: Object | str | None = _either(*_SCHEMA)

@@ -1,14 +1,20 @@
 """The server's own options, beside the engine's."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from chairlift.config import EngineOptions
+from chairlift.files.json import parse_json
+from chairlift.options import option, options_of
 from chairlift.scheduling.client import Client
 
 ANONYMOUS = "anonymous"  # the name of every client of a server with no keys
+
+_MOST = 2**31
+_USUAL_PORTS = {"http": ":80", "https": ":443"}
 
 
 @dataclass(frozen=True)
@@ -39,25 +45,76 @@ class Offer(NamedTuple):
     chat_template: str | None = None  # the template itself
 
 
+def _names(text: str) -> list[str]:
+    """One, several with commas, or vLLM's JSON list, whose quotes a shell may have taken."""
+    text = text.strip()
+    if re.fullmatch(r"\[(?![\da-f]*:[\da-f:]*\])[^\"]*\]", text, re.I):  # not an IPv6 address
+        text = text[1:-1].replace("'", "")
+    try:
+        names = parse_json(text) if re.match(r'\[\s*"', text) else text.split(",")
+        return [name.strip() for name in names if name.strip()]
+    except (ValueError, AttributeError):
+        raise ValueError("must be a JSON list of texts") from None
+
+
+def _origins(text: str) -> list[str]:
+    """As a browser writes them, since they are compared letter for letter."""
+    names = (name.lower().rstrip("/") for name in _names(text))
+    return [name.removesuffix(_USUAL_PORTS.get(name.partition(":")[0], "")) for name in names]
+
+
+def _root_path(text: str) -> str:
+    return f"/{text.strip('/')}".rstrip("/")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StartOptions:
+    """What is used up at the start. Unlike `Settings`, it never reaches a cluster."""
+
+    api_key: Sequence[str] = option(
+        (), "keys that need no name", metavar="KEY", several=True, secret=True
+    )
+    named_key: Sequence[str] = option(
+        (), "keys with a name", metavar="NAME[:WEIGHT]=KEY", several=True, secret=True
+    )
+    served_model_name: Sequence[str] = option(
+        (), "names to answer to", metavar="NAME", several=True
+    )
+    chat_template: str | None = option(None, "a Jinja file, or the template itself", metavar="FILE")
+    log_format: str = option("text", "of every line", choices=("text", "json"))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Times are in seconds."""
-
-    host: str = "127.0.0.1"
-    port: int = 8000
-    root_path: str = ""
     keys: Sequence[Key] = ()
-    no_auth: bool = False
-    operator: Sequence[str] = ()
-    share_prefix_cache: bool = False
-    allowed_origins: Sequence[str] = ()
-    allowed_hosts: Sequence[str] = ()
-    log_requests: bool = True
-    embed_token_ids: bool = False
-    max_queue: int = 4096
-    keep_alive: float = 120.0  # longer than client pools keep a socket, so that they close first
-    grace_period: float = 25.0  # Kubernetes kills after 30
-    stall_timeout: float = 120.0
+    host: str = option("127.0.0.1", "where to listen")
+    port: int = option(8000, "0 takes any free one", most=65535)
+    root_path: str = option(
+        "", "a prefix that a proxy leaves on each path", convert=_root_path, metavar="PATH"
+    )
+    no_auth: bool = option(False, "listen off loopback with no key", negatable=False)
+    operator: Sequence[str] = option(
+        (), "a key's name that may read /metrics; repeatable", convert=_names, metavar="NAME"
+    )
+    share_prefix_cache: bool = option(False, "among keys that trust each other")
+    allowed_origins: Sequence[str] = option(
+        (), "web pages that may call; repeatable", convert=_origins, metavar="ORIGIN"
+    )
+    allowed_hosts: Sequence[str] = option(
+        (), "more names for a server with no key", convert=_names, metavar="HOST"
+    )
+    log_requests: bool = option(True, "a line for each request")
+    embed_token_ids: bool = option(False, "take ids in /v1/embeddings")
+    max_queue: int = option(4096, "most requests that wait for a slot; more get 429", most=_MOST)
+    # Longer than client pools keep a socket, so that they close first.
+    keep_alive: float = option(
+        120.0, "seconds for which an idle connection stays", least=1, most=_MOST
+    )
+    # Kubernetes kills after 30.
+    grace_period: float = option(25.0, "seconds for requests to end after SIGTERM", most=_MOST)
+    stall_timeout: float = option(
+        120.0, "seconds in one step that count as stuck", least=0.1, most=_MOST
+    )
 
     @property
     def weights(self) -> dict[str, float]:
@@ -75,3 +132,6 @@ class Settings:
     def operators(self) -> set[str]:
         """The clients that may see what all clients do. One that is alone sees only itself."""
         return set(self.weights if len(self.weights) == 1 else self.operator)
+
+
+SERVER_OPTIONS = options_of(Settings) | options_of(StartOptions)

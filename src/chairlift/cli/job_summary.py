@@ -1,14 +1,13 @@
 """What a batch job reports at its end: counts, and how far to trust its labels."""
 
 from pathlib import Path
-from textwrap import shorten
 
 from chairlift.batch.accuracy import Accuracy
+from chairlift.batch.accuracy_chart import headline
 from chairlift.batch.job import Tally
 from chairlift.cli.output import table
 from chairlift.cli.progress import duration
-from chairlift.errors import OptionError, brief
-from chairlift.simulate.plots import figure
+from chairlift.errors import brief
 
 
 def summary(tally: Tally, output: Path) -> str:
@@ -33,34 +32,10 @@ def summary(tally: Tally, output: Path) -> str:
     return "\n\n".join([*parts, ending])
 
 
-def draw(accuracy: Accuracy, path: Path) -> None:
-    if not accuracy.rows:
-        raise OptionError(f"{path} is not drawn, since no row has one of the labels as its truth")
-    made, (curve, bars) = figure(1, 2, 11, 3.8)
-    levels = [row["confidence"] for row in accuracy.by_confidence]
-    for key, name in (("accuracy", "their accuracy"), ("share", "their share of the rows")):
-        heights = [100 * row[key] for row in accuracy.by_confidence]
-        curve.plot(levels, heights, marker="o", markersize=4, label=name)
-    curve.set(title="Rows above a confidence", xlabel="confidence", ylabel="%", ylim=(0, 104))
-    curve.legend(frameon=False)
-    confusions = accuracy.confusions[::-1]
-    names = [
-        " → ".join(
-            shorten(row[key].replace("_", " "), 36, placeholder="…") for key in ("truth", "answer")
-        )
-        for row in confusions
-    ]
-    bars.bar_label(bars.barh(range(len(names)), [row["rows"] for row in confusions]), padding=2)
-    bars.set(title="Confusions, truth → answer" if names else "No confusions", xticks=[])
-    bars.set_yticks(range(len(names)), names, fontsize=8)
-    made.suptitle(_headline(accuracy), x=0.01, ha="left", weight="bold")
-    made.savefig(path)
-
-
 def _accuracy(accuracy: Accuracy) -> list[str]:
-    headline = _headline(accuracy) if accuracy.rows else "No row has a true label to compare with"
+    heading = headline(accuracy)
     if accuracy.foreign:
-        headline += (
+        heading += (
             f"\n{_rows(accuracy.foreign)} left out, whose truth is none of the labels, such as "
             f"{brief(accuracy.first_foreign)}"
         )
@@ -69,12 +44,7 @@ def _accuracy(accuracy: Accuracy) -> list[str]:
         | {key: f"{row[key]:.1%}" for key in ("share", "accuracy")}
         for row in accuracy.by_confidence
     ]
-    return [headline, *(table(rows) for rows in (levels, accuracy.confusions) if rows)]
-
-
-def _headline(accuracy: Accuracy) -> str:
-    share = accuracy.right / accuracy.rows
-    return f"Accuracy {share:.1%}: {accuracy.right:,} right of {_rows(accuracy.rows)}"
+    return [heading, *(table(rows) for rows in (levels, accuracy.confusions) if rows)]
 
 
 def _rows(count: int) -> str:

@@ -4,20 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from chairlift.cli.flags import Flags
-from chairlift.config import from_environment
 from chairlift.errors import OptionError
-
-
-def check_paths(flags: Flags) -> None:
-    def paths(*names: str) -> list[Path]:
-        given = (getattr(flags, name) or from_environment(name) for name in names if name in flags)
-        return [Path(path) for path in given if isinstance(path, str | Path)]
-
-    read = paths("input", "file", "text", "trace", "profile", "schema", "model", "draft_model")
-    read += [*paths("labels", "examples"), *getattr(flags, "records", [])]
-    manifests = [Path(f"{path}.job") for path in paths("output")]
-    check_outputs(paths("output", "plot", "record", "save_profile") + manifests, read)
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[str | Path | None]) -> None:

@@ -4,15 +4,16 @@ import os
 import re
 from collections.abc import Sequence
 
-from chairlift.config import Spec
 from chairlift.errors import OptionError
 from chairlift.scheduling.client import WEIGHTS
-from chairlift.server.settings import Key, digest
+from chairlift.server.origins import is_loopback
+from chairlift.server.settings import Key, Settings, digest
+from chairlift.validation import number
 
 MAX_KEYS = 1024
 
 _NAMED = re.compile(r"([\w.@-]{1,64})(?::([\d.]+))?=(?!=)(.+)", re.ASCII)
-_WEIGHT = Spec("", float, least=WEIGHTS[0], most=WEIGHTS[1])
+_WEIGHT = number(float, *WEIGHTS)
 
 
 def read_keys(plain: Sequence[str], named: Sequence[str]) -> list[Key]:
@@ -22,10 +23,10 @@ def read_keys(plain: Sequence[str], named: Sequence[str]) -> list[Key]:
         raise OptionError("the API key is empty: give one, or leave it unset")
     keys = [Key(f"key-{n}", _digest(secret), named=False) for n, secret in enumerate(plain, 1)]
     numbered = {key.name for key in keys}
-    for number, entry in enumerate(" ".join(named).split(), 1):
+    for place, entry in enumerate(" ".join(named).split(), 1):
         if not (found := _NAMED.fullmatch(entry)):
             raise OptionError(
-                f"named key {number} must be NAME=KEY or NAME:WEIGHT=KEY, with a name of up to 64 "
+                f"named key {place} must be NAME=KEY or NAME:WEIGHT=KEY, with a name of up to 64 "
                 "letters, digits and . _ @ -. Models go before --named-key"
             )
         name, weight, secret = found.groups("1")
@@ -39,6 +40,21 @@ def read_keys(plain: Sequence[str], named: Sequence[str]) -> list[Key]:
     if len({(key.name, key.weight) for key in keys}) > len({key.name for key in keys}):
         raise OptionError("API keys of one name must have one weight")
     return keys
+
+
+def check_access(settings: Settings) -> None:
+    """Refuses a server that would be open by mistake, or whose settings name no key of its."""
+    names = dict.fromkeys(key.name for key in settings.keys)
+    if settings.keys and settings.no_auth:
+        raise OptionError("--no-auth contradicts the API key: leave one of them out")
+    if not names.keys() >= set(settings.operator):  # it is not quoted, since it may be the key
+        known = f"these are: {', '.join(names)}" if names else "there is none"
+        raise OptionError(f"--operator takes the name of a key, and {known}")
+    if not (settings.keys or settings.no_auth or is_loopback(settings.host)):
+        raise OptionError(
+            f"anyone who can reach {settings.host} could use this server: set CHAIRLIFT_API_KEY "
+            "or --api-key, or pass --no-auth if that is what you want"
+        )
 
 
 def _digest(secret: str) -> bytes:

@@ -1,0 +1,175 @@
+"""The parts of `chairlift bench`. The docstring of each is its line in the command's help."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from chairlift.backends.native.precision import INTEGERS
+from chairlift.bench import studies
+from chairlift.bench.chunked_prefill import compare_budgets
+from chairlift.bench.drivers import Remote
+from chairlift.bench.experiment import Case, Row, alternate, compare, run_locally, run_on
+from chairlift.bench.limits import shares
+from chairlift.bench.ops import time_ops
+from chairlift.bench.profiling import measure_profile
+from chairlift.bench.quality import compare as compare_logits
+from chairlift.bench.quality import exact_logits, native_logits
+from chairlift.checkpoint.block_types import BLOCK_TYPES
+from chairlift.config import ENGINE_OPTIONS, EngineOptions, default_model
+from chairlift.graph.work import usual_dtype
+from chairlift.models.model import Model, load_model
+from chairlift.simulate.report import CHARTED, FIGURES, Report
+from chairlift.simulate.traffic_options import TrafficOptions
+
+_SPEED = {"output_tokens_per_s": "output tokens/s"}
+
+
+@dataclass
+class Setup:
+    name: str | None  # of the model
+    given: Row  # engine options
+    seed: int = 0
+    repeat: int = 1
+
+    @cached_property
+    def options(self) -> EngineOptions:
+        return EngineOptions.resolve(self.given)
+
+    @cached_property
+    def model(self) -> Model:
+        revision = self.given.get("revision") or ENGINE_OPTIONS["revision"].from_environment()
+        model = load_model(self.name or default_model(), revision=revision)
+        model.require("generate")
+        return model
+
+    @property
+    def unspeculative(self) -> Row:
+        """Random prompts make a model repeat itself, which would flatter speculation."""
+        return {"speculate": "auto" if "draft_model" in self.given else "off"} | self.given
+
+    @property
+    def precisions(self) -> list[str]:
+        """Those to compare. A quantised file runs only with its own values."""
+        if "weights" in self.given:
+            return [self.given["weights"]]
+        if usual_dtype(self.model.graph) in BLOCK_TYPES:
+            return ["auto"]
+        return ["bf16", *reversed(INTEGERS)]
+
+    def compare(self, cases: Sequence[Case]) -> list[Row]:
+        return compare(self.model, cases, self.repeat)
+
+
+def serve(
+    setup: Setup,
+    traffic: TrafficOptions,
+    variations: Sequence[Row],
+    sampling: Row,
+    server: Remote | None,
+) -> Report:
+    """Play a workload against the local engine or a server."""
+    cases = []
+    for workload in traffic.workloads(setup.seed):
+        for varied in variations:
+            labels, options = {"workload": workload.name} | varied, setup.given | varied
+            if varied.get("speculate") == "off":
+                options["draft_model"] = None
+            cases.append(Case(labels, workload, options, sampling, traffic.targets))
+
+    def run(case: Case, repeat: int) -> Row:
+        # Fresh tokens, or a server would find the earlier run in its cache.
+        case = replace(case, workload=replace(case.workload, seed=setup.seed + repeat))
+        return run_on(server, case) if server else run_locally(setup.model, case)
+
+    measured = alternate(cases, setup.repeat, run)
+    rows = [case.labels | row for case, row in zip(cases, measured, strict=True)]
+    return Report(rows, list(cases[0].labels), FIGURES, CHARTED)
+
+
+def chunked_prefill(setup: Setup) -> Report:
+    """Compare prefill budgets under the interleaved and the continuous policy."""
+    model = setup.model
+    rows, record = compare_budgets(
+        model.name, model.graph.vocabulary, setup.unspeculative, setup.seed, setup.repeat
+    )
+    shown = _SPEED | {"gap_p50_ms": "decode gap p50, ms", "gap_max_ms": "longest decode gap, ms"}
+    return Report(rows, ["prefill_budget", "policy"], shown, shown, record)
+
+
+def policies(setup: Setup) -> Report:
+    """Compare static with continuous batching as output lengths spread."""
+    rows = setup.compare(studies.policies(setup.unspeculative, setup.seed))
+    shown = _SPEED | {"slot_utilization": "slot utilisation"}
+    return Report(rows, ["spread", "policy"], shown, shown)
+
+
+def gaps(setup: Setup) -> Report:
+    """Compare a gap target with fixed prefill budgets."""
+    rows = setup.compare(studies.gaps(setup.unspeculative, setup.seed))
+    charted = {
+        "input_tokens_per_s": "input tokens/s",
+        "first_token_p95_ms": "first token p95, ms",
+        "gap_p99_ms": "gap p99, ms",
+    }
+    shown = {"requests_per_s": "requests/s", **charted, "cost_model_error": "cost model error"}
+    return Report(rows, ["traffic", "setting"], shown, charted)
+
+
+def preemption(setup: Setup) -> Report:
+    """Compare swapping with recomputing, in a pool of a quarter of the demand."""
+    cases = studies.preemption(setup.unspeculative, setup.seed)
+    rows = setup.compare(cases)
+    running = round(rows[-1]["slot_utilization"] * cases[-1].options["slots"])
+    rows += setup.compare([studies.without_pressure(cases[-1], running)])
+    shown = _SPEED | {"recomputed_tokens": "tokens recomputed", "swapped_mb": "MB moved"}
+    return Report(rows, ["preemption"], shown | {"preemptions": "preemptions"}, shown)
+
+
+def speculation(setup: Setup) -> Report:
+    """Compare one stream with and without speculation."""
+    rows = setup.compare(studies.speculation(setup.model, setup.given, setup.seed))
+    shown = _SPEED | {"steps": "steps", "accepted_tokens": "guesses accepted"}
+    return Report(rows, ["workload", "speculate"], shown, _SPEED)
+
+
+def limits(setup: Setup) -> Report:
+    """Show this machine's bandwidth and peak, and the share of each that a model reaches."""
+
+    def run(weights: str, repeat: int) -> Row:
+        return shares(setup.model, setup.given | {"weights": weights}, setup.seed)
+
+    measured = alternate(setup.precisions, setup.repeat, run)
+    rows = [{"weights": kind} | row for kind, row in zip(setup.precisions, measured, strict=True)]
+    figures = [key for key in measured[0] if key != "runs"]
+    shown = {key: key.replace("_per_", "/").replace("_", " ") for key in figures}
+    charted = {key: shown[key] for key in ("bandwidth_share", "peak_share")}
+    return Report(rows, ["weights"], shown, charted)
+
+
+def ops(setup: Setup) -> Report:
+    """Show where the time of a few typical steps goes, op by op."""
+    rows = time_ops(setup.model.graph, setup.options, setup.repeat, setup.seed)
+    shown = {"calls": "calls", "ms": "ms", "share": "share", "tasks": "tasks a call"}
+    return Report(rows, ["step", "op"], shown, {"share": "share of the step"})
+
+
+def quality(setup: Setup, text: str, count: int) -> Report:
+    """Compare each precision's predictions with float32's."""
+    model, options = setup.model, setup.options
+    tokens, rows = model.tokenizer.encode(text[: 32 * count])[:count], []
+    with exact_logits(model, options, tokens) as exact:
+        for kind in setup.precisions:
+            rows += compare_logits(tokens, exact, {kind: native_logits(model, options, kind)})
+    charted = {"kl": "KL divergence", "top1_agreement": "top-1 agreement"}
+    return Report(rows, ["weights"], {"megabytes": "MB", **charted, "tokens": "tokens"}, charted)
+
+
+def profile(setup: Setup, output: Path) -> Report:
+    """Measure a cost profile for simulate and plan."""
+    output.touch()  # a path that cannot be written shows before the measuring
+    measured = measure_profile(setup.model, setup.options, setup.seed)
+    measured.save(output)
+    costs = measured.costs._asdict()
+    rows = [{"cost": name, "us": 1e6 * seconds} for name, seconds in costs.items()]
+    return Report(rows, ["cost"], {"us": "microseconds"}, {"us": "microseconds"})
