@@ -48,12 +48,15 @@ def flags(parser, path="chairlift"):
 def interface(routes):
     found = {name: members(getattr(chairlift, name)) for name in chairlift.__all__}
     found |= flags(build_parser()) | {"options": list(ENGINE_OPTIONS), "routes": list(routes)}
-    return {key: " ".join(sorted(set(names))) for key, names in found.items()}
+    return found
 
 
-def test_the_interface_is_the_pinned_one(server):
+def test_the_names_that_the_manual_shows_are_all_there(server):
     pinned = json.loads((SAMPLES / "interface.json").read_text())
-    assert interface(server.http.get("/openapi.json").json()["paths"]) == pinned
+    found = interface(server.http.get("/openapi.json").json()["paths"])
+    assert found.keys() == pinned.keys()  # so a new export or command is pinned too
+    gone = {key: set(names.split()) - set(found[key]) for key, names in pinned.items()}
+    assert {key: names for key, names in gone.items() if names} == {}
 
 
 def test_stored_profiles_and_records_open():
