@@ -27,8 +27,8 @@ from chairlift import LLM, SamplingParams, machine
 from chairlift.bench.experiment import Row, alternate, environment
 from chairlift.cli.output import table
 from chairlift.config import DEFAULT_MODEL
-from chairlift.engine.classify import Classifier
 from chairlift.engine.rounds import run_each, run_one
+from chairlift.llm.classify import Classifier
 
 SETS, INTENTS, EXAMPLES = 3, 4, 2
 LLAMA_ROWS = 32  # it is slow enough for these to give its rate

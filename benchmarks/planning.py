@@ -11,7 +11,7 @@ from tables import report
 
 from chairlift.bench.experiment import alternate
 from chairlift.config import BLOCK, EngineOptions
-from chairlift.engine.sizing import Size
+from chairlift.loading.sizing import Size
 from chairlift.scheduling.cost import Costs, KnownCosts
 from chairlift.scheduling.scheduler import Scheduler
 from chairlift.scheduling.sequence import Sequence

@@ -24,7 +24,7 @@ from tables import report
 from chairlift.bench.drivers import Local
 from chairlift.bench.experiment import Case, Row, alternate, run_on
 from chairlift.config import DEFAULT_MODEL, EngineOptions
-from chairlift.engine.loading import load
+from chairlift.loading.loader import load
 from chairlift.models.model import load_model
 from chairlift.simulate.workload import Arrival, Workload, named, synthetic
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from checkpoints import edited
 from scripts import scripted
 
-from chairlift.engine.describing import describe
 from chairlift.engine.guides import GuideMaker
 from chairlift.inputs.processor import InputProcessor
+from chairlift.loading.describing import describe
 from chairlift.models.model import load_model
 from chairlift.protocol.api import CHAT, Api
 

@@ -7,8 +7,8 @@ from chairlift import SamplingParams
 from chairlift.backends.base import Backend
 from chairlift.cache.layout import Group, Layout
 from chairlift.config import BLOCK, EngineOptions
-from chairlift.engine.sizing import Size
 from chairlift.engine.stepper import Stepper
+from chairlift.loading.sizing import Size
 from chairlift.scheduling.batch import Outcome
 from chairlift.scheduling.client import ANYONE
 from chairlift.scheduling.cost import CostModel, Costs, KnownCosts

@@ -1,9 +1,9 @@
 """Requests and outputs with no engine: a test chooses the tokens that a model would."""
 
-from chairlift.engine.describing import describe
 from chairlift.engine.guides import GuideMaker
 from chairlift.engine.writer import ChoiceText, RequestWriter
 from chairlift.inputs.processor import InputProcessor
+from chairlift.loading.describing import describe
 from chairlift.messages import EngineOutput, Usage
 
 

@@ -19,7 +19,7 @@ from chairlift.batch.layouts import BatchLines, CsvColumns
 from chairlift.batch.manifest import Manifest
 from chairlift.cli import build_parser, main
 from chairlift.config import ENGINE_OPTIONS
-from chairlift.engine.profile import Profile
+from chairlift.loading.profile import Profile
 from chairlift.protocol.api import Api
 from chairlift.simulate.timeline import Timeline
 from chairlift.simulate.traces import read_trace

@@ -11,8 +11,8 @@ from chairlift.request import Choice, Delta, Result, SamplingParams
 
 if TYPE_CHECKING:
     from chairlift.backends.reference.cache import BatchingKvCache, KvCache
-    from chairlift.engine.async_llm import AsyncLLM
-    from chairlift.engine.llm import LLM, batch_generate
+    from chairlift.llm.async_llm import AsyncLLM
+    from chairlift.llm.llm import LLM, batch_generate
     from chairlift.simulate.equal_cost import simulate_continuous, simulate_static, with_arrivals
 
 __all__ = [
@@ -37,9 +37,9 @@ __all__ = [
 
 # Imported on first use, so that `chairlift --help` loads nothing heavy.
 _HOMES = {
-    "LLM": "engine.llm",
-    "batch_generate": "engine.llm",
-    "AsyncLLM": "engine.async_llm",
+    "LLM": "llm.llm",
+    "batch_generate": "llm.llm",
+    "AsyncLLM": "llm.async_llm",
     "KvCache": "backends.reference.cache",
     "BatchingKvCache": "backends.reference.cache",
     "simulate_continuous": "simulate.equal_cost",

@@ -27,7 +27,7 @@ from chairlift.backends.native.packing import all_stacks, with_final_precisions
 from chairlift.backends.native.sample import sample_for
 from chairlift.bench import quality
 from chairlift.config import EngineOptions
-from chairlift.engine import fitted, loading
+from chairlift.loading import fitted, loader
 from chairlift.models.model import load_model
 
 
@@ -184,7 +184,7 @@ def test_only_the_first_start_needs_room_to_fit_and_a_failed_one_keeps_its_fit(
 ):
     options = {"weights": "int4", "cache_dir": tmp_path, "max_gap_ms": 100}
     with monkeypatch.context() as patch:
-        patch.setattr(loading, "warm_up", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(loader, "warm_up", Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             LLM(tiny, **options)
     monkeypatch.setattr("chairlift.machine.available_memory", lambda: 110 * 2**20)

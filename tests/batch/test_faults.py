@@ -16,8 +16,8 @@ from chairlift.batch import job, journal, layouts, output
 from chairlift.batch.fields import Fields
 from chairlift.batch.recipe import Recipe
 from chairlift.batch.template import Template
-from chairlift.engine.classify import Classifier
 from chairlift.files import workbook
+from chairlift.llm.classify import Classifier
 from chairlift.protocol.api import Api
 
 ROWS = "text\n" + "".join(f"row {i}\n" for i in range(6))

@@ -10,7 +10,7 @@ from helpers import chairlift
 from servers import serving
 
 from chairlift.cli import main
-from chairlift.engine.profile import Profile
+from chairlift.loading.profile import Profile
 from chairlift.simulate.traffic import Targets, Traffic
 from chairlift.simulate.workload import Arrival, Workload
 

@@ -12,10 +12,10 @@ from helpers import answer, eventually, greedy, random_prompts
 from chairlift import EngineError, ModelError, OptionError, machine
 from chairlift.config import EngineOptions
 from chairlift.engine.engine import Engine
-from chairlift.engine.loading import load
-from chairlift.engine.registry import load_together
 from chairlift.engine.session import run_all
 from chairlift.engine.vectors import vectors_of
+from chairlift.loading.loader import load
+from chairlift.loading.together import load_together
 from chairlift.models.model import load_model
 
 TEXTS = ["a b c " * length for length in range(1, 90, 4)]

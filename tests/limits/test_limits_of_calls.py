@@ -18,7 +18,7 @@ from chairlift.backends.native.backend import NativeBackend
 from chairlift.batch.fields import Fields
 from chairlift.checkpoint.inventory import Placeholders
 from chairlift.config import EngineOptions
-from chairlift.engine.classify import Classifier
+from chairlift.llm.classify import Classifier
 from chairlift.models.model import build_graph, load_model
 from chairlift.protocol.api import EMBEDDINGS, RERANK
 from chairlift.protocol.responses.store import History, LocalStore

@@ -13,10 +13,10 @@ from caps import memory_cap
 
 from chairlift import ChairliftError
 from chairlift.checkpoint.gguf import read_header
-from chairlift.engine.stores import model_store, prefix_store
 from chairlift.files.readers import open_table
 from chairlift.files.source import Source
 from chairlift.files.store import HEADER, entry_name
+from chairlift.loading.stores import model_store, prefix_store
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
 

@@ -6,8 +6,8 @@ import checkpoints
 import pytest
 
 from chairlift.config import EngineOptions
-from chairlift.engine.sizing import longest_context
 from chairlift.graph.ops import Attention
+from chairlift.loading.sizing import longest_context
 from chairlift.models.model import load_model
 
 

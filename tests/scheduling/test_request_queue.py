@@ -7,8 +7,8 @@ from rigs import Rig
 
 from chairlift.backends.simulated import SimulatedBackend
 from chairlift.config import EngineOptions
-from chairlift.engine.sizing import Size
 from chairlift.engine.stepper import Stepper
+from chairlift.loading.sizing import Size
 from chairlift.scheduling.client import Client
 from chairlift.scheduling.cost import Costs, KnownCosts
 from chairlift.scheduling.scheduler import Scheduler

@@ -9,7 +9,7 @@ from helpers import SAMPLES, chairlift
 
 from chairlift import OptionError
 from chairlift.config import EngineOptions
-from chairlift.engine.profile import Profile
+from chairlift.loading.profile import Profile
 from chairlift.scheduling.client import ANYONE, Client
 from chairlift.simulate.run import simulate
 from chairlift.simulate.traces import read_trace

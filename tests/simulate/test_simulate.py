@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from chairlift import LLM, OptionError
 from chairlift.cli import build_parser
 from chairlift.config import EngineOptions
-from chairlift.engine.profile import Profile
 from chairlift.files.table import Reading, Table
 from chairlift.files.text import TextFile
+from chairlift.loading.profile import Profile
 from chairlift.scheduling.shape import Shape
 from chairlift.simulate.run import simulate, simulate_range
 from chairlift.simulate.timeline import Timeline

@@ -5,9 +5,9 @@ from functools import partial
 from chairlift.batch.recipe import Recipe
 from chairlift.batch.tasks import Answer, Answerer
 from chairlift.batch.template import Template
-from chairlift.engine.classify import Classifier
 from chairlift.engine.rounds import Rounds
 from chairlift.inputs.processor import InputProcessor
+from chairlift.llm.classify import Classifier
 from chairlift.protocol.api import Api
 
 

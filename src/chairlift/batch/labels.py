@@ -12,13 +12,13 @@ from unicodedata import normalize
 
 from chairlift.batch.reading import Reader
 from chairlift.batch.template import Template
-from chairlift.engine.classify import MAX_EXAMPLES, MAX_LABELS, checked_labels
 from chairlift.errors import OptionError, brief
 from chairlift.files.readers import check_unambiguous, open_table
 from chairlift.files.source import Source
 from chairlift.files.table import Reading, Row, columns_like, is_fence, plain
 from chairlift.files.text import TextFile, flaw
 from chairlift.files.values import as_text
+from chairlift.llm.classify import MAX_EXAMPLES, MAX_LABELS, checked_labels
 
 # Not 1,000, whose comma may be either mark.
 _NUMBER = re.compile(r"[+-]?(\d+|\d*(\.\d+|,\d\d?))(e[+-]?\d\d?)?")

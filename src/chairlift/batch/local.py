@@ -9,9 +9,9 @@ from chairlift.backends.base import FLOATING, Footprint
 from chairlift.batch.tasks import Answer, Task, Work
 from chairlift.config import EngineOptions
 from chairlift.engine.engine import Engine
-from chairlift.engine.loading import load, open_model
 from chairlift.engine.rounds import Rounds, await_one, run_each, run_one
 from chairlift.errors import OptionError, RequestError
+from chairlift.loading.loader import load, open_model
 from chairlift.models.fingerprint import fingerprint
 from chairlift.protocol.api import Api
 from chairlift.protocol.errors import ApiError

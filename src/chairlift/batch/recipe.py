@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from chairlift.engine.classify import METHOD
+from chairlift.llm.classify import METHOD
 from chairlift.protocol.schemas import Object, with_defaults
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 
 from chairlift.bench.experiment import Row, alternate
-from chairlift.engine.llm import LLM
+from chairlift.llm.llm import LLM
 from chairlift.request import SamplingParams
 from chairlift.simulate.workload import synthetic
 

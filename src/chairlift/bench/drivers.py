@@ -11,8 +11,8 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, Protocol
 
 from chairlift.engine.engine import Engine
-from chairlift.engine.loading import LoadedModel
 from chairlift.errors import OptionError, RequestError
+from chairlift.loading.loaded import LoadedModel
 from chairlift.messages import EngineOutput
 from chairlift.request import SamplingParams
 from chairlift.simulate.traffic import Traffic

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from chairlift import machine
 from chairlift.bench.drivers import GREEDY, Local, Target, play
 from chairlift.config import EngineOptions
-from chairlift.engine.loading import load
+from chairlift.loading.loader import load
 from chairlift.models.model import Model
 from chairlift.simulate.run import engine_figures
 from chairlift.simulate.traffic import Targets
@@ -56,7 +56,7 @@ def alternate(cases: Sequence[T], repeats: int, run: Callable[[T, int], Row]) ->
     for repeat in range(repeats):
         for index in range(len(cases))[:: -1 if repeat % 2 else 1]:
             runs[index].append(run(cases[index], repeat))
-    return [medians(own) | {"runs": own} for own in runs]
+    return [medians(of_case) | {"runs": of_case} for of_case in runs]
 
 
 def medians(runs: Sequence[Row]) -> Row:

@@ -7,8 +7,8 @@ from chairlift.bench.drivers import Local
 from chairlift.bench.experiment import Case, Row, run_on
 from chairlift.checkpoint.block_types import BLOCK_TYPES
 from chairlift.config import EngineOptions
-from chairlift.engine.loading import load
 from chairlift.graph.work import count_work, structure_of
+from chairlift.loading.loader import load
 from chairlift.models.model import Model
 from chairlift.simulate.workload import Arrival, Workload
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from chairlift.bench.drivers import Local, play
 from chairlift.config import EngineOptions
-from chairlift.engine.calibration import guess_costs
-from chairlift.engine.loading import load
-from chairlift.engine.profile import Profile
+from chairlift.loading.calibration import guess_costs
+from chairlift.loading.loader import load
+from chairlift.loading.profile import Profile
 from chairlift.models.model import Model
 from chairlift.scheduling.fitting import fit
 from chairlift.scheduling.shape import Shape

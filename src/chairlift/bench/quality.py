@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from chairlift.backends.native.backend import NativeBackend
 from chairlift.cache.layout import blocks_for
 from chairlift.config import EngineOptions
-from chairlift.engine.fitted import fitted_weights
 from chairlift.errors import OptionError
+from chairlift.loading.fitted import fitted_weights
 from chairlift.models.model import Model
 from chairlift.scheduling.batch import trial_batch
 from chairlift.scheduling.shape import Shape

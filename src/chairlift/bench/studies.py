@@ -82,7 +82,9 @@ def speculation(model: Model, options: Row, seed: int) -> list[Case]:
         )
     modes = {"off": {"draft_model": None}, "auto": {}}
     return [
-        Case({"workload": each.name, "speculate": mode}, each, options | own | {"speculate": mode})
+        Case(
+            {"workload": each.name, "speculate": mode}, each, options | extra | {"speculate": mode}
+        )
         for each in [*workloads, named("single", seed)]
-        for mode, own in modes.items()
+        for mode, extra in modes.items()
     ]

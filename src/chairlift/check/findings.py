@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from chairlift.engine.llm import LLM
 from chairlift.engine.rounds import Rounds, run_each
 from chairlift.errors import ChairliftError, ContextError
+from chairlift.llm.llm import LLM
 
 # "wrong" is the model's doing, and "fault" the engine's.
 Verdict = Literal["ok", "wrong", "fault", "skipped"]

@@ -13,9 +13,9 @@ from chairlift.check.findings import Finding, Report, Trial, Verdict, run_trials
 from chairlift.check.symptoms import fault_in
 from chairlift.check.tasks import Errand, Question
 from chairlift.config import BLOCK
-from chairlift.engine.label_tree import common_start
-from chairlift.engine.llm import LLM
 from chairlift.engine.rounds import Rounds, generate
+from chairlift.llm.label_tree import common_start
+from chairlift.llm.llm import LLM
 from chairlift.messages import GenerationRequest
 from chairlift.request import Result, SamplingParams
 from chairlift.text.tools.functions import read_tools, with_plain_calls

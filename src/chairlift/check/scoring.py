@@ -5,7 +5,7 @@ import numpy as np
 from chairlift.check.findings import Finding, Report
 from chairlift.check.generating import LOAD
 from chairlift.check.tasks import RELATED
-from chairlift.engine.llm import LLM
+from chairlift.llm.llm import LLM
 
 CLOSEST = "the related text comes first"
 

@@ -7,9 +7,9 @@ from typing import Any
 from chairlift.cli.flags import Flags, Parser, add_engine, add_json, engine_given
 from chairlift.cli.output import printable, table
 from chairlift.config import EngineOptions
-from chairlift.engine.stores import model_store, prefix_store
 from chairlift.errors import OptionError
 from chairlift.files.store import Entry
+from chairlift.loading.stores import model_store, prefix_store
 
 
 def add_flags(parser: Parser) -> None:

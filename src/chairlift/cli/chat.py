@@ -21,9 +21,9 @@ from chairlift.cli.flags import (
     thinking_given,
 )
 from chairlift.cli.output import printable
-from chairlift.engine.llm import LLM
 from chairlift.engine.stats import Stats
 from chairlift.errors import RequestError
+from chairlift.llm.llm import LLM
 from chairlift.request import SamplingParams
 
 Message = dict[str, str]

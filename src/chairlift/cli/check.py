@@ -21,7 +21,7 @@ from chairlift.cli.flags import (
 )
 from chairlift.cli.output import printable, table
 from chairlift.config import default_model
-from chairlift.engine.llm import LLM
+from chairlift.llm.llm import LLM
 
 _VERDICTS = {"fault": "FAULT of the engine", "wrong": "the model is wrong", "ok": "ok"}
 

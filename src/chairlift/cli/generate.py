@@ -25,10 +25,10 @@ from chairlift.cli.flags import (
 )
 from chairlift.cli.output import printable
 from chairlift.config import EngineOptions
-from chairlift.engine.llm import LLM, as_conversation
 from chairlift.engine.stepper import clock
 from chairlift.errors import OptionError
 from chairlift.files.prompts import read_prompts
+from chairlift.llm.llm import LLM, as_conversation
 from chairlift.request import Result, SamplingParams
 
 

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from chairlift.cli.output import printable
-from chairlift.engine.llm import LLM
+from chairlift.llm.llm import LLM
 from chairlift.messages import StepStats
 
 _MOST_ROWS = 16

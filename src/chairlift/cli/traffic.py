@@ -8,8 +8,8 @@ from typing import Any
 
 from chairlift.cli.flags import Flags, Parser, add_options, flag, given, number
 from chairlift.config import ENGINE_OPTIONS, default_model
-from chairlift.engine.profile import Profile
 from chairlift.errors import OptionError
+from chairlift.loading.profile import Profile
 from chairlift.options import options_of
 from chairlift.simulate.traffic_options import TrafficOptions
 

@@ -1,1 +1,1 @@
-"""The step loop, and the interfaces that drive it."""
+"""One loop that runs requests on every loaded model, and the ways to wait for their outputs."""

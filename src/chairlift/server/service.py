@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from chairlift.engine.engine import Engine
-from chairlift.engine.loading import LoadedModel, open_model
-from chairlift.engine.registry import load_together
 from chairlift.engine.stepper import clock
 from chairlift.errors import EngineError
+from chairlift.loading.loaded import LoadedModel
+from chairlift.loading.loader import open_model
+from chairlift.loading.together import load_together
 from chairlift.protocol.api import Api
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.responses.store import Store

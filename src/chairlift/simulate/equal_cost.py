@@ -10,9 +10,9 @@ from typing import Any
 from chairlift.backends.simulated import SimulatedBackend
 from chairlift.cache.layout import blocks_for
 from chairlift.config import BLOCK, EngineOptions
-from chairlift.engine.sizing import Size
 from chairlift.engine.stepper import Stepper
 from chairlift.errors import OptionError, brief
+from chairlift.loading.sizing import Size
 from chairlift.scheduling.cost import Costs, KnownCosts
 from chairlift.scheduling.plan import Chunk
 from chairlift.scheduling.scheduler import Scheduler

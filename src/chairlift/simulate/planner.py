@@ -5,8 +5,8 @@ from itertools import product
 from typing import Any
 
 from chairlift.config import EngineOptions
-from chairlift.engine.profile import Profile
 from chairlift.errors import OptionError
+from chairlift.loading.profile import Profile
 from chairlift.simulate.run import simulate
 from chairlift.simulate.traffic import Targets
 from chairlift.simulate.workload import Workload

@@ -6,10 +6,10 @@ from typing import Any
 
 from chairlift.backends.simulated import SimulatedBackend
 from chairlift.config import EngineOptions
-from chairlift.engine.profile import Profile
 from chairlift.engine.record import Recorder
-from chairlift.engine.sizing import choose_size
 from chairlift.engine.stepper import Stepper
+from chairlift.loading.profile import Profile
+from chairlift.loading.sizing import choose_size
 from chairlift.request import SamplingParams
 from chairlift.scheduling.cost import KnownCosts
 from chairlift.scheduling.counters import Counters

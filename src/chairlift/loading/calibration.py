@@ -4,9 +4,9 @@ import random
 
 from chairlift.backends.base import FLOATING, Backend, Footprint
 from chairlift.config import BLOCK
-from chairlift.engine.sizing import Size
 from chairlift.graph.graph import Graph
 from chairlift.graph.work import count_work
+from chairlift.loading.sizing import Size
 from chairlift.scheduling.batch import trial_batch
 from chairlift.scheduling.cost import CostModel, Costs
 

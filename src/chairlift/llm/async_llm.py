@@ -8,11 +8,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from chairlift.engine.classify import Classification, Examples, Labels, classify_async
-from chairlift.engine.llm import BaseLLM, RequestMaker
 from chairlift.engine.session import AsyncSession, await_all
 from chairlift.engine.vectors import Ranked, checked_top_n, ranking_of, vectors_of
 from chairlift.inputs.pooling import Truncation
+from chairlift.llm.classify import Classification, Examples, Labels, classify_async
+from chairlift.llm.llm import BaseLLM, RequestMaker
 from chairlift.messages import EngineOutput
 from chairlift.request import Delta, Prompt, Result, SamplingParams
 from chairlift.text.tools.functions import ToolChoice, Tools

@@ -9,9 +9,9 @@ from functools import cached_property
 
 from chairlift.backends.base import Footprint
 from chairlift.backends.native.precision import SUB_BYTE
-from chairlift.engine.identity import Identity
 from chairlift.errors import EngineError
 from chairlift.files.store import Damaged, Mapped, Store, entry_name
+from chairlift.loading.cache_keys import CacheKeys
 from chairlift.models.model import Model
 from chairlift.scheduling.cost import CostModel, Costs
 from chairlift.scheduling.shape import Structure
@@ -24,7 +24,7 @@ _QUIET_SECONDS = 3
 _KNOWN_STD = 0.3  # of the logarithm of a stored cost
 
 
-class Kept:
+class WeightCache:
     """With no store, it finds nothing and keeps nothing."""
 
     def __init__(self, store: Store | None, model: Model, footprint: Footprint) -> None:
@@ -35,20 +35,20 @@ class Kept:
         self._weights: Mapped | None = None
 
     @cached_property
-    def identity(self) -> Identity:
-        return Identity(self.model, self.footprint)
+    def keys(self) -> CacheKeys:
+        return CacheKeys(self.model, self.footprint)
 
     @property
     def has_weights(self) -> bool:
         if not self._store:
             return False
-        return os.access(self._store.folder / entry_name("weights", self.identity.weights), os.R_OK)
+        return os.access(self._store.folder / entry_name("weights", self.keys.weights), os.R_OK)
 
     def weights(self) -> memoryview | None:
         """Waits for a start that is packing them. If there are none, others wait for this one."""
         if not self._store:
             return None
-        name = entry_name("weights", self.identity.weights)
+        name = entry_name("weights", self.keys.weights)
         if (packed := self._mapped(name)) is None:
             self._take_lock(self._store, name)
             if (packed := self._mapped(name)) is not None:
@@ -71,8 +71,8 @@ class Kept:
 
         def write(store: Store) -> None:
             with self._lock:
-                if self.identity.current:
-                    store.write(entry_name("weights", self.identity.weights), packed, self._about)
+                if self.keys.current:
+                    store.write(entry_name("weights", self.keys.weights), packed, self._about)
 
         if self._store:
             self._writer = threading.Thread(target=write, args=[self._store], daemon=False)
@@ -81,7 +81,7 @@ class Kept:
     def costs(self, structure: Structure) -> CostModel | None:
         if not self._store:
             return None
-        if (stored := self._mapped(entry_name("costs", self.identity.costs))) is None:
+        if (stored := self._mapped(entry_name("costs", self.keys.costs))) is None:
             return None
         learned = json.loads(bytes(stored.contents))
         structure = structure._replace(spread=learned["spread"])
@@ -90,7 +90,7 @@ class Kept:
     def keep_costs(self, cost: CostModel) -> None:
         if self._store:
             learned = {"costs": cost.costs._asdict(), "spread": cost.empty.structure.spread}
-            name, text = entry_name("costs", self.identity.costs), json.dumps(learned)
+            name, text = entry_name("costs", self.keys.costs), json.dumps(learned)
             self._store.write(name, memoryview(text.encode()), self._about)
 
     def close(self) -> None:

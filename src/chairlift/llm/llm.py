@@ -12,15 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chairlift.config import EngineOptions, default_model
-from chairlift.engine.classify import Classification, Examples, Labels, classify
 from chairlift.engine.engine import Engine
-from chairlift.engine.loading import load, open_model
 from chairlift.engine.session import Session, run_all
 from chairlift.engine.stats import Stats
 from chairlift.engine.vectors import Ranked, checked_top_n, ranking_of, vectors_of
 from chairlift.environment import check_environment
 from chairlift.errors import RequestError, blaming
 from chairlift.inputs.pooling import Truncation
+from chairlift.llm.classify import Classification, Examples, Labels, classify
+from chairlift.loading.loader import load, open_model
 from chairlift.messages import EngineOutput, GenerationRequest
 from chairlift.request import Conversation, Delta, Prompt, Result, SamplingParams, listed
 from chairlift.text.tools.functions import ToolChoice, Tools, read_tools, with_plain_calls

@@ -5,9 +5,9 @@ import pytest
 from checkpoints import TEMPLATE, edited, oracle_logprobs
 
 from chairlift import LLM, RequestError
-from chairlift.engine import classify as module
-from chairlift.engine.classify import Classifier, classify, classify_async
 from chairlift.engine.rounds import run_one
+from chairlift.llm import classify as module
+from chairlift.llm.classify import Classifier, classify, classify_async
 
 # The tiny tokenizer has a token for each byte, so these fork at three depths.
 LABELS = ["card", "card lost", "card late", "cash", "zebra", "é" * 40]

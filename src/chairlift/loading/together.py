@@ -6,8 +6,10 @@ from contextlib import ExitStack
 
 from chairlift import machine
 from chairlift.config import EngineOptions
-from chairlift.engine.loading import LoadedModel, load, spare_for
 from chairlift.errors import ModelError, OptionError
+from chairlift.loading.loaded import LoadedModel
+from chairlift.loading.loader import load
+from chairlift.loading.memory import spare_for
 from chairlift.models.model import Model
 
 SHARED_OPTIONS = ("backend", "isa", "threads")

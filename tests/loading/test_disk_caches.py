@@ -21,10 +21,10 @@ from chairlift.checkpoint.tensor import Tensor
 from chairlift.checkpoint.views import from_mxfp4
 from chairlift.cli import main
 from chairlift.config import EngineOptions
-from chairlift.engine import identity, loading, stores
-from chairlift.engine.calibration import guess_costs
 from chairlift.files.store import HEADER, Store, entry_name
 from chairlift.graph.ops import Embed
+from chairlift.loading import cache_keys, loader, stores
+from chairlift.loading.calibration import guess_costs
 from chairlift.scheduling.cost import Costs
 
 PROMPT = random_prompts([300])[0]
@@ -43,7 +43,7 @@ def run(model, **options):
     """The answer, whether the weights were mapped, and the cached tokens."""
     with engine(model, **options) as llm:
         result = llm.generate([PROMPT], PARAMS)[0]
-        mapped = llm.loaded.runner.resources.kept[0]._weights is not None
+        mapped = llm.loaded.runner.resources.weight_caches[0]._weights is not None
         return answer(result), mapped, llm.stats.cached_tokens
 
 
@@ -102,7 +102,7 @@ def test_nothing_is_reused_after_a_change(tiny, tmp_path, monkeypatch, change):
         config = json.loads((path := model / "config.json").read_text())
         path.write_text(json.dumps(config | {"rms_norm_eps": 1e-3}))
     elif change == "layout":
-        monkeypatch.setattr(identity, "LAYOUT", -1)
+        monkeypatch.setattr(cache_keys, "LAYOUT", -1)
     else:
         options |= {"weights": "int4"} if change == "precision" else {"isa": "portable"}
     assert run(model, **options)[1:] == (False, 0)
@@ -119,7 +119,7 @@ def test_prefixes_depend_on_more_than_the_weights(tiny, tmp_path, monkeypatch, c
     options = {"max_model_len": 400, "cache_dir": tmp_path, "prefix_cache_dir": tmp_path}
     run(model, **options)
     if change == "arithmetic":
-        monkeypatch.setattr(identity.Footprint, "arithmetic", -1)
+        monkeypatch.setattr(cache_keys.Footprint, "arithmetic", -1)
     harmless = {"threads": 2, "max_model_len": 350}
     changes = {"kv": {"kv_cache_dtype": "int8"}, "rope": {"max_model_len": 401}, "arithmetic": {}}
     expected = True, 0 if change in changes else 288
@@ -131,7 +131,7 @@ def test_a_key_covers_every_file_that_a_view_reads(tmp_path):
         blocks = Tensor(tmp_path / "blocks", "U8", (4, 1, 16), 0)
         table = from_mxfp4(blocks, Tensor(tmp_path / "scales", "U8", (4, 1), 0))
         model = SimpleNamespace(config_text="", graph=SimpleNamespace(ops=[Embed(table)]))
-        return identity.Identity(model, SimpleNamespace(weights="bf16", isa="avx2")).weights
+        return cache_keys.CacheKeys(model, SimpleNamespace(weights="bf16", isa="avx2")).weights
 
     for name in ("blocks", "scales"):
         (tmp_path / name).touch()
@@ -233,7 +233,7 @@ def test_stored_costs_replace_the_warm_up_of_a_model_and_its_draft(tiny, tmp_pat
     with engine(tiny, **options) as llm:
         learned = llm.loaded.runner.scheduler.cost.costs
         assert learned != guess_costs(llm.loaded.model.graph, llm.loaded.memory.footprint)
-    monkeypatch.delattr(loading, "warm_up")
+    monkeypatch.delattr(loader, "warm_up")
     with engine(tiny, **options) as llm:
         assert llm.loaded.runner.scheduler.cost.costs == learned
         assert [backend._arena.packed for backend in llm.loaded.runner.resources.backends] == [

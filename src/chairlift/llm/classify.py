@@ -10,10 +10,10 @@ from typing import Any
 
 from chairlift.config import BLOCK
 from chairlift.engine.engine import Engine
-from chairlift.engine.label_tree import Edge, Evidence, LabelTree, Tokens, common_start
 from chairlift.engine.rounds import Rounds, await_one, generate, run_each, run_one, together
 from chairlift.errors import ChairliftError, RequestError, blaming, brief
 from chairlift.inputs.processor import InputProcessor
+from chairlift.llm.label_tree import Edge, Evidence, LabelTree, Tokens, common_start
 from chairlift.messages import GenerationRequest
 from chairlift.request import MAX_IDS, SamplingParams, altered, listed
 from chairlift.text.reasoning import Thinking, thinking_after

@@ -18,7 +18,7 @@ from chairlift.graph.ops import Attention, Op
 from chairlift.models.model import Model
 
 
-class Identity:
+class CacheKeys:
     """Of a model as one backend runs it here.
 
     Its files are not read. They are known by their inode, size and times, and no program can

@@ -1,0 +1,1 @@
+"""The library: `LLM`, `AsyncLLM`, and labelling."""
