@@ -31,9 +31,14 @@ class Rotation:
             self._current, self._waiting_since = None, {}
             return None
         if len(runners) > 1:  # even if the others are idle, since a request may come at any time
-            return self._among(busy)
-        busy[0].scheduler.pacer.turn = math.inf
-        return Turn(busy[0], math.inf)
+            turn = self._among(busy)
+        else:
+            turn = Turn(busy[0], math.inf)
+            turn.runner.scheduler.pacer.turn = math.inf
+        if turn.runner is not self._current:
+            turn.runner.stepper.restart_timer()
+            self._current = turn.runner
+        return turn
 
     def _among(self, busy: list[ModelRunner]) -> Turn:
         now, previous = clock(), self._current
@@ -48,15 +53,12 @@ class Rotation:
                 return Turn(previous, self._turn_ends)
             waiting[previous] = now
 
-        self._current = runner = next(iter(waiting))
-        if runner is not previous:
-            runner.stepper.restart_timer()
+        runner = next(iter(waiting))
         self._turn_ends = now + _allot(runner, decodes, waited=now - waiting.pop(runner))
-        # Decodes fit by themselves, and a gap target sizes the prefill that goes with them.
-        fits = decodes[runner] and (
-            runner.scheduler.pacer.max_gap or not runner.scheduler.has_prompts
-        )
-        return Turn(runner, math.inf if fits else self._turn_ends)
+        scheduler = runner.scheduler
+        if decodes[runner] and (scheduler.pacer.max_gap or not scheduler.has_prompts):
+            return Turn(runner, math.inf)  # decodes fit as they are, and a target sizes any prefill
+        return Turn(runner, self._turn_ends)
 
 
 def _allot(runner: ModelRunner, decodes: dict[ModelRunner, float], waited: float) -> float:

@@ -1,4 +1,4 @@
-"""The whole idea in one method: plan, execute, commit. Real runs and simulations share it."""
+"""The whole idea: plan, execute, commit. Real runs and simulations share it."""
 
 import math
 import time
@@ -63,14 +63,19 @@ class Stepper:
 
     def step_until(self, deadline: float) -> Step | None:
         """None if the step has stopped at the deadline. The next call goes on with it."""
-        # The time between two busy steps is part of a stream's gap, so it counts as the step's.
-        since = (self.scheduler.running and self._stopped_at) or self.clock()
+        since = self.clock()
+        if self.scheduler.running and self._stopped_at:
+            since = self._stopped_at  # the time between two steps is part of a stream's gap too
+
         planned = self.unfinished or self._plan(since)
         outcome = self.backend.advance(planned.batch, deadline - self.clock())
         self._stopped_at = now = self.clock()
         planned.seconds += now - since
-        self.unfinished = None if outcome else planned
-        return self._commit(planned, outcome, now) if outcome else None
+        if outcome is None:
+            self.unfinished = planned
+            return None
+        self.unfinished = None
+        return self._commit(planned, outcome, now)
 
     def restart_timer(self) -> None:
         """The time since it last ran was another model's, and must not be learnt as its cost."""
