@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -90,9 +91,10 @@ class Source:
         self._repository = Repository(self.name, revision)
         if cached := self._cached():
             self.folder, self._pinned = cached, Repository(self.name, cached.name)
-            for name in ("tokenizer_config.json", "generation_config.json", "chat_template.jinja"):
-                if not self._inlined(name):
-                    self.file(name)
+            self.file("tokenizer_config.json")
+            self.file("generation_config.json")
+            if "chat_template" not in self.tokenizer_config:
+                self.file("chat_template.jinja")
         else:
             self.remote = True
             self.folder = self._download("config.json").parent
@@ -123,10 +125,8 @@ class Source:
 
     def file(self, name: str) -> Path:
         """A small file that the model may lack. Whoever cached the model may have left it out."""
-        path, absent = (
-            self.folder / name,
-            self.folder.parent.with_name(".no_exist") / self.folder.name / name,
-        )
+        path = self.folder / name
+        absent = self.folder.parent.with_name(".no_exist") / self.folder.name / name
         if self.remote:
             self._repository.download(name, optional=True)
         elif self._pinned and not (path.exists() or absent.exists()):
@@ -140,14 +140,16 @@ class Source:
             elif listed:
                 self._pinned.download(name)
             else:
-                with suppress(OSError):  # as the hub's client notes it, so as not to ask again
+                # The hub's client notes this too, but not for the bare 404 that mirrors give.
+                with suppress(OSError):
                     absent.parent.mkdir(parents=True, exist_ok=True)
                     absent.touch()
         return path
 
-    def _inlined(self, name: str) -> bool:
-        settings = self.folder / "tokenizer_config.json"
-        return name.endswith(".jinja") and "chat_template" in read_json(settings, optional=True)
+    @cached_property
+    def tokenizer_config(self) -> dict[str, Any]:
+        """Some have a megabyte of added tokens, so it is parsed once."""
+        return read_json(self.folder / "tokenizer_config.json", optional=True)
 
     def _download(self, name: str) -> Path:
         if found := self._repository.download(name, optional=name != "config.json"):

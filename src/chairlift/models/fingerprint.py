@@ -10,7 +10,7 @@ from chairlift.models.model import Model
 def fingerprint(model: Model) -> str:
     """One row of each matrix tells two tunings apart. That is too little to key weights by."""
     about = (
-        model.tokenizer_text,
+        model.tokenizer_text(),
         model.template.sources,
         sorted(model.eos_ids),
         model.sampling_defaults,

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import chairlift.models.families  # noqa: F401  (they register themselves)
@@ -25,7 +25,7 @@ from chairlift.models.gguf.tokenizer import templates, vocabulary_of
 from chairlift.models.head import Head
 from chairlift.models.lora import load_adapter
 from chairlift.models.sentence_transformers import read_head
-from chairlift.models.tokenizer_files import chat_templates, special_tokens, tokenizer_settings
+from chairlift.models.tokenizer_files import TokenizerFiles
 from chairlift.models.turn_ends import turn_ends
 from chairlift.request import Task
 from chairlift.text.chat import ChatTemplate
@@ -43,7 +43,7 @@ class Model:
     template: ChatTemplate
     eos_ids: frozenset[int]  # as the checkpoint states them. See `turn_ends`
     sampling_defaults: dict[str, Any]
-    tokenizer_text: str  # as it is stored, before any correction
+    tokenizer_text: Callable[[], str]  # as it is stored, before any correction
     head: Head | None = None  # of a model that does not generate
     rules: Rules = field(default_factory=Rules)
     keeps_template: bool = False  # the user gave it, so no adapter's replaces it
@@ -62,11 +62,12 @@ class Model:
     def with_adapters(self, sources: Mapping[str, str]) -> "Model":
         """`sources` has the folder or the hub id of each, by name."""
         loaded = {name: load_adapter(name, source, self.graph) for name, source in sources.items()}
-        templates = {
-            name: ChatTemplate(found, {**self.template.special_tokens, **special_tokens(folder)})
-            for name, (_, folder) in loaded.items()
-            if not self.keeps_template and (found := chat_templates(folder))
-        }
+        templates = {}
+        for name, (_, folder) in loaded.items():
+            files = TokenizerFiles(folder)
+            if not self.keeps_template and (found := files.chat_templates()):
+                special = {**self.template.special_tokens, **files.special_tokens()}
+                templates[name] = ChatTemplate(found, special)
         markup = {token for template in templates.values() for token in template.markup}
         return replace(
             self,
@@ -110,20 +111,25 @@ def _from_gguf(source: GgufSource, chat_template: str | None, check: Check | Non
         vocabulary = vocabulary_of(header.metadata)
         sources = {"default": chat_template} if chat_template else templates(header.metadata)
         template = ChatTemplate(sources, vocabulary.special_tokens())
-        definition, eos_ids = vocabulary.definition(), vocabulary.stop_ids()
         corrected = vocabulary.corrected(sources.values())
+        definition = (corrected or vocabulary).definition()
         return Model(
             source.name,
             json.dumps(config, sort_keys=True),
             graph,
-            Tokenizer(corrected.definition() if corrected else definition, template.markup),
+            Tokenizer(definition, template.markup),
             template,
-            frozenset(i for i in eos_ids if i < graph.vocabulary),
+            frozenset(i for i in vocabulary.stop_ids() if i < graph.vocabulary),
             sampling_defaults(source.name, sampling_of(header.metadata), graph.vocabulary),
-            definition,
+            partial(_stored_vocabulary, source) if corrected else partial(str, definition),
             head,
             keeps_template=bool(chat_template),
         )
+
+
+def _stored_vocabulary(source: GgufSource) -> str:
+    """Only a batch job asks for it, so no other start pays for it."""
+    return vocabulary_of(source.header().metadata).definition()
 
 
 @contextmanager
@@ -150,15 +156,16 @@ def _from_folder(source: Source, chat_template: str | None, check: Check | None)
         head = Head(task="embed")
     source.fetch_rest()
     generation = read_json(folder / "generation_config.json", optional=True)
-    settings = tokenizer_settings(folder)
+    files = TokenizerFiles(folder, source.tokenizer_config)
+    settings = files.settings()
     if head and not head.max_length and type(stated := settings.get("model_max_length")) is int:
         head = replace(head, max_length=max(stated, 0))
     tensors = list_tensors(folder)
     if is_fp8(config):
         tensors = widened(tensors, _stored_as(config))
     graph = build_graph(plain, Inventory(tensors, folder), head)
-    special, definition = special_tokens(folder), read_text(folder / "tokenizer.json")
-    sources = {"default": chat_template} if chat_template else chat_templates(folder)
+    special, definition = files.special_tokens(), read_text(folder / "tokenizer.json")
+    sources = {"default": chat_template} if chat_template else files.chat_templates()
     template = ChatTemplate(sources, special)
     tokenizer = Tokenizer(definition, template.markup, settings, bool(head and head.lowercase))
 
@@ -175,7 +182,7 @@ def _from_folder(source: Source, chat_template: str | None, check: Check | None)
         template,
         eos_ids,
         sampling_defaults(source.name, generation, graph.vocabulary),
-        definition,
+        partial(str, definition),
         head,
         rules_of(source.name, generation, graph.vocabulary, eos_ids),
         keeps_template=bool(chat_template),

@@ -141,9 +141,9 @@ class Tokenizer:
     def differs_from(self, other: "Tokenizer") -> str | None:
         """The first id that the two spell differently, in words."""
         for token in range(max(self.size, other.size)):
-            own, theirs = (each._inner.id_to_token(token) for each in (self, other))
-            if own != theirs:
-                return f"id {token} is {brief(theirs)}, not {brief(own)}"
+            ours, theirs = (each._inner.id_to_token(token) for each in (self, other))
+            if ours != theirs:
+                return f"id {token} is {brief(theirs)}, not {brief(ours)}"
         return None
 
     def piece(self, token: int) -> bytes:
@@ -179,7 +179,7 @@ class Tokenizer:
     def _breaks_hold(self) -> bool:
         """Some tokenizers look for their control tokens again once the text is normalised."""
         found = self._encode([self.quote(text) for text in self._control], False)
-        return not any(own in ids for own, ids in zip(self._control.values(), found, strict=True))
+        return not any(i in ids for i, ids in zip(self._control.values(), found, strict=True))
 
     def _spell(self, token: int) -> bytes:
         if (name := self._inner.id_to_token(token)) is None:
@@ -192,7 +192,8 @@ class Tokenizer:
 
 
 def _compiled(loaded: Any) -> Any:
-    if hasattr(loaded, "compile"):  # tokenizers 1.x
+    """transformers needs tokenizers 0.x, and chairlift is often installed beside it."""
+    if hasattr(loaded, "compile"):  # 1.x
         loaded.truncation = loaded.padding = None
         return loaded.compile()
     loaded.no_truncation()

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ _TEKKEN_WORDS = (
 )
 _SPACE = "\u2581"  # SentencePiece's
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+_STAGES = ("normalizer", "pre_tokenizer")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # These classes take the file as it is. The others build some of its steps from the settings.
 _PLAIN = ("PreTrainedTokenizer", "TokenizersBackend")
@@ -78,9 +80,11 @@ def with_steps(definition: str, loaded: Any, settings: Settings) -> str:
     if not (edits := list(_edits(definition, loaded, settings))):
         return definition
     parts = json.loads(definition)
+    before = deepcopy([parts.get(stage) for stage in _STAGES])
     for edit in edits:
         edit(parts)
-    return json.dumps(parts)
+    # Most files agree with their settings, and then the tokenizer need not be built again.
+    return definition if before == [parts.get(stage) for stage in _STAGES] else json.dumps(parts)
 
 
 def _edits(definition: str, loaded: Any, settings: Settings) -> Iterator[Callable[[Json], None]]:
