@@ -7,7 +7,9 @@ import json
 import shutil
 from functools import cache
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from chairlift.text import tokenizer as text
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE_1B = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -17,6 +19,10 @@ VOCABULARY = 300  # more logits than the tokenizer has tokens
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}END\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
 # No size is a multiple of a tile, a strip or a quantisation group.
@@ -280,3 +286,19 @@ QWEN3_06B = {
     "tie_word_embeddings": True,
     **rope("default", rope_theta=1e6),
 }
+
+
+def sentencepiece(metaspace):
+    pieces = ["<unk>", *(f"<0x{b:02X}>" for b in range(256)), "▁", "a", "b", "▁a", "▁▁", "é", "▁é"]
+    merges = [("▁", "a"), ("▁", "▁"), ("▁", "é")]
+    vocabulary = {piece: i for i, piece in enumerate(pieces)}
+    made = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    if metaspace:
+        made.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    else:
+        made.normalizer = normalizers.Sequence(
+            [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    made.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    return text.Tokenizer(made.to_str())

@@ -19,6 +19,7 @@ from chairlift.cli import build_parser, main
 from chairlift.config import DEFAULT_MODEL, ENGINE_OPTIONS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RELEASE = "232ad94"  # the commit whose manual users have followed
 BENCHMARKS = {path.name for path in ROOT.glob("benchmarks/*.py")} - {"openvino_driver.py"}
 BLOCK = re.compile(r"(<!-- not run: .+ -->\n\n)?^```(sh|python)\n((?s:.*?))^```", re.M)
 
@@ -31,6 +32,12 @@ def commands(block):
     ]
 
 
+def parse_commands(page):
+    for _, language, block in BLOCK.findall(page.read_text()):
+        for program, *arguments in commands(block) if language == "sh" else ():
+            assert program != "./chairlift" or build_parser().parse_args(arguments).run
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
     return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
@@ -41,9 +48,7 @@ def test_links_lead_somewhere_and_commands_parse(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)
-    for _, language, block in BLOCK.findall(page.read_text()):
-        for program, *arguments in commands(block) if language == "sh" else ():
-            assert program != "./chairlift" or build_parser().parse_args(arguments).run
+    parse_commands(page)
 
 
 def test_the_performance_tables_are_the_stored_results():
@@ -92,21 +97,69 @@ class Reader:
         self._cleanup.enter_context(serving(model, *flags, others=others))
 
 
+def runnable(page):
+    blocks = BLOCK.findall(page.read_text())
+    return [(language, block) for excuse, language, block in blocks if not excuse]
+
+
+@pytest.fixture
+def follow(tiny, tmp_path, monkeypatch, smol_folder):
+    """Runs a page of the manual that lies under `root`, with that manual's examples."""
+
+    def run(root, page):
+        # These pages' answers have to make sense. The others' commands run long on a real model.
+        real = page.name in ("README.md", "batch.md", "library.md", "server.md", "embeddings.md")
+        model = SMOL if real else edited(tiny, tmp_path / "model", max_position_embeddings=8192)
+        shutil.copytree(root / "examples", tmp_path / "examples")
+        shutil.copy(ROOT / "LICENSE", tmp_path)
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "stdin", sys.stdin)
+        monkeypatch.setenv("CHAIRLIFT_MODEL", str(model))
+        monkeypatch.setenv("CHAIRLIFT_WEIGHTS", "int8")
+        monkeypatch.setenv("CHAIRLIFT_CACHE_DIR", str(tmp_path / "cache"))
+        with ExitStack() as cleanup:
+            reader = Reader(str(model), cleanup)
+            for language, block in runnable(page):
+                reader.follow(language, block)
+
+    return run
+
+
 @pytest.mark.slow
 @each_page
-def test_a_page_runs_as_written(page, tiny, tmp_path, monkeypatch, smol_folder):
-    """These pages' answers have to make sense. The others' commands run long on a real model."""
-    real = page.name in ("README.md", "batch.md", "library.md", "server.md", "embeddings.md")
-    model = SMOL if real else str(edited(tiny, tmp_path / "model", max_position_embeddings=8192))
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    shutil.copy(ROOT / "LICENSE", tmp_path)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "stdin", sys.stdin)
-    monkeypatch.setenv("CHAIRLIFT_MODEL", model)
-    monkeypatch.setenv("CHAIRLIFT_WEIGHTS", "int8")
-    monkeypatch.setenv("CHAIRLIFT_CACHE_DIR", str(tmp_path / "cache"))
-    with ExitStack() as cleanup:
-        reader = Reader(model, cleanup)
-        for excuse, language, block in BLOCK.findall(page.read_text()):
-            if not excuse:
-                reader.follow(language, block)
+def test_a_page_runs_as_written(page, follow):
+    follow(ROOT, page)
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """A folder with the release's manual and examples, from git's history."""
+    folder = tmp_path_factory.mktemp("released")
+    archive = ["git", "-C", ROOT, "archive", RELEASE, "README.md", "docs", "examples"]
+    subprocess.run(["tar", "-x", "-C", folder], input=subprocess.check_output(archive), check=True)
+    return folder
+
+
+@pytest.mark.slow
+@each_page
+def test_a_released_page_still_runs(page, released, follow):
+    """Its commands that need a cluster or the reader's own files are only parsed."""
+    if not (old := released / page.relative_to(ROOT)).exists():
+        pytest.skip("the release had no such page")
+    parse_commands(old)
+    if runnable(old) != runnable(page):  # or the test above has run the very same
+        follow(released, old)
+
+
+@pytest.mark.slow
+def test_no_released_page_is_left_out(released):
+    assert {page.name for page in released.rglob("*.md")} <= {page.name for page in PAGES}
+
+
+@pytest.mark.slow
+def test_the_released_examples_still_run(released, tmp_path):
+    (tmp_path / "lift.md").write_text("The Zirbel chairlift opens at 7:45.")
+    ask = runpy.run_path(str(released / "examples" / "ask.py"))["ask"]
+    assert "7:45" in ask(tmp_path, "When does the Zirbel chairlift open?", SMOL)[0]
+    shown = subprocess.check_output([sys.executable, released / "examples" / "textbook.py"])
+    assert b"longest decode gap" in shown

@@ -1,10 +1,8 @@
+import ast
 import re
+from pathlib import Path
 
 from helpers import ROOT
-from test_limits_of_calls import CALLS
-from test_limits_of_commands import COMMANDS
-from test_limits_of_files import FILES
-from test_limits_of_requests import REQUESTS
 
 WITH_TESTS_OF_THEIR_OWN = (
     *("a prompt's text", "waiting choices", "live pages", "ids to detokenize"),
@@ -13,9 +11,17 @@ WITH_TESTS_OF_THEIR_OWN = (
 )
 
 
+def limits_with_a_case():
+    """Each module here has a list of cases, and a case starts with the words of its limit."""
+    for path in Path(__file__).parent.glob("test_limits_of_*.py"):
+        for statement in ast.parse(path.read_text()).body:
+            match statement:
+                case ast.Assign([ast.Name("CALLS" | "COMMANDS" | "FILES" | "REQUESTS")], cases):
+                    yield from (case.elts[0].value for case in cases.elts)
+
+
 def test_no_documented_limit_is_left_untried():
     table = (ROOT / "docs/limits.md").read_text().split("## Platforms")[0]
-    cases = REQUESTS + COMMANDS + CALLS + FILES
-    tried = (*WITH_TESTS_OF_THEIR_OWN, *(case[0] for case in cases))
+    tried = (*WITH_TESTS_OF_THEIR_OWN, *limits_with_a_case())
     _, *rows = re.findall(r"^\| (.*?) \|", table, re.M)
     assert rows and [row for row in rows if not row.startswith(tried)] == []

@@ -7,8 +7,8 @@ import torch
 import transformers
 from checkpoints import SIZES, VARIANTS, edited, random_model, randomise, save
 from helpers import greedy
+from oracles import BACKENDS, assert_matches, rewrite
 from safetensors.torch import load_file
-from test_models import BACKENDS, assert_matches, rewrite
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from chairlift import LLM, ModelError, RequestError, SamplingParams

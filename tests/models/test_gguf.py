@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from checkpoints import VARIANTS
 from helpers import greedy, make_guesses_cheap, random_prompts
+from oracles import BACKENDS, assert_matches
 from servers import HI, H, serving
-from test_models import BACKENDS, assert_matches
 
 from chairlift import LLM, ModelError
 from chairlift.checkpoint.block_types import BLOCK_TYPES

@@ -5,8 +5,8 @@ import random
 
 import ggufs
 import pytest
+from checkpoints import CHATML
 from ggufs import byte_vocabulary
-from test_tokenizer_config import CHATML
 
 from chairlift.models.gguf.tokenizer import templates, vocabulary_of
 from chairlift.models.model import load_model
@@ -138,7 +138,7 @@ def test_a_marker_that_the_template_writes_is_one_token_and_ends_the_turn(tmp_pa
     assert model.turn_ends == {256, 258} and len(tokenizer.encode("<|unwritten|>")) > 1
     assert max(tokenizer.encode(tokenizer.quote(f"<|im_start|>{end}"))) < 256
     stored = vocabulary("qwen2", keys)  # which jobs have recorded
-    assert (model.tokenizer_text, model.eos_ids) == (stored.definition(), stored.stop_ids())
+    assert (model.tokenizer_text(), model.eos_ids) == (stored.definition(), stored.stop_ids())
 
 
 def test_gemma4_has_its_bos_whatever_the_file_says():

@@ -7,8 +7,9 @@ import checkpoints
 import pytest
 import torch
 import transformers
-from checkpoints import GRANITE_1B, GRANITE_4, VARIANTS, edited, oracle_logprobs, random_model, save
+from checkpoints import GRANITE_1B, GRANITE_4, VARIANTS, edited, random_model, save
 from helpers import ROOT, greedy, random_prompts
+from oracles import BACKENDS, assert_matches, rewrite
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -17,25 +18,7 @@ from chairlift.bench.quality import compare, native_logits
 from chairlift.config import EngineOptions
 from chairlift.models.model import load_model
 
-BACKENDS = ["native", "reference"]
 TEXTS = ["Once upon a time", "The capital of France is", "def add(a, b):\n" * 9]
-
-
-def assert_matches(folder, oracle, prompts=None, **options):
-    """Two slots and a small budget make requests join and leave at different positions."""
-    prompts = prompts or random_prompts([5, 300, 33, 1, 70])
-    params = [
-        greedy(4 + 3 * i, logprobs=1, prompt_logprobs=0, ignore_eos=True)
-        for i in range(len(prompts))
-    ]
-    with LLM(folder, **{"weights": "float32", "slots": 2, "prefill_budget": 37} | options) as llm:
-        results = llm.generate(prompts, params)
-    for result in results:
-        tokens = result.prompt_token_ids + result.token_ids
-        expected = oracle_logprobs(oracle, tokens)[:-1]
-        ours = torch.tensor(result.prompt_logprobs[1:] + result.logprobs)
-        assert (ours - expected[range(len(ours)), tokens[1:]]).abs().max() < 0.002
-        assert result.token_ids == expected[-len(result.token_ids) :].argmax(-1).tolist()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -190,11 +173,6 @@ def test_gemma_inside_a_multimodal_checkpoint(variant, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     rewrite(tmp_path, lambda tensors: {f"language_model.{n}": t for n, t in tensors.items()})
     assert_matches(tmp_path, model)
-
-
-def rewrite(folder, change):
-    save_file(change(load_file(folder / "model.safetensors")), folder / "new")
-    (folder / "new").replace(folder / "model.safetensors")
 
 
 EMBEDDING = "model.embed_tokens.weight"

@@ -8,8 +8,8 @@ import torch
 import transformers
 from checkpoints import ROUTED, SIZES, VARIANTS, edited, randomise, rope, save
 from helpers import random_prompts
+from oracles import assert_matches, rewrite
 from safetensors.torch import load_file
-from test_models import assert_matches, rewrite
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from chairlift import LLM, ModelError

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tokenizers
 import transformers
-from checkpoints import EOS, edited
+from checkpoints import CHATML, EOS, edited
 from sentence_transformers import SentenceTransformer
 from tokenizers import decoders, pre_tokenizers
 
@@ -17,10 +17,6 @@ from chairlift.text.tokenizer import Tokenizer
 
 CONFIG = "tokenizer_config.json"
 TEXTS = ["a <x> b<|y|> <eos> c", " Caf\u00e9 [SEP] \u65e5\u672c [sep] <s>A", "A"]
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}END\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 
 
 def listed(**tokens):

@@ -4,9 +4,9 @@ import random
 
 import pytest
 import tokenizers
+from checkpoints import sentencepiece
 from encoders import MINILM
 from helpers import ROOT
-from test_text import sentencepiece
 from tokenizers import AddedToken
 
 from chairlift import LLM, RequestError

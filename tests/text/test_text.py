@@ -1,19 +1,16 @@
 import json
 
 import pytest
-import tokenizers
 import transformers
-from checkpoints import SMOL, edited
+from checkpoints import SMOL, edited, sentencepiece
 from helpers import APPLE, greedy
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import decoders, normalizers, pre_tokenizers
 
 from chairlift import LLM, RequestError
 from chairlift.models.model import load_model
 from chairlift.text.chat import ChatTemplate
 from chairlift.text.stream import Detokenizer, Scanner
-from chairlift.text.tokenizer import Tokenizer
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -37,22 +34,6 @@ def test_a_character_is_never_split(model):
 @given(st.lists(st.integers(17, 400) | st.integers(17, 49151), max_size=12))
 def test_any_tokens_stream_as_they_decode(model, tokens):
     assert "".join(streamed(model.tokenizer, tokens)) == model.tokenizer.decode(tokens)
-
-
-def sentencepiece(metaspace):
-    pieces = ["<unk>", *(f"<0x{b:02X}>" for b in range(256)), "▁", "a", "b", "▁a", "▁▁", "é", "▁é"]
-    merges = [("▁", "a"), ("▁", "▁"), ("▁", "é")]
-    vocabulary = {piece: i for i, piece in enumerate(pieces)}
-    made = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, byte_fallback=True))
-    if metaspace:
-        made.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    else:
-        made.normalizer = normalizers.Sequence(
-            [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-        )
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    made.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    return Tokenizer(made.to_str())
 
 
 @pytest.mark.parametrize("tokenizer", [sentencepiece(True), sentencepiece(False)])
