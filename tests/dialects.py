@@ -3,6 +3,7 @@
 import json
 from typing import NamedTuple
 
+from apis import CHAT, Api
 from checkpoints import edited
 from scripts import scripted
 
@@ -10,7 +11,6 @@ from chairlift.engine.guides import GuideMaker
 from chairlift.inputs.processor import InputProcessor
 from chairlift.loading.describing import describe
 from chairlift.models.model import load_model
-from chairlift.protocol.api import CHAT, Api
 
 # It refuses a late system message, writes no ids, and reads only `reasoning_content`.
 QWEN = """\

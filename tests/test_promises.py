@@ -9,6 +9,7 @@ from contextlib import closing
 from dataclasses import fields
 
 import pytest
+from apis import prepare_rows_here
 from checkpoints import SMOL
 from helpers import SAMPLES
 
@@ -20,7 +21,6 @@ from chairlift.batch.manifest import Manifest
 from chairlift.cli import build_parser, main
 from chairlift.config import ENGINE_OPTIONS
 from chairlift.loading.profile import Profile
-from chairlift.protocol.api import Api
 from chairlift.simulate.timeline import Timeline
 from chairlift.simulate.traces import read_trace
 
@@ -165,8 +165,7 @@ def test_a_job_of_version_2_keeps_its_encoding_rows_and_escaping(tmp_path, monke
 
 @pytest.mark.slow
 def test_a_job_of_version_2_keeps_its_sheet_columns_and_thinking(tmp_path, monkeypatch):
-    bodies, original = [], Api.open
-    monkeypatch.setattr(Api, "open", lambda *given: bodies.append(given[2]) or original(*given))
+    bodies = prepare_rows_here(monkeypatch)
     flags = ["--prompt", "{text} {share}", "--fields", "up:bool", *ONE_THREAD]
     rows = finished(
         tmp_path, monkeypatch, "half-done-2-shares.csv", "shares.xlsx", *flags, status=3

@@ -1,23 +1,19 @@
 import pytest
+from apis import prepare_rows_here
 from jobs import read
 
 from chairlift.cli import main
-from chairlift.protocol.api import Api
 
 
 @pytest.fixture
 def bodies(monkeypatch):
     """Those of the requests that jobs make."""
-    seen, original = [], Api.open
-    monkeypatch.setattr(
-        Api, "open", lambda api, url, body: seen.append(body) or original(api, url, body)
-    )
-    return seen
+    return prepare_rows_here(monkeypatch)
 
 
 @pytest.fixture
-def batch(tiny, tmp_path, capsys):
-    """Runs the command in this process, on content saved under `name`."""
+def batch(tiny, tmp_path, capsys, bodies):
+    """Runs the command in this process, with no worker, on content saved under `name`."""
 
     def run(content, *flags, name="in.csv", output="out.jsonl", status=0, read=read):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())

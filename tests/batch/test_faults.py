@@ -12,13 +12,12 @@ import pytest
 from jobs import FORMATS, read
 from openpyxl.worksheet import _writer
 
-from chairlift.batch import job, journal, layouts, output
+from chairlift.batch import job, journal, layouts, output, requests
 from chairlift.batch.fields import Fields
 from chairlift.batch.recipe import Recipe
 from chairlift.batch.template import Template
 from chairlift.files import workbook
 from chairlift.llm.classify import Classifier
-from chairlift.protocol.api import Api
 
 ROWS = "text\n" + "".join(f"row {i}\n" for i in range(6))
 TABLE = ["--prompt", "{text}", "--max-tokens", 2]
@@ -32,7 +31,7 @@ LABELS = ["--prompt", "{text}", "--labels", "up,down"]
     [
         (Template, "fill", TABLE),
         (Recipe, "complete", TABLE),
-        (Api, "open", TABLE),
+        (requests, "prepare_row", TABLE),
         (Classifier, "encode", LABELS),
         (layouts, "as_text", TABLE),
     ],

@@ -9,6 +9,7 @@ import checkpoints
 import dialects
 import peft
 import pytest
+from apis import EMBEDDINGS, RERANK
 from caps import memory_cap
 from helpers import greedy
 from scripts import inputs_for
@@ -20,14 +21,12 @@ from chairlift.checkpoint.inventory import Placeholders
 from chairlift.config import EngineOptions
 from chairlift.llm.classify import Classifier
 from chairlift.models.model import build_graph, load_model
-from chairlift.protocol.api import EMBEDDINGS, RERANK
 from chairlift.protocol.responses.store import History, LocalStore
 from chairlift.server.keys import read_keys
 from chairlift.server.model_specs import read_offers
 from chairlift.server.queue import Queue
 from chairlift.server.service import MAX_UNREAD, Service
 from chairlift.server.settings import Settings
-from chairlift.text.chat import ChatTemplate
 from chairlift.text.tools.dialects.hermes import HERMES
 from chairlift.text.tools.parser import CallParser
 
@@ -46,11 +45,6 @@ def tool_name(kit, length):
     player.prompt([{"role": "user", "content": "Hi"}], tools=tools, tool_choice="required")
 
 
-def rendering(kit, count):
-    source = "{% for a in range(n) %}{% for b in range(n) %}{{ ''[:b] }}{% endfor %}{% endfor %}"
-    ChatTemplate({"default": source}, {}).render([{"role": "user", "content": ""}], {"n": count})
-
-
 def embedding(kit, texts):
     dialects.Player(kit.encoder("bert-mean")[0]).api.open(EMBEDDINGS, {"input": texts})
 
@@ -62,7 +56,7 @@ def tokens_to_embed(kit, count):
 
 def reranking(kit, characters):
     body = {"query": "a" * (characters // 2048), "documents": ["b"] * 2048}
-    dialects.Player(kit.encoder("bert-pairs")[0]).api.open(RERANK[0], body)
+    dialects.Player(kit.encoder("bert-pairs")[0]).api.open(RERANK, body)
 
 
 def several_models(kit, count):
@@ -138,7 +132,6 @@ CALLS = [
     ),
     ("`choice`", field("choice", lambda n: [*map(str, range(n))]), 65536, 65537, "65,536"),
     ("a tool's name", tool_name, 256, 257, "name"),
-    ("a conversation", rendering, 100, 100_000, "5 seconds"),
     ("texts to embed", lambda kit, n: embedding(kit, ["a"] * n), 2048, 2049, "2,048"),
     ("texts to embed", lambda kit, n: embedding(kit, "a" * n), 2**20, 2**20 + 1, "1,048,576"),
     ("texts to embed", tokens_to_embed, 300, 301, "300"),

@@ -91,13 +91,13 @@ REQUESTS = [
     ("`bad_words`", lambda n: {"bad_words": ["x" * n]}, 128, 129, "128"),
     ("`choice`", lambda n: {"cache_salt": "x" * n}, 1024, 1025, "1,024"),
     ("`choice`", lambda n: {"grammar": 'start: "a"'.ljust(n)}, 65536, 65537, "65,536"),
-    ("`choice`", lambda n: {"grammar": 'root ::= "a"'.rjust(n, "\n")}, 65536, 65537, "65,536"),
+    ("`choice`", lambda n: {"grammar": 'root ::= "a"'.rjust(n)}, 65536, 65537, "65,536"),
     ("the parts of a schema", properties, 2000, 2001, "2,000"),
     ("the parts of a schema", lambda n: array(prefixItems=[{"const": 0}] * n), 2000, 2001, "2,000"),
     ("the parts of a schema", lambda n: array(minItems=n), 65536, 65537, "65,536"),
     ("the parts of a schema", referring, 4096, 4097, "4,096"),
     ("the parts of a schema", unfolding, 2, 20, "100,000"),
-    ("the parts of a schema", patterned, 5, 2000, "of unfolding"),
+    ("preparing a request", patterned, 5, 2000, "10 seconds"),
     ("a `pattern`", lambda n: matching(f"^[{'x' * (n - 4)}]$"), 4096, 4097, "4,096"),
     ("a `pattern`", lambda n: matching("(" * n + "x" + ")" * n), 32, 33, "32"),
     ("alternatives in logprobs", lambda n: {"logprobs": n}, 20, 21, "20"),
@@ -118,8 +118,6 @@ REQUESTS = [
         "262,144",
     ),
     ("a request's body", padded, 2**23, 2**23 + 1, "8 MiB"),
-    ("values in a body", lambda n: {"extra": [0] * (n - 3)}, 2**20, 2**20 + 1, "1,048,576"),
-    ("values in a body", lambda n: {"extra": [[]] * (n - 2)}, 2**17, 2**17 + 1, "131,072"),
     (
         "items in a field",
         lambda n: {"stream_options": dict.fromkeys(range(n))},
@@ -132,14 +130,6 @@ REQUESTS = [
         lambda n: {"stream_options": {"a": [0] * (n - 2)}},
         2**17,
         2**17 + 1,
-        "131,072",
-    ),
-    ("items in a field", lambda n: {"stream_options": {"a": [10**3999] * n}}, 261, 262, "131,072"),
-    (
-        "items in a field",
-        lambda n: {"stream_options": {"arguments": str([10**3999] * n)}},
-        261,
-        262,
         "131,072",
     ),
     ("nesting in JSON", lambda n: {"extra": nested(n - 1)}, 64, 65, "64 levels"),
@@ -171,13 +161,6 @@ def test_tokens_that_are_only_counted(capped):
     assert capped.post("/tokenize", prompt=two_bytes * 2**17)["count"] == 2**18
     refused = capped.post("/tokenize", 400, prompt=two_bytes * 2**18)["error"]
     assert refused["code"] == "context_length_exceeded"
-
-
-def test_ids_to_detokenize(capped):
-    assert len(capped.post("/detokenize", tokens=[64] * 2**18)["prompt"]) == 2**18
-    assert (
-        "262,144" in capped.post("/detokenize", 400, tokens=[64] * (2**18 + 1))["error"]["message"]
-    )
 
 
 def test_a_body_that_never_ends(capped):

@@ -9,12 +9,12 @@ from typing import Annotated, Literal
 
 import pydantic
 import pytest
+from apis import CHAT, Api
 from checkpoints import edited
 from helpers import greedy
 from servers import HI
 
 from chairlift import LLM, AsyncLLM, RequestError, SamplingParams
-from chairlift.protocol.api import CHAT, Api
 from chairlift.text import reply
 from chairlift.text.tools.functions import read_tools
 

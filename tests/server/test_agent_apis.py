@@ -14,6 +14,7 @@ from dialects import checkpoint
 from openai.types.responses import ResponseFailedEvent, ResponseItemList, ResponseStreamEvent
 from servers import HI, H, M, R, serving
 
+from chairlift.protocol.encoding import Encoded
 from chairlift.protocol.responses import store
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
@@ -215,7 +216,9 @@ def test_the_store_is_bounded_for_each_owner():
 
 def test_references_give_no_more_than_a_body_could():
     history = store.History(store.LocalStore(), "ann")
-    history.save({"id": "resp_1", "output": [{"id": "msg_1_0", "text": "x" * (2**20 - 100)}]}, [])
+    history.save(
+        {"id": "resp_1", "output": [{"id": "msg_1_0", "text": "x" * (2**20 - 100)}]}, Encoded.of([])
+    )
     assert all(history.item("msg_1_0") for _ in range(8))
     with pytest.raises(ValueError, match="8 MiB"):
         history.item("msg_1_0")

@@ -5,6 +5,7 @@ from functools import partial
 from random import Random
 
 import pytest
+from apis import EMBEDDINGS, RERANK, Api
 from dialects import FAMILIES, Player, checkpoint
 from helpers import APPLE
 from scripts import inputs_for, scripted
@@ -13,7 +14,6 @@ from servers import HI, C, H, M, R
 from chairlift.engine.active import ActiveRequest, sequences_for
 from chairlift.errors import ChairliftError
 from chairlift.models.model import load_model
-from chairlift.protocol.api import EMBEDDINGS, RERANK, Api
 from chairlift.protocol.errors import ApiError
 
 APPLES = {"prompt": "Hello", "logit_bias": {APPLE: 100}, "max_tokens": 4, "temperature": 0}
@@ -108,7 +108,6 @@ def test_a_refusal_is_what_the_assistant_said(tiny):
             "tools[0].function.name",
         ),
         ({"chat_template_kwargs": {"a": {"\ud83d": 1}}}, "chat_template_kwargs.a: not valid"),
-        ({"guided_json": "[" + "[]," * 2**16 + "[]]"}, "131,072 values"),
         ({"logit_bias": {"1": 101}}, "-100 to 100"),
     ],
 )
@@ -232,10 +231,9 @@ def test_the_machines_troubles_are_not_blamed_on_the_request(tiny, monkeypatch, 
         raise error
 
     api, body = Player(tiny).api, {"messages": HI, "input": "Hi", "max_tokens": 1, "tokens": [1]}
-    monkeypatch.setattr(api, "resolve", fail)
-    routes = [partial(api.open, url, key="k") for url in (H, R, M)]
-    routes += [api.tokenize, api.detokenize, api.count_tokens]
-    for route in [*routes, partial(api.count_input_tokens, key="k")]:
+    monkeypatch.setattr(api.models, "resolve", fail)
+    paths = H, R, M, "/tokenize", "/detokenize", f"{M}/count_tokens", f"{R}/input_tokens"
+    for route in (partial(api.open, path) for path in paths):
         with pytest.raises(ChairliftError) as raised:
             route(body)
         assert ApiError.of(raised.value).status == status and "private" not in str(raised.value)
@@ -330,12 +328,10 @@ def test_vllms_fields_for_vectors(encoder):
         return Api({inputs_for(load_model(encoder(name)[0]), 300): ()})
 
     def pair(query="a bad idea a cab", document="if a big badge", **body):
-        return reranker.open(RERANK[0], {"query": query, "documents": [document], **body}).requests[
-            0
-        ]
+        return reranker.open(RERANK, {"query": query, "documents": [document], **body}).requests[0]
 
     reranker, embedder = api("bert-pairs"), api("bert-no-prompt")
-    short = len(reranker.resolve(None).inputs.encode("a bad", add_special_tokens=False))
+    short = len(reranker.models.resolve(None).inputs.encode("a bad", add_special_tokens=False))
     assert pair(max_tokens_per_query=short).tokens == pair("a bad").tokens != pair().tokens
     assert pair(max_tokens_per_query=0, max_tokens_per_doc=0).tokens == pair().tokens
     told = pair(instruction="cab", chat_template_kwargs={"instruction": "face "})

@@ -9,6 +9,7 @@ from base64 import b64encode
 import pytest
 from anthropic import types as claude
 from anthropic.types import beta
+from apis import Api
 from dialects import FAMILIES, Player, checkpoint
 from openai.types import chat, responses
 from scripts import inputs_for, scripted
@@ -16,7 +17,7 @@ from sdk_types import by_type, marked
 from servers import HI, H, M, R
 
 from chairlift.errors import RequestError
-from chairlift.protocol.api import Api
+from chairlift.protocol.encoding import Encoded
 
 PASSED_OVER, REFUSED = object(), object()
 # Any other decision is the fields whose text has to reach the model.
@@ -130,7 +131,7 @@ class Client:
 
     def open(self, path, history, **body):
         body |= {"input": history} if path == R else {"messages": history}
-        return self.api.open(path, {"max_tokens": 999} | body, "key")
+        return self.api.open(path, {"max_tokens": 999} | body)
 
     def prompt(self, path, history, **body):
         return self.tokenizer.decode(self.open(path, history, **body).requests[0].tokens)
@@ -139,9 +140,10 @@ class Client:
         """The whole reply of a model that writes `text`, and the chunks of its stream."""
         exchange = self.open(path, history, stream=True, **body)
         tokens = self.tokenizer.encode(f"{text}<|im_end|>")
-        chunks = exchange.opening()
-        chunks += exchange.chunks(scripted(exchange.requests[0], self.tokenizer, tokens))
-        return exchange.reply(), chunks
+        outputs = scripted(exchange.requests[0], self.tokenizer, tokens)
+        frames = [*exchange.opening(), *exchange.frames(outputs, small=True)]
+        chunks = [json.loads(frame.partition("data: ")[2]) for frame in frames]
+        return json.loads("".join(exchange.reply_text())), chunks
 
 
 @pytest.fixture(scope="module")
@@ -520,7 +522,7 @@ def test_reasoning_comes_back_to_the_same_turn_in_every_api(clients, client):
 
     include = ["reasoning.encrypted_content"]
     response, _ = qwen.say(text, R, HI, tools=[WEATHER], include=include)
-    client.api.history("key").save(response, [])
+    client.api.history().save(response, Encoded.of([]))
     thought, said, call = response["output"]
     output = {"type": "function_call_output", "call_id": call["call_id"], "output": "sleet"}
     for kept in ("content", "encrypted_content", "id"):

@@ -1,28 +1,35 @@
 """One request's work on the server's side is bounded, cancelled, and in nobody else's way."""
 
-import asyncio
-import json
-import threading
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from operator import itemgetter
 
+import psutil
 import pytest
-from dialects import Player
 from helpers import eventually
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from servers import HI, C, H, serving
+from servers import HI, C, H, M, serving
 
-from chairlift import SamplingParams
-from chairlift.cancellation import Cancelled, run_until
 from chairlift.files.json import to_json
+from chairlift.protocol.encoding import Encoded, encode
 from chairlift.protocol.errors import ApiError
-from chairlift.server import codec
 from chairlift.server.queue import Queue
 from chairlift.server.service import MAX_UNREAD
-from chairlift.server.workers import Workers
-from chairlift.text.grammar import answer_rule
 
+# A request's variables make it as slow and as large as they like.
+GREEDY = """
+{%- for a in range(turns or 0) %}{% for b in range(turns) %}{% endfor %}{% endfor %}
+{%- set held = ('a' * (letters or 0)) | list %}
+{%- if letters %}{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}{% endif %}
+{{- messages[-1].content }}"""
+ENDLESS = {"messages": HI, "max_tokens": 1, "chat_template_kwargs": {"turns": 99_999}}
+LOW_LIMITS = """
+from chairlift.server import preparation
+from chairlift.workers import pool
+pool.MAX_SECONDS, pool.MAX_MEMORY, preparation.MAX_WORKERS_PER_CLIENT = 1, 2**26, 3
+"""
 LEAVES = st.none() | st.booleans() | st.integers() | st.text() | st.floats(-1e9, 1e9)
 VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner))
 
@@ -31,30 +38,9 @@ VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(st
 @given(VALUES, st.sampled_from([1, 64, 65, 129]))
 def test_json_in_pieces_is_the_same_json(value, times):
     value = {"many": [value] * times}
-    assert "".join(codec.encode({"many": iter(value["many"])})) == to_json(value)
-    assert "".join(codec.encode(value)) == to_json(value)
-    assert codec._CountingDecoder().decode(json.dumps(value, indent=1)) == value
-
-
-@given(st.text("01 ,\n-.[]", max_size=8), st.sampled_from([0, 16383, 16384, 16385]))
-@settings(max_examples=60)
-def test_ids_are_read_or_refused_as_the_json_module_would(middle, before):
-    def read(decoder):
-        try:
-            return decoder.decode(f"[{'7,' * before}{middle}8]")
-        except ValueError:
-            return None
-
-    assert read(codec._CountingDecoder()) == read(json.JSONDecoder())
-
-
-@pytest.mark.parametrize(
-    ("tail", "named"), [("NaN]", "NaN"), ("[" * 64 + "]" * 65, "64 levels"), ("]", "not valid")]
-)
-def test_a_large_body_is_refused_as_a_small_one_is(tail, named):
-    for count in (1, 70_000):
-        with pytest.raises(ApiError, match=named):
-            codec.decode(f"[{'0,' * count}{tail}".encode())
+    assert "".join(encode({"many": iter(value["many"])})) == to_json(value)
+    assert "".join(encode(value)) == to_json(value)
+    assert "".join(encode({"many": Encoded.of(value["many"])})) == to_json(value)
 
 
 def test_a_large_echo_is_the_same_streamed_or_whole(server):
@@ -65,43 +51,61 @@ def test_a_large_echo_is_the_same_streamed_or_whole(server):
 
 def test_no_piece_of_a_large_reply_is_large():
     choice = {"logprobs": {"top_logprobs": [dict.fromkeys("abcdefghij", -1.5)] * 5000}}
-    assert max(map(len, codec.encode({"choices": iter([choice] * 3)}))) < 10_000
+    assert max(map(len, encode({"choices": iter([choice] * 3)}))) < 10_000
 
 
-def test_long_work_ends_when_its_client_has_left(tiny):
-    api, gone = Player(tiny).api, threading.Event()
-    gone.set()
-    for work in (
-        lambda: codec.decode(json.dumps([0] * 70_000).encode()),
-        lambda: codec.parts(iter(lambda: "endless", None)),
-        lambda: api.open(C, {"prompt": ["a"] * 1024}),
-        lambda: api.tokenize({"messages": HI}),
-        lambda: api.tokenize({"prompt": "a"}),
-        lambda: answer_rule(SamplingParams(json_schema={"required": ["unheard of"]})),
-        lambda: answer_rule(SamplingParams(regex="unheard +of")),
-    ):
-        with pytest.raises(Cancelled):
-            run_until(gone, work)
-    assert api.tokenize({"messages": HI}) == Player(tiny).api.tokenize({"messages": HI})
-
-
-def test_clients_that_leave_endless_templates_behind_free_their_threads(tiny, tmp_path):
-    loops = "{% for a in range(n) %}{% for b in range(n) %}{{ '' * b }}{% endfor %}{% endfor %}"
-    (template := tmp_path / "template.jinja").write_text(
-        "{% if n %}{{ begun() }}" + loops + "{% endif %}{{ messages[-1].content }}"
-    )
-    before = """
-import os
-from chairlift.text import chat
-chat.MAX_SECONDS = 1e9
-chat._ENVIRONMENT.globals["begun"] = lambda: os.write(2, b"begun\\n")
-"""
-    with serving(tiny, "--chat-template", template, before=before) as server:
-        for count in range(1, 7):  # more than may run at once
-            with server.connect(H, messages=HI, chat_template_kwargs={"n": 99_999}):
-                eventually(lambda count=count: server.log.count("begun") == count)
-        assert server.post(H, messages=HI, max_tokens=1)["usage"]["completion_tokens"] == 1
+@pytest.fixture(scope="module")
+def greedy(tiny, tmp_path_factory):
+    (template := tmp_path_factory.mktemp("greedy") / "template.jinja").write_text(GREEDY)
+    flags = "--chat-template", template, "--api-key", "first", "second"
+    with serving(tiny, *flags, before=LOW_LIMITS, key="first") as server:
+        yield server
         assert "Traceback" not in server.log
+
+
+def busy_workers(server, count):
+    def found():
+        (fork_server,) = psutil.Process(server.process.pid).children()
+        busy = [w for w in fork_server.children() if w.status() == psutil.STATUS_RUNNING]
+        return len(busy) == count and [busy]
+
+    return eventually(found)[0]
+
+
+def is_answered(server, key="first"):
+    body = {"messages": HI, "max_tokens": 1}
+    return server.http.post(H, json=body, headers={"Authorization": f"Bearer {key}"}).is_success
+
+
+@pytest.mark.parametrize(
+    ("variables", "named"), [({"turns": 99_999}, "1 seconds"), ({"letters": 2**24}, "64 MiB")]
+)
+def test_a_request_past_the_workers_limits_fails_alone(greedy, variables, named):
+    with ThreadPoolExecutor() as pool:
+        hard = pool.submit(greedy.post, H, 400, messages=HI, chat_template_kwargs=variables)
+        assert is_answered(greedy)
+    error = hard.result()["error"]
+    assert error["code"] == "request_too_hard" and named in error["message"]
+
+
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGKILL, 503), (signal.SIGSTOP, 400)])
+def test_a_worker_that_is_killed_or_hangs_fails_one_request(greedy, sent, status):
+    with ThreadPoolExecutor() as pool:
+        hard = pool.submit(greedy.post, M, status, **ENDLESS)
+        busy_workers(greedy, 1)[0].send_signal(sent)
+        assert is_answered(greedy)
+    assert hard.result()["type"] == "error" and "prepar" in hard.result()["error"]["message"]
+
+
+def test_a_key_has_its_share_of_workers_and_they_die_when_their_clients_leave(greedy):
+    with ExitStack() as stack:
+        for _ in range(5):
+            stack.enter_context(greedy.connect(H, **ENDLESS))
+        workers = busy_workers(greedy, 3)
+        assert is_answered(greedy, "second")
+    assert not psutil.wait_procs(workers, timeout=30)[1]
+    assert is_answered(greedy)
+    eventually(lambda: greedy.log.count("status=499") == 5)  # and not 400, for the limit of time
 
 
 def test_bodies_that_wait_are_bounded_and_each_key_has_room():
@@ -114,26 +118,3 @@ def test_bodies_that_wait_are_bounded_and_each_key_has_room():
                 held.enter_context(queue.reserve(key, 1))
     with queue.reserve("bob", MAX_UNREAD):
         pass
-
-
-def test_work_waits_only_for_its_like_and_is_dropped_when_cancelled():
-    async def main():
-        workers, release, begun = Workers(), threading.Event(), []
-
-        def hang(kind, size):
-            work = workers.run(kind, size, lambda: begun.append(size) or release.wait())
-            return asyncio.create_task(work)
-
-        hanging = [hang("a", size) for size in [2**23] * 6 + [100] * 3]
-        try:
-            for kind, size in (("a", 100), ("a", 2**16), ("b", 2**23)):
-                assert await asyncio.wait_for(workers.run(kind, size, lambda: 7), 60) == 7
-            for task in hanging:
-                task.cancel()
-            await asyncio.wait(hanging)
-        finally:
-            release.set()
-        await workers.run("a", 2**23, int)
-        assert begun.count(2**23) < 6 and begun.count(100) == 3
-
-    asyncio.run(main())

@@ -17,8 +17,8 @@ TROUBLES = """
 import os, time
 import chairlift.server.silence
 from chairlift.backends.native.backend import NativeBackend
-from chairlift.protocol.chat import ChatExchange
-from chairlift.protocol.messages.reply import MessagesExchange
+from chairlift.protocol.chat import ChatWriter
+from chairlift.protocol.messages.reply import MessagesWriter
 
 chairlift.server.silence.UNREAD_SECONDS = 1
 run = NativeBackend.run
@@ -37,8 +37,8 @@ def failing(kind, name):
             raise ERRORS[seed - 1]()
         return method(self, *arguments)
     setattr(kind, name, call)
-for kind in (ChatExchange, MessagesExchange):
-    for name in ("lazy_reply", "closing"):
+for kind in (ChatWriter, MessagesWriter):
+    for name in ("reply_text", "closing"):
         failing(kind, name)
 """
 

@@ -1,22 +1,20 @@
 """A chat model, an embedder and a reranker in one server, used through real clients."""
 
 import json
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import cohere
 import numpy as np
 import pytest
+from apis import Api
 from helpers import chairlift, eventually
 from langchain_openai import OpenAIEmbeddings
 from servers import HI, SLOW, C, H, M, R, serving
 
 from chairlift import LLM
 from chairlift.bench.drivers import Remote
-from chairlift.cancellation import Cancelled, run_until
 from chairlift.cli import main
 from chairlift.errors import OptionError
-from chairlift.protocol.api import Api
 from chairlift.server.model_specs import read_offers
 
 E, RERANK = "/v1/embeddings", "/v1/rerank"
@@ -228,18 +226,31 @@ def test_with_no_model_named_the_tokens_are_those_of_the_first_that_generates(ti
         api = Api({embedder.inputs: ["e"], llm.inputs: ["m"]})
         for body in {"prompt": "a cab"}, {"messages": HI}:
             assert api.tokenize(body) == api.tokenize(body | {"model": "m"})
-        assert api.detokenize({"tokens": llm.tokenize("a cab")})["prompt"].endswith("a cab")
-        assert api.tokenizer_info()["chat_template"]
+        assert api.open("/detokenize", {"tokens": llm.tokenize("a cab")})["prompt"].endswith(
+            "a cab"
+        )
+        assert api.models.tokenizer_info()["chat_template"]
 
 
-@pytest.mark.parametrize(
-    ("model", "url", "body"),
-    [(0, E, {"input": TEXTS}), (1, RERANK, {"query": QUERY, "documents": TEXTS})],
+BREAKS_ON_SEVEN = """
+from chairlift.backends.native.backend import NativeBackend
+run = NativeBackend.run
+NativeBackend.run = lambda self, batch, *rest: (
+    {}["hush"] if list(batch.tokens[:3]) == [7, 7, 7] else run(self, batch, *rest)
 )
-def test_texts_are_not_tokenised_for_a_client_that_left(folders, model, url, body):
-    (gone := threading.Event()).set()
-    with LLM(folders[model]) as llm, pytest.raises(Cancelled):
-        run_until(gone, lambda: Api({llm.inputs: ()}).open(url, body))
+"""
+
+
+def test_one_models_failure_spares_the_other(tiny):
+    with serving(tiny, others=[f"{tiny},name=other"], before=BREAKS_ON_SEVEN) as server:
+        asked = {"prompt": "a", "max_tokens": 3, "seed": 0}
+        before = server.post(C, model="other", **asked)["choices"]
+        assert "hush" not in str(server.post(C, 503, model="m", prompt=[7, 7, 7]))
+        server.post(C, 503, model="m", **asked)
+        assert server.post(C, model="other", **asked)["choices"] == before
+        assert server.http.get("/health").status_code == 200
+        server.post(C, 503, model="other", prompt=[7, 7, 7])
+        assert server.process.wait(60) == 1
 
 
 def test_a_benchmark_takes_the_first_model_that_generates(tiny, folders):

@@ -14,7 +14,6 @@ from tokenizers import AddedToken, normalizers
 
 from chairlift import RequestError
 from chairlift.models.model import load_model
-from chairlift.text import chat
 from chairlift.text.chat import ChatTemplate
 from chairlift.text.tokenizer import Tokenizer
 
@@ -191,16 +190,6 @@ def test_reasoning_and_refusals_are_rendered():
 def test_a_fault_is_named(inputs, messages, variables, named):
     with pytest.raises(RequestError, match=named):
         inputs.tokenize(messages, variables)
-
-
-@pytest.mark.parametrize("body", ["{{ '' ~ b }}", "{% set silent = b %}"])
-@pytest.mark.parametrize("frame", ["LOOPS", "{% macro m() %}LOOPS{% endmacro %}{{ m() }}"])
-def test_a_template_that_would_run_on_is_stopped(monkeypatch, frame, body):
-    monkeypatch.setattr(chat, "MAX_SECONDS", 0.01)
-    loops = "{% for a in range(n) %}{% for b in range(n) %}" + body + "{% endfor %}{% endfor %}"
-    source = frame.replace("LOOPS", loops)
-    with pytest.raises(RequestError, match="takes more than"):
-        ChatTemplate({"default": source}, {}).render(said("user"), {"n": 99_999})
 
 
 def test_a_variable_that_is_never_read_gets_one_warning_with_the_remedy(caplog):

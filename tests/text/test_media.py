@@ -4,11 +4,11 @@ import json
 
 import numpy as np
 import pytest
+from apis import CHAT
 from dialects import Player
 
 from chairlift import LLM, RequestError
 from chairlift.cli import main
-from chairlift.protocol.api import CHAT
 
 TEXT = {"type": "text", "text": "What is this?"}
 MESSAGES = [

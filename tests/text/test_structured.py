@@ -8,6 +8,7 @@ from typing import Literal
 import jsonschema
 import pydantic
 import pytest
+from apis import Api
 from checkpoints import SMOL, TEMPLATE, edited
 from helpers import answer, greedy
 from hypothesis import given
@@ -15,7 +16,6 @@ from hypothesis import strategies as st
 from servers import HI, H, serving
 
 from chairlift import LLM, RequestError, SamplingParams
-from chairlift.protocol.api import Api
 from chairlift.text.chat import ChatTemplate
 from chairlift.text.guide import GrammarGuide
 from chairlift.text.reasoning import ReasoningSplitter, Thinking

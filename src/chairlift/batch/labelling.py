@@ -8,7 +8,7 @@ from chairlift.batch.template import Template
 from chairlift.engine.rounds import Rounds
 from chairlift.inputs.processor import InputProcessor
 from chairlift.llm.classify import Classifier
-from chairlift.protocol.api import Api
+from chairlift.protocol.models import Models
 
 
 class Labelling:
@@ -21,7 +21,7 @@ class Labelling:
     def request(self, text: str, ordinal: int) -> str:
         return text
 
-    def start(self, inputs: InputProcessor, api: Api) -> Rounds[Answerer]:
+    def start(self, inputs: InputProcessor, models: Models) -> Rounds[Answerer]:
         recipe = self._recipe
         classifier = Classifier(
             inputs,
@@ -32,10 +32,9 @@ class Labelling:
             lora=recipe.defaults.get("model"),
         )
         yield from classifier.calibrate()
-        return partial(self._answer, classifier)
+        return Answerer(classifier.encode, partial(self._answer, classifier))
 
-    def _answer(self, classifier: Classifier, text: str) -> Rounds[Answer]:
-        prompt = classifier.encode(text)
+    def _answer(self, classifier: Classifier, prompt: list[int]) -> Rounds[Answer]:
         found = yield from classifier.score(prompt)
         cells = {"answer": found.label, "confidence": round(found.probabilities[found.label], 4)}
         return Answer(cells, prompt_tokens=len(prompt))

@@ -1,11 +1,13 @@
 """Answers rows on an engine in this process."""
 
+import asyncio
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 from chairlift import machine
 from chairlift.backends.base import FLOATING, Footprint
+from chairlift.batch.preparation import RowPreparation
 from chairlift.batch.tasks import Answer, Task, Work
 from chairlift.config import EngineOptions
 from chairlift.engine.engine import Engine
@@ -13,20 +15,20 @@ from chairlift.engine.rounds import Rounds, await_one, run_each, run_one
 from chairlift.errors import OptionError, RequestError
 from chairlift.loading.loader import load, open_model
 from chairlift.models.fingerprint import fingerprint
-from chairlift.protocol.api import Api
 from chairlift.protocol.errors import ApiError
+from chairlift.protocol.models import Models
 
 
 class LocalRunner:
     def __init__(self, model: str, options: EngineOptions, names: Sequence[str]) -> None:
-        loaded = load(open_model(model, options), options)
-        self._engine, self._inputs, self._slots = (
-            Engine([loaded.runner]),
-            loaded.inputs,
-            options.slots,
-        )
+        with ExitStack() as cleanup:
+            self._rows = cleanup.enter_context(closing(RowPreparation()))  # starts during the load
+            loaded = load(open_model(model, options), options)
+            self._engine = cleanup.enter_context(closing(Engine([loaded.runner])))
+            self._models = Models({loaded.inputs: names})
+            self._cleanup = cleanup.pop_all()
+        self._inputs, self._slots = loaded.inputs, options.slots
         described, footprint = loaded.inputs.model, loaded.memory.footprint
-        self._api = Api({loaded.inputs: names})
         self.identity = {
             "model": fingerprint(loaded.model),
             "precision": footprint.weights,
@@ -42,34 +44,45 @@ class LocalRunner:
     def begin(self, work: Work, sample: Any) -> str | None:
         self._window = work.rows_per_slot * self._slots
         try:
-            self._answerer = run_one(self._engine, work.start(self._inputs, self._api))
+            self._answerer = run_one(self._engine, work.start(self._inputs, self._models))
+            self._rows.start(self._answerer.prepare)
+            if self._answerer.trial:
+                self._try(self._answerer.trial)
         except (RequestError, ApiError) as error:
             raise OptionError(str(error)) from None
         return sample and self._prompt_of(sample)
 
     def answer(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Answer]]:
-        works = ((task, self._rounds(task.request)) for task in tasks)
+        works = ((task, self._rounds(prepared)) for task, prepared in self._rows.of_tasks(tasks))
         for task, outcome in run_each(self._engine, works, self._window):
             yield task, Answer.failed(outcome) if isinstance(outcome, Exception) else outcome
 
     async def answer_one(self, request: Any) -> Answer:
         try:
-            return await await_one(self._engine, self._rounds(request))
+            prepared = await asyncio.to_thread(self._rows.of_one, request)
+            return await await_one(self._engine, self._rounds(prepared))
         except Exception as error:
             return Answer.failed(error)
 
     def close(self) -> None:
-        self._engine.close()
+        self._cleanup.close()
 
-    def _rounds(self, request: Any) -> Rounds[Answer]:
+    def _try(self, request: Any) -> None:
+        if isinstance(prepared := self._rows.of_one(request), Answer):
+            raise OptionError(prepared.error)
+        self._inputs.check(prepared.requests[0])
+
+    def _rounds(self, prepared: Any) -> Rounds[Answer]:
+        if isinstance(prepared, Answer):
+            return prepared
         try:
-            return (yield from self._answerer(request))
+            return (yield from self._answerer.answer(prepared))
         except Exception as error:  # whatever it is, the other rows go on
             return Answer.failed(error)
 
     def _prompt_of(self, request: Any) -> str | None:
         try:
-            with closing(self._answerer(request)) as rounds:
+            with closing(self._rounds(self._rows.of_one(request))) as rounds:
                 return self._inputs.model.tokenizer.decode(next(rounds)[0].tokens)
         except Exception:  # which the row will report
             return None

@@ -1,16 +1,19 @@
 """Work that is a request for each row, through the same code as the server."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from chairlift.batch.fields import Fields
 from chairlift.batch.recipe import Recipe
 from chairlift.batch.tasks import Answer, Answerer
 from chairlift.engine.rounds import Rounds
 from chairlift.inputs.processor import InputProcessor
-from chairlift.protocol.api import CHAT, EMBEDDINGS, Api
+from chairlift.protocol import chat, embeddings
+from chairlift.protocol.api import prepare_row
+from chairlift.protocol.models import Models
+from chairlift.protocol.route import Context
 from chairlift.protocol.schemas import Object
+from chairlift.protocol.writer import Prepared, StreamWriter
 from chairlift.request import Choice
 
 
@@ -29,24 +32,21 @@ class Requests:
     def request(self, text: str, ordinal: int) -> tuple[str, Object]:
         system = [{"role": "system", "content": self._recipe.system}] if self._recipe.system else []
         body = {"messages": [*system, {"role": "user", "content": text}]}
-        return CHAT, self._recipe.complete(body, ordinal)
+        return chat.PATH, self._recipe.complete(body, ordinal)
 
-    def start(self, inputs: InputProcessor, api: Api) -> Rounds[Answerer]:
+    def start(self, inputs: InputProcessor, models: Models) -> Rounds[Answerer]:
         yield from ()
-        return partial(self._answer, api)
+        return Answerer(partial(prepare_row, models), partial(self._answer, models), self._trial())
 
-    def _answer(self, api: Api, request: tuple[Any, Any]) -> Rounds[Answer]:
-        exchange = api.open(*request)
-        exchange.absorb((yield exchange.requests))
-        reply, job = exchange.reply(), exchange.requests[0]
-        flaws: Iterable[str | None] = ()
-        if exchange.results and job.form.constrains(job.params):
-            written = (each for job in exchange.requests for each in exchange.results[job].choices)
-            is_json = job.params.json_schema is not None
-            flaws = map(partial(_cut_off, is_json), reply["choices"], written)
-        error, usage = next(filter(None, flaws), None), exchange.usage
-        cells = self._cells(reply, whole=not error)
-        return Answer(cells, error, usage.prompt, usage.output)
+    def _trial(self) -> tuple[str, Object] | None:
+        return None
+
+    def _answer(self, models: Models, prepared: Prepared) -> Rounds[Answer]:
+        writer = prepared.writer(Context(models))
+        writer.absorb((yield writer.requests))
+        reply, usage = writer.reply(), writer.usage
+        error = _first_cut_off(writer, reply) if isinstance(writer, StreamWriter) else None
+        return Answer(self._cells(reply, whole=not error), error, usage.prompt, usage.output)
 
     def _cells(self, reply: Object, whole: bool) -> Object:
         return {"status_code": 200, "body": reply}
@@ -63,10 +63,9 @@ class Generation(Requests):
     def columns(self) -> Sequence[str]:
         return "answer", *self._fields.columns, "finish_reason"
 
-    def start(self, inputs: InputProcessor, api: Api) -> Rounds[Answerer]:
+    def _trial(self) -> tuple[str, Object]:
         url, body = self.request("Hi", 0)
-        api.open(url, body | {"max_tokens": 0})  # only to refuse a bad setting
-        return super().start(inputs, api)
+        return url, body | {"max_tokens": 0}
 
     def _cells(self, reply: Object, whole: bool) -> Object:
         choice = reply["choices"][0]
@@ -84,17 +83,26 @@ class Embedding(Requests):
         return ("answer",)
 
     def request(self, text: str, ordinal: int) -> tuple[str, Object]:
-        return EMBEDDINGS, {
+        return embeddings.PATH, {
             "input": text,
             "truncate_prompt_tokens": -1 if self._recipe.truncates else None,
         }
 
-    def start(self, inputs: InputProcessor, api: Api) -> Rounds[Answerer]:
-        api.open(*self.request("Hi", 0))  # only to refuse the wrong model
-        return super().start(inputs, api)
+    def _trial(self) -> tuple[str, Object]:
+        return self.request("Hi", 0)  # which the wrong model refuses
 
     def _cells(self, reply: Object, whole: bool) -> Object:
         return {"answer": reply["data"][0]["embedding"]}
+
+
+def _first_cut_off(writer: StreamWriter, reply: Object) -> str | None:
+    """An answer that has a form is of no use without its end."""
+    first = writer.requests[0]
+    if not first.form.constrains(first.params):
+        return None
+    is_json = first.params.json_schema is not None
+    written = (choice for request in writer.requests for choice in writer.choices(request))
+    return next(filter(None, map(partial(_cut_off, is_json), reply["choices"], written)), None)
 
 
 def _cut_off(is_json: bool, choice: Object, written: Choice) -> str | None:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 from chairlift.engine.rounds import Rounds
 from chairlift.errors import ChairliftError, EngineError, brief
 from chairlift.inputs.processor import InputProcessor
-from chairlift.protocol.api import Api
-from chairlift.protocol.errors import ApiError
+from chairlift.protocol.errors import ApiError, openai_error
+from chairlift.protocol.models import Models
 from chairlift.protocol.schemas import Object
 
 
@@ -34,7 +34,7 @@ class Answer(NamedTuple):
         if not isinstance(error, ChairliftError):
             error = ApiError(500, cause_of(error))
         error = ApiError.of(error)
-        return cls({"status_code": error.status, "body": error.body}, str(error))
+        return cls({"status_code": error.status, "body": openai_error(error)}, str(error))
 
 
 def cause_of(error: BaseException) -> str:
@@ -44,7 +44,12 @@ def cause_of(error: BaseException) -> str:
     return f"chairlift met an unexpected {type(error).__name__}: {brief(str(error))}"
 
 
-Answerer = Callable[[Any], Rounds[Answer]]  # of one request
+class Answerer(NamedTuple):
+    """The two halves of the work on one request."""
+
+    prepare: Callable[[Any], Any]  # it is pickled, and runs in a worker
+    answer: Callable[[Any], Rounds[Answer]]  # of what `prepare` gave
+    trial: Any = None  # a request that fails only if the job's settings are at fault
 
 
 class Work(Protocol):
@@ -59,7 +64,7 @@ class Work(Protocol):
     def request(self, text: str, ordinal: int) -> Any:
         """For the prompt of a table's row."""
 
-    def start(self, inputs: InputProcessor, api: Api) -> Rounds[Answerer]:
+    def start(self, inputs: InputProcessor, models: Models) -> Rounds[Answerer]:
         """Runs once on each engine. An error here stops the job, instead of failing every row."""
 
 

@@ -2,9 +2,6 @@
 
 from typing import NamedTuple
 
-from chairlift.chat.prompt import ChatPrompt
-from chairlift.chat.request import ChatRequest
-from chairlift.inputs.processor import InputProcessor
 from chairlift.request import Choice
 from chairlift.text.tools.dialect import to_text
 
@@ -33,12 +30,9 @@ class Finished(NamedTuple):
 Event = Reasoning | Text | Call | Finished
 
 
-class Turn:
-    """The assistant's next turn: a job for the engine, and a reader of what that writes."""
-
-    def __init__(self, inputs: InputProcessor, request: ChatRequest) -> None:
-        self.job = ChatPrompt(inputs, request).job()
-        self._include_reasoning = request.include_reasoning
+class EventReader:
+    def __init__(self, include_reasoning: bool) -> None:
+        self._include_reasoning = include_reasoning
         self._called: set[int] = set()  # the choices that have made a call
 
     def read(self, index: int, delta: Choice) -> list[Event]:

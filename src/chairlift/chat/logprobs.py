@@ -83,10 +83,11 @@ class AnswerScores:
     between two messages of one answer goes to the header that it stands for.
     """
 
-    def __init__(self, tokenizer: Tokenizer, job: GenerationRequest) -> None:
-        self._tokenizer, self._splitter = tokenizer, job.form.splitter(job.params)
-        self._detokenizer = Detokenizer(tokenizer, job.tokens, job.params.skip_special_tokens)
-        self._speaks_stops = job.params.include_stop_str_in_output
+    def __init__(self, tokenizer: Tokenizer, request: GenerationRequest) -> None:
+        params = request.params
+        self._tokenizer, self._splitter = tokenizer, request.form.splitter(params)
+        self._detokenizer = Detokenizer(tokenizer, request.tokens, params.skip_special_tokens)
+        self._speaks_stops = params.include_stop_str_in_output
         self._run = _Run()
         self._written: deque[_Written] = deque()  # placed in the text of all the tokens
         self._share = ""  # of the answer, which the first of those has so far

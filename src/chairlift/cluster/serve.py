@@ -44,7 +44,7 @@ class Hub(LocalStore):
 
 
 class _HubStore:
-    """Used on worker threads, which may wait."""
+    """Used off the event loop, since it waits."""
 
     def __init__(self, hub: Any) -> None:
         self._hub = hub

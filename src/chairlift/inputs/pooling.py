@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from chairlift.cancellation import stop_if_cancelled
 from chairlift.errors import RequestError, blaming, brief
 from chairlift.inputs.description import ModelDescription
 from chairlift.messages import PoolingRequest
@@ -50,7 +49,6 @@ class PoolingInputs:
         prompt_length = len(self._encode(prefix))
         boundary = len(opening) + prompt_length if prefix else 0
         for index, text in enumerate(listed(texts, "texts")):
-            stop_if_cancelled()
             with blaming("text", index):
                 if isinstance(text, list | tuple) or getattr(text, "shape", None):  # or an array
                     ids = self._model.checked_ids(text, "input")
@@ -88,7 +86,6 @@ class PoolingInputs:
             opening, between, closing = self._pair_frame
             first = opening + self._encode(prompt + query) + between
         for index, given in enumerate(listed(documents, "documents")):
-            stop_if_cancelled()
             with blaming("document", index):
                 document = self._checked(given, "documents", cut)
                 if templated:

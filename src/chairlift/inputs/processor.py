@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from chairlift.cancellation import stop_if_cancelled
 from chairlift.errors import ContextError, RequestError, brief
 from chairlift.inputs.description import ModelDescription
 from chairlift.inputs.pooling import PoolingInputs
 from chairlift.memo import client_cache
-from chairlift.messages import GenerationRequest
+from chairlift.messages import EngineRequest, GenerationRequest
 from chairlift.request import Prompt, SamplingParams, altered, listed
 from chairlift.scheduling.client import ANYONE, Client
 from chairlift.text.messages import normalise
@@ -60,7 +59,6 @@ class InputProcessor:
         """Besides the template's own, `variables` may have `continue_final_message` and
         `add_special_tokens`. Its `tools` are shown to the model, and those of `calling` are read.
         """
-        stop_if_cancelled()
         self.model.require("generate")
         params, variables = self._complete(params), variables or {}
         read = self._read(
@@ -94,9 +92,9 @@ class InputProcessor:
         self.check(request)
         return request
 
-    def check(self, request: GenerationRequest) -> None:
+    def check(self, request: EngineRequest) -> None:
         """Compiles its grammar, which can take seconds, mostly without the GIL."""
-        if self._compile:
+        if self._compile and isinstance(request, GenerationRequest):
             self._compile(request)
 
     def tokenize(
@@ -211,7 +209,6 @@ class InputProcessor:
         self, text: str, add_special_tokens: bool, params: SamplingParams | None = None
     ) -> list[int]:
         """With `params` the text is a prompt to run. Without, it may exceed the context."""
-        stop_if_cancelled()
         if len(text) > self._most_characters:
             raise self._too_long(f"{len(text)} characters", len(text) // _CHARACTERS_PER_TOKEN)
         tokenizer = self.model.tokenizer

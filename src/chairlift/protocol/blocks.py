@@ -2,35 +2,34 @@
 
 from abc import abstractmethod
 
-from chairlift.chat.events import Call, Finished, Reasoning, Text, Turn
-from chairlift.chat.request import ChatRequest
-from chairlift.files.json import to_json
+from chairlift.chat.events import Call, EventReader, Finished, Reasoning, Text
 from chairlift.messages import GenerationRequest
-from chairlift.protocol.exchange import Encode, Streamable
+from chairlift.protocol.encoding import joined_json
+from chairlift.protocol.route import Context
 from chairlift.protocol.schemas import Object
-from chairlift.protocol.target import Target
+from chairlift.protocol.writer import Prepared, StreamWriter, ToJson
 from chairlift.request import Choice
 
 Block = Reasoning | Text | Call
 
 
-class BlocksExchange(Streamable):
+class BlocksWriter(StreamWriter):
     """A whole reply is the blocks that its stream would have left."""
 
-    def __init__(self, target: Target, request: ChatRequest, stream: bool) -> None:
-        self._turn = Turn(target.inputs, request)
-        super().__init__(target, [self._turn.job], stream)
+    def __init__(self, prepared: Prepared, context: Context, include_reasoning: bool) -> None:
+        super().__init__(prepared, context)
+        self._events = EventReader(include_reasoning)
         self._blocks: list[Block] = []
         self._finished: Finished | None = None
 
-    def lazy_reply(self) -> Object:
+    def _lazy_reply(self) -> Object:
         if not self._finished:
-            (job,) = self.requests
-            self._chunks(job, 0, self.results[job].choices[0])
+            (request,) = self.requests
+            self._chunks(request, 0, self.choices(request)[0])
         return self._whole()
 
-    def frame(self, chunk: Object, encode: Encode = to_json) -> str:
-        return f"event: {chunk['type']}\ndata: {encode(chunk)}\n\n"
+    def _frame(self, chunk: Object, to_json: ToJson = joined_json) -> str:
+        return f"event: {chunk['type']}\ndata: {to_json(chunk)}\n\n"
 
     @abstractmethod
     def _opened(self, index: int, block: Block) -> list[Object]: ...
@@ -44,9 +43,9 @@ class BlocksExchange(Streamable):
     @abstractmethod
     def _whole(self) -> Object: ...
 
-    def _chunks(self, job: GenerationRequest, index: int, delta: Choice) -> list[Object]:
+    def _chunks(self, request: GenerationRequest, index: int, delta: Choice) -> list[Object]:
         chunks = []
-        for event in self._turn.read(index, delta):
+        for event in self._events.read(index, delta):
             if isinstance(event, Finished):
                 chunks += [] if self._blocks else self._add(Text(""))  # clients count on one
                 self._finished = event

@@ -1,20 +1,46 @@
 """/v1/chat/completions"""
 
+from collections.abc import Collection
+from functools import partial
 from typing import Any
 
-from chairlift.chat.events import Call, Finished, Reasoning, Text, Turn
+from chairlift.chat.events import Call, EventReader, Finished, Reasoning, Text
 from chairlift.chat.logprobs import AnswerScores
+from chairlift.chat.prompt import ChatPrompt
 from chairlift.chat.request import ChatRequest
 from chairlift.errors import RequestError
 from chairlift.messages import GenerationRequest
-from chairlift.protocol.choices import ChoicesExchange, token_text
+from chairlift.protocol.choices import ChoicesWriter, Extras, token_text
+from chairlift.protocol.models import Target
+from chairlift.protocol.route import Context, Route
 from chairlift.protocol.sampling import sampling_params
 from chairlift.protocol.schemas import ChatBody, Object
-from chairlift.protocol.target import Target
 from chairlift.protocol.toolbox import custom_input, custom_tool
+from chairlift.protocol.writer import Prepared
 from chairlift.request import Choice
 from chairlift.text.tools.calling import calling_of
 from chairlift.text.tools.definitions import Tool, checked_tools
+
+PATH = "/v1/chat/completions"
+
+
+def prepare(context: Context, given: Any) -> Prepared:
+    target, body = context.parse(ChatBody, given, "generate")
+    request = ChatPrompt(target.inputs, chat_request(target, body)).request()
+    prompt: Object = {"prompt_token_ids": request.tokens} if body.return_token_ids else {}
+    if body.return_prompt_text:
+        prompt["prompt_text"] = target.inputs.model.tokenizer.decode(request.tokens)
+    writer = partial(
+        ChatWriter,
+        extras=Extras.asked_by(body),
+        include_reasoning=body.include_reasoning,
+        prompt=prompt,
+        custom_tools=[t["custom"]["name"] for t in body.tools or () if t["type"] == "custom"],
+    )
+    return Prepared.of(context, target, [request], writer, stream=body.stream, choices=body.n)
+
+
+ROUTES = [Route(PATH, "chat_completion", prepare, ChatBody)]
 
 
 def chat_request(target: Target, body: ChatBody) -> ChatRequest:
@@ -33,39 +59,46 @@ def chat_request(target: Target, body: ChatBody) -> ChatRequest:
     )
 
 
-class ChatExchange(ChoicesExchange):
+class ChatWriter(ChoicesWriter):
     prefix, reply_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, target: Target, body: ChatBody) -> None:
-        self._turn = Turn(target.inputs, chat_request(target, body))
-        job = self._turn.job
-        super().__init__(target, body, [job])
-        self._scores = [AnswerScores(self._tokenizer, job) for _ in range(body.n * body.logprobs)]
-        self._prompt: Object = {"prompt_token_ids": job.tokens} if body.return_token_ids else {}
-        if body.return_prompt_text:
-            self._prompt["prompt_text"] = self._tokenizer.decode(job.tokens)
-        self._calls = [0] * body.n
-        self._custom = [t["custom"]["name"] for t in body.tools or () if t["type"] == "custom"]
+    def __init__(
+        self,
+        prepared: Prepared,
+        context: Context,
+        extras: Extras,
+        include_reasoning: bool,
+        prompt: Object,  # the fields that repeat it
+        custom_tools: Collection[str],
+    ) -> None:
+        super().__init__(prepared, context, extras)
+        self._prompt, self._custom = prompt, custom_tools
+        self._events = EventReader(include_reasoning)
+        (request,) = self.requests
+        scored = 0 if request.params.logprobs is None else request.params.n
+        self._scores = [AnswerScores(self._tokenizer, request) for _ in range(scored)]
+        self._calls = [0] * request.params.n
         self._begun: set[int] = set()
 
-    def lazy_reply(self) -> Object:
-        return super().lazy_reply() | self._prompt
+    def _lazy_reply(self) -> Object:
+        return super()._lazy_reply() | self._prompt
 
-    def _chunks(self, job: GenerationRequest, index: int, delta: Choice) -> list[Object]:
+    def _chunks(self, request: GenerationRequest, index: int, delta: Choice) -> list[Object]:
         chunks = []
         if index not in self._begun:  # alone, or OpenAI's SDK counts the first logprobs twice
             role = {"role": "assistant", "content": ""}
             first = {"index": index, "delta": role, "logprobs": None, "finish_reason": None}
-            chunks.append(self._delta_chunk(job, first, 0) | ({} if self._begun else self._prompt))
+            prompt = {} if self._begun else self._prompt
+            chunks.append(self._delta_chunk(request, first, 0) | prompt)
             self._begun.add(index)
         fields, choice = self._render(index, delta)
         scored = choice["logprobs"] and choice["logprobs"]["content"]
-        chunk = self._delta_chunk(job, choice | {"delta": fields}, len(delta.token_ids))
-        if fields or scored or choice["finish_reason"] or self._wants_ids:
+        chunk = self._delta_chunk(request, choice | {"delta": fields}, len(delta.token_ids))
+        if fields or scored or choice["finish_reason"] or self._extras.token_ids:
             chunks.append(chunk)
         return chunks
 
-    def _reply_choice(self, job: GenerationRequest, index: int, choice: Choice) -> Object:
+    def _reply_choice(self, request: GenerationRequest, index: int, choice: Choice) -> Object:
         fields, rendered = self._render(index, choice)
         for call in fields.get("tool_calls", ()):
             del call["index"]
@@ -75,7 +108,7 @@ class ChatExchange(ChoicesExchange):
     def _render(self, index: int, delta: Choice) -> tuple[Object, Object]:
         """The message's fields, and the choice's."""
         fields, reason = Object(), None
-        for event in self._turn.read(index, delta):
+        for event in self._events.read(index, delta):
             match event:
                 case Reasoning(text):
                     fields["reasoning"] = fields["reasoning_content"] = text

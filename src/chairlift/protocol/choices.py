@@ -4,67 +4,77 @@ import secrets
 import time
 from abc import abstractmethod
 from collections import Counter
-from typing import ClassVar
+from typing import ClassVar, NamedTuple, Self
 
-from chairlift.files.json import to_json
 from chairlift.messages import GenerationRequest
-from chairlift.protocol.errors import ApiError
-from chairlift.protocol.exchange import Encode, Streamable
+from chairlift.protocol.encoding import joined_json
+from chairlift.protocol.errors import ApiError, openai_error
+from chairlift.protocol.route import Context
 from chairlift.protocol.schemas import ChoicesBody, Object
-from chairlift.protocol.target import Target
+from chairlift.protocol.writer import Prepared, StreamWriter, ToJson
 from chairlift.request import Choice
 
 
-class ChoicesExchange(Streamable):
+class Extras(NamedTuple):
+    """What a reply is to have besides its text."""
+
+    token_ids: bool
+    usage_at_end: bool  # of a stream
+    usage_so_far: bool  # in each of its chunks
+
+    @classmethod
+    def asked_by(cls, body: ChoicesBody) -> Self:
+        usage = bool(body.include_usage)
+        return cls(body.return_token_ids, usage, usage and bool(body.continuous_usage))
+
+
+class ChoicesWriter(StreamWriter):
     prefix: ClassVar[str]
     reply_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
-    ending = "data: [DONE]\n\n"
+    _ending = "data: [DONE]\n\n"
 
-    def __init__(self, target: Target, body: ChoicesBody, jobs: list[GenerationRequest]) -> None:
-        super().__init__(target, jobs, body.stream)
-        self._tokenizer = target.inputs.model.tokenizer
-        self._wants_usage = body.include_usage
-        self._usage_so_far = body.include_usage and body.continuous_usage
+    def __init__(self, prepared: Prepared, context: Context, extras: Extras) -> None:
+        super().__init__(prepared, context)
+        self._tokenizer, self._extras = self.model.tokenizer, extras
         self._written: Counter[int] = Counter()  # tokens of each choice
-        self._wants_ids = body.return_token_ids
         identity = f"{self.prefix}-{secrets.token_hex(12)}"
-        self._head = {"id": identity, "created": int(time.time()), "model": target.name}
-
-    def closing(self) -> list[Object]:
-        return [self._chunk() | {"usage": self._usage()}] if self._wants_usage else []
-
-    def lazy_reply(self) -> Object:
-        each = ((job, choice) for job in self.requests for choice in self.results[job].choices)
-        choices = (self._reply_choice(job, i, choice) for i, (job, choice) in enumerate(each))
-        return self._head | {"object": self.reply_kind, "choices": choices, "usage": self._usage()}
-
-    def frame(self, chunk: Object, encode: Encode = to_json) -> str:
-        return f"data: {encode(chunk)}\n\n"
+        self._head = {"id": identity, "created": int(time.time()), "model": self.name}
 
     def ping(self) -> str:
         return ": waiting\n\n"
 
     def failure(self, error: ApiError) -> str:
-        return self.frame(error.body)
+        return self._frame(openai_error(error))
+
+    def _frame(self, chunk: Object, to_json: ToJson = joined_json) -> str:
+        return f"data: {to_json(chunk)}\n\n"
+
+    def _last_chunks(self) -> list[Object]:
+        return [self._chunk() | {"usage": self._usage()}] if self._extras.usage_at_end else []
+
+    def _lazy_reply(self) -> Object:
+        pairs = ((request, choice) for request in self.requests for choice in self.choices(request))
+        choices = (self._reply_choice(request, i, c) for i, (request, c) in enumerate(pairs))
+        return self._head | {"object": self.reply_kind, "choices": choices, "usage": self._usage()}
 
     @abstractmethod
-    def _reply_choice(self, job: GenerationRequest, index: int, choice: Choice) -> Object: ...
+    def _reply_choice(self, request: GenerationRequest, index: int, choice: Choice) -> Object: ...
 
     def _chunk(self, *choices: Object) -> Object:
         return self._head | {"object": self.chunk_kind, "choices": list(choices)}
 
-    def _delta_chunk(self, job: GenerationRequest, choice: Object, tokens: int) -> Object:
+    def _delta_chunk(self, request: GenerationRequest, choice: Object, tokens: int) -> Object:
         """With vLLM's running usage, which is that of the one choice."""
         self._written[choice["index"]] += tokens
-        if not self._usage_so_far:
+        if not self._extras.usage_so_far:
             return self._chunk(choice)
-        prompt, output = len(job.tokens), self._written[choice["index"]]
+        prompt, output = len(request.tokens), self._written[choice["index"]]
         usage = {"prompt_tokens": prompt, "completion_tokens": output}
         return self._chunk(choice) | {"usage": usage | {"total_tokens": prompt + output}}
 
     def _vllm_fields(self, choice: Choice) -> Object:
-        fields: Object = {"token_ids": choice.token_ids} if self._wants_ids else {}
+        fields: Object = {"token_ids": choice.token_ids} if self._extras.token_ids else {}
         stop = choice.stop_reason
         return fields if stop is None else fields | {"stop_reason": stop}
 

@@ -1,20 +1,24 @@
 """/v1/completions"""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from chairlift.errors import RequestError, blaming
 from chairlift.inputs.processor import InputProcessor
 from chairlift.messages import GenerationRequest
-from chairlift.protocol.choices import ChoicesExchange, token_text
+from chairlift.protocol.choices import ChoicesWriter, Extras, token_text
+from chairlift.protocol.route import Context, Route
 from chairlift.protocol.sampling import sampling_params
 from chairlift.protocol.schemas import CompletionBody, Object
-from chairlift.protocol.target import Target
+from chairlift.protocol.writer import Prepared
 from chairlift.request import Choice, SamplingParams
 from chairlift.text.stream import Detokenizer
 from chairlift.text.tokenizer import Tokenizer
+
+PATH = "/v1/completions"
 
 MAX_SEQUENCES = 1024  # prompts times n
 MAX_ECHOED = 2**21  # tokens and logprobs of prompts, which the reply repeats for each choice
@@ -23,70 +27,90 @@ DEFAULT_MAX_TOKENS = 16
 Entry = tuple[int, float | None, dict[int, float] | None]
 
 
-class CompletionExchange(ChoicesExchange):
+def prepare(context: Context, given: Any) -> Prepared:
+    target, body = context.parse(CompletionBody, given, "generate")
+    many = isinstance(body.prompt, list) and body.prompt and isinstance(body.prompt[0], str | list)
+    prompts = body.prompt if many else [body.prompt]
+    particular: Object = {"logprobs": body.logprobs}
+    particular["prompt_logprobs"] = body.logprobs if body.echo else None
+    if body.max_tokens is None:
+        particular["max_tokens"] = max(DEFAULT_MAX_TOKENS, body.min_tokens or 0)
+    params = sampling_params(target, body, **particular)
+    if (choices := len(prompts) * params.n) > MAX_SEQUENCES:
+        raise RequestError(f"prompts times n must be at most {MAX_SEQUENCES:,}", param="prompt")
+    inputs, requests = target.inputs, []
+    for index, prompt in enumerate(prompts):
+        with blaming("prompt", index) if len(prompts) > 1 else nullcontext():
+            requests.append(inputs.request(_ids(inputs, prompt, body, params), params))
+    repeated = 0
+    if body.echo or body.return_token_ids:
+        repeated = params.n * sum(len(request.tokens) for request in requests)
+    if repeated * (1 + (params.prompt_logprobs or 0)) > MAX_ECHOED:
+        cause = "echo" if body.echo else "return_token_ids"
+        raise RequestError(
+            f"{cause} would repeat over {MAX_ECHOED:,} tokens and logprobs", param=cause
+        )
+    echoes = []
+    for prompt, request in zip(prompts, requests, strict=True) if body.echo else ():
+        as_given = isinstance(prompt, str) and params.truncate_prompt_tokens is None
+        echoes.append(prompt if as_given else inputs.model.tokenizer.decode(request.tokens))
+    extras = Extras.asked_by(body)
+    writer = partial(CompletionWriter, extras=extras, echoes=echoes, repeated=repeated)
+    return Prepared.of(context, target, requests, writer, stream=body.stream, choices=choices)
+
+
+ROUTES = [Route(PATH, "completion", prepare, CompletionBody)]
+
+
+class CompletionWriter(ChoicesWriter):
     prefix, reply_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, target: Target, body: CompletionBody) -> None:
-        many = (
-            isinstance(body.prompt, list) and body.prompt and isinstance(body.prompt[0], str | list)
-        )
-        self._prompts = body.prompt if many else [body.prompt]
-        self._echo = body.echo
-        own: Object = {"logprobs": body.logprobs}
-        own["prompt_logprobs"] = body.logprobs if body.echo else None
-        if body.max_tokens is None:
-            own["max_tokens"] = max(DEFAULT_MAX_TOKENS, body.min_tokens or 0)
-        params = sampling_params(target, body, None, len(self._prompts), **own)
-        if len(self._prompts) * params.n > MAX_SEQUENCES:
-            raise RequestError(f"prompts times n must be at most {MAX_SEQUENCES:,}", param="prompt")
-        jobs = []
-        for index, prompt in enumerate(self._prompts):
-            with blaming("prompt", index) if len(self._prompts) > 1 else nullcontext():
-                jobs.append(
-                    target.inputs.request(_ids(target.inputs, prompt, body, params), params)
-                )
-        repeats = params.n * (body.echo or body.return_token_ids)
-        self._repeated = repeats * sum(len(job.tokens) for job in jobs)
-        if self._repeated * (1 + (params.prompt_logprobs or 0)) > MAX_ECHOED:
-            cause = "echo" if body.echo else "return_token_ids"
-            raise RequestError(
-                f"{cause} would repeat over {MAX_ECHOED:,} tokens and logprobs", param=cause
-            )
-        super().__init__(target, body, jobs)
+    def __init__(
+        self,
+        prepared: Prepared,
+        context: Context,
+        extras: Extras,
+        echoes: Sequence[str],  # the text of each prompt, if the choices start with it
+        repeated: int,  # tokens of the prompts that the reply has
+    ) -> None:
+        super().__init__(prepared, context, extras)
+        self._echoes, self._repeated = echoes, repeated
         self._offsets: dict[int, _Offsets] = {}
         self._early: dict[GenerationRequest, list[tuple[int, Choice]]] = defaultdict(list)
         self._echoed: tuple[GenerationRequest, str, Object] | None = None
 
     def size(self, tokens: int) -> int:
-        return super().size(tokens + self._repeated * (len(self._offsets) < self.sequences))
+        if len(self._offsets) < self.requests[0].choices:  # some prompts have yet to be sent
+            tokens += self._repeated
+        return super().size(tokens)
 
-    def _chunks(self, job: GenerationRequest, index: int, delta: Choice) -> list[Object]:
+    def _chunks(self, request: GenerationRequest, index: int, delta: Choice) -> list[Object]:
         """The first choice scores the prompt, and the others cannot echo it before then."""
-        self._early[job].append((index, delta))
-        unscored = len(job.tokens) - 1 - len(self.scored.get(job, ()))
-        if job.params.prompt_logprobs is not None and unscored:
+        self._early[request].append((index, delta))
+        unscored = len(request.tokens) - 1 - len(self._scored.get(request, ()))
+        if request.params.prompt_logprobs is not None and unscored:
             return []
-        ready, self._early[job] = self._early[job], []
+        ready, self._early[request] = self._early[request], []
         return [
-            self._delta_chunk(job, self._reply_choice(job, index, delta), len(delta.token_ids))
-            for index, delta in ready
+            self._delta_chunk(request, self._reply_choice(request, i, part), len(part.token_ids))
+            for i, part in ready
         ]
 
-    def _reply_choice(self, job: GenerationRequest, index: int, choice: Choice) -> Object:
+    def _reply_choice(self, request: GenerationRequest, index: int, choice: Choice) -> Object:
         fields, echoed, before = self._vllm_fields(choice), "", Object()
         if index not in self._offsets:
-            if self._echo:
-                echoed, before = self._prompt_part(job)
-            if self._wants_ids:
-                fields["prompt_token_ids"] = job.tokens
+            if self._echoes:
+                echoed, before = self._prompt_part(request)
+            if self._extras.token_ids:
+                fields["prompt_token_ids"] = request.tokens
             self._offsets[index] = _Offsets(
-                self._tokenizer, job.tokens, len(echoed), job.params.skip_special_tokens
+                self._tokenizer, request.tokens, len(echoed), request.params.skip_special_tokens
             )
         logprobs = None
         if choice.logprobs is not None:
             entries = zip(choice.token_ids, choice.logprobs, choice.top_logprobs or (), strict=True)
-            own = self._logprobs(list(entries), self._offsets[index].of(choice.token_ids))
-            logprobs = {name: before.get(name, []) + column for name, column in own.items()}
+            added = self._logprobs(list(entries), self._offsets[index].of(choice.token_ids))
+            logprobs = {name: before.get(name, []) + column for name, column in added.items()}
         return {
             "index": index,
             "text": echoed + choice.text,
@@ -95,18 +119,16 @@ class CompletionExchange(ChoicesExchange):
             **fields,
         }
 
-    def _prompt_part(self, job: GenerationRequest) -> tuple[str, Object]:
-        """The text and logprobs that each of a job's choices starts with, made once for all."""
-        if not self._echoed or self._echoed[0] is not job:
-            given, logprobs = self._prompts[job.index], {}
-            as_given = isinstance(given, str) and job.params.truncate_prompt_tokens is None
-            text = given if as_given else self._tokenizer.decode(job.tokens)
-            if job.params.prompt_logprobs is not None:
-                picks = self.scored.get(job, ())
+    def _prompt_part(self, request: GenerationRequest) -> tuple[str, Object]:
+        """The text and logprobs that each of a request's choices starts with, made once for all."""
+        if not self._echoed or self._echoed[0] is not request:
+            text, logprobs = self._echoes[request.index], {}
+            if request.params.prompt_logprobs is not None:
+                picks = self._scored.get(request, ())
                 scored = ((token, logprob, dict(top)) for token, logprob, top in picks)
-                offsets = _Offsets(self._tokenizer, []).of(job.tokens, within=text)
-                logprobs = self._logprobs([(job.tokens[0], None, None), *scored], offsets)
-            self._echoed = job, text, logprobs
+                offsets = _Offsets(self._tokenizer, []).of(request.tokens, within=text)
+                logprobs = self._logprobs([(request.tokens[0], None, None), *scored], offsets)
+            self._echoed = request, text, logprobs
         return self._echoed[1:]
 
     def _logprobs(self, entries: list[Entry], offsets: list[int]) -> Object:
@@ -145,7 +167,8 @@ class _Offsets:
             self.length += len(self._detokenizer.push(token))
             if token in self._tokenizer.special_ids:
                 name = self._tokenizer.decode([token])
-                self.length += len(name) * within.startswith(name, self.length)
+                if within.startswith(name, self.length):
+                    self.length += len(name)
         return offsets
 
 

@@ -2,6 +2,8 @@
 
 import secrets
 from base64 import b64encode
+from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -11,16 +13,17 @@ from pydantic import Field
 from chairlift.engine.vectors import Ranked, ranking_of, vectors_of
 from chairlift.errors import RequestError
 from chairlift.inputs.pooling import Truncation
-from chairlift.messages import WINDOW, PoolingRequest
-from chairlift.protocol.exchange import Exchange
+from chairlift.messages import WINDOW
+from chairlift.protocol.route import Context, Route
 from chairlift.protocol.schemas import Body, Neutral, Object, example, loose
-from chairlift.protocol.target import Target
+from chairlift.protocol.writer import Prepared, ReplyWriter
 from chairlift.request import SamplingParams
+
+PATH = "/v1/embeddings"
+RERANK_PATHS = "/v1/rerank", "/v2/rerank", "/rerank"
 
 MAX_TEXTS = 2048
 MAX_REPEATED = 2**23  # characters of a query, times the documents: what a body could have held
-
-_BYTES_PER_VALUE = 20
 
 
 class _TextsBody(Body):
@@ -30,6 +33,10 @@ class _TextsBody(Body):
     cache_salt: str | None = None
     truncate_prompt_tokens: int | None = Field(None, ge=-1, description="-1 for what fits")
     truncation_side: Literal["left", "right"] | None = None
+
+    def scheduling(self) -> Object:
+        checked = SamplingParams(priority=self.priority, cache_salt=self.cache_salt)
+        return {"priority": checked.priority, "cache_salt": checked.cache_salt}
 
     def truncation(self, per_text: int | None = None) -> Truncation | None:
         if (total := self.truncate_prompt_tokens) == 0:
@@ -75,91 +82,101 @@ class RerankBody(_TextsBody):
     chat_template_kwargs: dict[Literal["instruction"], str] = Field(default={})
 
 
-class _VectorExchange(Exchange):
-    def __init__(self, target: Target, body: _TextsBody, jobs: list[PoolingRequest]) -> None:
-        checked = SamplingParams(priority=body.priority, cache_salt=body.cache_salt)
-        super().__init__(target, jobs, priority=checked.priority, cache_salt=checked.cache_salt)
+def prepare_embeddings(context: Context, given: Any) -> Prepared:
+    target, body = context.parse(EmbeddingsBody, given, "embed")
+    if (body.dimensions or 0) > (width := target.inputs.model.width):
+        raise RequestError(f"dimensions is over this model's {width}", param="dimensions")
+    bare = not isinstance(body.input, list) or any(type(i) is int for i in body.input[:1])
+    texts = _counted([body.input] if bare else body.input, "input")
+    if not context.models.embeds_ids and any(isinstance(text, list) for text in texts):
+        raise RequestError(
+            "input has token ids, which are seldom this model's: send text (in LangChain, set "
+            "check_embedding_ctx_length=False), or serve with --embed-token-ids",
+            param="input",
+        )
+    if "" in texts:
+        raise RequestError(f"text {texts.index('')}: it is empty", param="input")
+    cut, framed = body.truncation(), body.add_special_tokens
+    requests = target.inputs.pooling.to_embed(texts, body.prompt_name, cut, framed)
+    writer = partial(EmbeddingsWriter, dimensions=body.dimensions, form=body.encoding_format)
+    return Prepared.of(context, target, requests, writer, **body.scheduling())
 
+
+def prepare_rerank(context: Context, given: Any) -> Prepared:
+    target, body = context.parse(RerankBody, given, "rerank")
+    documents = _counted(body.documents, "documents")
+    instruction = body.chat_template_kwargs.get("instruction", body.instruction)
+    if (len(body.query) + len(instruction or "")) * len(documents) > MAX_REPEATED:
+        raise RequestError(
+            "the query and the instruction, repeated for each document, come to over "
+            f"{MAX_REPEATED:,} characters: send fewer documents at a time",
+            param="documents",
+        )
+    texts = [each.get("text", each) if isinstance(each, dict) else each for each in documents]
+    cut = body.truncation(body.max_tokens_per_doc or None)
+    requests = target.inputs.pooling.to_rerank(
+        body.query, texts, instruction, cut, body.max_tokens_per_query
+    )
+    returned = texts if body.return_documents else []
+    writer = partial(RerankWriter, top_n=body.top_n or None, texts=returned)
+    return Prepared.of(context, target, requests, writer, **body.scheduling())
+
+
+ROUTES = [
+    Route(PATH, "embeddings", prepare_embeddings, EmbeddingsBody),
+    *(Route(path, "rerank", prepare_rerank, RerankBody) for path in RERANK_PATHS),
+]
+
+
+class _VectorWriter(ReplyWriter):
     def places(self, capacity: int) -> int:
-        return min(self.sequences, WINDOW, capacity)
+        return min(len(self.requests), WINDOW, capacity)
 
-    def _framed(self, **fields: Any) -> Object:
+    def _with_usage(self, **fields: Any) -> Object:
         tokens = self.usage.prompt
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return {"model": self.target.name, **fields, "usage": usage}
+        return {"model": self.name, **fields, "usage": usage}
 
 
-class EmbeddingsExchange(_VectorExchange):
-    def __init__(self, target: Target, body: EmbeddingsBody, takes_ids: bool) -> None:
-        self._body, width = body, target.inputs.model.width
-        self._width = body.dimensions or width
-        if self._width > width:
-            raise RequestError(f"dimensions is over this model's {width}", param="dimensions")
-        bare = not isinstance(body.input, list) or any(type(i) is int for i in body.input[:1])
-        texts = _counted([body.input] if bare else body.input, "input")
-        if not takes_ids and any(isinstance(text, list) for text in texts):
-            raise RequestError(
-                "input has token ids, which are seldom this model's: send text (in LangChain, set "
-                "check_embedding_ctx_length=False), or serve with --embed-token-ids",
-                param="input",
-            )
-        if "" in texts:
-            raise RequestError(f"text {texts.index('')}: it is empty", param="input")
-        cut, framed = body.truncation(), body.add_special_tokens
-        jobs = target.inputs.pooling.to_embed(texts, body.prompt_name, cut, framed)
-        super().__init__(target, body, jobs)
+class EmbeddingsWriter(_VectorWriter):
+    def __init__(
+        self, prepared: Prepared, context: Context, dimensions: int | None, form: str
+    ) -> None:
+        super().__init__(prepared, context)
+        self._dimensions, self._form = dimensions, form
 
-    def lazy_reply(self) -> Object:
-        vectors = vectors_of(self.ended.values(), self.target.inputs.model.width)[:, : self._width]
+    def _lazy_reply(self) -> Object:
+        vectors = vectors_of(self.ended.values(), self.model.width)[:, : self._dimensions]
         data = (
             {"object": "embedding", "index": index, "embedding": self._encoded(vector)}
             for index, vector in enumerate(vectors)
         )
-        return self._framed(object="list", data=data)
-
-    def size(self, tokens: int) -> int:
-        per_value = 6 if self._body.encoding_format == "base64" else _BYTES_PER_VALUE
-        return len(self.requests) * self._width * per_value
+        return self._with_usage(object="list", data=data)
 
     def _encoded(self, vector: NDArray[np.float32]) -> Any:
         """Of length 1. One that is so already keeps its bits."""
-        head = self.target.inputs.model.head
-        if not head.normalises or self._body.dimensions:
+        if not self.model.head.normalises or self._dimensions:
             vector = vector / np.float32(np.linalg.norm(vector.astype(float)) or 1)
-        if self._body.encoding_format == "base64":
+        if self._form == "base64":
             return b64encode(vector.astype("<f4").tobytes()).decode()
         return vector.tolist()
 
 
-class RerankExchange(_VectorExchange):
-    def __init__(self, target: Target, body: RerankBody) -> None:
-        given = _counted(body.documents, "documents")
-        instruction = body.chat_template_kwargs.get("instruction", body.instruction)
-        if (len(body.query) + len(instruction or "")) * len(given) > MAX_REPEATED:
-            raise RequestError(
-                "the query and the instruction, repeated for each document, come to over "
-                f"{MAX_REPEATED:,} characters: send fewer documents at a time",
-                param="documents",
-            )
-        self._body = body
-        self._texts = [each.get("text", each) if isinstance(each, dict) else each for each in given]
-        cut = body.truncation(body.max_tokens_per_doc or None)
-        jobs = target.inputs.pooling.to_rerank(
-            body.query, self._texts, instruction, cut, body.max_tokens_per_query
-        )
-        super().__init__(target, body, jobs)
+class RerankWriter(_VectorWriter):
+    def __init__(
+        self, prepared: Prepared, context: Context, top_n: int | None, texts: Sequence[str]
+    ) -> None:
+        """`texts` are the documents, if the reply is to repeat them."""
+        super().__init__(prepared, context)
+        self._top_n, self._texts = top_n, texts
 
-    def lazy_reply(self) -> Object:
-        ranking = ranking_of(self.ended.values(), self._body.top_n or None, raw=False)
-        results = map(self._result, ranking)
-        return self._framed(id=f"rerank-{secrets.token_hex(12)}", results=results)
-
-    def size(self, tokens: int) -> int:
-        return sum(len(text) + 4 * _BYTES_PER_VALUE for text in self._texts)
+    def _lazy_reply(self) -> Object:
+        results = map(self._result, ranking_of(self.ended.values(), self._top_n, raw=False))
+        return self._with_usage(id=f"rerank-{secrets.token_hex(12)}", results=results)
 
     def _result(self, item: Ranked) -> Object:
         result: Object = {"index": item.index, "relevance_score": item.score}
-        if self._body.return_documents:
+        if self._texts:
             result["document"] = {"text": self._texts[item.index]}
         return result
 

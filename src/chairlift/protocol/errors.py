@@ -1,9 +1,9 @@
-"""Errors in OpenAI's shape, and in Anthropic's."""
+"""An error with its status, and its body in OpenAI's shape, which is the usual one."""
 
 import logging
 from typing import Any
 
-from chairlift.errors import ChairliftError, RequestError, log_unforeseen
+from chairlift.errors import ChairliftError, RequestError, WorkerError, log_unforeseen
 
 log = logging.getLogger("chairlift")
 
@@ -13,7 +13,6 @@ _TYPES = {
     404: "not_found_error",
     429: "rate_limit_error",
 }
-_ANTHROPIC_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 
 
 class ApiError(ChairliftError):
@@ -24,15 +23,8 @@ class ApiError(ChairliftError):
         self.status, self.param, self.code = status, param, code
         self.kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
 
-    @property
-    def body(self) -> dict[str, Any]:
-        details = {"param": self.param, "code": self.code}
-        return {"error": {"message": str(self), "type": self.kind, **details}}
-
-    @property
-    def anthropic_body(self) -> dict[str, Any]:
-        kind = _ANTHROPIC_TYPES.get(self.status, self.kind)
-        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ApiError, (self.status, str(self)), vars(self)
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
@@ -41,9 +33,16 @@ class ApiError(ChairliftError):
             return error
         if isinstance(error, RequestError):
             return cls(400, str(error), param=error.param, code=error.code)
+        if isinstance(error, WorkerError):
+            return cls(503, str(error), code="worker_lost")
         if isinstance(error, ChairliftError):
             return cls(503, str(error), code="engine_unavailable")
         return cls(503, f"the server could not answer: {_logged(error)}", code="server_error")
+
+
+def openai_error(error: ApiError) -> dict[str, Any]:
+    details = {"param": error.param, "code": error.code}
+    return {"error": {"message": str(error), "type": error.kind, **details}}
 
 
 def _logged(error: Exception) -> str:

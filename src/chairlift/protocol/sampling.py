@@ -4,23 +4,20 @@ from typing import Any
 
 from chairlift.errors import RequestError, brief
 from chairlift.files.json import parse_json
+from chairlift.protocol.models import Target
 from chairlift.protocol.schemas import PLAIN_SAMPLING, Generation
-from chairlift.protocol.target import Target
 from chairlift.request import SamplingParams
 
 ANY_OBJECT = {"type": "object"}
-_BULK = 16  # a request with more choices makes way for its client's smaller ones
 
 
 def sampling_params(
-    target: Target, body: Generation, schema: Any = None, prompts: int = 1, /, **particular: Any
+    target: Target, body: Generation, schema: Any = None, /, **particular: Any
 ) -> SamplingParams:
     """`schema` and `particular` are what the body's API has its own way to ask for."""
     values = body.model_dump(include=set(PLAIN_SAMPLING), exclude_none=True)
     values["stop"] = [s for s in body.stop if s != ""] if isinstance(body.stop, list) else body.stop
     values["stop"] = values["stop"] or ()  # clients send "" and [""] for no stop
-    if prompts * values.get("n", 1) > _BULK and values.get("priority", 0) < 2**63 - 1:
-        values["priority"] = values.get("priority", 0) + 1
     values["lora"] = target.adapter
     values["logit_bias"] = {_token(key): bias for key, bias in (body.logit_bias or {}).items()}
     if body.max_tokens == -1:  # llama.cpp's word for no limit

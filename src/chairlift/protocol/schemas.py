@@ -83,12 +83,6 @@ def with_defaults(body: Object, defaults: Object) -> Object:
     return {name: value for name, value in defaults.items() if name not in taken} | stated
 
 
-def may_constrain(body: Any) -> bool:
-    """Whether it could need a grammar, the one thing whose cost a body's size does not tell."""
-    names = (*_CONSTRAINT, "tools", "text", "output_config", "output_format")
-    return isinstance(body, dict) and any(map(body.get, names))
-
-
 def _stated(body: Object) -> Object:
     """Without the values that stand for no setting."""
     stated = {name: value for name, value in body.items() if value is not None}

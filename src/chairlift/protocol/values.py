@@ -5,18 +5,15 @@ from collections.abc import Iterator
 from functools import reduce
 from math import isinf
 from operator import getitem
-from string import digits
 from typing import Any
 
 from chairlift.errors import RequestError
 from chairlift.validation import locate
 
 MAX_ITEMS = 2**14  # at a field's top level
-MAX_FIELD_VALUES = 2**17  # at all its levels, since libraries copy and print them under the GIL
+MAX_FIELD_VALUES = 2**17  # at all its levels
 
-_DIGITS = 8  # that count as one more value, since long numbers are slow to read and write
 _LONG_LISTS = ("guided_choice",)  # with a limit of its own
-_JSON_AS_TEXT = ("arguments", "guided_json", "json", "json_schema")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 Path = tuple[str | int, ...]
@@ -25,9 +22,8 @@ Path = tuple[str | int, ...]
 def check_field(name: str, value: Any) -> None:
     if isinstance(value, list | dict) and len(value) > MAX_ITEMS and name not in _LONG_LISTS:
         raise RequestError(f"{name} has over {MAX_ITEMS:,} items", param=name)
-    seen = 0
-    for path, inner in _walk((name,), value):
-        if (seen := seen + _weight(path, inner)) > MAX_FIELD_VALUES:
+    for seen, (path, inner) in enumerate(_walk((name,), value), 1):
+        if seen > MAX_FIELD_VALUES:
             raise RequestError(f"{name} has over {MAX_FIELD_VALUES:,} values", param=name)
         if not (problem := _problem(inner)):
             continue
@@ -45,12 +41,6 @@ def _is_history(path: Path, items: Any) -> bool:
     parts = content if isinstance(content := last.get("content"), list) else []
     has_result = any(isinstance(part, dict) and "tool_use_id" in part for part in parts)
     return last.get("role") != "user" or has_result
-
-
-def _weight(path: Path, value: Any) -> int:
-    if isinstance(value, str) and path[-1] in _JSON_AS_TEXT:
-        return 1 + sum(map(value.count, ",[{")) + sum(map(value.count, digits)) // _DIGITS
-    return 1 + (len(repr(value)) // _DIGITS if isinstance(value, int | float) else 0)
 
 
 def _walk(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:

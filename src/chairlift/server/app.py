@@ -1,7 +1,6 @@
 """The routes."""
 
-from collections.abc import AsyncIterator, Callable
-from functools import partial
+from collections.abc import AsyncIterator
 from importlib.metadata import version
 from importlib.resources import files
 
@@ -15,32 +14,19 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from chairlift.errors import ChairliftError, brief
 from chairlift.files.json import to_json
-from chairlift.protocol import schemas
-from chairlift.protocol.api import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RERANK, RESPONSES
-from chairlift.protocol.embeddings import EmbeddingsBody, RerankBody
+from chairlift.protocol.api import ROUTES
 from chairlift.protocol.errors import ApiError
-from chairlift.protocol.messages.request import CountBody, MessagesBody
-from chairlift.protocol.responses import stored
-from chairlift.protocol.responses.request import ResponsesBody
+from chairlift.protocol.route import Route
 from chairlift.server import logs
+from chairlift.server.api_reply import ApiReply
 from chairlift.server.auth import RequireKey
-from chairlift.server.generation import Generation
 from chairlift.server.http import error_response, json_response, read_body
 from chairlift.server.live import MAX_WATCHERS, feed
-from chairlift.server.openapi import describe, request_body
+from chairlift.server.openapi import describe, operation
 from chairlift.server.origins import RefuseOutsiders
-from chairlift.server.reply import Lookup, Reply
 from chairlift.server.service import Service
 from chairlift.server.visit import Visit
 
-_ANSWERED: dict[str, tuple[str, type[schemas.Body]]] = {
-    CHAT: ("chat_completion", schemas.ChatBody),
-    COMPLETIONS: ("completion", schemas.CompletionBody),
-    RESPONSES: ("response", ResponsesBody),
-    MESSAGES: ("message", MessagesBody),
-    EMBEDDINGS: ("embeddings", EmbeddingsBody),
-    **dict.fromkeys(RERANK, ("rerank", RerankBody)),
-}
 _PAGE_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'; "
     "script-src 'unsafe-inline'; style-src 'unsafe-inline'"
@@ -48,7 +34,7 @@ _PAGE_POLICY = (
 
 
 def create_app(service: Service, report: logs.Report = logs.report) -> FastAPI:
-    api = service.api
+    models = service.models
     app = FastAPI(
         title="chairlift",
         version=version("chairlift"),
@@ -56,33 +42,20 @@ def create_app(service: Service, report: logs.Report = logs.report) -> FastAPI:
         responses={"4XX": {"description": "An error in the shape of the route's API"}},
     )
     _guard(app, service, report)
-
-    def post(path: str, name: str, body: type[schemas.Body], reply: Callable[..., Reply]) -> None:
-        @app.post(path, name=name, openapi_extra=request_body(body))
-        async def route(request: Request) -> Response:
-            return reply(service, request.scope, await read_body(request))
-
-    for url, (name, body) in _ANSWERED.items():
-        post(url, name, body, partial(Generation, url=url))
-    for url, handle, asked in (
-        (f"{MESSAGES}/count_tokens", api.count_tokens, CountBody),
-        ("/tokenize", api.tokenize, schemas.TokenizeBody),
-        ("/detokenize", api.detokenize, schemas.DetokenizeBody),
-    ):
-        post(url, handle.__name__, asked, partial(Lookup, handle=handle))
-    _add_response_routes(app, service)
+    for route in ROUTES:
+        _add_route(app, service, route)
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
-        return json_response(api.tokenizer_info())
+        return json_response(models.tokenizer_info())
 
-    @app.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": list(map(api.model, api.names))})
+    @app.get("/v1/models", name="models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": list(map(models.describe, models.names))})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response(api.model(name))
+        return json_response(models.describe(name))
 
     @app.get("/health")
     async def health() -> Response:
@@ -123,30 +96,19 @@ def create_app(service: Service, report: logs.Report = logs.report) -> FastAPI:
     return app
 
 
-def _add_response_routes(app: FastAPI, service: Service) -> None:
-    """Those that read the stored responses, of which a key sees only its own."""
-    api = service.api
-
-    @app.post(f"{RESPONSES}/input_tokens", openapi_extra=request_body(ResponsesBody))
-    async def count_input_tokens(request: Request) -> Response:
-        handle = partial(api.count_input_tokens, key=Visit.of(request.scope).client)
-        return Lookup(service, request.scope, await read_body(request), handle)
-
-    @app.post(f"{RESPONSES}/compact", include_in_schema=False)
-    async def compact() -> Response:
-        raise ApiError(404, "compaction is not supported: have the model write a summary")
-
-    def add(method: str, path: str, handle: Callable[..., schemas.Object]) -> None:
-        @app.api_route(f"{RESPONSES}/{path}", methods=[method], name=handle.__name__)
-        async def route(response_id: str, request: Request) -> Response:
-            await read_body(request)  # or a Reply would take it for the client's leaving
-            query = to_json(dict(request.query_params)).encode()
-            history = api.history(Visit.of(request.scope).client)
-            return Lookup(service, request.scope, query, partial(handle, history, response_id))
-
-    add("GET", "{response_id}", stored.retrieve_response)
-    add("DELETE", "{response_id}", stored.delete_response)
-    add("GET", "{response_id}/input_items", stored.list_input_items)
+def _add_route(app: FastAPI, service: Service, route: Route) -> None:
+    @app.api_route(
+        route.path,
+        methods=[route.method],
+        name=route.name,
+        include_in_schema=bool(route.name),
+        openapi_extra=operation(route),
+    )
+    async def answer(request: Request) -> Response:
+        body = await read_body(request)  # on any route, or it would pass for the client's leaving
+        if not route.body:
+            body = to_json({**request.query_params, **request.path_params}).encode()
+        return ApiReply(service, request.scope, route, body)
 
 
 def _guard(app: FastAPI, service: Service, report: logs.Report) -> None:

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from chairlift.files.json import to_json
-from chairlift.protocol.api import MESSAGES
+from chairlift.protocol.api import error_body
 from chairlift.protocol.errors import ApiError
 from chairlift.server.visit import CLIENT_LEFT, Visit
 
@@ -46,5 +46,5 @@ def error_response(error: Exception, scope: Scope) -> Response:
     """In the shape of the API that was asked, and noted for the log."""
     error, visit = ApiError.of(error), Visit.of(scope)
     visit.fail(error)
-    body = error.anthropic_body if visit.path.startswith(MESSAGES) else error.body
+    body = error_body(visit.path, error)
     return Response(to_json(body), error.status, _HEADERS.get(error.status), "application/json")

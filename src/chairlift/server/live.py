@@ -25,7 +25,7 @@ Fields = dict[str, Any]
 
 async def feed(service: Service, client: str, model: str | None = None) -> AsyncIterator[str]:
     """JSON lines of steps: numbers only, and nobody's text."""
-    target = service.api.resolve(model)
+    target = service.models.resolve(model)
     engine, name = service.engine, target.inputs.model.name
     view = (_OperatorView if client in service.operators else _ClientView)(engine, client)
     steps: deque[StepStats] = deque(maxlen=_BACKLOG)

@@ -1,15 +1,20 @@
 """The description that /docs shows."""
 
+import re
 from typing import Any
 
 from fastapi import FastAPI
 
-from chairlift.protocol.schemas import Body, Object
+from chairlift.protocol.route import Route
+from chairlift.protocol.schemas import Object
 
 
-def request_body(body: type[Body]) -> Object:
-    """Documents a body that is parsed by hand, after its size has been checked."""
-    schema = body.model_json_schema()
+def operation(route: Route) -> Object:
+    """FastAPI reads none of a route's input, since a worker does."""
+    if not route.body:
+        in_path = {"in": "path", "required": True, "schema": {"type": "string"}}
+        return {"parameters": [in_path | {"name": n} for n in re.findall("{(.*?)}", route.path)]}
+    schema = route.body.model_json_schema()
     parts, (example,) = schema.pop("$defs", {}), schema.pop("examples")
     content = {"application/json": {"schema": _inlined(schema, parts), "example": example}}
     return {"requestBody": {"required": True, "content": content}}

@@ -2,40 +2,27 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from chairlift.engine.stepper import clock
-from chairlift.memo import for_client
 from chairlift.protocol.errors import ApiError
-from chairlift.protocol.schemas import Object, may_constrain
-from chairlift.server.codec import decode, encode, parts
 from chairlift.server.http import error_response
 from chairlift.server.service import Service
 from chairlift.server.visit import CLIENT_LEFT, Visit
 
-T = TypeVar("T")
-
 PING_SECONDS = 10.0  # proxies cut a silent stream
 UNREAD_SECONDS = 120.0
-INLINE = 2**13  # bytes of JSON that the event loop reads or writes itself
-
-_BYTES_PER_REQUEST = 2**14  # beside its body
 
 
 class Reply(Response, ABC):
-    """Its work is done on workers, and ends when the client leaves or stops reading."""
+    """Its work ends when the client leaves or stops reading."""
 
-    def __init__(self, service: Service, scope: Scope, body: bytes) -> None:
+    def __init__(self, service: Service, scope: Scope) -> None:
         super().__init__()
         self._service = service
         self._visit = Visit.of(scope)
-        self._key = self._visit.client
-        self._body = body
         self._error: ApiError | None = None
         self._writing_since: float | None = None
         self._complete = False
@@ -80,18 +67,6 @@ class Reply(Response, ABC):
             self._complete = True
             await error_response(error, scope)(scope, receive, send)
 
-    async def _work(self, stage: str, size: int, work: Callable[[], T]) -> T:
-        work = partial(for_client, self._service.clients[self._key].salt, work)
-        return await self._service.workers.run((self._key, stage), size, work)
-
-    async def _read(self, handle: Callable[[Any], T]) -> T:
-        read, size, self._body = partial(decode, self._body), len(self._body), b""
-        self._service.check_open()
-        with self._service.unread.reserve(self._key, size + _BYTES_PER_REQUEST):
-            body = read() if size <= INLINE else await self._work("decode", size, read)
-            stage = "compile" if may_constrain(body) else "tokenise"
-            return await self._work(stage, size, lambda: handle(body))
-
     async def _send_json(self, send: Send, content: list[bytes]) -> None:
         length = str(sum(map(len, content)))
         await start(send, {"content-type": "application/json", "content-length": length})
@@ -107,20 +82,6 @@ class Reply(Response, ABC):
             if more:
                 await asyncio.sleep(0)  # `send` returns at once while the client keeps up
         self._writing_since = None
-
-
-class Lookup(Reply):
-    """For a route that needs no step of the engine."""
-
-    def __init__(
-        self, service: Service, scope: Scope, body: bytes, handle: Callable[[Any], Object]
-    ) -> None:
-        super().__init__(service, scope, body)
-        self._handle = handle
-
-    async def _answer(self, send: Send) -> None:
-        content = await self._read(lambda body: parts(encode(self._handle(body))))
-        await self._send_json(send, content)
 
 
 async def start(send: Send, headers: dict[str, str]) -> None:

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import NamedTuple, Protocol
 
 from chairlift.engine.engine import Engine
@@ -11,17 +12,17 @@ from chairlift.errors import EngineError
 from chairlift.loading.loaded import LoadedModel
 from chairlift.loading.loader import open_model
 from chairlift.loading.together import load_together
-from chairlift.protocol.api import Api
 from chairlift.protocol.errors import ApiError
-from chairlift.protocol.responses.store import Store
+from chairlift.protocol.models import Models
+from chairlift.protocol.responses.store import LocalStore, Store
 from chairlift.server.metrics import Metrics, ModelMetrics
+from chairlift.server.preparation import Preparation
 from chairlift.server.queue import Queue
 from chairlift.server.settings import Offer, Settings
-from chairlift.server.workers import Workers
 
 log = logging.getLogger("chairlift")
 
-MAX_UNREAD = 2**29  # bytes of bodies that wait to be checked and tokenised
+MAX_UNREAD = 2**29  # bytes of bodies that wait for a worker
 
 _REPORT_EVERY = 10.0
 
@@ -49,13 +50,18 @@ class Service:
         replica: str | None = None,
     ) -> None:
         self.settings = settings
-        opened = [(open_model(o.model, o.options, o.chat_template), o) for o in offers]
-        models = load_together([(m, o.options, (*o.names, m.name)[0]) for m, o in opened])
-        self.engine = Engine(loaded.runner for loaded in models)
-        names = {loaded.inputs: o.names for loaded, o in zip(models, offers, strict=True)}
-        self.api = Api(names, store, settings.embed_token_ids)
+        with ExitStack() as cleanup:
+            self.preparation = Preparation(store or LocalStore())  # it starts while models load
+            cleanup.callback(self.preparation.close)
+            opened = [(open_model(o.model, o.options, o.chat_template), o) for o in offers]
+            models = load_together([(m, o.options, (*o.names, m.name)[0]) for m, o in opened])
+            self.engine = Engine(loaded.runner for loaded in models)
+            cleanup.callback(self.engine.close)
+            names = {loaded.inputs: o.names for loaded, o in zip(models, offers, strict=True)}
+            self.models = Models(names, settings.embed_token_ids)
+            self.preparation.start(self.models)
+            self._cleanup = cleanup.pop_all()
         self.metrics = Metrics(settings.weights, replica)
-        self.workers = Workers()
         self.clients = settings.clients
         self.operators = settings.operators
         self.unread = Queue(MAX_UNREAD, settings.weights)
@@ -74,7 +80,7 @@ class Service:
         self._step: tuple[float | None, float] = None, 0.0  # its start, and how long it has lasted
 
     def close(self) -> None:
-        self.engine.close()
+        self._cleanup.close()
 
     def fault(self, model: str | None = None) -> ApiError | None:
         """One model's, or the whole server's. That has failed only when all its models have."""
@@ -135,7 +141,7 @@ class Service:
                 log.info(
                     "%s%d running, %d waiting, KV %.0f%% used, "
                     "%.0f prompt and %.0f output tokens/s",
-                    f"{name}: " * (len(latest) > 1),
+                    f"{name}: " if len(latest) > 1 else "",
                     stats.running,
                     stats.waiting,
                     100 * stats.kv_usage,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from chairlift.server.reply import UNREAD_SECONDS
 
 _CROWDED = 0.75  # of the descriptors that the process may have
+_OTHER_FILES = 16  # that it has besides its connections: logs, weights, sockets to workers
 _CROWDED_SECONDS = 1.0
 
 
@@ -26,7 +27,8 @@ class Silence:
     def tick(self, connections: Collection[Any], seconds: float) -> None:
         """Takes uvicorn's connections. When descriptors run short, idle ones soon make room."""
         most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        crowded = most != resource.RLIM_INFINITY and len(connections) > _CROWDED * most
+        files = len(connections) + _OTHER_FILES
+        crowded = most != resource.RLIM_INFINITY and files > _CROWDED * most
         idle_seconds = _CROWDED_SECONDS if crowded else self._keep_alive
         earlier, self._seen = self._seen, {}
         for connection in list(connections):

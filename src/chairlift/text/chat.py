@@ -3,7 +3,6 @@
 import json
 import logging
 import secrets
-import time
 from collections.abc import Callable, Container, Mapping
 from datetime import datetime
 from functools import cached_property
@@ -15,7 +14,6 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from chairlift.cancellation import stop_if_cancelled
 from chairlift.errors import ModelError, RequestError, brief
 from chairlift.request import Conversation
 from chairlift.text.effort import Effort, efforts_in, nearest
@@ -31,9 +29,7 @@ from chairlift.text.variables import Unread, switch
 
 log = logging.getLogger("chairlift")
 
-MAX_SECONDS = 5  # of processor time, for one rendering
 _END = secrets.token_hex(12)
-_CHECK = "_chairlift_check"  # which every turn of a template's loops is made to call
 # In place of the model's own thought. After an empty one, it more often repeats its call.
 _AFTER_A_RESULT = (
     "Okay, I have the result. Now I can answer the user, or call another function if that is "
@@ -75,10 +71,6 @@ class _Program:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         tree = _ENVIRONMENT.parse(source)
         read = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
-        for loop in list(tree.find_all(nodes.For)):
-            call = nodes.Call(nodes.Name(_CHECK, "load"), [], [], None, None)
-            loop.body.insert(0, nodes.ExprStmt(call).set_lineno(loop.lineno))
-        tree.set_environment(_ENVIRONMENT)
         self._template = _ENVIRONMENT.from_string(tree)
         self._source = source
         self._defaults = {"add_generation_prompt": True, "documents": None, **special_tokens}
@@ -136,16 +128,8 @@ class _Program:
         return {**self._defaults, **variables, **own}
 
     def run(self, context: dict[str, Any]) -> str:
-        """Some templates take time quadratic in the messages, or as long as a variable says."""
-        deadline = time.thread_time() + MAX_SECONDS
-
-        def check() -> None:
-            stop_if_cancelled()
-            if time.thread_time() > deadline:
-                raise TimeoutError(f"it takes more than {MAX_SECONDS} seconds over them")
-
         try:
-            return self._template.render(context | {_CHECK: check})
+            return self._template.render(context)
         except Exception as error:  # a template is a program, and can raise anything
             raise RequestError(
                 f"the chat template refused the messages: {brief(str(error))}", param="messages"

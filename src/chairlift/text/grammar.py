@@ -6,7 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from chairlift.cancellation import stop_if_cancelled
 from chairlift.errors import RequestError
 from chairlift.memo import client_cache
 from chairlift.request import SamplingParams
@@ -109,7 +108,6 @@ class Compiler:
             raise RequestError(
                 f"the constraint spells the special token {text}, which gives no text"
             )
-        stop_if_cancelled()  # llguidance itself cannot be stopped
         stack = 2**23 + _STACK * len(lark)
         grammar = Grammar(lambda: _on_a_stack_of(stack, lambda: self._matcher(lark)))
         if problem := grammar.start.get_error() or " ".join(grammar.start.get_grammar_warnings()):

@@ -4,15 +4,15 @@ import json
 import secrets
 
 from chairlift.chat.events import Call, Reasoning, Text
-from chairlift.errors import ContextError
 from chairlift.messages import Usage
-from chairlift.protocol.blocks import Block, BlocksExchange
+from chairlift.protocol.blocks import Block, BlocksWriter
 from chairlift.protocol.errors import ApiError
-from chairlift.protocol.messages.request import MessagesBody, chat_request
+from chairlift.protocol.route import Context
 from chairlift.protocol.schemas import Object
 from chairlift.protocol.sealed import seal
-from chairlift.protocol.target import Target
+from chairlift.protocol.writer import Prepared
 
+_ERROR_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 _EMPTY: dict[type, Object] = {
     Text: {"text": ""},
     Reasoning: {"thinking": "", "signature": ""},
@@ -20,37 +20,36 @@ _EMPTY: dict[type, Object] = {
 }
 
 
-class MessagesExchange(BlocksExchange):
-    def __init__(self, target: Target, body: MessagesBody) -> None:
-        request = chat_request(target, body)
-        try:
-            super().__init__(target, request, body.stream)
-        except ContextError as error:  # Claude Code reads these very words
-            most = target.inputs.model.max_model_len - max(request.params.min_tokens, 1)
-            error.args = (f"prompt is too long: {error.tokens} tokens > {most} maximum",)
-            raise
-        self._omits_thinking = body.thinking.display == "omitted"
+def anthropic_error(error: ApiError) -> Object:
+    kind = _ERROR_TYPES.get(error.status, error.kind)
+    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+
+
+class MessagesWriter(BlocksWriter):
+    def __init__(self, prepared: Prepared, context: Context, omits_thinking: bool) -> None:
+        super().__init__(prepared, context, include_reasoning=True)
+        self._omits_thinking = omits_thinking
         self._head = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
             "role": "assistant",
-            "model": target.name,
+            "model": self.name,
         }
 
-    def opening(self) -> list[Object]:
-        usage = _usage(Usage(len(self.requests[0].tokens), 0, 0, 0))
+    def _first_chunks(self) -> list[Object]:
+        usage = _usage(Usage(prompt=len(self.requests[0].tokens)))
         rest: Object = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": self._head | rest}]
 
-    def closing(self) -> list[Object]:
+    def _last_chunks(self) -> list[Object]:
         last = {"type": "message_delta", "delta": self._stop(), "usage": _usage(self.usage)}
         return [last, {"type": "message_stop"}]
 
     def ping(self) -> str:
-        return self.frame({"type": "ping"})
+        return self._frame({"type": "ping"})
 
     def failure(self, error: ApiError) -> str:
-        return self.frame(error.anthropic_body)
+        return self._frame(anthropic_error(error))
 
     def _opened(self, index: int, block: Block) -> list[Object]:
         empty = self._content(block) | _EMPTY[type(block)]

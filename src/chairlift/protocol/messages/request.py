@@ -9,9 +9,9 @@ from chairlift.chat.request import ChatRequest
 from chairlift.errors import RequestError
 from chairlift.protocol.messages.blocks import Conversation
 from chairlift.protocol.messages.tools import MessagesToolbox
+from chairlift.protocol.models import Target
 from chairlift.protocol.sampling import sampling_params
 from chairlift.protocol.schemas import HELLO, Generation, Object, checked_effort, example, loose
-from chairlift.protocol.target import Target
 from chairlift.text.effort import Effort
 from chairlift.text.parts import PartReader
 

@@ -3,25 +3,22 @@
 import json
 import secrets
 import time
+from collections.abc import Mapping
 from itertools import count
 
 from chairlift.chat.events import Call, Reasoning, Text
-from chairlift.files.json import to_json
-from chairlift.protocol.blocks import Block, BlocksExchange
+from chairlift.protocol.blocks import Block, BlocksWriter
+from chairlift.protocol.encoding import Encoded, joined_json
 from chairlift.protocol.errors import ApiError
-from chairlift.protocol.exchange import Encode
 from chairlift.protocol.responses.built_in import BUILT_IN, call_item
-from chairlift.protocol.responses.request import ResponsesBody, chat_request
-from chairlift.protocol.responses.store import History, item_id
+from chairlift.protocol.responses.store import item_id
+from chairlift.protocol.responses.tools import Origin
+from chairlift.protocol.route import Context
 from chairlift.protocol.schemas import Object
 from chairlift.protocol.sealed import seal
-from chairlift.protocol.target import Target
 from chairlift.protocol.toolbox import custom_input
+from chairlift.protocol.writer import Prepared, ToJson
 
-_ECHOED = {
-    *("instructions", "metadata", "parallel_tool_calls", "previous_response_id", "reasoning"),
-    *("store", "temperature", "text", "tool_choice", "tools", "top_p"),
-}
 # For each type of item: the prefix of its id, the name of its deltas, and the field that they fill.
 _KINDS = {
     "message": ("msg", "output_text", "text"),
@@ -31,22 +28,28 @@ _KINDS = {
 }
 
 
-class ResponsesExchange(BlocksExchange):
-    def __init__(self, target: Target, body: ResponsesBody, history: History) -> None:
-        request, conversation = chat_request(target, body, history)
-        super().__init__(target, request, body.stream)
-        self._origins = conversation.toolbox.origins
-        self._seals = "reasoning.encrypted_content" in body.include
-        self._history = history if body.store else None
-        self._input = conversation.items if body.store else []
+class ResponsesWriter(BlocksWriter):
+    def __init__(
+        self,
+        prepared: Prepared,
+        context: Context,
+        echoed: Mapping[str, Encoded],  # the request's fields that a response repeats
+        items_to_store: Encoded | None,
+        origins: Mapping[str, Origin],
+        include_reasoning: bool,
+        seals: bool,
+    ) -> None:
+        super().__init__(prepared, context, include_reasoning)
+        self._history, self._items_to_store = context.history, items_to_store
+        self._origins, self._seals = origins, seals
         self._numbers = count()
         self._id = f"resp_{secrets.token_hex(16)}"
-        self._response: Object = body.model_dump(include=_ECHOED) | {
+        self._response: Object = {
+            **echoed,
             "id": self._id,
             "object": "response",
             "created_at": int(time.time()),
-            "model": target.name,
-            "max_output_tokens": body.max_tokens,
+            "model": self.name,
             "status": "in_progress",
             "output": [],
             "error": None,
@@ -54,25 +57,25 @@ class ResponsesExchange(BlocksExchange):
             "usage": None,
         }
 
-    def opening(self) -> list[Object]:
+    def _first_chunks(self) -> list[Object]:
         return [_event(name, response=self._response) for name in ("created", "in_progress")]
 
-    def closing(self) -> list[Object]:
+    def _last_chunks(self) -> list[Object]:
         response = self._whole()
         return [_event(response["status"], response=response)]
 
-    def frame(self, chunk: Object, encode: Encode = to_json) -> str:
-        return super().frame(chunk | {"sequence_number": next(self._numbers)}, encode)
+    def _frame(self, chunk: Object, to_json: ToJson = joined_json) -> str:
+        return super()._frame(chunk | {"sequence_number": next(self._numbers)}, to_json)
 
     def ping(self) -> str:
         """Codex does not take a comment for a sign of life."""
-        return self.frame(_event("in_progress", response=self._brief_response()))
+        return self._frame(_event("in_progress", response=self._brief_response()))
 
     def failure(self, error: ApiError) -> str:
         # The SDK's list of codes is closed.
         code = "server_error" if error.status >= 500 else "invalid_prompt"
         failed = {"status": "failed", "error": {"code": code, "message": str(error)}}
-        return self.frame(_event("failed", response=self._brief_response() | failed))
+        return self._frame(_event("failed", response=self._brief_response() | failed))
 
     def _brief_response(self) -> Object:
         return self._response | {"tools": [], "instructions": None, "text": {}, "metadata": {}}
@@ -116,8 +119,8 @@ class ResponsesExchange(BlocksExchange):
                 "total_tokens": usage.prompt + usage.output,
             },
         }
-        if self._history:
-            self._history.save(response, self._input)
+        if self._items_to_store:
+            self._history.save(response, self._items_to_store)
         return response
 
     @property

@@ -6,12 +6,12 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from chairlift.chat.request import ChatRequest
 from chairlift.errors import RequestError
+from chairlift.protocol.models import Target
 from chairlift.protocol.responses.items import Conversation
 from chairlift.protocol.responses.store import History
 from chairlift.protocol.responses.tools import ResponsesToolbox
 from chairlift.protocol.sampling import ANY_OBJECT, sampling_params
 from chairlift.protocol.schemas import Generation, Object, checked_effort, example, loose
-from chairlift.protocol.target import Target
 from chairlift.protocol.values import check_field
 from chairlift.text.effort import Effort
 

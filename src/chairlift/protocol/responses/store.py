@@ -11,6 +11,7 @@ from cachetools import LRUCache
 
 from chairlift.errors import RequestError, brief
 from chairlift.files.json import to_json
+from chairlift.protocol.encoding import Encoded, joined_json
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.schemas import Object
 
@@ -67,9 +68,9 @@ class History:
         self._input = cache(self._read_input)
         self._recalled = 0
 
-    def save(self, response: Object, items: list[Object]) -> None:
+    def save(self, response: Object, items: Encoded) -> None:
         lines: list[Any] = [response["output"], items, response | {"output": []}]
-        self._store.put(self._owner, response["id"], "\n".join(map(to_json, lines)))
+        self._store.put(self._owner, response["id"], "\n".join(map(joined_json, lines)))
 
     def response(self, response_id: str) -> Object:
         output, _, fields = self._lines(response_id)

@@ -1,11 +1,12 @@
-"""The routes under /v1/responses/ID. Each takes the caller's history, the id and the query."""
+"""The routes under /v1/responses/ID. A key sees only its own responses."""
 
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from chairlift.errors import RequestError, brief
-from chairlift.protocol.responses.store import History, item_id
+from chairlift.protocol.responses.store import item_id
+from chairlift.protocol.route import Context
 from chairlift.protocol.schemas import Object, validated
 
 
@@ -19,20 +20,20 @@ class _Page(BaseModel):
     order: Literal["asc", "desc"] = "desc"
 
 
-def retrieve_response(history: History, response_id: str, query: Object) -> Object:
+def retrieve_response(context: Context, query: Object) -> Object:
     if validated(_Retrieval, query).stream:
         raise RequestError("a stored response cannot be streamed again", param="stream")
-    return history.response(response_id)
+    return context.history.response(query["response_id"])
 
 
-def delete_response(history: History, response_id: str, query: Object) -> Object:
-    history.delete(response_id)
+def delete_response(context: Context, query: Object) -> Object:
+    context.history.delete(response_id := query["response_id"])
     return {"id": response_id, "object": "response", "deleted": True}
 
 
-def list_input_items(history: History, response_id: str, query: Object) -> Object:
-    page = validated(_Page, query)
-    items = _with_ids(list(map(_in_full, history.input(response_id))), response_id)
+def list_input_items(context: Context, query: Object) -> Object:
+    page, response_id = validated(_Page, query), query["response_id"]
+    items = _with_ids(list(map(_in_full, context.history.input(response_id))), response_id)
     if page.order == "desc":
         items.reverse()
     if page.after is not None:

@@ -1,19 +1,16 @@
 """A schema as a document: well-formed keywords, references, and a limit on the work it causes."""
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
 
-from chairlift.cancellation import stop_if_cancelled
 from chairlift.errors import brief
 from chairlift.text.schema.errors import Refused
 from chairlift.text.schema.formats import FORMATS, INTEGER_FORMATS
 
 MAX_STEPS = 100_000  # references can double the work at every level
-MAX_SECONDS = 10  # of processor time, since a step with hundreds of patterns is a slow one
 MAX_REFERENCE = 4096  # characters
 
 _ROOT = "file:///"  # stands in for the address of a document that has none
@@ -70,15 +67,11 @@ class Budget:
 
     def __init__(self) -> None:
         self._steps = 0
-        self._deadline = time.thread_time() + MAX_SECONDS
 
     def spend(self, steps: int = 1) -> None:
-        stop_if_cancelled()
         self._steps += steps
         if self._steps > MAX_STEPS:
             raise Refused(f"it is too large: the limit is {MAX_STEPS:,} steps of unfolding")
-        if time.thread_time() > self._deadline:
-            raise Refused(f"it is too large: the limit is {MAX_SECONDS} seconds of unfolding")
 
 
 class Document:

@@ -5,11 +5,10 @@ import re
 from functools import cache
 from typing import Any
 
-from chairlift.cancellation import stop_if_cancelled
 from chairlift.memo import client_cache
 from chairlift.text.schema.errors import Unenforceable
 
-_SLICE = 4096  # bytes that are matched in one call, which holds the GIL
+_SLICE = 4096  # bytes in one call, which holds the GIL while the engine validates an answer
 _TRIAL_STEPS = 300
 _TRIAL_FUEL = 150_000  # for one byte's mask; a real one may cost a hundred times as much
 _SEARCH_FUEL = 2_000_000  # finding a text that meets several conditions costs more, but only once
@@ -32,7 +31,6 @@ def matches(terminal: str, text: str) -> bool:
         return False
     matcher, whole = start.deep_copy(), text.encode()
     for first in range(0, len(whole), _SLICE):
-        stop_if_cancelled()
         tokens = list(whole[first : first + _SLICE])
         if matcher.validate_tokens(tokens) < len(tokens) or not matcher.consume_tokens(tokens):
             return False
@@ -76,7 +74,6 @@ def _start(terminal: str) -> Any:
 def _matcher(terminal: str, fuel: int) -> Any:
     from llguidance import LLMatcher, LLParserLimits
 
-    stop_if_cancelled()
     limits = LLParserLimits(step_lexer_fuel=fuel, verbose_errors=False)
     return LLMatcher(_bytes(), f"start: TEXT\nTEXT: {terminal}", log_level=0, limits=limits)
 

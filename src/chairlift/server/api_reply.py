@@ -1,0 +1,143 @@
+"""The reply on any route of an API: prepared by a worker, run by the engine, whole or streamed."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+
+from starlette.types import Scope, Send
+
+from chairlift.engine.session import AsyncSession
+from chairlift.errors import EngineError
+from chairlift.messages import EngineOutput, total_usage
+from chairlift.protocol.errors import ApiError
+from chairlift.protocol.route import Route
+from chairlift.protocol.writer import ReplyWriter, StreamWriter
+from chairlift.server.reply import Reply, start
+from chairlift.server.service import Served, Service
+
+UNREAD_CHUNKS = 8192  # a stream this far ahead of its reader is ended
+
+_BYTES_PER_REQUEST = 2**14  # that it holds while it waits, beside its body
+_INLINE = 2**13  # bytes of a stream that the event loop encodes itself
+_PART = 2**18  # bytes that are encoded, and written, at a time
+_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+
+# Large replies take turns by parts. More threads would only take the GIL from the engine.
+_encoders = ThreadPoolExecutor(2, "chairlift-encoder")
+
+
+class ApiReply(Reply):
+    def __init__(self, service: Service, scope: Scope, route: Route, body: bytes) -> None:
+        super().__init__(service, scope)
+        self._route, self._body = route, body
+        self._key = self._visit.client
+        self._session: AsyncSession | None = None
+        self._ping_due = False
+        self._ended: list[EngineOutput] = []
+
+    def _wake(self) -> None:
+        if self._session:
+            self._ping_due = True
+            self._session.wake()
+
+    async def _answer(self, send: Send) -> None:
+        writer = await self._prepare()
+        if isinstance(writer, bytes):
+            return await self._send_json(send, [writer])
+        self._visit.model = writer.name
+        if isinstance(writer, StreamWriter) and writer.stream:
+            return await self._stream(writer, send)
+        async with self._running(writer) as session:
+            while not writer.done:
+                writer.absorb(await self._outputs(session))
+        await self._send_json(send, await _in_parts(writer.reply_text()))
+
+    async def _prepare(self) -> ReplyWriter | bytes:
+        service, body, self._body = self._service, self._body, b""
+        service.check_open()
+        with service.unread.reserve(self._key, len(body) + _BYTES_PER_REQUEST):
+            return await service.preparation.run(self._route, body, service.clients[self._key])
+
+    async def _stream(self, writer: StreamWriter, send: Send) -> None:
+        try:
+            async with self._running(writer) as session:
+                await start(send, {"content-type": writer.content_type, **_STREAM_HEADERS})
+                await self._write(send, [frame.encode() for frame in writer.opening()])
+                while not writer.done:
+                    content = await _frames(writer, await self._outputs(session))
+                    if self._ping_due and not any(content):
+                        content = [writer.ping().encode()]
+                    if any(content):
+                        self._ping_due = False
+                        await self._write(send, content)
+            ending = await _in_parts(writer.closing())
+        except Exception as error:
+            if not self._session:
+                raise
+            self._visit.fail(failure := ApiError.of(error))
+            ending = [writer.failure(failure).encode()]
+        await self._write(send, ending, last=True)
+
+    @asynccontextmanager
+    async def _running(self, writer: ReplyWriter) -> AsyncIterator[AsyncSession]:
+        self._service.check_open()
+        served = self._service.served[writer.model.name]
+        with served.queue.reserve(self._key, writer.places(served.queue.capacity)):
+            try:
+                self._session = AsyncSession(self._service.engine, writer.requests, UNREAD_CHUNKS)
+                yield self._session
+            except EngineError as error:  # whose message may quote another's request
+                raise self._service.fault(writer.model.name) or error from None
+            finally:
+                if self._session:
+                    await self._close(self._session)
+                    self._account(served)
+
+    async def _outputs(self, session: AsyncSession) -> list[EngineOutput]:
+        if self._error:
+            raise self._error
+        outputs = await session.outputs()
+        self._ended += (output for output in outputs if output.last)
+        return outputs
+
+    async def _close(self, session: AsyncSession) -> None:
+        """What was done for a client that left is spent all the same, so its usage is awaited."""
+        try:
+            session.abort()
+            while session.open and not self._error:
+                await self._outputs(session)
+        finally:
+            session.close()
+
+    def _account(self, served: Served) -> None:
+        ended, visit = self._ended, self._visit
+        served.metrics.count(ended)
+        visit.prompt_tokens, visit.cached_tokens, visit.output_tokens, _ = total_usage(ended)
+        if ended:
+            visit.queued = min(output.timings.queued for output in ended)
+            visit.first_token = min(output.timings.first_token for output in ended)
+
+
+async def _frames(writer: StreamWriter, outputs: list[EngineOutput]) -> list[bytes]:
+    tokens = sum(len(output.delta.token_ids) for output in outputs if output.delta)
+    if writer.size(tokens) <= _INLINE:
+        return ["".join(writer.frames(outputs, small=True)).encode()]
+    return await _in_parts(writer.frames(outputs, small=False))
+
+
+async def _in_parts(pieces: Iterator[str]) -> list[bytes]:
+    """Off the event loop. If the client leaves, no further part is made."""
+    loop, parts = asyncio.get_running_loop(), list[bytes]()
+    while not parts or len(parts[-1]) >= _PART:
+        parts.append(await loop.run_in_executor(_encoders, _next_part, pieces))
+    return parts
+
+
+def _next_part(pieces: Iterator[str]) -> bytes:
+    part = bytearray()
+    for piece in pieces:
+        part += piece.encode()
+        if len(part) >= _PART:
+            break
+    return bytes(part)
