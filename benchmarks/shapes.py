@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from chairlift.checkpoint.folder import Source
+from chairlift.checkpoint.folder import FolderSource
 from chairlift.checkpoint.inventory import Placeholders
 from chairlift.checkpoint.tensor import Tensor
 from chairlift.models.family import FAMILIES
@@ -90,7 +90,7 @@ def write(config: dict, folder: Path) -> None:
         for first in range(0, values, 2**24):
             file.write(bf16(0, min(2**24, values - first)))
     (folder / "config.json").write_text(json.dumps(config))
-    (source := Source("HuggingFaceTB/SmolLM2-135M-Instruct")).fetch_rest()
+    (source := FolderSource("HuggingFaceTB/SmolLM2-135M-Instruct")).fetch_rest()
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(source.folder / name, folder / name)
 

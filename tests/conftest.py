@@ -13,7 +13,7 @@ from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 from chairlift import LLM
-from chairlift.checkpoint.folder import Source
+from chairlift.checkpoint.folder import FolderSource
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 for name in [name for name in os.environ if name.startswith("CHAIRLIFT_")]:
@@ -89,7 +89,7 @@ def tiny(stored):
 
 @pytest.fixture(scope="session")
 def smol_folder():
-    source = Source(checkpoints.SMOL)
+    source = FolderSource(checkpoints.SMOL)
     source.fetch_rest()
     return source.folder
 

@@ -1,3 +1,4 @@
+import cProfile
 import csv
 import io
 import random
@@ -21,14 +22,16 @@ def texts_of(tmp_path, content, **reading):
     return [None if row.problem else row.values["text"] for row in rows]
 
 
-def test_quotes_that_never_close_take_linear_work(monkeypatch):
-    searches, end = [], delimited._end
-    monkeypatch.setattr(delimited, "_end", lambda *given: searches.append(1) or end(*given))
-    found = list(delimited.records(['12","x\n'] * 1000, ","))
-    assert [(r.line, r.problem) for r in found] == [
-        (line, "a quote is not closed") for line in range(1, 1001)
-    ]
-    assert len(searches) <= 6000
+def test_quotes_that_never_close_take_linear_work():
+    def calls(count):
+        with cProfile.Profile() as profile:
+            found = list(delimited.records(['12","x\n'] * count, ","))
+        assert [(r.line, r.problem) for r in found] == [
+            (line, "a quote is not closed") for line in range(1, count + 1)
+        ]
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(1000) < 2.2 * calls(500)
 
 
 def test_a_quoted_cell_may_start_where_a_stray_quote_was_found_out(tmp_path):

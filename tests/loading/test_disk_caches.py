@@ -21,7 +21,7 @@ from chairlift.checkpoint.tensor import Tensor
 from chairlift.checkpoint.views import from_mxfp4
 from chairlift.cli import main
 from chairlift.config import EngineOptions
-from chairlift.files.store import HEADER, Store, entry_name
+from chairlift.files.store import HEADER, DiskStore, entry_name
 from chairlift.graph.ops import Embed
 from chairlift.loading import cache_keys, loader, stores
 from chairlift.loading.calibration import guess_costs
@@ -189,7 +189,7 @@ def test_no_answer_comes_from_weights_that_changed_in_use(tiny, tmp_path, damage
 
 def test_a_full_disk_is_named(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
-    assert not Store(tmp_path, 2**30).write(entry_name("costs", bytes(16)), memoryview(b"1234"))
+    assert not DiskStore(tmp_path, 2**30).write(entry_name("costs", bytes(16)), memoryview(b"1234"))
     assert "its disk is too full for an entry of 4,100 bytes" in caplog.text
 
 
@@ -269,7 +269,7 @@ def test_a_disk_that_cannot_be_written_costs_one_warning(
 
 
 def test_a_store_drops_what_was_used_longest_ago(tmp_path):
-    store, names = Store(tmp_path, 3 * (HEADER + 100)), []
+    store, names = DiskStore(tmp_path, 3 * (HEADER + 100)), []
     for name in ("notes.txt", dead := f"{entry_name('costs', bytes(16))}.{'0' * 16}.part"):
         (tmp_path / name).write_bytes(bytes(10_000))
         os.utime(tmp_path / name, (0, 0))
@@ -364,7 +364,7 @@ def test_being_killed_at_random_moments_spoils_neither_cache(variant, tmp_path, 
 
 
 def test_stored_entries_of_version_1_open(tmp_path):
-    store = Store(shutil.copytree(SAMPLES / "cache", tmp_path / "cache"), 2**20)
+    store = DiskStore(shutil.copytree(SAMPLES / "cache", tmp_path / "cache"), 2**20)
     assert store.map(entry_name("weights", bytes(16))).contents == bytes(range(64))
     store.read(entry_name("prefix", bytes(16)), block := memoryview(bytearray(64)))
     assert block == bytes(range(64))

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from chairlift import LLM, ModelError, RequestError, SamplingParams
-from chairlift.checkpoint.folder import Source
+from chairlift.checkpoint.folder import FolderSource
 from chairlift.checkpoint.safetensors import tensors_in
 from chairlift.models.fingerprint import fingerprint
 from chairlift.models.model import load_model
@@ -203,7 +203,9 @@ def test_a_model_that_does_not_fit_is_not_downloaded(tmp_path, monkeypatch, gib,
     config |= {"intermediate_size": 6144, "num_hidden_layers": 48, "num_attention_heads": 32}
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_experts": 128}))
     asked = []
-    monkeypatch.setattr(Source, "_download", lambda _, name: asked.append(name) or tmp_path / name)
+    monkeypatch.setattr(
+        FolderSource, "_download", lambda _, name: asked.append(name) or tmp_path / name
+    )
     monkeypatch.setattr("chairlift.machine.available_memory", lambda: gib * 2**30)
     with pytest.raises(ModelError, match=rf"needs 56\.\d+ GiB with bf16 weights.*{remedy}"):
         LLM("owner/thirty-billion", weights="bf16")

@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 
 from chairlift.backends.base import Backend
 from chairlift.backends.swap import HostBackend
-from chairlift.files.store import Damaged, Store, entry_name
+from chairlift.files.store import Damaged, DiskStore, entry_name
 from chairlift.scheduling.batch import Batch, Keyed, Outcome, Read
 
 _QUEUED_BYTES = 2**28  # of copies that wait for the disk; a block past these is not saved
@@ -35,7 +35,7 @@ class StoredKeys:
 class PrefixBackend(Backend):
     """Wraps a backend. `identity` covers all that a block's bytes depend on, but for its tokens."""
 
-    def __init__(self, backend: HostBackend, store: Store, identity: bytes) -> None:
+    def __init__(self, backend: HostBackend, store: DiskStore, identity: bytes) -> None:
         self.stored = [StoredKeys(self, identity + bytes([g])) for g in range(len(backend.pools))]
         self._backend, self._pools = backend, backend.pools
         self._store = store

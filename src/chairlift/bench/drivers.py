@@ -34,14 +34,14 @@ class Event(NamedTuple):
 Submission = tuple[int, list[int], dict[str, Any]]  # a request's index, prompt and settings
 
 
-class Target(Protocol):
+class Driver(Protocol):
     vocabulary: int
     events: SimpleQueue[Event]
 
     def send(self, submissions: list[Submission]) -> None: ...
 
 
-def play(workload: Workload, target: Target, sampling: Mapping[str, Any] = GREEDY) -> Traffic:
+def play(workload: Workload, target: Driver, sampling: Mapping[str, Any] = GREEDY) -> Traffic:
     traffic, origin = Traffic(workload), time.perf_counter()
 
     def submission(index: int) -> Submission:

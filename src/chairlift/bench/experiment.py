@@ -10,7 +10,7 @@ from statistics import median
 from typing import Any, TypeVar
 
 from chairlift import machine
-from chairlift.bench.drivers import GREEDY, Local, Target, play
+from chairlift.bench.drivers import GREEDY, Driver, Local, play
 from chairlift.config import EngineOptions
 from chairlift.loading.loader import load
 from chairlift.models.model import Model
@@ -33,7 +33,7 @@ class Case:
     targets: Targets | None = None
 
 
-def run_on(target: Target, case: Case) -> Row:
+def run_on(target: Driver, case: Case) -> Row:
     traffic = play(case.workload, target, case.sampling)
     for error, count in traffic.errors.most_common(3):
         log.warning("%d requests failed: %s", count, error)

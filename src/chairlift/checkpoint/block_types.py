@@ -38,8 +38,10 @@ def _halves(stored: Bytes) -> NDArray[np.float16]:
     return _rows(stored.copy().view("<f2"))
 
 
-def _whole(own: Bytes, of_run: Bytes, times: float = 1) -> Factors:
-    return Factors(_rows(own.copy().view(np.int8)), _halves(of_run).astype(np.float32) * times)
+def _whole(of_groups: Bytes, of_run: Bytes, times: float = 1) -> Factors:
+    return Factors(
+        _rows(of_groups.copy().view(np.int8)), _halves(of_run).astype(np.float32) * times
+    )
 
 
 def _five_bits(high: Bytes, low: Bytes) -> Bytes:
@@ -72,16 +74,16 @@ def _q8_0(blocks: Bytes) -> Decoded:
 
 
 def _q2_k(blocks: Bytes) -> Decoded:
-    own, codes, scale, offset = _parts(blocks, 16, 64, 2, 2)
-    scales, offsets = _parts(_fields(own, 4, 16), 16, 16)
+    of_groups, codes, scale, offset = _parts(blocks, 16, 64, 2, 2)
+    scales, offsets = _parts(_fields(of_groups, 4, 16), 16, 16)
     return Decoded(_rows(_fields(codes, 2, 32)), _whole(scales, scale), _whole(offsets, offset, -1))
 
 
 def _q3_k(blocks: Bytes) -> Decoded:
-    high, low, own_low, own_high, scale = _parts(blocks, 32, 64, 8, 4, 2)
-    own = _fields(own_low, 4, 8) | _fields(own_high, 2, 4, shift=4)
+    high, low, groups_low, groups_high, scale = _parts(blocks, 32, 64, 8, 4, 2)
+    of_groups = _fields(groups_low, 4, 8) | _fields(groups_high, 2, 4, shift=4)
     codes = _fields(low, 2, 32) | _fields(high, 1, 32, shift=2)
-    return Decoded(_rows(codes), _whole(own - np.uint8(32), scale))
+    return Decoded(_rows(codes), _whole(of_groups - np.uint8(32), scale))
 
 
 def _six_bit_factors(head: Bytes) -> tuple[Factors, Factors]:
@@ -104,14 +106,16 @@ def _q5_k(blocks: Bytes) -> Decoded:
 
 
 def _q6_k(blocks: Bytes) -> Decoded:
-    low, high, own, scale = _parts(blocks, 128, 64, 16, 2)
-    return Decoded(_rows(_fields(low, 4, 64) | _fields(high, 2, 32, shift=4)), _whole(own, scale))
+    low, high, of_groups, scale = _parts(blocks, 128, 64, 16, 2)
+    return Decoded(
+        _rows(_fields(low, 4, 64) | _fields(high, 2, 32, shift=4)), _whole(of_groups, scale)
+    )
 
 
 def _iq4_xs(blocks: Bytes) -> Decoded:
-    scale, own_high, own_low, codes = _parts(blocks, 2, 2, 4, 128)
-    own = _fields(own_low, 4, 1) | _fields(own_high, 2, 1, shift=4)
-    return Decoded(_rows(_fields(codes, 4, 16)), _whole(own - np.uint8(32), scale))
+    scale, groups_high, groups_low, codes = _parts(blocks, 2, 2, 4, 128)
+    of_groups = _fields(groups_low, 4, 1) | _fields(groups_high, 2, 1, shift=4)
+    return Decoded(_rows(_fields(codes, 4, 16)), _whole(of_groups - np.uint8(32), scale))
 
 
 def _iq3_xxs(blocks: Bytes) -> Decoded:

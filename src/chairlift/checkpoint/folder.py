@@ -62,7 +62,7 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
-class Source:
+class FolderSource:
     """A folder or a hub id. The config comes first, so a model we cannot run is not downloaded."""
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
@@ -165,9 +165,10 @@ class Source:
         if name == "config.json" and self._repository.has(_ADAPTER):
             raise self._only_an_adapter()
         if name == INDEX:
-            other = next(filter(self._repository.has, _OTHER_WEIGHTS), None)
-            instead = f", only {other}: use a copy with safetensors or GGUF weights" * bool(other)
-            raise ModelError(f"{self.name} has no {WHOLE} or index of shards on the hub{instead}")
+            message = f"{self.name} has no {WHOLE} or index of shards on the hub"
+            if other := next(filter(self._repository.has, _OTHER_WEIGHTS), None):
+                message += f", only {other}: use a copy with safetensors or GGUF weights"
+            raise ModelError(message)
         raise ModelError(f"{self.name} has no {name} on the hub")
 
     def _only_an_adapter(self) -> ModelError:

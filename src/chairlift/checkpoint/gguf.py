@@ -38,7 +38,7 @@ _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 Opener = Callable[[Path], AbstractContextManager[tuple[IO[bytes], int]]]  # a stream and its size
 
 
-class Header(NamedTuple):
+class GgufHeader(NamedTuple):
     metadata: dict[str, Any]
     tensors: dict[str, Tensor]
 
@@ -65,9 +65,9 @@ def open_file(path: Path) -> Iterator[tuple[IO[bytes], int]]:
         raise ModelError(f"{path} cannot be read: {error.strerror}") from None
 
 
-def read_header(paths: Sequence[Path], opener: Opener = open_file) -> Header:
+def read_header(paths: Sequence[Path], opener: Opener = open_file) -> GgufHeader:
     """Of a split set as a whole, whose metadata is in its first file."""
-    whole = Header({}, {})
+    whole = GgufHeader({}, {})
     for index, path in enumerate(paths):
         with opener(path) as (stream, size):
             try:
@@ -83,7 +83,7 @@ def read_header(paths: Sequence[Path], opener: Opener = open_file) -> Header:
             )
         for name in tensors.keys() & whole.tensors.keys():
             raise ModelError(f"{path} repeats the tensor {brief(name)} of an earlier split")
-        whole = Header(whole.metadata or metadata, whole.tensors | tensors)
+        whole = GgufHeader(whole.metadata or metadata, whole.tensors | tensors)
     return whole
 
 
@@ -94,7 +94,7 @@ class _Reader:
         self._path, self._stream, self._size = path, stream, size
         self._data, self._at, self._items = b"", 0, 0
 
-    def header(self) -> Header:
+    def header(self) -> GgufHeader:
         if self._bytes(4) != MAGIC:
             refuse_pointer(self._path, self._data[:8])
             raise ModelError(f"{self._path} is not a GGUF file: it starts with {self._data[:4]!r}")
@@ -120,7 +120,7 @@ class _Reader:
         for (_, end, first), (begin, _, second) in pairwise(sorted(spans)):
             if begin < end:
                 raise ValueError(f"{brief(first)} overlaps {brief(second)}")
-        return Header(metadata, tensors)
+        return GgufHeader(metadata, tensors)
 
     def _entries(self, count: int, what: str, read: Callable[[], Any]) -> dict[str, Any]:
         if count > MAX_ENTRIES:

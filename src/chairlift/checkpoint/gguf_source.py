@@ -7,10 +7,10 @@ from http.client import HTTPException
 from pathlib import Path
 
 from chairlift.checkpoint import tags
-from chairlift.checkpoint.folder import Source
+from chairlift.checkpoint.folder import FolderSource
 from chairlift.checkpoint.gguf import (
     MAGIC,
-    Header,
+    GgufHeader,
     Opener,
     UnsupportedType,
     open_file,
@@ -23,10 +23,12 @@ from chairlift.errors import ModelError, brief
 _TAGGED = re.compile(rf"({HUB_ID}):(\w[\w./-]*)")
 
 
-def locate(model: str | os.PathLike[str], revision: str | None = None) -> "Source | GgufSource":
+def locate(
+    model: str | os.PathLike[str], revision: str | None = None
+) -> "FolderSource | GgufSource":
     if isinstance(model, str | os.PathLike) and _names_gguf(name := os.fspath(model)):
         return GgufSource(name, revision)
-    return Source(model, revision)
+    return FolderSource(model, revision)
 
 
 def _names_gguf(name: str) -> bool:
@@ -57,13 +59,13 @@ class GgufSource:
         self.remote = names[0] not in cached
         self._paths = [Path(n) if self.remote or not snapshot else snapshot / n for n in names]
 
-    def preview(self) -> Header | None:
+    def preview(self) -> GgufHeader | None:
         """The header of a model that is still on the hub, unless a mirror will not stream it."""
         with suppress(OSError, HTTPException):
             return self.header(self._repository.stream)
         return None
 
-    def header(self, opener: Opener = open_file) -> Header:
+    def header(self, opener: Opener = open_file) -> GgufHeader:
         try:
             return read_header(self._paths, opener)
         except UnsupportedType as error:
@@ -103,8 +105,8 @@ class GgufSource:
         if self._tag and not self._listed:
             with suppress(ModelError):
                 self._listed = self._repository.files()
-        own = tags.tagged(self._listed, self._tag) or tags.mentioning(self._listed, self._tag)
-        if others := tags.supported_tags(set(tags.models_among(self._listed)) - set(own)):
+        chosen = tags.tagged(self._listed, self._tag) or tags.mentioning(self._listed, self._tag)
+        if others := tags.supported_tags(set(tags.models_among(self._listed)) - set(chosen)):
             return f"use one of its tags {', '.join(others)}"
         return f"use a file with a tag such as {', '.join(tags.COMMON)}"
 

@@ -18,7 +18,7 @@ class Coding(NamedTuple):
     levels: tuple[int, ...]  # by code, each within a signed byte. Past four bits they count up by 1
     group: int = 32  # or 16
     has_offsets: bool = False
-    whole_factors: bool = False  # a group's own are int8, or else float16
+    whole_factors: bool = False  # a group's factors are int8, or else float16
 
 
 class Factors(NamedTuple):
@@ -26,10 +26,10 @@ class Factors(NamedTuple):
     of_runs: NDArray[np.float32] | None = None  # rows, runs, of which the last may be short
 
     def product(self, group: int) -> NDArray[np.float32]:
-        own = self.of_groups.astype(np.float32)
+        factors = self.of_groups.astype(np.float32)
         if self.of_runs is None:
-            return own
-        return own * self.of_runs.repeat(RUN // group, 1)[:, : own.shape[1]]
+            return factors
+        return factors * self.of_runs.repeat(RUN // group, 1)[:, : factors.shape[1]]
 
 
 class Decoded(NamedTuple):

@@ -8,7 +8,7 @@ from chairlift.cli.flags import Flags, Parser, add_engine, add_json, engine_give
 from chairlift.cli.output import printable, table
 from chairlift.config import EngineOptions
 from chairlift.errors import OptionError
-from chairlift.files.store import Entry
+from chairlift.files.store import StoreEntry
 from chairlift.loading.stores import model_store, prefix_store
 
 
@@ -37,7 +37,7 @@ def run(flags: Flags) -> int:
     return 0
 
 
-def _rows(entries: list[Entry]) -> list[dict[str, Any]]:
+def _rows(entries: list[StoreEntry]) -> list[dict[str, Any]]:
     """The latest first, with all the blocks of prefixes as one."""
     rows: dict[object, dict[str, Any]] = {}
     for entry in (entry for entry in reversed(entries) if entry.kind != "lock"):

@@ -34,7 +34,7 @@ class Damaged(OSError):
     """An entry is not what was written under its name."""
 
 
-class Entry(NamedTuple):
+class StoreEntry(NamedTuple):
     used: float
     path: Path
     kind: str  # "part" while it is being written, and "lock" for a lock on it
@@ -75,7 +75,7 @@ def entry_name(kind: str, key: bytes) -> str:
     return f"{key[:16].hex()}.chairlift-{kind}"
 
 
-class Store:
+class DiskStore:
     """Any number of processes may share it. It touches no file that it did not name."""
 
     def __init__(self, folder: Path, limit: int, private: bool = False) -> None:
@@ -91,7 +91,7 @@ class Store:
         if self._private and (status.st_uid != os.geteuid() or status.st_mode & 0o077):
             raise PermissionError("it must be this user's own, and closed to all others (mode 700)")
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[StoreEntry]:
         """The least recently used first."""
         found = []
         for path in self.folder.iterdir() if self.folder.exists() else ():
@@ -99,7 +99,7 @@ class Store:
                 if _OURS.fullmatch(path.name) and S_ISREG((status := path.lstat()).st_mode):
                     kind = _kind(path.name)
                     used = status.st_ctime if kind == "weights" else status.st_mtime
-                    found.append(Entry(used, path, kind, status.st_size))
+                    found.append(StoreEntry(used, path, kind, status.st_size))
         return sorted(found)
 
     def clear(self) -> None:

@@ -18,7 +18,7 @@ from chairlift.engine.record import Recorder
 from chairlift.engine.runner import ModelRunner
 from chairlift.engine.stepper import Stepper, clock
 from chairlift.errors import ModelError, OptionError, RequestError
-from chairlift.files.store import Store
+from chairlift.files.store import DiskStore
 from chairlift.graph.graph import Graph
 from chairlift.graph.work import structure_of
 from chairlift.inputs.processor import InputProcessor
@@ -185,7 +185,7 @@ def _explaining_memory() -> Iterator[None]:
         ) from None
 
 
-def _prefix_files(options: EngineOptions) -> Store | None:
+def _prefix_files(options: EngineOptions) -> DiskStore | None:
     if not options.prefix_cache_dir:
         return None
     try:

@@ -9,7 +9,7 @@ from chairlift.backends.native.backend import NativeBackend
 from chairlift.backends.reference.backend import ReferenceBackend
 from chairlift.config import EngineOptions
 from chairlift.errors import ModelError
-from chairlift.files.store import Store
+from chairlift.files.store import DiskStore
 from chairlift.graph.graph import Graph
 from chairlift.loading.sizing import Size, choose_size, longest_context, spare_memory
 from chairlift.loading.weight_cache import WeightCache
@@ -29,7 +29,7 @@ class MemoryUse(NamedTuple):
 
 
 def plan_memory(
-    cache: WeightCache, store: Store | None, options: EngineOptions, memory: int
+    cache: WeightCache, store: DiskStore | None, options: EngineOptions, memory: int
 ) -> tuple[MemoryUse, WeightCache | None]:
     """With the draft model, if there is one."""
     graph, footprint, draft = cache.model.graph, cache.footprint, None

@@ -10,7 +10,7 @@ from functools import cached_property
 from chairlift.backends.base import Footprint
 from chairlift.backends.native.precision import SUB_BYTE
 from chairlift.errors import EngineError
-from chairlift.files.store import Damaged, Mapped, Store, entry_name
+from chairlift.files.store import Damaged, DiskStore, Mapped, entry_name
 from chairlift.loading.cache_keys import CacheKeys
 from chairlift.models.model import Model
 from chairlift.scheduling.cost import CostModel, Costs
@@ -27,7 +27,7 @@ _KNOWN_STD = 0.3  # of the logarithm of a stored cost
 class WeightCache:
     """With no store, it finds nothing and keeps nothing."""
 
-    def __init__(self, store: Store | None, model: Model, footprint: Footprint) -> None:
+    def __init__(self, store: DiskStore | None, model: Model, footprint: Footprint) -> None:
         self._store, self.model, self.footprint = store, model, footprint
         self._about = f"{model.name}, {footprint.weights}, {footprint.isa}"
         self._lock = ExitStack()
@@ -69,7 +69,7 @@ class WeightCache:
     def keep_weights(self, packed: memoryview) -> None:
         """Straight from the backend's memory, beside its first steps."""
 
-        def write(store: Store) -> None:
+        def write(store: DiskStore) -> None:
             with self._lock:
                 if self.keys.current:
                     store.write(entry_name("weights", self.keys.weights), packed, self._about)
@@ -109,7 +109,7 @@ class WeightCache:
             self._store.warn(error)
             return None
 
-    def _take_lock(self, store: Store, name: str) -> None:
+    def _take_lock(self, store: DiskStore, name: str) -> None:
         """It only saves work, so a start goes on without it."""
         from filelock import FileLock
 

@@ -51,8 +51,8 @@ class _Settings(BaseModel):
     )
 
     def scale(self, path: str, rank: int) -> float:
-        own = (self.alpha_pattern or {}).items()
-        matching = (a for key, a in own if re.fullmatch(rf"(.*\.)?({key.pattern})", path))
+        patterns = (self.alpha_pattern or {}).items()
+        matching = (a for key, a in patterns if re.fullmatch(rf"(.*\.)?({key.pattern})", path))
         return next(matching, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
 

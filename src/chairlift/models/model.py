@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import chairlift.models.families  # noqa: F401  (they register themselves)
-from chairlift.checkpoint.folder import Source, read_json, read_text
+from chairlift.checkpoint.folder import FolderSource, read_json, read_text
 from chairlift.checkpoint.fp8 import is_fp8, widened
 from chairlift.checkpoint.gguf_source import GgufSource, locate
 from chairlift.checkpoint.inventory import Inventory, Placeholders
@@ -142,7 +142,7 @@ def _blaming(name: str) -> Iterator[None]:
         raise ModelError(f"{name}: {fault.replace('tokenizer.json', 'the vocabulary')}") from None
 
 
-def _from_folder(source: Source, chat_template: str | None, check: Check | None) -> Model:
+def _from_folder(source: FolderSource, chat_template: str | None, check: Check | None) -> Model:
     folder = source.folder
     config = read_json(folder / "config.json")
     plain = config | {"quantization_config": None} if is_fp8(config) else config

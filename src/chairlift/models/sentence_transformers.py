@@ -47,7 +47,7 @@ def read_head(name: str, config: Mapping[str, Any], fetch: Fetch) -> Head | None
 
 def _from_modules(modules: Any, config: Mapping[str, Any], fetch: Fetch, scores: bool) -> Head:
     general = read_json(fetch("config_sentence_transformers.json"), optional=True)
-    own = read_json(fetch("sentence_bert_config.json"), optional=True)
+    transformer = read_json(fetch("sentence_bert_config.json"), optional=True)
     if (kind := general.get("model_type")) not in (None, "SentenceTransformer", "CrossEncoder"):
         raise ModelError(f"a {brief(kind)} is not supported: only embedders and rerankers are")
     prompts = {str(key): str(text or "") for key, text in (general.get("prompts") or {}).items()}
@@ -56,8 +56,8 @@ def _from_modules(modules: Any, config: Mapping[str, Any], fetch: Fetch, scores:
         "raw_scores": _raw_scores(config, general),
         "prompts": prompts,
         "default_prompt": prompts.get(general.get("default_prompt_name") or "", ""),
-        "lowercase": bool(own.get("do_lower_case")),
-        "max_length": _max_length(own),
+        "lowercase": bool(transformer.get("do_lower_case")),
+        "max_length": _max_length(transformer),
     }
     for index, module in enumerate(modules):
         kind, folder = module["type"].rpartition(".")[2], PurePosixPath(module["path"])
@@ -77,22 +77,24 @@ def _from_modules(modules: Any, config: Mapping[str, Any], fetch: Fetch, scores:
                 f"modules.json has {brief(kind)} as step {index}, which is not supported"
             )
     if head["task"] == "embed":
-        _refuse_other_vectors(general, own)
+        _refuse_other_vectors(general, transformer)
     return Head(**head)
 
 
-def _max_length(own: Settings) -> int | None:
-    length = float(own.get("max_seq_length") or 0)
+def _max_length(transformer: Settings) -> int | None:
+    length = float(transformer.get("max_seq_length") or 0)
     if not 0 <= length < math.inf:
-        raise ModelError(f"max_seq_length must be a count, not {brief(own['max_seq_length'])}")
+        raise ModelError(
+            f"max_seq_length must be a count, not {brief(transformer['max_seq_length'])}"
+        )
     return int(length) or None
 
 
-def _refuse_other_vectors(general: Settings, own: Settings) -> None:
+def _refuse_other_vectors(general: Settings, transformer: Settings) -> None:
     """Each of these changes a text's tokens or its vector."""
-    if "message" in (own.get("modality_config") or ()):
+    if "message" in (transformer.get("modality_config") or ()):
         raise ModelError("an embedder whose texts go through a chat template is not supported")
-    for settings, key in ((general, "truncate_dim"), (own, "processing_kwargs")):
+    for settings, key in ((general, "truncate_dim"), (transformer, "processing_kwargs")):
         if settings.get(key):
             raise ModelError(f"the embedder sets {key}, which chairlift does not implement")
 

@@ -125,9 +125,9 @@ class Tokenizer:
             return text[-size:] if from_end else text[:size]
         return text
 
-    def quote(self, text: str, own: bool = False) -> str:
-        """Such that `encode` finds no control token in it, apart from a model's `own` tags."""
-        return self._breaker.broken(text, own)
+    def quote(self, text: str, keep_tags: bool = False) -> str:
+        """Such that `encode` finds no control token in it, apart from a model's tags if kept."""
+        return self._breaker.broken(text, keep_tags)
 
     def encode_pair(self, first: str, second: str) -> list[int]:
         return self._inner.encode_batch([(first, second)])[0].ids

@@ -70,10 +70,11 @@ def outline(b: Builder, c: Bert, name: str, head: tuple[str, str]) -> Op:
     """With a `head` of two layers if it scores pairs. A checkpoint with any head has a prefix."""
     b = replace(b, prefix="", epsilon=c.layer_norm_eps)
     b.pass_over("cls", "lm_head")
-    own = b[name] if f"{name}.embeddings.word_embeddings.weight" in b else b
+    body = b[name] if f"{name}.embeddings.word_embeddings.weight" in b else b
     if not classifies(c.architectures):
-        return encoder(own, c)
-    first = Pool(encoder(own, c, pairs=name == "bert"), "first")  # RoBERTa does not mark the second
+        return encoder(body, c)
+    # RoBERTa does not mark the second text of a pair.
+    first = Pool(encoder(body, c, pairs=name == "bert"), "first")
     hidden = Activate(b.linear(head[0], first, first.width, True, "float32"), "tanh")
     return b.linear(head[1], hidden, 1, True, "float32")
 

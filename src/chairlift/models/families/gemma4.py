@@ -64,13 +64,16 @@ class Gemma4(Config):
 
     def of_layer(self, layer: int) -> Self:
         """With that layer's own heads."""
-        own: dict[Any, Any] = {}
+        changes: dict[Any, Any] = {}
         if self.per_layer_config is not None:
-            own = {int(key): each for key, each in self.per_layer_config.items()}.get(layer, {})
+            changes = {int(key): each for key, each in self.per_layer_config.items()}.get(layer, {})
         elif not self.window(layer):
             heads = self.attention_k_eq_v and self.num_global_key_value_heads
-            own = {"head_dim": self.global_head_dim, "num_key_value_heads": heads or self.kv_heads}
-        return self.model_validate(dict(self) | own)
+            changes = {
+                "head_dim": self.global_head_dim,
+                "num_key_value_heads": heads or self.kv_heads,
+            }
+        return self.model_validate(dict(self) | changes)
 
 
 class Gemma4Unified(Gemma4):
@@ -135,8 +138,8 @@ def layer_inputs(b: Builder, embedded: Op, c: Gemma4) -> list[Op]:
         b.linears("per_layer_model_projection", embedded, *[size] * depth)
     ):
         projected = b.norm("per_layer_projection_norm", part * embedded.width**-0.5)
-        own = Lookup(table, range(index * size, (index + 1) * size), scale=size**0.5)
-        inputs.append((own + projected) * 0.5**0.5)
+        looked_up = Lookup(table, range(index * size, (index + 1) * size), scale=size**0.5)
+        inputs.append((looked_up + projected) * 0.5**0.5)
     return inputs
 
 

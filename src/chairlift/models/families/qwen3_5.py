@@ -83,8 +83,8 @@ def delta_net(b: Builder, x: Op, c: Qwen35) -> Op:
 @family("qwen3_5_text", "Qwen3_5ForCausalLM", Qwen35)
 @family("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", Qwen35Moe)
 def build(b: Builder, c: Qwen35) -> Logits:
-    def mix(own: Builder, x: Op) -> Op:
-        attends = c.layer_type(own.layer) == "full_attention"
-        return (gated_attention if attends else delta_net)(own, x, c)
+    def mix(mixer: Builder, x: Op) -> Op:
+        attends = c.layer_type(mixer.layer) == "full_attention"
+        return (gated_attention if attends else delta_net)(mixer, x, c)
 
     return pre_norm_decoder(replace(b, gain_offset=1.0), c, mix, c.feed_forward)

@@ -157,7 +157,9 @@ class BytePairs(Vocabulary):
                 ends[role] = {"id": role, "ids": [index], "tokens": [self._tokens[index]]}
         if not ends:
             return None
-        before, after = ([{"SpecialToken": {"id": r, "type_id": 0}}] * (r in ends) for r in usual)
+        before, after = (
+            [{"SpecialToken": {"id": role, "type_id": 0}}] if role in ends else [] for role in usual
+        )
         first, second = ([*before, {"Sequence": {"id": s, "type_id": 0}}, *after] for s in "AB")
         framing = {"single": first, "pair": first + second, "special_tokens": ends}
         return {"type": "TemplateProcessing"} | framing

@@ -55,6 +55,7 @@ def architecture_of(metadata: Mapping[str, Any]) -> str:
 
 def config_of(h: Hyperparameters) -> Settings:
     model_type, particulars = ARCHITECTURES[h.architecture]
+    norm = "layer_norm" if h.encodes else "layer_norm_rms"
     config = {
         "model_type": model_type,
         "vocab_size": len(h.tensor("token_embd.weight", 2)),
@@ -65,7 +66,7 @@ def config_of(h: Hyperparameters) -> Settings:
         "num_key_value_heads": h.size("attention.head_count_kv", h.heads),
         "head_dim": h.head_size,
         "max_position_embeddings": h.get("context_length", int),
-        "rms_norm_eps": h.get(f"attention.layer_norm{'_rms' * (not h.encodes)}_epsilon", float),
+        "rms_norm_eps": h.get(f"attention.{norm}_epsilon", float),
         "tie_word_embeddings": "output.weight" not in h.tensors,
         "attention_bias": h.has("attn_output.bias"),
         "mlp_bias": h.has("ffn_down.bias"),

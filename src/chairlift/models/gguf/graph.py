@@ -1,6 +1,6 @@
 """Builds a file's graph with the family that a folder of the same model would use."""
 
-from chairlift.checkpoint.gguf import Header
+from chairlift.checkpoint.gguf import GgufHeader
 from chairlift.checkpoint.inventory import Inventory
 from chairlift.graph.graph import Graph
 from chairlift.graph.ops import Pooling
@@ -16,7 +16,7 @@ _POOLINGS: dict[int, Pooling] = {1: "mean", 2: "first", 3: "last"}
 _RANK = 4
 
 
-def graph_of(header: Header, outline: bool = False) -> tuple[Graph, Settings, Head | None]:
+def graph_of(header: GgufHeader, outline: bool = False) -> tuple[Graph, Settings, Head | None]:
     """With the config and any head behind it. An `outline` reads nothing past the header."""
     refuse_ollamas_own(header)
     stated = Hyperparameters(header, architecture_of(header.metadata), outline)
@@ -27,7 +27,7 @@ def graph_of(header: Header, outline: bool = False) -> tuple[Graph, Settings, He
     return build_graph(config, inventory, head), config, head
 
 
-def _head_of(h: Hyperparameters, header: Header) -> Head | None:
+def _head_of(h: Hyperparameters, header: GgufHeader) -> Head | None:
     """A file does not say whether its vectors are normalised. llama.cpp's server does so."""
     if not 0 <= (kind := h.get("pooling_type", int, 0)) <= _RANK:
         raise h.refusal("pooling_type", f"from 0 to {_RANK}")

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from chairlift.checkpoint.gguf import Header
+from chairlift.checkpoint.gguf import GgufHeader
 from chairlift.checkpoint.tensor import Tensor
 from chairlift.errors import ModelError
 from chairlift.models.gguf.metadata import Keys
@@ -14,7 +14,7 @@ Settings = dict[str, Any]  # a part of config.json
 class Hyperparameters(Keys):
     """An architecture's keys, with what only its tensors show. An `outline` has no values yet."""
 
-    def __init__(self, header: Header, architecture: str, outline: bool) -> None:
+    def __init__(self, header: GgufHeader, architecture: str, outline: bool) -> None:
         super().__init__(header.metadata, architecture)
         self.architecture = architecture
         self.tensors, self._outline = header.tensors, outline

@@ -2,7 +2,7 @@
 
 import re
 
-from chairlift.checkpoint.gguf import Header
+from chairlift.checkpoint.gguf import GgufHeader
 from chairlift.errors import ModelError
 from chairlift.models.gguf.metadata import Keys
 
@@ -16,7 +16,7 @@ _LEFT_OUT = {
 }
 
 
-def refuse_incomplete_embedder(header: Header) -> None:
+def refuse_incomplete_embedder(header: GgufHeader) -> None:
     general, keys = Keys(header.metadata, "general"), Keys(header.metadata, "tokenizer.ggml")
     names = [general.get(key, str, "") for key in ("name", "basename")]
     names += [tensor.path.stem for tensor in list(header.tensors.values())[:1]]
@@ -34,7 +34,7 @@ def refuse_incomplete_embedder(header: Header) -> None:
         )
 
 
-def refuse_ollamas_own(header: Header) -> None:
+def refuse_ollamas_own(header: GgufHeader) -> None:
     """Ollama converts some models itself, with other names, and with the vision tower inside."""
     metadata = header.metadata
     architecture = metadata.get("general.architecture")

@@ -153,19 +153,19 @@ def _pieces(
         if len(tensor.shape) != (3 if suffix == ".weight" else 2) or len(tensor) > 1024:
             raise _misshapen(part, tensor)
         for expert in range(len(tensor)):
-            own = tensor[expert]
+            piece = tensor[expert]
             if part == "ffn_gate_up_exps":
-                gate, up = _cut(part, own, len(own) // 2)
+                gate, up = _cut(part, piece, len(piece) // 2)
                 yield from [("ffn_gate_exps", expert, gate), ("ffn_up_exps", expert, up)]
             else:
-                yield part, expert, own
+                yield part, expert, piece
     elif part == "attn_qkv" and output and h.architecture != "phi3":
         queries = output.shape[-1] * (2 if h.architecture.startswith("qwen35") else 1)  # and gates
         keys, odd = divmod(len(tensor) - queries, 2)
         if odd or keys < 1:
             raise _misshapen(part, tensor)
-        for name, own in zip("qkv", tensor.split(queries, keys, keys), strict=True):
-            yield f"attn_{name}", None, own
+        for name, piece in zip("qkv", tensor.split(queries, keys, keys), strict=True):
+            yield f"attn_{name}", None, piece
     elif part == "attn_qkv_gate":
         qkv, gate = _cut(part, tensor, len(tensor) - h.get("ssm.inner_size", int))
         yield from [("attn_qkv", None, qkv), ("attn_gate", None, gate)]
