@@ -4,11 +4,10 @@ import json
 import os
 import threading
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Mapping
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, Protocol
+from urllib.request import Request, urlopen
 
 from chairlift.engine.engine import Engine
 from chairlift.errors import OptionError, RequestError
@@ -96,7 +95,10 @@ class Local:
 
 
 class Remote:
-    """Any server with OpenAI's /v1/completions. The key is read from OPENAI_API_KEY."""
+    """Any server with OpenAI's /v1/completions. The key is read from OPENAI_API_KEY.
+
+    It often shares the server's cores, and urllib takes half of httpx's time for a token.
+    """
 
     def __init__(self, url: str, model: str | None = None, vocabulary: int = 32000) -> None:
         self.vocabulary = vocabulary
@@ -117,13 +119,11 @@ class Remote:
             threading.Thread(target=self._stream, args=submission, daemon=True).start()
 
     def _open(self, path: str, body: Any = None) -> Any:
-        headers = {"Content-Type": "application/json"}
-        if key := os.environ.get("OPENAI_API_KEY"):
-            headers["Authorization"] = f"Bearer {key}"
         data = body and json.dumps(body).encode()
-        return urllib.request.urlopen(
-            urllib.request.Request(f"{self._url}/{path}", data, headers), timeout=900
-        )
+        request = Request(f"{self._url}/{path}", data, {"Content-Type": "application/json"})
+        if key := os.environ.get("OPENAI_API_KEY"):
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        return urlopen(request, timeout=900)
 
     def _stream(self, index: int, prompt: list[int], settings: dict[str, Any]) -> None:
         body = {"model": self.model, "prompt": prompt, "stream": True, **settings}
