@@ -105,7 +105,7 @@ def steps(model: str) -> list[dict]:
         return outcome
 
     def stream(case: dict, _: int) -> dict:
-        params = SamplingParams(max_tokens=50, temperature=0, ignore_eos=True, stop=case["stop"])
+        params = SamplingParams(max_tokens=100, temperature=0, ignore_eos=True, stop=case["stop"])
         prompts = [[index, 6, 7, 8] for index in range(case["streams"])]
         between.clear()
         run_all(llm.engine, [llm.inputs.request(p, params, stream=True) for p in prompts])

@@ -39,12 +39,16 @@ def engine(model, **options):
         yield llm
 
 
+def mapped(llm):
+    """Whether the weights come from the cache's file, for the model and any draft."""
+    return [bool(cache.mapped_weights) for cache in llm.loaded.runner.resources.weight_caches]
+
+
 def run(model, **options):
     """The answer, whether the weights were mapped, and the cached tokens."""
     with engine(model, **options) as llm:
         result = llm.generate([PROMPT], PARAMS)[0]
-        mapped = llm.loaded.runner.resources.weight_caches[0]._weights is not None
-        return answer(result), mapped, llm.stats.cached_tokens
+        return answer(result), mapped(llm) == [True], llm.stats.cached_tokens
 
 
 def files(folder, kind):
@@ -236,10 +240,7 @@ def test_stored_costs_replace_the_warm_up_of_a_model_and_its_draft(tiny, tmp_pat
     monkeypatch.delattr(loader, "warm_up")
     with engine(tiny, **options) as llm:
         assert llm.loaded.runner.scheduler.cost.costs == learned
-        assert [backend._arena.packed for backend in llm.loaded.runner.resources.backends] == [
-            True,
-            True,
-        ]
+        assert mapped(llm) == [True, True]
 
 
 def test_of_starts_that_race_one_packs_and_the_others_map(tiny, tmp_path):

@@ -32,7 +32,7 @@ class WeightCache:
         self._about = f"{model.name}, {footprint.weights}, {footprint.isa}"
         self._lock = ExitStack()
         self._writer: threading.Thread | None = None
-        self._weights: Mapped | None = None
+        self.mapped_weights: Mapped | None = None
 
     @cached_property
     def keys(self) -> CacheKeys:
@@ -53,17 +53,17 @@ class WeightCache:
             self._take_lock(self._store, name)
             if (packed := self._mapped(name)) is not None:
                 self._lock.close()
-        self._weights = packed
+        self.mapped_weights = packed
         return packed.contents if packed else None
 
     def check_weights(self) -> None:
         """Mapped weights change with their file, and no answer may come from changed ones."""
-        if self._weights:
+        if self.mapped_weights:
             try:
-                self._weights.check()
+                self.mapped_weights.check()
             except Damaged:
                 raise EngineError(
-                    f"{self._weights.path} was changed while in use. The next start makes it again"
+                    f"{self.mapped_weights.path} was changed while in use. The next start makes it again"
                 ) from None
 
     def keep_weights(self, packed: memoryview) -> None:
@@ -97,7 +97,7 @@ class WeightCache:
         if self._writer:
             self._writer.join()
         self._lock.close()
-        self._weights = None
+        self.mapped_weights = None
 
     def _mapped(self, name: str) -> Mapped | None:
         assert self._store
