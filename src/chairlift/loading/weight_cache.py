@@ -58,12 +58,12 @@ class WeightCache:
 
     def check_weights(self) -> None:
         """Mapped weights change with their file, and no answer may come from changed ones."""
-        if self.mapped_weights:
+        if mapped := self.mapped_weights:
             try:
-                self.mapped_weights.check()
+                mapped.check()
             except Damaged:
                 raise EngineError(
-                    f"{self.mapped_weights.path} was changed while in use. The next start makes it again"
+                    f"{mapped.path} was changed while in use. The next start makes it again"
                 ) from None
 
     def keep_weights(self, packed: memoryview) -> None:
