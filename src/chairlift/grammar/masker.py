@@ -9,8 +9,8 @@ from chairlift.scheduling.plan import Drafts
 from chairlift.scheduling.scheduler import Scheduler
 from chairlift.scheduling.sequence import Sequence
 
-_PATIENCE = 0.01  # seconds that a step waits. Most masks take a hundredth of this
-_HOGGING = 0.1  # seconds of slow masks in a row, after which a request's slots are for others
+PATIENCE = 0.01  # seconds that a step waits. Most masks take a hundredth of this
+HOGGING = 0.1  # seconds of slow masks in a row, after which a request's slots are for others
 _THREADS = 4
 
 _Task = Future[tuple[float, bool]]  # gives its seconds, and whether a single mask was slow
@@ -47,10 +47,10 @@ class Masker:
         waited = self._make({sequence: [] for sequence in guided if sequence.mask_pending})
         if not waited and not self._scheduler.ready():  # the step has nothing else to do
             tasks = [request.task for request in self._requests.values() if request.task]
-            wait(tasks, _PATIENCE, FIRST_COMPLETED)
+            wait(tasks, PATIENCE, FIRST_COMPLETED)
         for sequence in guided:
             request = self._requests.get(sequence.request_id)
-            is_slow = request is not None and request.slow_seconds > _HOGGING
+            is_slow = request is not None and request.slow_seconds > HOGGING
             self._scheduler.queue.mark_slow(sequence, is_slow)
 
     def cover(self, drafts: Drafts) -> Drafts:
@@ -88,7 +88,7 @@ class Masker:
             else:
                 _fill(sequence, draft)
         awaited = [task for choices in by_request.values() if (task := self._submit(choices))]
-        wait(awaited, _PATIENCE)
+        wait(awaited, PATIENCE)
         return bool(awaited)
 
     def _submit(self, drafts: Drafts) -> _Task | None:
@@ -109,7 +109,7 @@ class Masker:
         """One slow mask sends all requests with that grammar to the slow thread."""
         grammar = _grammar(next(iter(drafts)))
         if grammar in self._slow_grammars and not on_slow_thread:
-            return _PATIENCE, True
+            return PATIENCE, True
         seconds, was_slow = _fill_some(drafts)
         if was_slow:
             self._slow_grammars.add(grammar)
@@ -152,6 +152,6 @@ def _fill_some(drafts: Drafts) -> tuple[float, bool]:
         if not sequence.finish_reason:
             _fill(sequence, drafts[sequence])
         before, latest = latest, time.thread_time()
-        if latest - began > _PATIENCE:
-            return latest - began, latest - before > _PATIENCE
+        if latest - began > PATIENCE:
+            return latest - began, latest - before > PATIENCE
     return latest - began, False

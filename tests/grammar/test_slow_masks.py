@@ -1,6 +1,8 @@
 """A slow grammar delays only its own request. Here a mask is held up until the test lets it go."""
 
+import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
@@ -11,7 +13,7 @@ from chairlift import LLM, SamplingParams
 from chairlift.engine.session import Session
 from chairlift.grammar import masker
 from chairlift.text import grammar
-from chairlift.text.guide import GrammarGuide
+from chairlift.text.guide import Grammar, GrammarGuide
 
 PATTERN = "(abc[a-z]{2} ){12}"
 
@@ -38,27 +40,31 @@ def test_others_go_on_while_a_mask_is_made(tiny, monkeypatch, held_at):
         assert answer(next(session.outputs()).result) == answer(alone)
 
 
-def test_no_call_enters_a_lexer_that_another_mask_is_using(tiny):
+def test_no_call_enters_a_lexer_that_another_mask_is_using(tiny, monkeypatch):
     """It would wait there with the GIL held, and every stream with it."""
     calls, held, go = [], threading.Event(), threading.Event()
 
     class Watched:
         def __init__(self, matcher):
-            self._matcher = matcher
+            self.matcher = matcher
 
         def __getattr__(self, name):
             calls.append(name)
             if name == "compute_bitmask":
                 held.set()
                 assert go.wait(60)
-            return getattr(self._matcher, name)
+            return getattr(self.matcher, name)
 
+    copy_for = Grammar.copy_for
+    monkeypatch.setattr(Grammar, "copy_for", lambda *both: Watched(copy_for(*both)))
     with LLM(tiny) as llm, ThreadPoolExecutor(2) as threads:
         jobs = [llm.inputs.request("a", SamplingParams(regex=PATTERN)) for _ in range(2)]
         first, second = guides = [llm.loaded.runner.guides.guides(job)[0] for job in jobs]
-        for guide in guides:
-            guide._matcher = Watched(guide.grammar.copy_for(guide))
         prompt, letter = llm.tokenize("a"), llm.tokenize("a")[-1]
+        go.set()
+        for guide in guides:  # each takes its copy of the matcher
+            guide.masks(prompt, [])
+        go.clear(), held.clear(), calls.clear()
         masks = [threads.submit(first.masks, prompt, [])]
         assert held.wait(60)
         masks.append(threads.submit(second.masks, [*prompt, letter], []))
@@ -87,7 +93,7 @@ def test_many_prompts_with_one_slow_grammar_share_one_thread(tiny, monkeypatch):
         return masks(self, tokens, draft)
 
     monkeypatch.setattr(GrammarGuide, "masks", watched)
-    monkeypatch.setattr(masker, "_PATIENCE", 1e-9)
+    monkeypatch.setattr(masker, "PATIENCE", 1e-9)
     with LLM(tiny, speculate="off") as llm:
         llm.generate(["a"] * 24, greedy(2, regex=PATTERN))
     assert len(threads) == 48 and sum("slow" not in name for name in threads) <= 4
@@ -98,12 +104,20 @@ def test_answers_keep_their_bits_when_every_mask_is_late(tiny, monkeypatch):
     params = SamplingParams(regex=PATTERN, seed=2, n=2, logprobs=1, bad_words=["cab"])
     with LLM(tiny, slots=1, speculate="off") as llm:
         alone = llm.generate(prompts, params)
-    monkeypatch.setattr(masker, "_PATIENCE", 1e-5)
-    monkeypatch.setattr(masker, "_HOGGING", 1e-3)
+    monkeypatch.setattr(masker, "PATIENCE", 1e-5)
+    monkeypatch.setattr(masker, "HOGGING", 1e-3)
     with LLM(tiny, slots=4, kv_cache_tokens=320, max_model_len=192) as llm:
         make_guesses_cheap(llm)
+        ended = weakref.WeakSet()
+        llm.loaded.runner.scheduler.on_end.append(lambda each: each.guide and ended.add(each))
         assert [*map(answer, llm.generate(prompts, params))] == [*map(answer, alone)]
-        assert not llm.loaded.runner.stepper.masker._requests
+        llm.generate("a", greedy(4, ignore_eos=True))  # so that the latest steps hold none of them
+
+        def all_freed():
+            gc.collect()
+            return not ended
+
+        eventually(all_freed)
 
 
 def test_a_grammar_that_fails_midway_gives_its_own_reason(tiny, monkeypatch):
