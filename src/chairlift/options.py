@@ -10,7 +10,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache, cached_property
-from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -64,8 +63,8 @@ class Option:
         try:
             if self.convert:
                 value = self.convert(value)
-            elif self.type is Path:
-                value = Path(text_of("a path")(value)).expanduser()
+            elif hasattr(self.type, "__fspath__"):  # Path, which `import chairlift` need not load
+                value = self.type(text_of("a path")(value)).expanduser()
             elif self.is_list and isinstance(value, str):
                 value = [value]
         except ValueError as error:

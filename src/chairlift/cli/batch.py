@@ -11,6 +11,7 @@ from typing import Any
 from chairlift.batch.accuracy_chart import draw
 from chairlift.batch.job import Handling, run_job
 from chairlift.batch.labels import LabelFlags
+from chairlift.batch.local import LocalRunner
 from chairlift.batch.recipe import Recipe
 from chairlift.batch.requesting import as_begun, with_fields, with_schema_file
 from chairlift.batch.tasks import Runner
@@ -123,8 +124,6 @@ def run(flags: Flags) -> int:
     def start(begun_with: Mapping[str, Any]) -> Runner:
         resumed = as_begun(options, begun_with)
         if not flags.ray:
-            from chairlift.batch.local import LocalRunner
-
             return LocalRunner(flags.model, resumed, names)
         from chairlift.cluster.connect import connect
 
