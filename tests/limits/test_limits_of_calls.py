@@ -23,7 +23,7 @@ from chairlift.llm.classify import Classifier
 from chairlift.models.model import build_graph, load_model
 from chairlift.protocol.responses.store import History, LocalStore
 from chairlift.server.keys import read_keys
-from chairlift.server.model_specs import read_offers
+from chairlift.server.model_specs import read_specs
 from chairlift.server.queue import Queue
 from chairlift.server.service import MAX_UNREAD, Service
 from chairlift.server.settings import Settings
@@ -61,7 +61,7 @@ def reranking(kit, characters):
 
 def several_models(kit, count):
     models = [f"{kit.tiny},name=m{i},kv_cache_tokens=64" for i in range(count)]
-    Service(read_offers(models, {}, (), None), Settings()).close()
+    Service(read_specs(models, {}, (), None), Settings()).close()
 
 
 def labelling(kit, labels=2, examples=0):

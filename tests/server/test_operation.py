@@ -191,7 +191,7 @@ def test_origins_are_taken_as_people_write_them(started, given, origins):
 
 
 def test_a_command_line_of_vllms(started, caplog):
-    (offer,), settings = started(
+    (spec,), settings = started(
         "owner/name --dtype half --max_model_len 2K --max-num-seqs 9 --served-model-name a b "
         "--api-key k l --no-enable-prefix-caching --max-num-batched-tokens 99 --swap-space 0.5 "
         "--gpu-memory-utilization 0.9 --enforce-eager --trust-remote-code -tp 1 "
@@ -199,9 +199,9 @@ def test_a_command_line_of_vllms(started, caplog):
         '--enable-chunked-prefill --disable-log-requests --allowed-origins \'["x", "y"]\''
     )
     expected = {"weights": "float32", "max_model_len": 2048, "slots": 9, "prefix_cache": False}
-    options = vars(offer.options)
+    options = vars(spec.options)
     assert options == options | expected | {"prefill_budget": 99, "swap_space_mb": 512}
-    assert (offer.model, offer.names) == ("owner/name", ["a", "b"])
+    assert (spec.model, spec.names) == ("owner/name", ["a", "b"])
     assert [key.name for key in settings.keys] == ["key-1", "key-2"] and has_keys(settings, "k l")
     assert settings.allowed_origins == ["x", "y"] and not settings.log_requests
     assert "--gpu-memory-utilization, --enforce-eager: no effect" in caplog.text
@@ -222,8 +222,8 @@ def test_a_command_line_of_vllms(started, caplog):
     ],
 )
 def test_models_and_keys_are_told_apart(started, line, models, keys):
-    offers, settings = started(line, MODEL="other")
-    assert [offer.model for offer in offers] == models.split()
+    specs, settings = started(line, MODEL="other")
+    assert [spec.model for spec in specs] == models.split()
     assert has_keys(settings, keys) and b"first" not in pickle.dumps(settings)
 
 
@@ -251,8 +251,8 @@ def test_a_model_never_becomes_a_key(started, line, capsys):
 
 def test_settings_from_the_environment(started, caplog):
     variables = {"MODEL": "name", "HOST": "::1", "PORT": "81", "API_KEY": "k", "WEIGTHS": "int8"}
-    (offer,), settings = started("--port 82", **variables, MAX_NUM_SEQS="7")
-    assert (offer.model, offer.options.slots, settings.host, settings.port) == (
+    (spec,), settings = started("--port 82", **variables, MAX_NUM_SEQS="7")
+    assert (spec.model, spec.options.slots, settings.host, settings.port) == (
         "name",
         7,
         "::1",

@@ -15,7 +15,7 @@ from chairlift import LLM
 from chairlift.bench.drivers import Remote
 from chairlift.cli import main
 from chairlift.errors import OptionError
-from chairlift.server.model_specs import read_offers
+from chairlift.server.model_specs import read_specs
 
 E, RERANK = "/v1/embeddings", "/v1/rerank"
 TEXTS = ["a cab", "if a big badge", "j", "face " * 40]
@@ -174,9 +174,7 @@ def test_flags_that_describe_one_model_go_to_the_first(monkeypatch, tmp_path):
     monkeypatch.setenv("CHAIRLIFT_DRAFT_MODEL", "small")
     (odd := tmp_path / "a,slots=1").mkdir()
     given = {"slots": 7, "max_model_len": 99}
-    one, two, three = read_offers(
-        ["a", "b,max-model-len=0.05k,name=n", str(odd)], given, ["x"], "{"
-    )
+    one, two, three = read_specs(["a", "b,max-model-len=0.05k,name=n", str(odd)], given, ["x"], "{")
     assert (one.names, one.chat_template, one.options.draft_model) == (["x"], "{", "small")
     assert (two.model, two.names, two.chat_template, two.options.draft_model) == (
         "b",
@@ -184,7 +182,7 @@ def test_flags_that_describe_one_model_go_to_the_first(monkeypatch, tmp_path):
         None,
         None,
     )
-    assert [o.options.max_model_len for o in (one, two, three)] == [99, 50, None]
+    assert [s.options.max_model_len for s in (one, two, three)] == [99, 50, None]
     assert three.model == str(odd) and three.options.slots == 7
     for models, cause in (
         (["a,slot=1"], "mean slots"),
@@ -192,7 +190,7 @@ def test_flags_that_describe_one_model_go_to_the_first(monkeypatch, tmp_path):
         (["a"] * 17, "16"),
     ):
         with pytest.raises(OptionError, match=cause):
-            read_offers(models, {}, (), None)
+            read_specs(models, {}, (), None)
 
 
 @pytest.mark.parametrize(

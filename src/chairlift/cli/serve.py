@@ -19,9 +19,9 @@ from chairlift.errors import OptionError
 from chairlift.options import options_of, with_environment
 from chairlift.server.keys import check_access, read_keys
 from chairlift.server.logs import format_log
-from chairlift.server.model_specs import read_offers
+from chairlift.server.model_specs import read_specs
 from chairlift.server.run import serve
-from chairlift.server.settings import SERVER_OPTIONS, Offer, Settings, StartOptions
+from chairlift.server.settings import SERVER_OPTIONS, ModelSpec, Settings, StartOptions
 
 _KEY_REMEDY = "give the models first, or repeat --api-key for each key"
 
@@ -46,34 +46,34 @@ def add_flags(parser: Parser) -> None:
 def run(flags: Flags) -> int:
     models, values = _models(flags), given(flags, SERVER_OPTIONS)
     start = StartOptions(**with_environment(options_of(StartOptions), values))
-    offers = read_offers(models, engine_given(flags), start.served_model_name, start.chat_template)
+    specs = read_specs(models, engine_given(flags), start.served_model_name, start.chat_template)
     keys = read_keys(start.api_key, start.named_key)
     settings = Settings(keys=keys, **with_environment(options_of(Settings), values))
     check_access(settings)
     format_log(start.log_format)
     vllm.report_idle(flags)
     if flags.ray:
-        _serve_on_ray(flags, offers, settings)
+        _serve_on_ray(flags, specs, settings)
     elif flags.replicas:
         raise OptionError("--replicas goes with --ray")
     else:
-        serve(offers, settings)
+        serve(specs, settings)
     return 0
 
 
-def _serve_on_ray(flags: Flags, offers: list[Offer], settings: Settings) -> None:
+def _serve_on_ray(flags: Flags, specs: list[ModelSpec], settings: Settings) -> None:
     from chairlift.cluster.connect import connect
 
     if not settings.port:
         raise OptionError("with --ray the port cannot be 0")
-    with connect(flags.ray, *((offer.model, offer.options) for offer in offers)) as portable:
+    with connect(flags.ray, *((spec.model, spec.options) for spec in specs)) as portable:
         from chairlift.cluster.serve import serve_replicas  # Ray is there, as `connect` has seen
 
-        offers = [
-            offer._replace(model=model, options=options)
-            for offer, (model, options) in zip(offers, portable, strict=True)
+        specs = [
+            spec._replace(model=model, options=options)
+            for spec, (model, options) in zip(specs, portable, strict=True)
         ]
-        serve_replicas(offers, settings, flags.replicas, local=flags.ray == "local")
+        serve_replicas(specs, settings, flags.replicas, local=flags.ray == "local")
 
 
 def _models(flags: Flags) -> list[str]:

@@ -20,7 +20,7 @@ from chairlift.server import logs
 from chairlift.server.app import create_app
 from chairlift.server.run import announce, prepare_process
 from chairlift.server.service import Service
-from chairlift.server.settings import Offer, Settings
+from chairlift.server.settings import ModelSpec, Settings
 
 log = logging.getLogger("chairlift")
 
@@ -67,11 +67,11 @@ class _HubStore:
 
 
 class Replica:
-    def __init__(self, offers: Sequence[Offer], settings: Settings, cpus: int, hub: Any) -> None:
-        offers = [offer._replace(options=on_this_node(offer.options, cpus)) for offer in offers]
+    def __init__(self, specs: Sequence[ModelSpec], settings: Settings, cpus: int, hub: Any) -> None:
+        specs = [spec._replace(options=on_this_node(spec.options, cpus)) for spec in specs]
         bind_replica_to_loopback()
         name = serve.get_replica_context().replica_id.unique_id
-        self._service = Service(offers, settings, _HubStore(hub), name)
+        self._service = Service(specs, settings, _HubStore(hub), name)
         self._report = hub.report.remote
         prepare_process()
 
@@ -86,10 +86,10 @@ class Replica:
 
 
 def serve_replicas(
-    offers: Sequence[Offer], settings: Settings, replicas: int | None, local: bool
+    specs: Sequence[ModelSpec], settings: Settings, replicas: int | None, local: bool
 ) -> None:
     """One replica a node, or `replicas` that share the nodes' CPUs evenly."""
-    sizes, threads = list(nodes().values()), offers[0].options.threads
+    sizes, threads = list(nodes().values()), specs[0].options.threads
     replicas = replicas or len(sizes)
     shares = range(threads or max(sizes, default=0), (threads or 1) - 1, -1)
     cpus = next((n for n in shares if sum(size // n for size in sizes) >= max(replicas, 1)), 0)
@@ -100,7 +100,7 @@ def serve_replicas(
         num_replicas=replicas,
         ray_actor_options={"num_cpus": cpus},
         # More than its queue ever holds, so that 429 is ours to give.
-        max_ongoing_requests=2 * sum(o.options.slots + settings.max_queue for o in offers) + 64,
+        max_ongoing_requests=2 * sum(s.options.slots + settings.max_queue for s in specs) + 64,
         graceful_shutdown_timeout_s=settings.grace_period,
         health_check_period_s=_CHECK_SECONDS,
         logging_config={"enable_access_log": False},
@@ -114,7 +114,7 @@ def serve_replicas(
     hub = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=1)(Hub).remote()
     try:
         serve.start(http_options=http)
-        serve.run(deployment.bind(offers, settings, cpus, hub), name="chairlift")
+        serve.run(deployment.bind(specs, settings, cpus, hub), name="chairlift")
     except (RuntimeError, RayError) as error:
         serve.delete("chairlift")
         raise EngineError(

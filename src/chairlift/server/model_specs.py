@@ -9,7 +9,7 @@ from chairlift.config import ENGINE_OPTIONS, EngineOptions
 from chairlift.errors import OptionError, brief
 from chairlift.files.paths import check_outputs
 from chairlift.files.text import read_text
-from chairlift.server.settings import Offer
+from chairlift.server.settings import ModelSpec
 
 MAX_MODELS = 16
 
@@ -19,28 +19,28 @@ _OF_ONE |= {"prefix_cache_dir", "record", "save_profile"}
 _SETTING = re.compile(r",\s*([A-Za-z_-]+)=")
 
 
-def read_offers(
+def read_specs(
     models: Sequence[str], given: Mapping[str, Any], names: Sequence[str], template: str | None
-) -> list[Offer]:
+) -> list[ModelSpec]:
     """`given` has the engine's flags. The names and the template, or its file, are the first's."""
     if len(models) > MAX_MODELS:
         raise OptionError(f"{len(models)} models are too many: the limit is {MAX_MODELS}")
-    offers: list[Offer] = []
+    specs: list[ModelSpec] = []
     for text in models:
         model, overrides = _split(text)
         named = [overrides.pop("name")] if "name" in overrides else []
-        if offers:
+        if specs:
             options = EngineOptions.resolve(
                 {**given, **overrides}, unset=_OF_ONE - overrides.keys()
             )
-            offers.append(Offer(model, options, named or [model]))
+            specs.append(ModelSpec(model, options, named or [model]))
         else:
             options = EngineOptions.resolve({**given, **overrides})
-            offers.append(Offer(model, options, [*named, *names] or [model], _source(template)))
-    written = [path for o in offers for path in (o.options.record, o.options.save_profile)]
-    read = [path for o in offers for path in (o.model, o.options.draft_model)]
+            specs.append(ModelSpec(model, options, [*named, *names] or [model], _source(template)))
+    written = [path for s in specs for path in (s.options.record, s.options.save_profile)]
+    read = [path for s in specs for path in (s.model, s.options.draft_model)]
     check_outputs(written, [*read, template])
-    return offers
+    return specs
 
 
 def _source(template: str | None) -> str | None:

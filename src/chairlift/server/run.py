@@ -18,7 +18,7 @@ from chairlift.engine.stepper import clock
 from chairlift.errors import EngineError, OptionError
 from chairlift.server.app import create_app
 from chairlift.server.service import Service
-from chairlift.server.settings import Offer, Settings
+from chairlift.server.settings import ModelSpec, Settings
 from chairlift.server.silence import Silence
 
 log = logging.getLogger("chairlift")
@@ -27,9 +27,9 @@ _TICK_SECONDS = 0.25
 _WARNING_SECONDS = 60
 
 
-def serve(offers: Sequence[Offer], settings: Settings) -> None:
+def serve(specs: Sequence[ModelSpec], settings: Settings) -> None:
     with _bind(settings) as listener:  # first, so that a port in use shows before a long load
-        service = Service(offers, settings)
+        service = Service(specs, settings)
         with closing(service):
             prepare_process()
             config = uvicorn.Config(

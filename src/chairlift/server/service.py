@@ -18,7 +18,7 @@ from chairlift.protocol.responses.store import LocalStore, Store
 from chairlift.server.metrics import Metrics, ModelMetrics
 from chairlift.server.preparation import Preparation
 from chairlift.server.queue import Queue
-from chairlift.server.settings import Offer, Settings
+from chairlift.server.settings import ModelSpec, Settings
 
 log = logging.getLogger("chairlift")
 
@@ -44,7 +44,7 @@ class Service:
 
     def __init__(
         self,
-        offers: Sequence[Offer],
+        specs: Sequence[ModelSpec],
         settings: Settings,
         store: Store | None = None,
         replica: str | None = None,
@@ -53,11 +53,11 @@ class Service:
         with ExitStack() as cleanup:
             self.preparation = Preparation(store or LocalStore())  # it starts while models load
             cleanup.callback(self.preparation.close)
-            opened = [(open_model(o.model, o.options, o.chat_template), o) for o in offers]
-            models = load_together([(m, o.options, (*o.names, m.name)[0]) for m, o in opened])
+            opened = [(open_model(s.model, s.options, s.chat_template), s) for s in specs]
+            models = load_together([(m, s.options, (*s.names, m.name)[0]) for m, s in opened])
             self.engine = Engine(loaded.runner for loaded in models)
             cleanup.callback(self.engine.close)
-            names = {loaded.inputs: o.names for loaded, o in zip(models, offers, strict=True)}
+            names = {loaded.inputs: s.names for loaded, s in zip(models, specs, strict=True)}
             self.models = Models(names, settings.embed_token_ids)
             self.preparation.start(self.models)
             self._cleanup = cleanup.pop_all()

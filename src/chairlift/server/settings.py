@@ -36,7 +36,7 @@ def digest(secret: bytes) -> bytes:
     return hashlib.sha256(secret).digest()
 
 
-class Offer(NamedTuple):
+class ModelSpec(NamedTuple):
     """A model to serve."""
 
     model: str
