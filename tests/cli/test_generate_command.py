@@ -125,4 +125,4 @@ def test_help_loads_nothing_heavy():
 
 def test_a_command_loads_nothing_of_the_others():
     loaded = imported_by("simulate", "--lengths", "2,1")
-    assert "numpy" in loaded and not {"tokenizers", "fastapi", "rich"} & loaded
+    assert "numpy" in loaded and not {"chairlift.models", "fastapi", "rich"} & loaded
