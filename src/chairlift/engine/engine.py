@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
 from queue import SimpleQueue
@@ -192,8 +193,9 @@ class Engine:
             self._run(runner, runner.read_inbox)
         self._output_work.put(None)
         self._output_thread.join()
-        for runner in self._runners.values():
-            runner.resources.close()
+        with ExitStack() as closing:  # every one, even if another cannot be closed
+            for runner in self._runners.values():
+                closing.callback(runner.resources.close)
 
 
 def _started(work: Callable[[], None], name: str) -> threading.Thread:
