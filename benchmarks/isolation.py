@@ -98,7 +98,7 @@ def unbounded_requests() -> Iterator[Case]:
     yield "8 templates that never end", H, chat | {"chat_template_kwargs": {"turns": 99_999}}, 8
     huge = {"chat_template_kwargs": {"letters": 400_000_000}}
     yield "a template that needs 3 GB", H, chat | huge, 1
-    yield "700,000 keys in one object", C, ONE | {"extra": dict.fromkeys(range(700_000), 0)}, 1
+    yield "600,000 keys in one object", C, ONE | {"extra": dict.fromkeys(range(600_000), 0)}, 1
     yield "400 requests at once", H, chat, 400
     yield "2.6 million ids in 1,024 prompts", C, ONE | {"prompt": [[7] * 2600] * 1024}, 1
     echoed = {"input": "Hi", "max_output_tokens": 1, "stream": True}

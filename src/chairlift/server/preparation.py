@@ -4,17 +4,21 @@ import asyncio
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from chairlift.errors import ChairliftError
 from chairlift.files.json import parse_json, to_json
 from chairlift.memo import for_client
-from chairlift.protocol.api import prepare
+from chairlift.messages import GenerationRequest
+from chairlift.protocol import chat
+from chairlift.protocol.api import prepare, prepare_row
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.models import Models
 from chairlift.protocol.responses.store import History, Store
 from chairlift.protocol.route import Context, Route
+from chairlift.protocol.schemas import HELLO
 from chairlift.protocol.writer import Prepared, ReplyWriter
 from chairlift.scheduling.client import Client
 from chairlift.workers.child import ask_parent
@@ -24,14 +28,16 @@ MAX_WORKERS = 64
 MAX_WORKERS_PER_CLIENT = 16
 
 _TURN_SECONDS = 0.02
+_COMPILERS_PER_CLIENT = 2  # threads of the server, which take cores from the engine
 
 
-@dataclass
 class _Share:
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
-    workers: asyncio.Semaphore = field(
-        default_factory=lambda: asyncio.Semaphore(MAX_WORKERS_PER_CLIENT)
-    )
+    """One client's."""
+
+    def __init__(self) -> None:
+        self.turn = asyncio.Lock()
+        self.workers = asyncio.Semaphore(MAX_WORKERS_PER_CLIENT)
+        self.compilers = threading.Semaphore(_COMPILERS_PER_CLIENT)
 
 
 class Preparation:
@@ -49,6 +55,8 @@ class Preparation:
     def start(self, models: Models) -> None:
         self._models = models
         self._pool.start(models)
+        with suppress(ChairliftError):  # as where no model chats
+            self._pool.run(_warm_up)
 
     async def run(self, route: Route, body: bytes, client: Client) -> ReplyWriter | bytes:
         """Or the whole reply, from a route that needs no engine. Cancelling kills the worker."""
@@ -80,9 +88,12 @@ class Preparation:
         )
         if isinstance(prepared, bytes):
             return prepared
-        inputs = self._models.resolve(prepared.name).inputs
-        for request in prepared.requests:  # a compiled grammar cannot come from another process
-            inputs.check(request)
+        first = prepared.requests[0]  # all of them have its grammar
+        if isinstance(first, GenerationRequest) and first.grammar:
+            # Compiled, it could not come from a worker. A bad one is refused before a reply begins.
+            with self._shares[client.name].compilers:
+                if not abandoned.is_set():
+                    self._models.resolve(prepared.name).inputs.check(first)
         return prepared.writer(Context(self._models, client, History(self._store, client.name)))
 
     def _use_store(self, method: str, *arguments: str) -> str | None:
@@ -98,6 +109,11 @@ class _ParentsStore:
 
     def delete(self, owner: str, name: str) -> None:
         ask_parent("delete", owner, name)
+
+
+def _warm_up(models: Models) -> None:
+    """So that the first request is as quick as the rest."""
+    prepare_row(models, (chat.PATH, {"messages": HELLO}))
 
 
 def _in_a_worker(models: Models, route: Route, body: bytes, client: Client) -> Prepared | bytes:
