@@ -6,12 +6,13 @@ be made in another process. It equals only itself, and is submitted once.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from chairlift.errors import ChairliftError
 from chairlift.request import Delta, Result, SamplingParams, Timings
 from chairlift.scheduling.batch import Pick
 from chairlift.scheduling.client import ANYONE, Client
+from chairlift.scheduling.plan import WorkKind
 from chairlift.scheduling.shape import Shape
 from chairlift.text.answer import Sets
 from chairlift.text.reply import RAW, ReplyForm
@@ -34,16 +35,12 @@ class GenerationRequest:
     choices: int = 1  # of all the requests that came in one body
     limit: int  # the length, with the prompt, at which an answer is cut off
     ends: frozenset[int]  # the tokens with which the model ends its turn
+    stop_ids: frozenset[int]  # those that end this answer
     form: ReplyForm = RAW
     sets: Sets = field(default_factory=dict)  # arrays in its schemas that may repeat no item
     grammar: str | None = None  # in Lark
     thinking_budget: int | None = None  # in tokens
     banned_runs: tuple[tuple[int, ...], ...] = ()  # of tokens
-
-    @property
-    def stop_ids(self) -> frozenset[int]:
-        ends = frozenset() if self.params.ignore_eos else self.ends
-        return ends.union(self.params.stop_token_ids) if self.params.stop_token_ids else ends
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -91,8 +88,6 @@ def total_usage(outputs: Iterable[EngineOutput]) -> Usage:
 
 
 OnOutput = Callable[[list[EngineOutput]], None]  # it must not block
-
-WorkKind = Literal["prefill", "decode", "speculation", "preemption"]
 
 
 class SequenceStats(NamedTuple):

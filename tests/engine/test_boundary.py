@@ -138,3 +138,11 @@ def test_a_caller_that_raises_harms_no_other(llm, caplog):
         (last,) = session.outputs()
     unsubscribe()
     assert last.usage.output == 4 and "ZeroDivisionError" in caplog.text
+
+
+def test_a_large_submission_joins_the_queue_over_several_steps(llm, steps):
+    params = greedy(1, n=2, stop_token_ids=[7, 8])
+    requests = [llm.inputs.request([index % 200], params) for index in range(300)]
+    assert len({id(request.stop_ids) for request in pickle.loads(pickle.dumps(requests))}) == 1
+    assert sum(output.usage.output for output in run_all(llm.engine, requests)) == 600
+    assert steps[0].waiting < 128 < max(step.waiting for step in steps)

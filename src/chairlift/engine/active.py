@@ -38,7 +38,7 @@ class ActiveRequest:
 
 
 @dataclass(slots=True)
-class Report:
+class RunnerReport:
     """What has happened to one model's requests since its last report, in this order."""
 
     started: list[ActiveRequest] = field(default_factory=list)

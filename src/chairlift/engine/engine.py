@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -44,7 +45,7 @@ class Engine:
         self._loop_thread = _started(self._loop, "chairlift")
 
     def submit(self, requests: Sequence[EngineRequest], on_output: OnOutput) -> None:
-        """All for one model. They arrive together, so their schedule does not depend on timing."""
+        """Of one kind, for one model. They arrive together, so timing cannot change their order."""
         if os.getpid() != self._pid:
             raise EngineError("an engine does not survive a fork: create it in the child process")
         if not requests:
@@ -56,7 +57,7 @@ class Engine:
         if any(map(needs_guides, requests)):
             _started(partial(self._start_guided, runner, arrivals), "chairlift-guides")
         else:
-            self._post(runner, partial(runner.start, arrivals, {}))
+            self._post(runner, partial(runner.start, deque(arrivals), {}))
 
     def abort(self, requests: Iterable[EngineRequest], error: ChairliftError | None = None) -> None:
         """They end between the same two steps. Those that have already ended are left alone."""
@@ -125,7 +126,7 @@ class Engine:
         for runner in runners:
             self._run(runner, runner.read_inbox)
         if not (turn := rotation.next(runners)):
-            return False
+            return any(runner.has_messages for runner in runners)
         self.step_began = clock()
         self._run(turn.runner, partial(turn.runner.step, turn.deadline))
         self.step_began = None
@@ -170,7 +171,7 @@ class Engine:
                 self.abort([request], error)
             except BaseException as error:
                 self.abort([request], unforeseen(error))
-        self._post(runner, partial(runner.start, arrivals, guides))
+        self._post(runner, partial(runner.start, deque(arrivals), guides))
 
     def _post(self, runner: ModelRunner, message: Callable[[], None]) -> None:
         runner.post(message)

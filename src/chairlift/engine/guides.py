@@ -4,6 +4,7 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 from chairlift.inputs.description import ModelDescription
+from chairlift.inputs.processor import shared_union
 from chairlift.memo import client_cache, for_client
 from chairlift.messages import EngineRequest, GenerationRequest
 from chairlift.scheduling.sequence import Guide
@@ -55,7 +56,7 @@ class GuideMaker:
             )
         if _has_bans(request):
             words = for_client(request.client.salt, partial(self._bad_words, request.banned_runs))
-            ends = request.ends.union(params.stop_token_ids)
+            ends = shared_union(request.ends, request.stop_ids)
             guide = Bans(guide, model.vocabulary, length, words, ends, params.min_tokens)
         return guide
 

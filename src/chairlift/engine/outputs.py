@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from threading import Thread
 from typing import Any
 
-from chairlift.engine.active import ActiveRequest, Report, unforeseen
+from chairlift.engine.active import ActiveRequest, RunnerReport, unforeseen
 from chairlift.engine.stepper import Step, work_in
 from chairlift.engine.validation import Validation
 from chairlift.engine.writer import RequestWriter
@@ -61,7 +61,7 @@ class OutputProcessor:
         self._outbox: dict[OnOutput, list[EngineOutput]] = defaultdict(list)
         self._validators: list[Thread] = []  # to start once the earlier outputs have gone
 
-    def process(self, report: Report, subscribers: Collection[OnStep]) -> None:
+    def process(self, report: RunnerReport, subscribers: Collection[OnStep]) -> None:
         try:
             for active in report.started:
                 self._start(active)

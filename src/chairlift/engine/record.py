@@ -11,8 +11,8 @@ from chairlift.errors import OptionError
 from chairlift.files.formats import check_stamp, stamp
 from chairlift.files.json import parse_json, to_json
 from chairlift.files.text import TextFile
-from chairlift.messages import WorkKind
 from chairlift.scheduling.client import ANYONE, WEIGHTS
+from chairlift.scheduling.plan import WorkKind
 from chairlift.scheduling.sequence import Sequence
 from chairlift.validation import Rule, keyed
 

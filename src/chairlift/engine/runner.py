@@ -4,10 +4,11 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Protocol
 
 from chairlift.backends.base import Footprint
-from chairlift.engine.active import ActiveRequest, Report, sequences_for, unforeseen
+from chairlift.engine.active import ActiveRequest, RunnerReport, sequences_for, unforeseen
 from chairlift.engine.guides import GuideMaker
 from chairlift.engine.stats import ModelStatus, Stats
 from chairlift.engine.stepper import Step, Stepper, clock
@@ -19,6 +20,8 @@ from chairlift.scheduling.batch import Pick
 from chairlift.scheduling.sequence import Guide, Sequence
 
 log = logging.getLogger("chairlift")
+
+_STARTS = 128  # of one submission's sequences between two steps, since more would stall the streams
 
 Guides = dict[ActiveRequest, list[Guide | None]]
 
@@ -53,7 +56,7 @@ class ModelRunner:
         self._by_request: dict[EngineRequest, ActiveRequest] = {}
         self._by_id: dict[int, ActiveRequest] = {}
         self._stop_finders: dict[Sequence, ChoiceText] = {}
-        self._report = Report()
+        self._report = RunnerReport()
         self._warned_of_gap = False
 
     def post(self, message: Callable[[], None]) -> bool:
@@ -98,6 +101,10 @@ class ModelRunner:
     def busy(self) -> bool:
         return self.scheduler.busy and not self.failure
 
+    @property
+    def has_messages(self) -> bool:
+        return bool(self._inbox)
+
     def read_inbox(self) -> None:
         if not self._inbox or self.stepper.unfinished:
             return
@@ -115,11 +122,11 @@ class ModelRunner:
         self._settle(step)
         self._warn_of_gap()
 
-    def take_report(self) -> Report | None:
+    def take_report(self) -> RunnerReport | None:
         report = self._report
         if not (report.step or report.started or report.ended):
             return None
-        self._report = Report()
+        self._report = RunnerReport()
         return report
 
     def stop(self) -> None:
@@ -136,13 +143,18 @@ class ModelRunner:
         for active in requests:
             self._by_request[active.request] = self._by_id[active.id] = active
 
-    def start(self, requests: list[ActiveRequest], guides: Guides) -> None:
-        texts = deque(each for each in requests if isinstance(each.request, PoolingRequest))
-        for active in requests:
-            if isinstance(active.request, GenerationRequest):
-                self._start(active, guides.get(active))
-        for _ in range(min(len(texts), WINDOW)):
-            self._start_next(texts)
+    def start(self, arrivals: deque[ActiveRequest], guides: Guides) -> None:
+        if isinstance(arrivals[0].request, PoolingRequest):
+            for _ in range(min(len(arrivals), WINDOW)):
+                self._start_next(arrivals)
+            return
+        started = 0
+        while arrivals and started < _STARTS:
+            active = arrivals.popleft()
+            self._start(active, guides.pop(active, None))
+            started += len(active.sequences)
+        if arrivals:
+            self._inbox.append(partial(self.start, arrivals, guides))
 
     def abort(self, requests: Iterable[EngineRequest], error: ChairliftError | None) -> None:
         """All of them end before any text of a backlog starts, since that may be one of them."""

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from chairlift.backends.base import Backend
 from chairlift.grammar.masker import Masker
-from chairlift.messages import WorkKind
 from chairlift.scheduling.batch import Batch, Outcome
-from chairlift.scheduling.plan import Plan, Progress
+from chairlift.scheduling.plan import Plan, Progress, WorkKind
 from chairlift.scheduling.scheduler import Scheduler
 from chairlift.scheduling.sequence import Sequence
 from chairlift.speculation.drafter import Drafter

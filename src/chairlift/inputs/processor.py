@@ -72,6 +72,7 @@ class InputProcessor:
             owed = f" and min_tokens is {params.min_tokens}" if params.min_tokens else ""
             raise self._too_long(f"{length} tokens{owed}", length)
         wanted = self.model.max_model_len if params.max_tokens is None else params.max_tokens
+        ends = self._ends(*form.turn_marks)
         unthinking = variables.get("enable_thinking") is False  # which not every template heeds
         request = GenerationRequest(
             model=self.model.name,
@@ -82,7 +83,10 @@ class InputProcessor:
             stream=stream,
             choices=choices,
             limit=min(length + wanted, self.model.max_model_len),
-            ends=self._ends(*form.turn_marks),
+            ends=ends,
+            stop_ids=shared_union(
+                frozenset() if params.ignore_eos else ends, params.stop_token_ids
+            ),
             form=form,
             grammar=form.grammar(params, self.model.tokenizer.added),
             sets=form.sets(params),
@@ -255,3 +259,9 @@ class InputProcessor:
             f"prompt and output together{cause}",
             tokens,
         )
+
+
+@lru_cache(maxsize=32)
+def shared_union(ids: frozenset[int], more: Iterable[int]) -> frozenset[int]:
+    """One set for all of a body's prompts, also once they are pickled."""
+    return ids.union(more)

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from chairlift.cache.groups import Cache
 from chairlift.scheduling.batch import Batch, Move, Opening, Pick
 from chairlift.scheduling.sequence import Sequence
 from chairlift.scheduling.shape import Shape
 
+WorkKind = Literal["prefill", "decode", "speculation", "preemption"]
 Drafts = Mapping[Sequence, list[int]]  # guesses at the tokens after each one's last
 NO_DRAFTS: Drafts = MappingProxyType({})
 
