@@ -7,12 +7,13 @@ from checkpoints import EOS
 from dialects import FAMILIES, checkpoint
 
 from chairlift import SamplingParams
-from chairlift.text.grammar import Compiler, answer_rule
-from chairlift.text.schema.repeats import sets_of, without_repeats
+from chairlift.chat.tools.dialects import DIALECTS, FALLBACK, MARKUP, dialect_of
+from chairlift.chat.tools.grammar import reply_grammar
+from chairlift.chat.tools.parser import CallParser
+from chairlift.grammar.compiler import Compiler
+from chairlift.grammar.constraints import answer_rule
+from chairlift.grammar.json_schema.repeats import sets_of, without_repeats
 from chairlift.text.tokenizer import Tokenizer
-from chairlift.text.tools.dialects import DIALECTS, FALLBACK, MARKUP, dialect_of
-from chairlift.text.tools.grammar import reply_grammar
-from chairlift.text.tools.parser import CallParser
 
 NAMED = {type(dialect).__name__.lower(): dialect for dialect in DIALECTS}
 
@@ -23,7 +24,7 @@ class Walker:
     def __init__(self, definition, dialect=None, eos=EOS):
         self.dialect, self.eos = dialect, eos
         self.tokenizer = Tokenizer(definition, MARKUP)
-        self.compiler = Compiler(self.tokenizer, self.tokenizer.size, frozenset([eos]))
+        self.compiler = Compiler(self.tokenizer, self.tokenizer.size, frozenset([eos]), MARKUP)
         ends = ["\n</parameter>", '<|"|>', *"\"']})", '",', ",", "\\", "0", "a", "@", ".", ":"]
         self._favourites = [[eos], *(self.tokenizer.encode(end) for end in ends)]
 

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from chairlift.chat.answer import Sets
+from chairlift.chat.reply_form import RAW, ReplyForm
 from chairlift.errors import ChairliftError
 from chairlift.request import Delta, Result, SamplingParams, Timings
 from chairlift.scheduling.batch import Pick
 from chairlift.scheduling.client import ANYONE, Client
 from chairlift.scheduling.plan import WorkKind
 from chairlift.scheduling.shape import Shape
-from chairlift.text.answer import Sets
-from chairlift.text.reply import RAW, ReplyForm
 
 # Of the pooling requests that are submitted together, so many are in the queue at a time. So
 # others' texts need not wait for all of them.

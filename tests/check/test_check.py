@@ -6,13 +6,13 @@ import pytest
 from checkpoints import SMOL, edited
 
 from chairlift import Choice
+from chairlift.chat.tools.dialects.hermes import Hermes
 from chairlift.check.symptoms import fault_in
 from chairlift.cli import main
 from chairlift.inputs.processor import InputProcessor
 from chairlift.loading import describing
 from chairlift.models.model import load_model
 from chairlift.request import ToolCall
-from chairlift.text.tools.dialects.hermes import Hermes
 
 CALL = '{"name": "f", "arguments": {"a": 1}}'
 

@@ -5,7 +5,7 @@ from helpers import answer, greedy, make_guesses_cheap
 
 from chairlift import LLM
 from chairlift.engine.writer import ChoiceText, RequestWriter
-from chairlift.text.guide import GrammarGuide
+from chairlift.grammar.guide import GrammarGuide
 
 PROMPTS = ["a", "the unlucky one", "c"]
 PARAMS = greedy(9, regex="[ab]xxxx[ab]{9}", n=2, stop="never")

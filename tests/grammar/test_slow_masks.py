@@ -12,8 +12,8 @@ from helpers import answer, eventually, greedy, make_guesses_cheap, random_promp
 from chairlift import LLM, SamplingParams
 from chairlift.engine.session import Session
 from chairlift.grammar import masker
+from chairlift.grammar.guide import Grammar, GrammarGuide
 from chairlift.text import grammar
-from chairlift.text.guide import Grammar, GrammarGuide
 
 PATTERN = "(abc[a-z]{2} ){12}"
 

@@ -17,6 +17,8 @@ from scripts import inputs_for
 from chairlift import LLM, ChairliftError, SamplingParams
 from chairlift.backends.native.backend import NativeBackend
 from chairlift.batch.fields import Fields
+from chairlift.chat.tools.dialects.hermes import HERMES
+from chairlift.chat.tools.parser import CallParser
 from chairlift.checkpoint.inventory import Placeholders
 from chairlift.config import EngineOptions
 from chairlift.llm.classify import Classifier
@@ -27,8 +29,6 @@ from chairlift.server.model_specs import read_specs
 from chairlift.server.queue import Queue
 from chairlift.server.service import MAX_UNREAD, Service
 from chairlift.server.settings import Settings
-from chairlift.text.tools.dialects.hermes import HERMES
-from chairlift.text.tools.parser import CallParser
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
 

@@ -15,8 +15,8 @@ from helpers import greedy
 from servers import HI
 
 from chairlift import LLM, AsyncLLM, RequestError, SamplingParams
+from chairlift.chat.tools.functions import read_tools
 from chairlift.text import reply
-from chairlift.text.tools.functions import read_tools
 
 
 def weather(city: Literal["Bern", "Oslo"], days: Annotated[int, pydantic.Field(ge=1, le=3)] = 1):

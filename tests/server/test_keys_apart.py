@@ -12,7 +12,7 @@ from servers import C, H, M, R, serving
 KEYS = ["--named-key", "ann=a,ann=a2,bob=b,root=r", "--api-key", "first", "second"]
 COUNTING = """
 import sys
-from chairlift.text.grammar import Compiler
+from chairlift.grammar.compiler import Compiler
 compile = Compiler._compile
 Compiler._compile = lambda *given: print("compiling", file=sys.stderr) or compile(*given)
 """

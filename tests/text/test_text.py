@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chairlift import LLM, RequestError
+from chairlift.chat.template import ChatTemplate
 from chairlift.models.model import load_model
-from chairlift.text.chat import ChatTemplate
 from chairlift.text.stream import Detokenizer, Scanner
 
 HI = [{"role": "user", "content": "Hi"}]

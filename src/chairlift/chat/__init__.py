@@ -1,1 +1,1 @@
-"""A turn of a conversation in no API's form: one request, its prompt, and its events."""
+"""Conversations in no API's form: messages, templates, tools, and the events of an answer."""

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from chairlift.chat.tools.dialect import to_text
 from chairlift.request import Choice
-from chairlift.text.tools.dialect import to_text
 
 
 class Reasoning(NamedTuple):

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from chairlift.chat.effort import Effort
+from chairlift.chat.tools.calling import NO_CALLS, Calling
+from chairlift.chat.tools.definitions import Tool
+from chairlift.chat.tools.history import Messages
 from chairlift.request import SamplingParams
-from chairlift.text.effort import Effort
-from chairlift.text.tools.calling import NO_CALLS, Calling
-from chairlift.text.tools.definitions import Tool
-from chairlift.text.tools.history import Messages
 
 
 @dataclass(frozen=True, kw_only=True)

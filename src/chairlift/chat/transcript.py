@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from chairlift.text.parts import PartReader, refuse_unread
-from chairlift.text.tools.history import Message, Messages, joined
+from chairlift.chat.parts import PartReader, refuse_unread
+from chairlift.chat.tools.history import Message, Messages, joined
 
 _LONGEST_NAME = 256  # characters that are repeated for each of a call's results
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import jsonschema
 
+from chairlift.chat.tools.functions import read_tools, with_plain_calls
+from chairlift.chat.tools.history import Message
 from chairlift.check import tasks
 from chairlift.check.findings import Finding, Report, Trial, Verdict, run_trials
 from chairlift.check.symptoms import fault_in
@@ -18,8 +20,6 @@ from chairlift.llm.label_tree import common_start
 from chairlift.llm.llm import LLM
 from chairlift.messages import GenerationRequest
 from chairlift.request import Result, SamplingParams
-from chairlift.text.tools.functions import read_tools, with_plain_calls
-from chairlift.text.tools.history import Message
 
 ENDS = "an answer ends by itself"
 THINKING_ON, THINKING_OFF, THINKING_CAPPED = "thinking on", "thinking off", "thinking capped"

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from chairlift.text.tools.definitions import Tool
+from chairlift.chat.tools.definitions import Tool
 
 
 class Question(NamedTuple):

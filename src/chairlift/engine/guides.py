@@ -3,14 +3,15 @@
 from functools import partial
 from weakref import WeakKeyDictionary
 
+from chairlift.chat.tools.dialects import MARKUP
+from chairlift.grammar.bans import BadWords, Bans
+from chairlift.grammar.compiler import Compiler
+from chairlift.grammar.guide import Grammar, GrammarGuide
 from chairlift.inputs.description import ModelDescription
 from chairlift.inputs.processor import shared_union
 from chairlift.memo import client_cache, for_client
 from chairlift.messages import EngineRequest, GenerationRequest
 from chairlift.scheduling.sequence import Guide
-from chairlift.text.bans import BadWords, Bans
-from chairlift.text.grammar import Compiler
-from chairlift.text.guide import Grammar, GrammarGuide
 from chairlift.text.reasoning import Thinking
 
 
@@ -22,7 +23,7 @@ class GuideMaker:
     """It can take seconds, mostly without the GIL. So it runs on any thread but the loop's."""
 
     def __init__(self, model: ModelDescription) -> None:
-        self.compiler = Compiler(model.tokenizer, model.vocabulary, model.eos_ids)
+        self.compiler = Compiler(model.tokenizer, model.vocabulary, model.eos_ids, MARKUP)
         self._model = model
         self._compiled: WeakKeyDictionary[GenerationRequest, Grammar] = WeakKeyDictionary()
         self._bad_words = client_cache(32)(BadWords.of)

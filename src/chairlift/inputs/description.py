@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
+from chairlift.chat.template import ChatTemplate
 from chairlift.errors import RequestError, brief
 from chairlift.request import Task
-from chairlift.text.chat import ChatTemplate
 from chairlift.text.tokenizer import Tokenizer
 
 

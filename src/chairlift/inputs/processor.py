@@ -4,6 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
+from chairlift.chat.messages import normalise
+from chairlift.chat.reply_form import RAW, ReplyForm
+from chairlift.chat.tools.calling import NO_CALLS, Calling
+from chairlift.chat.variables import switch
 from chairlift.errors import ContextError, RequestError, brief
 from chairlift.inputs.description import ModelDescription
 from chairlift.inputs.pooling import PoolingInputs
@@ -11,11 +15,7 @@ from chairlift.memo import client_cache
 from chairlift.messages import EngineRequest, GenerationRequest
 from chairlift.request import Prompt, SamplingParams, altered, listed
 from chairlift.scheduling.client import ANYONE, Client
-from chairlift.text.messages import normalise
 from chairlift.text.reasoning import thinking_after, thinking_within
-from chairlift.text.reply import RAW, ReplyForm
-from chairlift.text.tools.calling import NO_CALLS, Calling
-from chairlift.text.variables import switch
 
 MAX_CHARACTERS_PER_TOKEN = 32
 MAX_COUNTED = 2**18  # tokens of a text that is only tokenised, unless the context is longer

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from chairlift.chat.tools.functions import ToolChoice, Tools
 from chairlift.engine.session import AsyncSession, await_all
 from chairlift.engine.vectors import Ranked, checked_top_n, ranking_of, vectors_of
 from chairlift.inputs.pooling import Truncation
@@ -15,7 +16,6 @@ from chairlift.llm.classify import Classification, Examples, Labels, classify_as
 from chairlift.llm.llm import BaseLLM, RequestMaker
 from chairlift.messages import EngineOutput
 from chairlift.request import Delta, Prompt, Result, SamplingParams
-from chairlift.text.tools.functions import ToolChoice, Tools
 
 
 class AsyncLLM(BaseLLM):

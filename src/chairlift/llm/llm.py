@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from chairlift.chat.tools.functions import ToolChoice, Tools, read_tools, with_plain_calls
 from chairlift.config import EngineOptions, default_model
 from chairlift.engine.engine import Engine
 from chairlift.engine.session import Session, run_all
@@ -23,7 +24,6 @@ from chairlift.llm.classify import Classification, Examples, Labels, classify
 from chairlift.loading.loader import load, open_model
 from chairlift.messages import EngineOutput, GenerationRequest
 from chairlift.request import Conversation, Delta, Prompt, Result, SamplingParams, listed
-from chairlift.text.tools.functions import ToolChoice, Tools, read_tools, with_plain_calls
 
 Params = SamplingParams | Iterable[SamplingParams] | None
 RequestMaker = Callable[

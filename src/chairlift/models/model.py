@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import chairlift.models.families  # noqa: F401  (they register themselves)
+from chairlift.chat.template import ChatTemplate
 from chairlift.checkpoint.folder import FolderSource, read_json, read_text
 from chairlift.checkpoint.fp8 import is_fp8, widened
 from chairlift.checkpoint.gguf_source import GgufSource, locate
@@ -28,7 +29,6 @@ from chairlift.models.sentence_transformers import read_head
 from chairlift.models.tokenizer_files import TokenizerFiles
 from chairlift.models.turn_ends import turn_ends
 from chairlift.request import Task
-from chairlift.text.chat import ChatTemplate
 from chairlift.text.tokenizer import Tokenizer
 
 Check = Callable[[Graph], object]

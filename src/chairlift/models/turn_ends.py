@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
+from chairlift.chat.template import ChatTemplate
 from chairlift.errors import RequestError
-from chairlift.text.chat import ChatTemplate
 from chairlift.text.control import LOOKS_SPECIAL
 from chairlift.text.tokenizer import Tokenizer
 

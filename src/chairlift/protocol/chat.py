@@ -5,21 +5,21 @@ from functools import partial
 from typing import Any
 
 from chairlift.chat.events import Call, EventReader, Finished, Reasoning, Text
-from chairlift.chat.logprobs import AnswerScores
-from chairlift.chat.prompt import ChatPrompt
 from chairlift.chat.request import ChatRequest
+from chairlift.chat.tools.calling import calling_of
+from chairlift.chat.tools.definitions import Tool, checked_tools
 from chairlift.errors import RequestError
 from chairlift.messages import GenerationRequest
 from chairlift.protocol.choices import ChoicesWriter, Extras, token_text
+from chairlift.protocol.logprobs import AnswerScores
 from chairlift.protocol.models import Target
+from chairlift.protocol.prompt import ChatPrompt
 from chairlift.protocol.route import Context, Route
 from chairlift.protocol.sampling import sampling_params
 from chairlift.protocol.schemas import ChatBody, Object
 from chairlift.protocol.toolbox import custom_input, custom_tool
 from chairlift.protocol.writer import Prepared
 from chairlift.request import Choice
-from chairlift.text.tools.calling import calling_of
-from chairlift.text.tools.definitions import Tool, checked_tools
 
 PATH = "/v1/chat/completions"
 

@@ -15,11 +15,11 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema, WithJsonSchema
 
+from chairlift.chat.effort import Effort
 from chairlift.errors import RequestError, brief
 from chairlift.options import Option, options_of
 from chairlift.protocol.values import check_field
 from chairlift.request import CONSTRAINTS, MAX_LOGPROBS, SamplingParams
-from chairlift.text.effort import Effort
 from chairlift.validation import locate
 
 Object = dict[str, Any]

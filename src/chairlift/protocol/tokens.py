@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from chairlift.chat.prompt import ChatPrompt
 from chairlift.errors import RequestError
 from chairlift.protocol.chat import chat_request
+from chairlift.protocol.prompt import ChatPrompt
 from chairlift.protocol.route import Context, Route
 from chairlift.protocol.schemas import ChatBody, DetokenizeBody, Object, TokenizeBody
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable, KeysView, Sequence
 from typing import Any
 
 from chairlift.chat.request import function_tool
+from chairlift.chat.tools.definitions import Tool, checked_tools
+from chairlift.chat.tools.dialect import to_text
+from chairlift.chat.tools.history import joined
 from chairlift.errors import RequestError
-from chairlift.text.tools.definitions import Tool, checked_tools
-from chairlift.text.tools.dialect import to_text
-from chairlift.text.tools.history import joined
 
 MAX_MENTIONED = 8 * 2**20  # characters
 

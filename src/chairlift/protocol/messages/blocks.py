@@ -5,13 +5,13 @@ A hosted tool, which another provider ran, is shown as a function with its resul
 
 from typing import Any
 
+from chairlift.chat.parts import PartReader, refusal
+from chairlift.chat.tools.history import joined
 from chairlift.chat.transcript import Transcript
 from chairlift.errors import brief
 from chairlift.protocol.messages.tools import MessagesToolbox
 from chairlift.protocol.schemas import Object
 from chairlift.protocol.sealed import unseal
-from chairlift.text.parts import PartReader, refusal
-from chairlift.text.tools.history import joined
 
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 _PASSED_OVER = ("redacted_thinking", "fallback", "mcp_tool_listing", "compaction")

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
+from chairlift.chat.effort import Effort
+from chairlift.chat.parts import PartReader
 from chairlift.chat.request import ChatRequest
 from chairlift.errors import RequestError
 from chairlift.protocol.messages.blocks import Conversation
@@ -12,8 +14,6 @@ from chairlift.protocol.messages.tools import MessagesToolbox
 from chairlift.protocol.models import Target
 from chairlift.protocol.sampling import sampling_params
 from chairlift.protocol.schemas import HELLO, Generation, Object, checked_effort, example, loose
-from chairlift.text.effort import Effort
-from chairlift.text.parts import PartReader
 
 # This line varies, which would spoil the cached prefix.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header.*\n*")

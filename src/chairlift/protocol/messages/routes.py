@@ -3,10 +3,10 @@
 from functools import partial
 from typing import Any
 
-from chairlift.chat.prompt import ChatPrompt
 from chairlift.errors import ContextError
 from chairlift.protocol.messages.reply import MessagesWriter, anthropic_error
 from chairlift.protocol.messages.request import CountBody, MessagesBody, chat_request
+from chairlift.protocol.prompt import ChatPrompt
 from chairlift.protocol.route import Context, Route
 from chairlift.protocol.schemas import Object
 from chairlift.protocol.writer import Prepared

@@ -2,14 +2,14 @@
 
 from typing import Any
 
+from chairlift.chat.parts import refusal
 from chairlift.chat.request import function_tool
+from chairlift.chat.tools.calling import Calling, named_tools, unknown_choice
+from chairlift.chat.tools.definitions import Tool
+from chairlift.chat.tools.dialect import to_text
+from chairlift.chat.tools.history import joined
 from chairlift.protocol.schemas import Object
 from chairlift.protocol.toolbox import Toolbox, arguments_schema
-from chairlift.text.parts import refusal
-from chairlift.text.tools.calling import Calling, named_tools, unknown_choice
-from chairlift.text.tools.definitions import Tool
-from chairlift.text.tools.dialect import to_text
-from chairlift.text.tools.history import joined
 
 _TEXT = {"type": "string"}
 _EDITING = (

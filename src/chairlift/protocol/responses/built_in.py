@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from chairlift.chat.request import function_tool
+from chairlift.chat.tools.definitions import Tool
+from chairlift.chat.tools.dialect import to_text
 from chairlift.protocol.schemas import Object
 from chairlift.protocol.toolbox import arguments_schema
-from chairlift.text.tools.definitions import Tool
-from chairlift.text.tools.dialect import to_text
 
 _TEXT = {"type": "string"}
 _TEXTS = {"type": "array", "items": _TEXT}

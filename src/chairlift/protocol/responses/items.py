@@ -6,6 +6,9 @@ holds for the hosted tools too, which another provider ran and this server canno
 
 from typing import Any
 
+from chairlift.chat.parts import PartReader, refusal
+from chairlift.chat.tools.dialect import to_text
+from chairlift.chat.tools.history import joined
 from chairlift.chat.transcript import Transcript
 from chairlift.errors import brief
 from chairlift.protocol.responses.built_in import BUILT_IN, call_arguments
@@ -13,9 +16,6 @@ from chairlift.protocol.responses.store import History
 from chairlift.protocol.responses.tools import ResponsesToolbox, flat_name
 from chairlift.protocol.schemas import Object
 from chairlift.protocol.sealed import unseal
-from chairlift.text.parts import PartReader, refusal
-from chairlift.text.tools.dialect import to_text
-from chairlift.text.tools.history import joined
 
 _OUTPUT_PARTS = ("text", "input_text", "output_text", "input_image", "input_file")
 # For each tool's call: the fields that were its arguments, and any that hold its result.

@@ -4,6 +4,7 @@ from typing import Annotated, Any, NoReturn
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
+from chairlift.chat.effort import Effort
 from chairlift.chat.request import ChatRequest
 from chairlift.errors import RequestError
 from chairlift.protocol.models import Target
@@ -13,7 +14,6 @@ from chairlift.protocol.responses.tools import ResponsesToolbox
 from chairlift.protocol.sampling import ANY_OBJECT, sampling_params
 from chairlift.protocol.schemas import Generation, Object, checked_effort, example, loose
 from chairlift.protocol.values import check_field
-from chairlift.text.effort import Effort
 
 
 class ReasoningSettings(BaseModel):

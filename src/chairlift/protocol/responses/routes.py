@@ -3,9 +3,9 @@
 from functools import partial
 from typing import Any, NoReturn
 
-from chairlift.chat.prompt import ChatPrompt
 from chairlift.protocol.encoding import Encoded
 from chairlift.protocol.errors import ApiError
+from chairlift.protocol.prompt import ChatPrompt
 from chairlift.protocol.responses import stored
 from chairlift.protocol.responses.reply import ResponsesWriter
 from chairlift.protocol.responses.request import ResponsesBody, chat_request

@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from chairlift.chat.parts import refusal
 from chairlift.chat.request import function_tool
+from chairlift.chat.tools.calling import Calling, calling_of, named_tools, unknown_choice
+from chairlift.chat.tools.definitions import Tool
+from chairlift.chat.tools.history import joined
 from chairlift.errors import RequestError, brief
 from chairlift.protocol.responses.built_in import BUILT_IN, built_in_tool
 from chairlift.protocol.schemas import Object
 from chairlift.protocol.toolbox import Toolbox, custom_tool
-from chairlift.text.parts import refusal
-from chairlift.text.tools.calling import Calling, calling_of, named_tools, unknown_choice
-from chairlift.text.tools.definitions import Tool
-from chairlift.text.tools.history import joined
 
 MAX_NAMESPACE = 256  # characters of a name, which each function in it repeats
 
