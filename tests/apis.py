@@ -4,8 +4,8 @@ import pickle
 
 from chairlift.batch import preparation, requests
 from chairlift.protocol.api import ROUTES, prepare, prepare_row
+from chairlift.protocol.history import History, LocalStore
 from chairlift.protocol.models import Models
-from chairlift.protocol.responses.store import History, LocalStore
 from chairlift.protocol.route import Context
 from chairlift.protocol.writer import Prepared
 

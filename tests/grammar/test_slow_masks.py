@@ -11,9 +11,8 @@ from helpers import answer, eventually, greedy, make_guesses_cheap, random_promp
 
 from chairlift import LLM, SamplingParams
 from chairlift.engine.session import Session
-from chairlift.grammar import masker
+from chairlift.grammar import compiler, masker
 from chairlift.grammar.guide import Grammar, GrammarGuide
-from chairlift.text import grammar
 
 PATTERN = "(abc[a-z]{2} ){12}"
 
@@ -121,7 +120,7 @@ def test_answers_keep_their_bits_when_every_mask_is_late(tiny, monkeypatch):
 
 
 def test_a_grammar_that_fails_midway_gives_its_own_reason(tiny, monkeypatch):
-    monkeypatch.setitem(grammar._LIMITS, "max_items_in_row", 100)
+    monkeypatch.setitem(compiler.LIMITS, "max_items_in_row", 100)
     ambiguous = "start: x\nx: x x x | x x | /[a-z]/"
     with LLM(tiny) as llm:
         (result,) = llm.generate("a", greedy(99, grammar=ambiguous, min_tokens=99))
@@ -130,7 +129,7 @@ def test_a_grammar_that_fails_midway_gives_its_own_reason(tiny, monkeypatch):
 
 @pytest.mark.parametrize("speculate", ["off", "auto"])
 def test_a_lexer_that_others_have_filled_harms_no_request(tiny, monkeypatch, speculate):
-    monkeypatch.setitem(grammar._LIMITS, "max_lexer_states", 3000)
+    monkeypatch.setitem(compiler.LIMITS, "max_lexer_states", 3000)
     pattern = "(b[a-z]{9}|c[cd]a{9000}|e[ef]g{2000}|h[hi]j{2000})"
 
     def starting_with(letters):
@@ -151,5 +150,5 @@ def test_a_lexer_that_others_have_filled_harms_no_request(tiny, monkeypatch, spe
 
 def test_the_vocabulary_is_indexed_before_any_stream_that_has_a_target(tiny, monkeypatch):
     with LLM(tiny, max_gap_ms=100) as llm:
-        monkeypatch.delattr("chairlift.text.grammar.faithful")
+        monkeypatch.delattr("chairlift.grammar.compiler.faithful")
         assert llm.generate("a", greedy(4, choice=["b"]))[0].text == "b"

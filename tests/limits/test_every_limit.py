@@ -5,7 +5,7 @@ from pathlib import Path
 from helpers import ROOT
 
 WITH_TESTS_OF_THEIR_OWN = (
-    *("a prompt's text", "waiting choices", "live pages", "workers"),
+    *("a prompt's text", "waiting choices", "live pages", "workers", "preparing a request"),
     *("a call's arguments", "[`cache_dir`", "a silent connection", "tokens in a text"),
     *("a namespace of tools", "the text that tells of tools", "validating an answer"),
 )

@@ -23,7 +23,7 @@ from chairlift.checkpoint.inventory import Placeholders
 from chairlift.config import EngineOptions
 from chairlift.llm.classify import Classifier
 from chairlift.models.model import build_graph, load_model
-from chairlift.protocol.responses.store import History, LocalStore
+from chairlift.protocol.history import History, LocalStore
 from chairlift.server.keys import read_keys
 from chairlift.server.model_specs import read_specs
 from chairlift.server.queue import Queue

@@ -48,11 +48,6 @@ def unfolding(count):
     return {"guided_json": {"type": "object", "allOf": parts}}
 
 
-def patterned(count):
-    patterns = {f"^q{i}": {"type": "null"} for i in range(count)}
-    return {"guided_json": properties(count)["guided_json"] | {"patternProperties": patterns}}
-
-
 def referring(length):
     return {"guided_json": {"$ref": "#/" + "x" * (length - 2), "x" * (length - 2): {"const": 0}}}
 
@@ -97,7 +92,6 @@ REQUESTS = [
     ("the parts of a schema", lambda n: array(minItems=n), 65536, 65537, "65,536"),
     ("the parts of a schema", referring, 4096, 4097, "4,096"),
     ("the parts of a schema", unfolding, 2, 20, "100,000"),
-    ("preparing a request", patterned, 5, 2000, "10 seconds"),
     ("a `pattern`", lambda n: matching(f"^[{'x' * (n - 4)}]$"), 4096, 4097, "4,096"),
     ("a `pattern`", lambda n: matching("(" * n + "x" + ")" * n), 32, 33, "32"),
     ("alternatives in logprobs", lambda n: {"logprobs": n}, 20, 21, "20"),
@@ -147,6 +141,16 @@ def test_a_request(capped, case):
     assert len(taken.json()["choices"]) == prompts * sent.get("n", 1)
     assert refused.status_code == (413 if row.endswith("body") else 400)
     assert error.keys() == {"message", "type", "param", "code"} and named in error["message"]
+
+
+@pytest.mark.slow
+def test_the_time_to_prepare_a_request(tiny, tmp_path):
+    loops = "{% for _ in range(turns) %}" * 3 + "{% endfor %}" * 3  # no machine ends 10^15 turns
+    (template := tmp_path / "template.jinja").write_text("{% set turns = turns or 0 %}a" + loops)
+    with serving(tiny, "--chat-template", template, setup=cap) as server:
+        server.post(H, messages=HI, max_tokens=1, chat_template_kwargs={"turns": 9})
+        refused = server.post(H, 400, messages=HI, chat_template_kwargs={"turns": 99_999})
+    assert "10 seconds" in refused["error"]["message"]
 
 
 def test_text_before_tokenising(capped):

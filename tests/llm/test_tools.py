@@ -15,8 +15,8 @@ from helpers import greedy
 from servers import HI
 
 from chairlift import LLM, AsyncLLM, RequestError, SamplingParams
+from chairlift.chat import reply_form
 from chairlift.chat.tools.functions import read_tools
-from chairlift.text import reply
 
 
 def weather(city: Literal["Bern", "Oslo"], days: Annotated[int, pydantic.Field(ge=1, le=3)] = 1):
@@ -179,7 +179,7 @@ def test_only_a_limit_may_cut_an_answer_short(llm):
 
 def test_a_slow_validation_holds_up_nobody_else(llm, monkeypatch):
     began, go = threading.Event(), threading.Event()
-    monkeypatch.setattr(reply, "violation", lambda *_: began.set() or (go.wait(60) and None))
+    monkeypatch.setattr(reply_form, "violation", lambda *_: began.set() or (go.wait(60) and None))
     slow = threading.Thread(target=llm.generate, args=("a", greedy(9, json_schema={"const": 1})))
     slow.start()
     assert began.wait(60) and llm.generate("b", greedy(3))[0].token_ids and slow.is_alive()

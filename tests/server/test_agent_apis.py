@@ -15,7 +15,7 @@ from openai.types.responses import ResponseFailedEvent, ResponseItemList, Respon
 from servers import HI, H, M, R, serving
 
 from chairlift.protocol.encoding import Encoded
-from chairlift.protocol.responses import store
+from chairlift.protocol.history import MAX_STORED, MAX_STORED_BYTES, History, LocalStore
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
 WEATHER = {"name": "weather", "description": "The weather in a city."}
@@ -203,19 +203,19 @@ def test_the_input_of_a_response_is_counted_and_listed(thinker):
 
 
 def test_the_store_is_bounded_for_each_owner():
-    kept = store.LocalStore()
+    kept = LocalStore()
     kept.put("bob", "his", "text")
-    for number in range(store.MAX_STORED + 1):
+    for number in range(MAX_STORED + 1):
         kept.put("ann", str(number), "text")
         kept.get("ann", "0")
     assert [kept.get("ann", name) for name in "012"] == ["text", None, "text"]
-    kept.put("ann", "large", "x" * store.MAX_STORED_BYTES)
+    kept.put("ann", "large", "x" * MAX_STORED_BYTES)
     assert [bool(kept.get("ann", name)) for name in ("0", "large")] == [False, True]
     assert kept.get("bob", "his") == "text"
 
 
 def test_references_give_no_more_than_a_body_could():
-    history = store.History(store.LocalStore(), "ann")
+    history = History(LocalStore(), "ann")
     history.save(
         {"id": "resp_1", "output": [{"id": "msg_1_0", "text": "x" * (2**20 - 100)}]}, Encoded.of([])
     )

@@ -15,7 +15,7 @@ from ray.exceptions import RayError
 from chairlift.cluster.connect import nodes, on_this_node
 from chairlift.cluster.loopback import bind_replica_to_loopback, require_loopback
 from chairlift.errors import EngineError, OptionError
-from chairlift.protocol.responses.store import LocalStore
+from chairlift.protocol.history import LocalStore
 from chairlift.server import logs
 from chairlift.server.app import create_app
 from chairlift.server.run import announce, prepare_process

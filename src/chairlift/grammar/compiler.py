@@ -15,7 +15,7 @@ from chairlift.text.tokenizer import Tokenizer, check_unicode
 from chairlift.text.vocabulary import faithful
 
 # What one mask may cost. Whatever is accepted must fit, since failing then would cut an answer off.
-_LIMITS: dict[str, Any] = {
+LIMITS: dict[str, Any] = {
     "max_items_in_row": 20_000,
     "step_max_items": 2_000_000,
     "step_lexer_fuel": 20_000_000,
@@ -76,7 +76,7 @@ class Compiler:
     def _matcher(self, lark: str) -> Any:
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(verbose_errors=False, **_LIMITS)
+        limits = LLParserLimits(verbose_errors=False, **LIMITS)
         grammar = LLMatcher.grammar_from_lark(lark)
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()

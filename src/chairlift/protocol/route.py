@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from chairlift.protocol.errors import ApiError, openai_error
+from chairlift.protocol.history import History, LocalStore
 from chairlift.protocol.models import Models, Target
-from chairlift.protocol.responses.store import History, LocalStore
 from chairlift.protocol.schemas import Body, Object
 from chairlift.request import Task
 from chairlift.scheduling.client import ANYONE, Client

@@ -15,8 +15,8 @@ from chairlift.messages import GenerationRequest
 from chairlift.protocol import chat
 from chairlift.protocol.api import prepare, prepare_row
 from chairlift.protocol.errors import ApiError
+from chairlift.protocol.history import History, Store
 from chairlift.protocol.models import Models
-from chairlift.protocol.responses.store import History, Store
 from chairlift.protocol.route import Context, Route
 from chairlift.protocol.schemas import HELLO
 from chairlift.protocol.writer import Prepared, ReplyWriter

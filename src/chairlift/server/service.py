@@ -13,8 +13,8 @@ from chairlift.loading.loaded import LoadedModel
 from chairlift.loading.loader import open_model
 from chairlift.loading.together import load_together
 from chairlift.protocol.errors import ApiError
+from chairlift.protocol.history import LocalStore, Store
 from chairlift.protocol.models import Models
-from chairlift.protocol.responses.store import LocalStore, Store
 from chairlift.server.metrics import Metrics, ModelMetrics
 from chairlift.server.preparation import Preparation
 from chairlift.server.queue import Queue

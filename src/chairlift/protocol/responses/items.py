@@ -11,8 +11,8 @@ from chairlift.chat.tools.dialect import to_text
 from chairlift.chat.tools.history import joined
 from chairlift.chat.transcript import Transcript
 from chairlift.errors import brief
+from chairlift.protocol.history import History
 from chairlift.protocol.responses.built_in import BUILT_IN, call_arguments
-from chairlift.protocol.responses.store import History
 from chairlift.protocol.responses.tools import ResponsesToolbox, flat_name
 from chairlift.protocol.schemas import Object
 from chairlift.protocol.sealed import unseal

@@ -10,8 +10,8 @@ from chairlift.chat.events import Call, Reasoning, Text
 from chairlift.protocol.blocks import Block, BlocksWriter
 from chairlift.protocol.encoding import Encoded, joined_json
 from chairlift.protocol.errors import ApiError
+from chairlift.protocol.history import item_id
 from chairlift.protocol.responses.built_in import BUILT_IN, call_item
-from chairlift.protocol.responses.store import item_id
 from chairlift.protocol.responses.tools import Origin
 from chairlift.protocol.route import Context
 from chairlift.protocol.schemas import Object

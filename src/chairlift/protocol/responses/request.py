@@ -7,9 +7,9 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 from chairlift.chat.effort import Effort
 from chairlift.chat.request import ChatRequest
 from chairlift.errors import RequestError
+from chairlift.protocol.history import History
 from chairlift.protocol.models import Target
 from chairlift.protocol.responses.items import Conversation
-from chairlift.protocol.responses.store import History
 from chairlift.protocol.responses.tools import ResponsesToolbox
 from chairlift.protocol.sampling import ANY_OBJECT, sampling_params
 from chairlift.protocol.schemas import Generation, Object, checked_effort, example, loose

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from chairlift.errors import RequestError, brief
-from chairlift.protocol.responses.store import item_id
+from chairlift.protocol.history import item_id
 from chairlift.protocol.route import Context
 from chairlift.protocol.schemas import Object, validated
 
