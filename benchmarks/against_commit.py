@@ -64,7 +64,9 @@ def first_token(side: Server, turn: int) -> Row:
 
 def measure(sides: list[Server]) -> Iterator[Row]:
     def row(figure: str, ours: Row, theirs: Row) -> Row:
-        pairs = [(a["value"], b["value"]) for a, b in zip(ours["runs"], theirs["runs"], strict=True)]
+        pairs = [
+            (a["value"], b["value"]) for a, b in zip(ours["runs"], theirs["runs"], strict=True)
+        ]
         values = {"ours": ours["value"], "theirs": theirs["value"], "runs": pairs}
         return {"figure": figure, "ratio": median(a / b for a, b in pairs)} | values
 

@@ -20,7 +20,7 @@ from tables import report
 from chairlift import LLM, SamplingParams
 from chairlift.batch.job import run_job
 from chairlift.batch.local import LocalRunner
-from chairlift.batch.recipe import Recipe
+from chairlift.batch.spec import JobSpec
 from chairlift.bench.experiment import alternate
 from chairlift.config import EngineOptions
 from chairlift.engine.session import run_all
@@ -51,12 +51,12 @@ def features(model: str) -> list[dict]:
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "in.jsonl")
             source.write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
-            recipe = Recipe(
+            spec = JobSpec(
                 prompt="{text}", defaults={"max_tokens": 24, "temperature": 0, "ignore_eos": True}
             )
             runner = LocalRunner(model, EngineOptions(**OPTIONS), [])
             return timed(
-                lambda: run_job(str(source), Path(folder, "out"), recipe, lambda _: runner, id)
+                lambda: run_job(str(source), Path(folder, "out"), spec, lambda _: runner, id)
             )
 
     ways = {

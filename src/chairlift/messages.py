@@ -12,7 +12,7 @@ from chairlift.chat.answer import Sets
 from chairlift.chat.reply_form import RAW, ReplyForm
 from chairlift.errors import ChairliftError
 from chairlift.request import Delta, Result, SamplingParams, Timings
-from chairlift.scheduling.batch import Pick
+from chairlift.scheduling.batch import SampledToken
 from chairlift.scheduling.client import ANYONE, Client
 from chairlift.scheduling.plan import WorkKind
 from chairlift.scheduling.shape import Shape
@@ -73,7 +73,7 @@ class EngineOutput(NamedTuple):
 
     request: EngineRequest
     delta: Delta | None = None
-    scored: Sequence[Pick] = ()  # the whole prompt's logprobs, from its second token on
+    scored: Sequence[SampledToken] = ()  # the whole prompt's logprobs, from its second token on
 
     last: bool = False
     result: Result | None = None  # of a generation

@@ -14,7 +14,7 @@ from openpyxl.worksheet import _writer
 
 from chairlift.batch import job, journal, layouts, output, requests
 from chairlift.batch.fields import Fields
-from chairlift.batch.recipe import Recipe
+from chairlift.batch.spec import JobSpec
 from chairlift.batch.template import Template
 from chairlift.files import workbook
 from chairlift.llm.classify import Classifier
@@ -30,7 +30,7 @@ LABELS = ["--prompt", "{text}", "--labels", "up,down"]
     ("owner", "stage", "flags"),
     [
         (Template, "fill", TABLE),
-        (Recipe, "complete", TABLE),
+        (JobSpec, "complete", TABLE),
         (requests, "prepare_row", TABLE),
         (Classifier, "encode", LABELS),
         (layouts, "as_text", TABLE),

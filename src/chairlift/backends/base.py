@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from chairlift.cache.layout import Layout
-from chairlift.scheduling.batch import Batch, Move, Opening, Outcome
+from chairlift.scheduling.batch import Batch, NewSequence, Outcome, SwapOp
 
 FLOATING = ("float32", "bf16")
 
@@ -76,17 +76,17 @@ class ModelBackend(Backend):
         return Outcome([], time.perf_counter() - moved, moved - began, failed)
 
     @abstractmethod
-    def open(self, opening: Opening) -> None: ...
+    def open(self, opening: NewSequence) -> None: ...
 
     @abstractmethod
     def run(self, batch: Batch, seconds: float) -> Outcome | None:
         """One pass of the model, or a part of it, as in `advance`."""
 
     @abstractmethod
-    def swap_out(self, move: Move) -> bool: ...
+    def swap_out(self, move: SwapOp) -> bool: ...
 
     @abstractmethod
-    def swap_in(self, move: Move) -> bool: ...
+    def swap_in(self, move: SwapOp) -> bool: ...
 
     @abstractmethod
     def discard(self, group: int, block: int) -> None:

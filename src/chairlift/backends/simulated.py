@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from chairlift.backends.base import Backend
-from chairlift.scheduling.batch import Batch, Outcome, Pick
+from chairlift.scheduling.batch import Batch, Outcome, SampledToken
 from chairlift.scheduling.shape import Shape
 
-_PICK: Pick = (0, 0.0, [])
+_PICK: SampledToken = (0, 0.0, [])
 
 
 class SimulatedBackend(Backend):

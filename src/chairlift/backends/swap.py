@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 import chairlift._native as native
 from chairlift.backends.base import ModelBackend
-from chairlift.scheduling.batch import Move
+from chairlift.scheduling.batch import SwapOp
 
 log = logging.getLogger("chairlift")
 
@@ -27,10 +27,10 @@ class HostBackend(ModelBackend):
         self._file: IO[bytes] | None = None
         self._warned = False
 
-    def swap_out(self, move: Move) -> bool:
+    def swap_out(self, move: SwapOp) -> bool:
         return self._copy(os.pwritev, move)
 
-    def swap_in(self, move: Move) -> bool:
+    def swap_in(self, move: SwapOp) -> bool:
         return self._copy(os.preadv, move)
 
     def discard(self, group: int, block: int) -> None:
@@ -41,7 +41,7 @@ class HostBackend(ModelBackend):
             self._file.close()
         del self.pools
 
-    def _copy(self, transfer: Callable[..., int], move: Move) -> bool:
+    def _copy(self, transfer: Callable[..., int], move: SwapOp) -> bool:
         size = self._swap_bytes
         try:
             self._file = self._file or tempfile.TemporaryFile(prefix="chairlift-")  # noqa: SIM115

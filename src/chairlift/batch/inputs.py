@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
-from chairlift.batch.recipe import Recipe
+from chairlift.batch.spec import JobSpec
 from chairlift.batch.tasks import Task, Work, cause_of
 from chairlift.batch.template import Template
 from chairlift.errors import OptionError, brief
@@ -21,8 +21,8 @@ MAX_COLUMNS = 16384
 class BatchInput:
     columns: Sequence[str] = ()
 
-    def __init__(self, source: Source, recipe: Recipe, reading: Reading) -> None:
-        self._recipe = recipe
+    def __init__(self, source: Source, spec: JobSpec, reading: Reading) -> None:
+        self._spec = spec
         wanted = "--prompt, as in --prompt 'Classify: {text}', unless it is OpenAI's Batch JSONL"
         if source.kind:
             raise OptionError(f"{source.name} needs {wanted}")
@@ -34,13 +34,13 @@ class BatchInput:
             self.count += 1
             if isinstance(body := row.values.get("body"), dict) and len(models) < 100:
                 shaped = True
-                models.add(str(body.get("model") or recipe.names[0]))
+                models.add(str(body.get("model") or spec.names[0]))
         if not shaped:
             raise OptionError(f"{source.name} needs {wanted}")
-        if models.isdisjoint(recipe.names):
+        if models.isdisjoint(spec.names):
             raise OptionError(
                 f"the rows ask for the model {brief(min(models))}: pass it as --model, or as "
-                f"--served-model-name to let {recipe.names[0]} answer for it"
+                f"--served-model-name to let {spec.names[0]} answer for it"
             )
 
     def tasks(self, work: Work) -> Iterator[Task]:
@@ -67,7 +67,7 @@ class BatchInput:
             task.problem = "its body must be a JSON object that does not ask for a stream"
         else:
             with _failing(task):
-                task.request = row.values.get("url"), self._recipe.complete(body, ordinal)
+                task.request = row.values.get("url"), self._spec.complete(body, ordinal)
         return task
 
 

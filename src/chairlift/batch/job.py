@@ -19,8 +19,8 @@ from chairlift.batch.layouts import Layout, Written, failure
 from chairlift.batch.manifest import Manifest
 from chairlift.batch.output import Output
 from chairlift.batch.reading import Reader
-from chairlift.batch.recipe import Recipe
 from chairlift.batch.requests import Embedding, Generation, Requests
+from chairlift.batch.spec import JobSpec
 from chairlift.batch.tasks import Answer, Runner, Task, Work
 from chairlift.errors import OptionError, brief
 from chairlift.files.readers import check_unambiguous
@@ -33,7 +33,7 @@ _REMEDIES = ("max_tokens", "max_model_len", "--truncate", "--multiline")  # a re
 
 
 @dataclass(frozen=True, kw_only=True)
-class Handling:
+class RunOptions:
     """How a job's files are read and written, and which rows this run does."""
 
     encoding: str | None = None
@@ -47,7 +47,7 @@ class Handling:
 
 
 @dataclass
-class Tally:
+class JobStats:
     rows: int
     done: int
     failed: int
@@ -70,12 +70,12 @@ class Tally:
 def run_job(
     path: str,
     name: Path,
-    recipe: Recipe,
+    spec: JobSpec,
     start: Callable[[Mapping[str, Any]], Runner],
-    watch: Callable[[Tally], object],
-    how: Handling = Handling(),
+    watch: Callable[[JobStats], object],
+    how: RunOptions = RunOptions(),
     labels: LabelFlags = LabelFlags(),
-) -> Tally:
+) -> JobStats:
     """Whatever can be refused without the model is refused before `start` loads it.
 
     `start` is told what a resumed job has recorded.
@@ -85,14 +85,14 @@ def run_job(
         output = Output(name, how.escape)
         manifest = stack.enter_context(closing(Manifest(output.path, output.rows, how.overwrite)))
         reader = Reader(Reading(how.encoding, how.sheet, how.multiline), manifest.recorded)
-        given = _read(source, recipe, how, reader)
-        recipe, work = _choose_work(recipe, given, labels, reader)
-        if how.encoding and source.kind and not recipe.labels:
+        given = _read(source, spec, how, reader)
+        spec, work = _choose_work(spec, given, labels, reader)
+        if how.encoding and source.kind and not spec.labels:
             raise OptionError(f"--encoding is for text files, and {source.name} is {source.kind}")
         layout = output.layout(given, work.columns, reader.former)
         may_change = _REMEDIES if how.retry_failed else ()
         stated = how.encoding and checked_encoding(how.encoding)
-        identity = {"input": source.sha256()} | recipe.identity
+        identity = {"input": source.sha256()} | spec.identity
         identity |= {
             "encoding": stated if reader.former else given.table.encoding,
             "sheet": given.table.sheet,
@@ -116,30 +116,32 @@ def run_job(
             done, rows = journal.written, given.count
             if how.limit:
                 rows = done + sum(not journal.has(task.line) for task in tasks())
-            tally = Tally(rows, done, journal.failed, done, given.count - rows, first_prompt)
-            _answer(tasks(), runner, journal, layout, tally, watch)
+            stats = JobStats(rows, done, journal.failed, done, given.count - rows, first_prompt)
+            _answer(tasks(), runner, journal, layout, stats, watch)
 
         harmed = output.finish(given.table.rows, journal, layout, manifest)
-        tally.failed += len(harmed)
-        tally.first_failures = [*tally.first_failures, *harmed.values()][:_SHOWN_FAILURES]
-        tally.escaped = layout.escaped
+        stats.failed += len(harmed)
+        stats.first_failures = [*stats.first_failures, *harmed.values()][:_SHOWN_FAILURES]
+        stats.escaped = layout.escaped
 
         def answered() -> Iterator[tuple[Row, Written]]:
             return (pair for pair in journal.beside(given.table.rows) if pair[0].line not in harmed)
 
-        if recipe.labels:
+        if spec.labels:
             counts = Counter(written.cells["answer"] for _, written in answered())
-            tally.labels = {label: counts[label] for label in recipe.labels}
+            stats.labels = {label: counts[label] for label in spec.labels}
         if how.truth:
-            tally.accuracy = accuracy(answered(), how.truth, recipe.labels)
+            stats.accuracy = accuracy(answered(), how.truth, spec.labels)
         output.verify(journal)
-    return tally
+    return stats
 
 
-def _read(source: Source, recipe: Recipe, how: Handling, reader: Reader) -> BatchInput | TableInput:
-    if recipe.prompt is None:
-        return BatchInput(source, recipe, reader.of_input(source))
-    given = TableInput(source, recipe.prompt, reader.of_input(source))
+def _read(
+    source: Source, spec: JobSpec, how: RunOptions, reader: Reader
+) -> BatchInput | TableInput:
+    if spec.prompt is None:
+        return BatchInput(source, spec, reader.of_input(source))
+    given = TableInput(source, spec.prompt, reader.of_input(source))
     if not given.count:
         raise OptionError(f"{source.name} has no rows")
     if not how.truth:
@@ -154,22 +156,22 @@ def _read(source: Source, recipe: Recipe, how: Handling, reader: Reader) -> Batc
 
 
 def _choose_work(
-    recipe: Recipe, given: BatchInput | TableInput, flags: LabelFlags, reader: Reader
-) -> tuple[Recipe, Work]:
-    """And the recipe, with what depends on the job's files and on its version."""
+    spec: JobSpec, given: BatchInput | TableInput, flags: LabelFlags, reader: Reader
+) -> tuple[JobSpec, Work]:
+    """And the spec, with what depends on the job's files and on its version."""
     if isinstance(given, BatchInput):
-        return recipe, Requests(recipe)
-    if recipe.embeds:
-        return recipe, Embedding(recipe)
+        return spec, Requests(spec)
+    if spec.embeds:
+        return spec, Embedding(spec)
     labels, examples = flags.read(given.template, reader)
     if labels:
-        recipe = replace(recipe, labels=labels, examples=examples, thinking=None)  # they never do
-        return recipe, Labelling(recipe, given.template)
-    schema = recipe.defaults.get("response_format", {}).get("json_schema", {}).get("schema")
-    if schema is not None and recipe.thinking is None and not reader.former:
-        recipe = replace(recipe, thinking=False)
+        spec = replace(spec, labels=labels, examples=examples, thinking=None)  # they never do
+        return spec, Labelling(spec, given.template)
+    schema = spec.defaults.get("response_format", {}).get("json_schema", {}).get("schema")
+    if schema is not None and spec.thinking is None and not reader.former:
+        spec = replace(spec, thinking=False)
     fields = Fields(None if reader.version == 1 else schema)  # which had no such columns
-    return recipe, Generation(recipe, fields)
+    return spec, Generation(spec, fields)
 
 
 def _answer(
@@ -177,8 +179,8 @@ def _answer(
     runner: Runner,
     journal: Journal,
     layout: Layout,
-    tally: Tally,
-    watch: Callable[[Tally], object],
+    stats: JobStats,
+    watch: Callable[[JobStats], object],
 ) -> None:
     def write(task: Task, answer: Answer) -> None:
         try:
@@ -188,13 +190,13 @@ def _answer(
             row = layout.write(Task(task.line, layout.salvaged(task.values)), answer)
         error = failure(task, answer)
         journal.add(task.line, row, failed=bool(error))
-        tally.done, tally.failed = journal.written, journal.failed
-        tally.seconds = time.perf_counter() - began
-        tally.prompt_tokens += answer.prompt_tokens
-        tally.output_tokens += answer.output_tokens
-        if error and len(tally.first_failures) < _SHOWN_FAILURES:
-            tally.first_failures.append(error)
-        watch(tally)
+        stats.done, stats.failed = journal.written, journal.failed
+        stats.seconds = time.perf_counter() - began
+        stats.prompt_tokens += answer.prompt_tokens
+        stats.output_tokens += answer.output_tokens
+        if error and len(stats.first_failures) < _SHOWN_FAILURES:
+            stats.first_failures.append(error)
+        watch(stats)
 
     def sendable() -> Iterator[Task]:
         for task in (task for task in tasks if not journal.has(task.line)):
@@ -203,7 +205,7 @@ def _answer(
             else:
                 yield task
 
-    watch(tally)
+    watch(stats)
     began = time.perf_counter()
     for task, answer in runner.answer(sendable()):
         write(task, answer)

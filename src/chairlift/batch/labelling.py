@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from chairlift.batch.recipe import Recipe
+from chairlift.batch.spec import JobSpec
 from chairlift.batch.tasks import Answer, Answerer
 from chairlift.batch.template import Template
 from chairlift.engine.rounds import Rounds
@@ -15,21 +15,21 @@ class Labelling:
     columns = "answer", "confidence"
     rows_per_slot = 1  # so that a row's next round starts while its prompt is still cached
 
-    def __init__(self, recipe: Recipe, template: Template) -> None:
-        self._recipe, self._template = recipe, template
+    def __init__(self, spec: JobSpec, template: Template) -> None:
+        self._spec, self._template = spec, template
 
     def request(self, text: str, ordinal: int) -> str:
         return text
 
     def start(self, inputs: InputProcessor, models: Models) -> Rounds[Answerer]:
-        recipe = self._recipe
+        spec = self._spec
         classifier = Classifier(
             inputs,
-            recipe.labels,
-            recipe.examples,
-            system=recipe.system,
+            spec.labels,
+            spec.examples,
+            system=spec.system,
             frame=self._template.fill_all,
-            lora=recipe.defaults.get("model"),
+            lora=spec.defaults.get("model"),
         )
         yield from classifier.calibrate()
         return Answerer(classifier.encode, partial(self._answer, classifier))

@@ -5,32 +5,32 @@ from dataclasses import replace
 from typing import Any
 
 from chairlift.batch.fields import schema_of
-from chairlift.batch.recipe import Recipe
+from chairlift.batch.spec import JobSpec
 from chairlift.config import ENGINE_OPTIONS, EngineOptions
 from chairlift.errors import OptionError
 from chairlift.files.json import parse_json
 from chairlift.files.text import read_text
 
 
-def with_fields(recipe: Recipe, fields: str) -> Recipe:
+def with_fields(spec: JobSpec, fields: str) -> JobSpec:
     """The model is told the fields, and answers greedily unless a temperature is given."""
     asked = f"Extract these fields from the message, as JSON: {fields}"
-    recipe = _with_schema(recipe, schema_of(fields))
+    spec = _with_schema(spec, schema_of(fields))
     return replace(
-        recipe,
-        system=f"{recipe.system}\n\n{asked}" if recipe.system else asked,
-        defaults={"temperature": 0.0} | recipe.defaults,
+        spec,
+        system=f"{spec.system}\n\n{asked}" if spec.system else asked,
+        defaults={"temperature": 0.0} | spec.defaults,
     )
 
 
-def with_schema_file(recipe: Recipe, path: str) -> Recipe:
+def with_schema_file(spec: JobSpec, path: str) -> JobSpec:
     text = read_text(path)
     try:
         if not isinstance(schema := parse_json(text), dict):
             raise ValueError("it is not an object")
     except ValueError as error:
         raise OptionError(f"{path} is not a JSON Schema: {error}") from None
-    return _with_schema(recipe, schema)
+    return _with_schema(spec, schema)
 
 
 def as_begun(options: EngineOptions, begun_with: Mapping[str, Any]) -> EngineOptions:
@@ -43,6 +43,6 @@ def as_begun(options: EngineOptions, begun_with: Mapping[str, Any]) -> EngineOpt
     return options
 
 
-def _with_schema(recipe: Recipe, schema: dict[str, Any]) -> Recipe:
+def _with_schema(spec: JobSpec, schema: dict[str, Any]) -> JobSpec:
     form = {"type": "json_schema", "json_schema": {"schema": schema}}
-    return replace(recipe, defaults=recipe.defaults | {"response_format": form})
+    return replace(spec, defaults=spec.defaults | {"response_format": form})

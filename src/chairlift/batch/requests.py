@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from chairlift.batch.fields import Fields
-from chairlift.batch.recipe import Recipe
+from chairlift.batch.spec import JobSpec
 from chairlift.batch.tasks import Answer, Answerer
 from chairlift.engine.rounds import Rounds
 from chairlift.inputs.processor import InputProcessor
@@ -22,17 +22,17 @@ class Requests:
 
     rows_per_slot = 2
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, spec: JobSpec) -> None:
+        self._spec = spec
 
     @property
     def columns(self) -> Sequence[str]:
         return ()
 
     def request(self, text: str, ordinal: int) -> tuple[str, Object]:
-        system = [{"role": "system", "content": self._recipe.system}] if self._recipe.system else []
+        system = [{"role": "system", "content": self._spec.system}] if self._spec.system else []
         body = {"messages": [*system, {"role": "user", "content": text}]}
-        return chat.PATH, self._recipe.complete(body, ordinal)
+        return chat.PATH, self._spec.complete(body, ordinal)
 
     def start(self, inputs: InputProcessor, models: Models) -> Rounds[Answerer]:
         yield from ()
@@ -55,8 +55,8 @@ class Requests:
 class Generation(Requests):
     """A row is a prompt. Each of `fields` gets a column beside the answer."""
 
-    def __init__(self, recipe: Recipe, fields: Fields) -> None:
-        super().__init__(recipe)
+    def __init__(self, spec: JobSpec, fields: Fields) -> None:
+        super().__init__(spec)
         self._fields = fields
 
     @property
@@ -85,7 +85,7 @@ class Embedding(Requests):
     def request(self, text: str, ordinal: int) -> tuple[str, Object]:
         return embeddings.PATH, {
             "input": text,
-            "truncate_prompt_tokens": -1 if self._recipe.truncates else None,
+            "truncate_prompt_tokens": -1 if self._spec.truncates else None,
         }
 
     def _trial(self) -> tuple[str, Object]:

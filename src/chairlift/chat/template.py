@@ -16,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from chairlift.chat.effort import Effort, efforts_in, nearest
 from chairlift.chat.messages import check_text, each_text, normalise
-from chairlift.chat.template_caps import Habits
+from chairlift.chat.template_caps import TemplateCaps
 from chairlift.chat.tools.definitions import checked_tools
 from chairlift.chat.tools.dialect import Dialect
 from chairlift.chat.tools.dialects import FALLBACK, dialect_of, takes_tools
@@ -74,7 +74,7 @@ class _Program:
         self._template = _ENVIRONMENT.from_string(tree)
         self._source = source
         self._defaults = {"add_generation_prompt": True, "documents": None, **special_tokens}
-        self.habits = Habits(self._probe)
+        self.caps = TemplateCaps(self._probe)
         self.dialect = dialect_of(source) or FALLBACK
         self.efforts = self.dialect.efforts or efforts_in(source, read)
         self._second_switch = "thinking" in read and "enable_thinking" not in read
@@ -104,7 +104,7 @@ class _Program:
         text, markers = write(context), self.markers(variables)
         thinking = thinking_after(text, markers, self._reasons)
         unasked = self._second_switch and not variables.get("thinking")
-        if thinking is Thinking.NO or unasked or self.habits.keeps_reasoning:
+        if thinking is Thinking.NO or unasked or self.caps.keeps_reasoning:
             return text
         knows_empty = markers.as_empty_in(self._unthinking) is not None
         inlined = [_with_reasoning_inline(message, markers, knows_empty) for message in messages]
@@ -118,13 +118,13 @@ class _Program:
 
     def _context(self, messages: Messages, variables: Mapping[str, Any]) -> dict[str, Any]:
         """With the messages in a form of which the template refuses and drops nothing."""
-        tools, habits = variables.get("tools"), self.habits
+        tools, caps = variables.get("tools"), self.caps
         if dialect_of(self._source):
-            messages = habits.with_calls_kept(messages)
-        elif not tools and any(map(_about_calls, messages)) and not habits.keeps_calls:
+            messages = caps.with_calls_kept(messages)
+        elif not tools and any(map(_about_calls, messages)) and not caps.keeps_calls:
             messages = FALLBACK.spelled_out(messages)  # as they were taught
         messages, tools = supplement(messages, self._source, tools)
-        own = {"messages": habits.with_roles_kept(messages), "tools": tools}
+        own = {"messages": caps.with_roles_kept(messages), "tools": tools}
         return {**self._defaults, **variables, **own}
 
     def run(self, context: dict[str, Any]) -> str:
@@ -203,7 +203,7 @@ class ChatTemplate:
         return unasked or closing in self.source(variables)
 
     def turn_marks(self, variables: Mapping[str, Any]) -> tuple[str, str]:
-        return self._program(variables).habits.turn_marks
+        return self._program(variables).caps.turn_marks
 
     def variables_for(self, effort: Effort, variables: Mapping[str, Any]) -> dict[str, Any]:
         """What tells this template of a reasoning effort."""

@@ -15,7 +15,7 @@ from chairlift.chat.tools.history import (
 )
 
 
-class Habits:
+class TemplateCaps:
     """A conversation that the template takes as it is stays as it is."""
 
     def __init__(self, render: Callable[[Messages], str]) -> None:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from chairlift.batch.accuracy_chart import draw
-from chairlift.batch.job import Handling, run_job
+from chairlift.batch.job import RunOptions, run_job
 from chairlift.batch.labels import LabelFlags
 from chairlift.batch.local import LocalRunner
-from chairlift.batch.recipe import Recipe
 from chairlift.batch.requesting import as_begun, with_fields, with_schema_file
+from chairlift.batch.spec import JobSpec
 from chairlift.batch.tasks import Runner
 from chairlift.cli.flags import (
     Flags,
@@ -117,8 +117,8 @@ def run(flags: Flags) -> int:
     check_plot(flags.plot)
     options = EngineOptions.resolve(engine_given(flags))
     names = [*flags.served_model_name, flags.model]
-    recipe = _recipe(flags, [*names, *(options.lora or ())])
-    how = Handling(**{field.name: getattr(flags, field.name) for field in fields(Handling)})
+    spec = _spec(flags, [*names, *(options.lora or ())])
+    how = RunOptions(**{field.name: getattr(flags, field.name) for field in fields(RunOptions)})
     labels = LabelFlags(flags.labels, flags.examples, flags.describe)
 
     def start(begun_with: Mapping[str, Any]) -> Runner:
@@ -135,17 +135,17 @@ def run(flags: Flags) -> int:
     with ExitStack() as cleanup:
         try:
             with job_progress() as watch:
-                tally = run_job(flags.input, flags.output, recipe, start, watch, how, labels)
+                stats = run_job(flags.input, flags.output, spec, start, watch, how, labels)
         except ChairliftError as error:
             # Said now, since Ray ends the process as it leaves a cluster whose node has died.
             print(f"chairlift: {error}", file=sys.stderr)
             return 1
-    for line in tally.first_failures:
+    for line in stats.first_failures:
         print(printable(line), file=sys.stderr)
-    print(json.dumps(asdict(tally)) if flags.json else printable(summary(tally, flags.output)))
-    if flags.plot and tally.accuracy:
-        draw(tally.accuracy, flags.plot)
-    return SOME_ROWS_FAILED if tally.failed else 0
+    print(json.dumps(asdict(stats)) if flags.json else printable(summary(stats, flags.output)))
+    if flags.plot and stats.accuracy:
+        draw(stats.accuracy, flags.plot)
+    return SOME_ROWS_FAILED if stats.failed else 0
 
 
 def _check_flags(flags: Flags) -> None:
@@ -170,12 +170,12 @@ def _check_flags(flags: Flags) -> None:
         raise OptionError(f"--embed gives vectors, not text, so leave out {flag(unused[0])}")
 
 
-def _recipe(flags: Flags, names: list[str]) -> Recipe:
+def _spec(flags: Flags, names: list[str]) -> JobSpec:
     defaults = sampling_given(flags)
     SamplingParams(**defaults)  # for the limits on all of --stop's texts together
     if flags.prompt is not None and (adapter := only_adapter(flags)):
         defaults["model"] = adapter
-    recipe = Recipe(
+    spec = JobSpec(
         prompt=flags.prompt,
         system=flags.system,
         seed=defaults.pop("seed", 0),
@@ -186,5 +186,5 @@ def _recipe(flags: Flags, names: list[str]) -> Recipe:
         thinking=flags.thinking,
     )
     if flags.fields is not None:
-        return with_fields(recipe, flags.fields)
-    return with_schema_file(recipe, flags.schema) if flags.schema else recipe
+        return with_fields(spec, flags.fields)
+    return with_schema_file(spec, flags.schema) if flags.schema else spec

@@ -4,31 +4,31 @@ from pathlib import Path
 
 from chairlift.batch.accuracy import Accuracy
 from chairlift.batch.accuracy_chart import headline
-from chairlift.batch.job import Tally
+from chairlift.batch.job import JobStats
 from chairlift.cli.output import table
 from chairlift.cli.progress import duration
 from chairlift.errors import brief
 
 
-def summary(tally: Tally, output: Path) -> str:
-    answered, parts = tally.done - tally.failed, []
-    if tally.labels and answered:
-        counts = sorted(tally.labels.items(), key=lambda item: -item[1])
+def summary(stats: JobStats, output: Path) -> str:
+    answered, parts = stats.done - stats.failed, []
+    if stats.labels and answered:
+        counts = sorted(stats.labels.items(), key=lambda item: -item[1])
         rows = [{"label": name, "rows": n, "share": f"{n / answered:.0%}"} for name, n in counts]
         parts.append(table(rows))
-    if tally.accuracy:
-        parts += _accuracy(tally.accuracy)
-    ending = f"{_rows(answered)} answered and {tally.failed:,} failed"
-    ending += f", {tally.resumed:,} of them before this run" if tally.resumed else ""
-    ending += f": {output} ({tally.seconds:.1f} s)"
-    if tally.escaped:
+    if stats.accuracy:
+        parts += _accuracy(stats.accuracy)
+    ending = f"{_rows(answered)} answered and {stats.failed:,} failed"
+    ending += f", {stats.resumed:,} of them before this run" if stats.resumed else ""
+    ending += f": {output} ({stats.seconds:.1f} s)"
+    if stats.escaped:
         ending += (
             f"\na ' was put before cells that a spreadsheet would run as formulas "
-            f"({tally.escaped:,} in this run): --no-escape leaves it out"
+            f"({stats.escaped:,} in this run): --no-escape leaves it out"
         )
-    if tally.left:
-        ending += f"\nrun it without --limit for the other {_rows(tally.left)}"
-        ending += f", in about {duration(tally.seconds_for(tally.left))}" if tally.seconds else ""
+    if stats.left:
+        ending += f"\nrun it without --limit for the other {_rows(stats.left)}"
+        ending += f", in about {duration(stats.seconds_for(stats.left))}" if stats.seconds else ""
     return "\n\n".join([*parts, ending])
 
 

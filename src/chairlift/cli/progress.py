@@ -9,7 +9,7 @@ from textwrap import indent
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from chairlift.batch.job import Tally
+from chairlift.batch.job import JobStats
 from chairlift.cli.output import printable
 
 log = logging.getLogger("chairlift")
@@ -20,30 +20,30 @@ _SHOWN_CHARACTERS = 600  # at each end of a long prompt
 
 
 @contextmanager
-def job_progress() -> Iterator[Callable[[Tally], None]]:
+def job_progress() -> Iterator[Callable[[JobStats], None]]:
     console = Console(stderr=True)
     columns = BarColumn(20), TextColumn("{task.description}")
     bar = Progress(*columns, console=console, transient=True, refresh_per_second=4)
     task, logged, estimated = bar.add_task(""), time.monotonic(), False
 
-    def watch(tally: Tally) -> None:
+    def watch(stats: JobStats) -> None:
         nonlocal logged, estimated
-        fresh, rest = tally.done - tally.resumed, tally.rows - tally.done
-        if not fresh and tally.first_prompt and rest:
-            log.info("the first prompt, as the model sees it:\n%s", _excerpt(tally.first_prompt))
-        if rest and not estimated and fresh >= _ESTIMATE_ROWS and tally.seconds > _ESTIMATE_SECONDS:
+        fresh, rest = stats.done - stats.resumed, stats.rows - stats.done
+        if not fresh and stats.first_prompt and rest:
+            log.info("the first prompt, as the model sees it:\n%s", _excerpt(stats.first_prompt))
+        if rest and not estimated and fresh >= _ESTIMATE_ROWS and stats.seconds > _ESTIMATE_SECONDS:
             estimated = True
             if console.is_terminal:
                 bar.stop()  # or it would be drawn over the line
             log.info(
-                "%s more rows will take about %s", f"{rest:,}", duration(tally.seconds_for(rest))
+                "%s more rows will take about %s", f"{rest:,}", duration(stats.seconds_for(rest))
             )
         if console.is_terminal:
-            bar.update(task, total=tally.rows, completed=tally.done, description=_describe(tally))
+            bar.update(task, total=stats.rows, completed=stats.done, description=_describe(stats))
             bar.start()
         elif time.monotonic() - logged > _LOG_SECONDS:
             logged = time.monotonic()
-            log.info("%s", _describe(tally))
+            log.info("%s", _describe(stats))
 
     try:
         yield watch
@@ -65,10 +65,10 @@ def _excerpt(prompt: str) -> str:
     return indent(printable(prompt), "  | ", lambda line: True).rstrip()
 
 
-def _describe(tally: Tally) -> str:
-    text = f"{tally.done:,}/{tally.rows:,} rows, {tally.failed:,} failed"
-    if not tally.seconds:
+def _describe(stats: JobStats) -> str:
+    text = f"{stats.done:,}/{stats.rows:,} rows, {stats.failed:,} failed"
+    if not stats.seconds:
         return text
-    speed = (tally.prompt_tokens + tally.output_tokens) / tally.seconds
-    left = duration(tally.seconds_for(tally.rows - tally.done))
+    speed = (stats.prompt_tokens + stats.output_tokens) / stats.seconds
+    left = duration(stats.seconds_for(stats.rows - stats.done))
     return f"{text}, {speed:,.0f} tokens/s, {left} left"

@@ -16,7 +16,7 @@ from chairlift.engine.writer import ChoiceText
 from chairlift.errors import ChairliftError, EngineError, ModelError, RequestError
 from chairlift.inputs.description import ModelDescription
 from chairlift.messages import WINDOW, EngineRequest, GenerationRequest, PoolingRequest
-from chairlift.scheduling.batch import Pick
+from chairlift.scheduling.batch import SampledToken
 from chairlift.scheduling.sequence import Guide, Sequence
 
 log = logging.getLogger("chairlift")
@@ -210,7 +210,7 @@ class ModelRunner:
                 self._end(active, None)
                 self._start_next(active.backlog)
 
-    def _find_stop(self, sequence: Sequence, sampled: list[Pick]) -> None:
+    def _find_stop(self, sequence: Sequence, sampled: list[SampledToken]) -> None:
         """Before the next step is planned, or how far a request runs would depend on timing."""
         if sequence.finish_reason or not (text := self._stop_finders.get(sequence)):
             return

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from chairlift.messages import EngineOutput, GenerationRequest
 from chairlift.request import Choice, Delta, Result
-from chairlift.scheduling.batch import Pick
+from chairlift.scheduling.batch import SampledToken
 from chairlift.text.reasoning import Thinking
 from chairlift.text.stream import Detokenizer, Scanner
 from chairlift.text.tokenizer import Tokenizer
@@ -63,7 +63,7 @@ class ChoiceWriter:
         if self._reader:
             self.whole._spans = []
 
-    def write(self, picks: Sequence[Pick], finish_reason: str | None) -> Delta:
+    def write(self, picks: Sequence[SampledToken], finish_reason: str | None) -> Delta:
         delta, text = Delta(choice=self._choice), self._text
         for token, _, _ in picks:
             delta.token_ids.append(token)
@@ -119,12 +119,16 @@ class RequestWriter:
 
     def __init__(self, request: GenerationRequest, tokenizer: Tokenizer) -> None:
         self.request = request
-        self.scored: list[Pick] = []
+        self.scored: list[SampledToken] = []
         self._prompt_tops: list[dict[int, float] | None] = [None]
         self._choices = [ChoiceWriter(request, i, tokenizer) for i in range(request.params.n)]
 
     def write(
-        self, choice: int, scored: list[Pick], sampled: list[Pick], finish_reason: str | None
+        self,
+        choice: int,
+        scored: list[SampledToken],
+        sampled: list[SampledToken],
+        finish_reason: str | None,
     ) -> EngineOutput | None:
         """Takes what a step gave one choice. Gives what a stream should get, if anything."""
         request = self.request

@@ -81,7 +81,9 @@ class Classifier:
 
     def calibrate(self) -> Rounds[None]:
         """What the model says of texts that mean nothing is its bias. No row has a part in it."""
-        found = yield from together(self._survey(each, every_fork=True) for each in self._probes)
+        found = yield from together(
+            self._score_branches(each, every_fork=True) for each in self._probes
+        )
         shares = [evidence.shares() for evidence in found]
         self._bias = {edge: fmean(probe[edge] for probe in shares) for edge in shares[0]}
 
@@ -95,7 +97,7 @@ class Classifier:
         return tokens
 
     def score(self, prompt: list[int]) -> Rounds[Classification]:
-        evidence = yield from self._survey(prompt)
+        evidence = yield from self._score_branches(prompt)
         shares = evidence.probabilities(self._bias)
         by_label = dict(zip(self._labels, shares.tolist(), strict=True))
         return Classification(self._labels[shares.argmax()], by_label)
@@ -109,7 +111,7 @@ class Classifier:
     def _tokens(self, prompt: str) -> list[int]:
         return self._inputs.tokenize(self.conversation(prompt), _VARIABLES, lora=self._lora)
 
-    def _survey(self, prompt: list[int], every_fork: bool = False) -> Rounds[Evidence]:
+    def _score_branches(self, prompt: list[int], every_fork: bool = False) -> Rounds[Evidence]:
         """Asks until all that is unknown is negligible. Later rounds find the prompt cached."""
         evidence, before = Evidence(self._tree), set[tuple[Tokens, int | None]]()
         while True:

@@ -13,7 +13,7 @@ from chairlift.protocol.models import Target
 from chairlift.protocol.route import Context
 from chairlift.protocol.schemas import Object
 from chairlift.request import Choice
-from chairlift.scheduling.batch import Pick
+from chairlift.scheduling.batch import SampledToken
 
 ToJson = Callable[[Any], str]
 MakeWriter = Callable[["Prepared", Context], "ReplyWriter"]
@@ -98,7 +98,7 @@ class StreamWriter(ReplyWriter):
     def __init__(self, prepared: Prepared, context: Context) -> None:
         super().__init__(prepared, context)
         self.stream: bool = self.requests[0].stream
-        self._scored: dict[EngineRequest, Sequence[Pick]] = {}
+        self._scored: dict[EngineRequest, Sequence[SampledToken]] = {}
 
     def places(self, capacity: int) -> int:
         return sum(request.params.n for request in self.requests)

@@ -9,10 +9,10 @@ from chairlift.request import SamplingParams
 from chairlift.scheduling.shape import Shape
 
 # A token, its logprob, and the likeliest alternatives with theirs.
-Pick = tuple[int, float, list[tuple[int, float]]]
+SampledToken = tuple[int, float, list[tuple[int, float]]]
 
 
-class Opening(NamedTuple):
+class NewSequence(NamedTuple):
     """A slot's new occupant. The backend keeps all this, so that later steps send only news."""
 
     slot: int
@@ -24,7 +24,7 @@ class Opening(NamedTuple):
 
 
 @dataclass(eq=False, frozen=True)
-class Move:
+class SwapOp:
     """Copies to or from the scratch file: a group, its block, a part of that, and its place."""
 
     parts: list[tuple[int, int, int, int]]
@@ -60,12 +60,12 @@ class Batch:
     slots: list[int] = field(default_factory=list)
     scored: list[int] = field(default_factory=list)
     sampled: list[int] = field(default_factory=list)
-    openings: list[Opening] = field(default_factory=list)
+    openings: list[NewSequence] = field(default_factory=list)
     edits: list[int] = field(default_factory=list)  # to block tables: slot, group, index, block
     masks: list[tuple[int, bytes]] = field(default_factory=list)  # allowed tokens, by output
-    swap_out: list[Move] = field(default_factory=list)
+    swap_out: list[SwapOp] = field(default_factory=list)
     discards: list[tuple[int, int]] = field(default_factory=list)  # groups and unused blocks
-    swap_in: list[Move] = field(default_factory=list)
+    swap_in: list[SwapOp] = field(default_factory=list)
     cancelled: list[Read] = field(default_factory=list)
     saves: list[Keyed] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)
@@ -81,10 +81,10 @@ class Batch:
 
 @dataclass
 class Outcome:
-    picks: list[Pick]  # one for each row with output
+    picks: list[SampledToken]  # one for each row with output
     seconds: float  # apart from the moves
     move_seconds: float = 0.0
-    failed_moves: list[Move] = field(default_factory=list)
+    failed_moves: list[SwapOp] = field(default_factory=list)
     touched: float | None = None  # the share of the experts that was read
     reads: dict[Read, float | None] = field(default_factory=dict)  # ended: seconds, or it failed
     vectors: Iterable[Any] = ()  # in place of picks, from a model that does not generate
@@ -107,7 +107,7 @@ def trial_batch(
         size = (used + needed) * layout.block_bytes + (slot + 1) * layout.state_bytes
         if size > layout.capacity(blocks):
             continue
-        batch.openings.append(Opening(slot, SamplingParams(), 0, tokens, len(tokens)))
+        batch.openings.append(NewSequence(slot, SamplingParams(), 0, tokens, len(tokens)))
         for group, (_, _, recurrent) in enumerate(layout.groups):
             ends = {len(tokens) - 1, start - 1} - {-1}
             table = dict.fromkeys(ends, slot) if recurrent else {i: used + i for i in range(needed)}

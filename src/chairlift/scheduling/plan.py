@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from chairlift.cache.groups import Cache
-from chairlift.scheduling.batch import Batch, Move, Opening, Pick
+from chairlift.scheduling.batch import Batch, NewSequence, SampledToken, SwapOp
 from chairlift.scheduling.sequence import Sequence
 from chairlift.scheduling.shape import Shape
 
@@ -38,8 +38,8 @@ class Plan:
     chunks: list[Chunk] = field(default_factory=list)  # decodes first
     prefill_rows: int = 0
     started: int = 0  # sequences that were waiting until this step
-    swap_out: dict[Sequence, Move] = field(default_factory=dict)
-    swap_in: dict[Sequence, Move] = field(default_factory=dict)
+    swap_out: dict[Sequence, SwapOp] = field(default_factory=dict)
+    swap_in: dict[Sequence, SwapOp] = field(default_factory=dict)
     preempted: dict[Sequence, int | None] = field(default_factory=dict)  # with the slots they left
 
     def add_decodes(self, decoding: list[Sequence], drafts: Drafts, cache: Cache) -> None:
@@ -65,7 +65,9 @@ class Plan:
         self.shape = self.shape.plus(start, rows, scored + sampled)
         self.prefill_rows += rows
 
-    def divide(self, picks: list[Pick]) -> Iterator[tuple[Chunk, list[Pick], list[Pick]]]:
+    def divide(
+        self, picks: list[SampledToken]
+    ) -> Iterator[tuple[Chunk, list[SampledToken], list[SampledToken]]]:
         """Each chunk, with what the backend scored and sampled for it."""
         end = 0
         for chunk in self.chunks:
@@ -78,8 +80,8 @@ class Progress(NamedTuple):
     """What a step gave one sequence."""
 
     sequence: Sequence
-    scored: list[Pick]
-    sampled: list[Pick]
+    scored: list[SampledToken]
+    sampled: list[SampledToken]
 
 
 def flatten(plan: Plan, cache: Cache, spare_slot: int) -> Batch:
@@ -93,7 +95,7 @@ def flatten(plan: Plan, cache: Cache, spare_slot: int) -> Batch:
         if is_new:
             sequence.opened_in = slot
             state = (sequence.params, sequence.seed, sequence.tokens[:], sequence.prompt_length)
-            batch.openings.append(Opening(slot, *state, sequence.boundary))
+            batch.openings.append(NewSequence(slot, *state, sequence.boundary))
         batch.edits += cache.edits(sequence.hashes, slot, is_new)
         batch.add(slot, chunk.start, chunk.tokens, chunk.scored, chunk.sampled)
         if sequence.masks:

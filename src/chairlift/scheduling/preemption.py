@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from chairlift.cache.groups import Cache, Entries
 from chairlift.cache.pool import BlockPool, Budget
-from chairlift.scheduling.batch import Move, Outcome
+from chairlift.scheduling.batch import Outcome, SwapOp
 from chairlift.scheduling.cost import CostModel
 from chairlift.scheduling.counters import Counters
 from chairlift.scheduling.plan import Plan
@@ -45,7 +45,7 @@ class Preemptor:
         """The seconds that preempting it is expected to cost."""
         return min(self._prices(sequence))
 
-    def preempt(self, sequence: Sequence) -> Move | None:
+    def preempt(self, sequence: Sequence) -> SwapOp | None:
         """Takes a sequence's blocks away, and says which of them to save first."""
         self._counters.preemptions += 1
         sequence.preemptions += 1
@@ -63,7 +63,7 @@ class Preemptor:
         sequence.computed = 0
         return _move(saved, places) if saved else None
 
-    def resume(self, sequence: Sequence) -> Move | None:
+    def resume(self, sequence: Sequence) -> SwapOp | None:
         """Says what to read back, for a sequence that has again taken what the cache had."""
         if (was := self._preempted.get(sequence)) is None:
             return None
@@ -109,8 +109,8 @@ class Preemptor:
         return (math.inf if self._method == "swap" else recompute), swap
 
 
-def _move(entries: Entries, places: _Places) -> Move:
-    return Move(
+def _move(entries: Entries, places: _Places) -> SwapOp:
+    return SwapOp(
         [
             (group, block, part, place)
             for (group, index), block in entries.items()

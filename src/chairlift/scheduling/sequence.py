@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from chairlift.cache.hashes import BlockHashes
 from chairlift.request import SamplingParams
-from chairlift.scheduling.batch import Pick
+from chairlift.scheduling.batch import SampledToken
 from chairlift.scheduling.client import ANYONE, Client
 
 NO_TOKEN = -1  # what a backend picks when the logits allow nothing
@@ -108,7 +108,9 @@ class Sequence:
         """How many tokens may come from a cache: those before the first whose logits it needs."""
         return len(self.tokens) - 1 - self.unscored
 
-    def advance(self, ran: list[int], scored: list[Pick], sampled: list[Pick]) -> list[Pick]:
+    def advance(
+        self, ran: list[int], scored: list[SampledToken], sampled: list[SampledToken]
+    ) -> list[SampledToken]:
         """Takes in a step that `ran` these tokens, and gives the sampled ones that are kept.
 
         All but the first were sampled after a guess, and are kept while the guesses were right.

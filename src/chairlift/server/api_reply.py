@@ -31,7 +31,7 @@ class ApiReply(Reply):
     def __init__(self, service: Service, scope: Scope, route: Route, body: bytes) -> None:
         super().__init__(service, scope)
         self._route, self._body = route, body
-        self._key = self._visit.client
+        self._key = self._entry.client
         self._session: AsyncSession | None = None
         self._ping_due = False
         self._ended: list[EngineOutput] = []
@@ -45,7 +45,7 @@ class ApiReply(Reply):
         writer = await self._prepare()
         if isinstance(writer, bytes):
             return await self._send_json(send, [writer])
-        self._visit.model = writer.name
+        self._entry.model = writer.name
         if isinstance(writer, StreamWriter) and writer.stream:
             return await self._stream(writer, send)
         async with self._running(writer) as session:
@@ -75,7 +75,7 @@ class ApiReply(Reply):
         except Exception as error:
             if not self._session:
                 raise
-            self._visit.fail(failure := ApiError.of(error))
+            self._entry.fail(failure := ApiError.of(error))
             ending = [writer.failure(failure).encode()]
         await self._write(send, ending, last=True)
 
@@ -111,12 +111,12 @@ class ApiReply(Reply):
             session.close()
 
     def _account(self, served: Served) -> None:
-        ended, visit = self._ended, self._visit
+        ended, entry = self._ended, self._entry
         served.metrics.count(ended)
-        visit.prompt_tokens, visit.cached_tokens, visit.output_tokens, _ = total_usage(ended)
+        entry.prompt_tokens, entry.cached_tokens, entry.output_tokens, _ = total_usage(ended)
         if ended:
-            visit.queued = min(output.timings.queued for output in ended)
-            visit.first_token = min(output.timings.first_token for output in ended)
+            entry.queued = min(output.timings.queued for output in ended)
+            entry.first_token = min(output.timings.first_token for output in ended)
 
 
 async def _frames(writer: StreamWriter, outputs: list[EngineOutput]) -> list[bytes]:

@@ -23,9 +23,9 @@ from chairlift.server.auth import RequireKey
 from chairlift.server.http import error_response, json_response, read_body
 from chairlift.server.live import MAX_WATCHERS, feed
 from chairlift.server.openapi import describe, operation
-from chairlift.server.origins import RefuseOutsiders
+from chairlift.server.origins import OriginCheck
+from chairlift.server.request_log import RequestLog
 from chairlift.server.service import Service
-from chairlift.server.visit import Visit
 
 _PAGE_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'; "
@@ -64,7 +64,7 @@ def create_app(service: Service, report: logs.Report = logs.report) -> FastAPI:
 
     @app.get("/metrics", response_class=Response)
     async def metrics(request: Request) -> Response:
-        if (client := Visit.of(request.scope).client) not in service.operators:
+        if (client := RequestLog.of(request.scope).client) not in service.operators:
             message = f"metrics tell of every client, so {client} needs --operator {client}"
             raise ApiError(403, message, code="not_an_operator")
         return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
@@ -84,7 +84,7 @@ def create_app(service: Service, report: logs.Report = logs.report) -> FastAPI:
 
     @app.get("/live", include_in_schema=False)
     async def live(request: Request, model: str | None = None) -> Response:
-        client = Visit.of(request.scope).client
+        client = RequestLog.of(request.scope).client
         if service.watchers[client] >= MAX_WATCHERS:
             message = f"{MAX_WATCHERS} live pages are open already, which is a client's limit"
             raise ApiError(429, message, code="too_many_pages")
@@ -125,9 +125,9 @@ def _guard(app: FastAPI, service: Service, report: logs.Report) -> None:
             expose_headers=["x-request-id", "request-id", "retry-after"],
         )
     if not settings.keys:
-        app.add_middleware(RefuseOutsiders, settings=settings)
+        app.add_middleware(OriginCheck, settings=settings)
     app.add_middleware(
-        logs.RecordVisits,
+        logs.LogRequests,
         count=service.metrics.count,
         report=report if settings.log_requests else None,
     )

@@ -7,8 +7,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from chairlift.protocol.errors import ApiError
 from chairlift.server.http import error_response
+from chairlift.server.request_log import RequestLog
 from chairlift.server.settings import Key, digest
-from chairlift.server.visit import Visit
 
 # Probes carry no key, and these say nothing of any request.
 OPEN_PATHS = ("/", "/health", "/docs", "/openapi.json")
@@ -22,9 +22,9 @@ class RequireKey:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        visit = Visit.of(scope)
-        visit.key = self._holder(Headers(scope=scope))
-        if visit.key or visit.path in OPEN_PATHS:
+        entry = RequestLog.of(scope)
+        entry.key = self._holder(Headers(scope=scope))
+        if entry.key or entry.path in OPEN_PATHS:
             return await self._app(scope, receive, send)
         message = "send a valid API key as `Authorization: Bearer KEY` or `x-api-key: KEY`"
         refusal = error_response(ApiError(401, message, code="invalid_api_key"), scope)

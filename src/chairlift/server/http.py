@@ -10,7 +10,7 @@ from starlette.types import Scope
 from chairlift.files.json import to_json
 from chairlift.protocol.api import error_body
 from chairlift.protocol.errors import ApiError
-from chairlift.server.visit import CLIENT_LEFT, Visit
+from chairlift.server.request_log import CLIENT_LEFT, RequestLog
 
 MAX_BODY = 8 * 2**20
 BODY_SECONDS = 60
@@ -44,7 +44,7 @@ def json_response(content: Any) -> Response:
 
 def error_response(error: Exception, scope: Scope) -> Response:
     """In the shape of the API that was asked, and noted for the log."""
-    error, visit = ApiError.of(error), Visit.of(scope)
-    visit.fail(error)
-    body = error_body(visit.path, error)
+    error, entry = ApiError.of(error), RequestLog.of(scope)
+    entry.fail(error)
+    body = error_body(entry.path, error)
     return Response(to_json(body), error.status, _HEADERS.get(error.status), "application/json")

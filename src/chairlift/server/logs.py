@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from chairlift.engine.stepper import clock
 from chairlift.files.json import to_json
-from chairlift.server.visit import CLIENT_LEFT, Visit
+from chairlift.server.request_log import CLIENT_LEFT, RequestLog
 
 log = logging.getLogger("chairlift")
 
@@ -22,35 +22,37 @@ _PLAIN = re.compile(r"[\w./:@+-]+", re.ASCII)
 _LONGEST = 200  # characters of a value
 
 
-class RecordVisits:
+class LogRequests:
     """Gives each request its id, and reports it once it has ended."""
 
-    def __init__(self, app: ASGIApp, count: Callable[[Visit], None], report: Report | None) -> None:
+    def __init__(
+        self, app: ASGIApp, count: Callable[[RequestLog], None], report: Report | None
+    ) -> None:
         self._app, self._count, self._report = app, count, report
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        visit, began = Visit.begin(scope), clock()
+        entry, began = RequestLog.begin(scope), clock()
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                visit.status = message["status"]
+                entry.status = message["status"]
                 headers = MutableHeaders(scope=message)
-                headers["x-request-id"] = headers["request-id"] = visit.id  # the second: Anthropic
+                headers["x-request-id"] = headers["request-id"] = entry.id  # the second: Anthropic
             await send(message)
 
         try:
             await self._app(scope, receive, send_with_id)
         except Exception:
-            visit.status = 500
+            entry.status = 500
             raise
         finally:
-            visit.status, visit.seconds = visit.status or CLIENT_LEFT, clock() - began
-            if visit.path not in _PROBES or visit.status != 200:
-                self._count(visit)
+            entry.status, entry.seconds = entry.status or CLIENT_LEFT, clock() - began
+            if entry.path not in _PROBES or entry.status != 200:
+                self._count(entry)
                 if self._report:
-                    known = ((name, v) for name, v in vars(visit).items() if v is not None)
+                    known = ((name, v) for name, v in vars(entry).items() if v is not None)
                     self._report({name: _short(value) for name, value in known})
 
 

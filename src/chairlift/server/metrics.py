@@ -12,7 +12,7 @@ from chairlift.engine.engine import Engine
 from chairlift.inputs.description import ModelDescription
 from chairlift.messages import EngineOutput, GenerationRequest, StepStats
 from chairlift.request import Result
-from chairlift.server.visit import Visit
+from chairlift.server.request_log import RequestLog
 
 _SECONDS = [base * 10.0**power for power in range(-2, 3) for base in (1, 1.5, 2.5, 5, 7.5)]
 _TOKENS = [base * 10**power for power in range(6) for base in (1, 2, 5)]
@@ -56,7 +56,7 @@ _HISTOGRAMS = {
     "iteration_tokens_total": _TOKENS,
 }
 _LABELS = ("model_name", "engine")
-_TOKENS_BY_KEY = ("prompt_tokens", "cached_tokens", "output_tokens")  # fields of Visit
+_TOKENS_BY_KEY = ("prompt_tokens", "cached_tokens", "output_tokens")  # fields of RequestLog
 
 
 class Metrics:
@@ -92,11 +92,11 @@ class Metrics:
         self._models.append(ModelMetrics(engine, labels, histograms, ended))
         return self._models[-1]
 
-    def count(self, visit: Visit) -> None:
-        self._replies.labels(visit.key or "", visit.status).inc()
-        if visit.model:
+    def count(self, entry: RequestLog) -> None:
+        self._replies.labels(entry.key or "", entry.status).inc()
+        if entry.model:
             for field, tokens in self._tokens.items():
-                tokens.labels(visit.key, visit.model).inc(getattr(visit, field) or 0)
+                tokens.labels(entry.key, entry.model).inc(getattr(entry, field) or 0)
 
     def render(self) -> bytes:
         return generate_latest(_OfReplica(self._registry, self._replica))

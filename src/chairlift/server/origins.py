@@ -10,13 +10,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from chairlift.errors import OptionError, brief
 from chairlift.protocol.errors import ApiError
 from chairlift.server.http import error_response
+from chairlift.server.request_log import RequestLog
 from chairlift.server.settings import ANONYMOUS, Settings
-from chairlift.server.visit import Visit
 
 _FROM_A_PROXY = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 
 
-class RefuseOutsiders:
+class OriginCheck:
     """A page can post across origins, or point its own name at loopback. Either shows."""
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
@@ -27,7 +27,7 @@ class RefuseOutsiders:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            Visit.of(scope).key = ANONYMOUS
+            RequestLog.of(scope).key = ANONYMOUS
             if problem := self._problem(Headers(scope=scope)):
                 return await error_response(problem, scope)(scope, receive, send)
         await self._app(scope, receive, send)

@@ -9,8 +9,8 @@ from starlette.types import Receive, Scope, Send
 from chairlift.engine.stepper import clock
 from chairlift.protocol.errors import ApiError
 from chairlift.server.http import error_response
+from chairlift.server.request_log import CLIENT_LEFT, RequestLog
 from chairlift.server.service import Service
-from chairlift.server.visit import CLIENT_LEFT, Visit
 
 PING_SECONDS = 10.0  # proxies cut a silent stream
 UNREAD_SECONDS = 120.0
@@ -22,7 +22,7 @@ class Reply(Response, ABC):
     def __init__(self, service: Service, scope: Scope) -> None:
         super().__init__()
         self._service = service
-        self._visit = Visit.of(scope)
+        self._entry = RequestLog.of(scope)
         self._error: ApiError | None = None
         self._writing_since: float | None = None
         self._complete = False
@@ -49,7 +49,7 @@ class Reply(Response, ABC):
             if answering.cancel():
                 await asyncio.wait([answering])  # which notes what was done, for the log
             if not self._complete:
-                self._visit.status = CLIENT_LEFT
+                self._entry.status = CLIENT_LEFT
 
     @abstractmethod
     async def _answer(self, send: Send) -> None: ...

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from chairlift.backends.base import Backend
 from chairlift.cache.groups import Cache
 from chairlift.request import altered
-from chairlift.scheduling.batch import Pick
+from chairlift.scheduling.batch import SampledToken
 from chairlift.scheduling.cost import CostModel
 from chairlift.scheduling.pacing import Pacer
 from chairlift.scheduling.plan import Chunk, Plan, flatten
@@ -36,7 +36,7 @@ class DraftSequence(Sequence):
         self.seed, self.slot = original.seed, original.slot
         self.prompt_length = original.prompt_length
         self.original, self.acceptance = original, acceptance
-        self.picks: list[Pick] = []  # the latest guesses
+        self.picks: list[SampledToken] = []  # the latest guesses
         self.checked = 0  # leading tokens that the draft is known to have embeddings for
 
     @property

@@ -18,7 +18,7 @@ OWN_TAGS = re.compile(r"</?(think|tool_call)>|<\|tool_call\|>")
 LOOKS_SPECIAL = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 
 
-class Breaker:
+class SpecialTokenEscaper:
     def __init__(self, spellings: Iterable[str]) -> None:
         by_first = groupby(sorted(text for text in spellings if len(text) > 1), itemgetter(0))
         starts = [

@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import normalizers
 
 from chairlift.errors import ModelError, RequestError, brief
-from chairlift.text.control import BREAK, LOOKS_SPECIAL, OWN_TAGS, Breaker
+from chairlift.text.control import BREAK, LOOKS_SPECIAL, OWN_TAGS, SpecialTokenEscaper
 from chairlift.text.tokenizer_config import with_steps, with_tokens
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -172,8 +172,8 @@ class Tokenizer:
         }
 
     @cached_property
-    def _breaker(self) -> Breaker:
-        return Breaker(self._control)
+    def _breaker(self) -> SpecialTokenEscaper:
+        return SpecialTokenEscaper(self._control)
 
     @cached_property
     def _breaks_hold(self) -> bool:

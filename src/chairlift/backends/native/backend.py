@@ -23,7 +23,7 @@ from chairlift.errors import OptionError
 from chairlift.graph.graph import Graph
 from chairlift.graph.ops import Embed, Experts, Lookup, Op, Route
 from chairlift.graph.work import count_weights, usual_dtype
-from chairlift.scheduling.batch import Batch, Opening, Outcome
+from chairlift.scheduling.batch import Batch, NewSequence, Outcome
 
 
 class NativeBackend(HostBackend):
@@ -102,7 +102,7 @@ class NativeBackend(HostBackend):
         """The matrices, from which another backend with this footprint can start."""
         return self._arena.contents.data
 
-    def open(self, opening: Opening) -> None:
+    def open(self, opening: NewSequence) -> None:
         open_slot(self._program, opening, self._adapters.get(opening.params.lora, -1))
 
     def run(self, batch: Batch, seconds: float) -> Outcome | None:
@@ -137,7 +137,7 @@ class NativeBackend(HostBackend):
         self._program = self.device = self._arena = None
 
 
-def open_slot(program: Any, opening: Opening, adapter: int = -1) -> None:
+def open_slot(program: Any, opening: NewSequence, adapter: int = -1) -> None:
     slot, params, seed, tokens, prompt_length, boundary = opening
     sampling = native.Sampling(
         params.temperature or 0.0,

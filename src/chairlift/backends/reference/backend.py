@@ -19,12 +19,12 @@ from chairlift.errors import OptionError
 from chairlift.graph.graph import Graph
 from chairlift.graph.ops import Attention, Conv, DeltaRule, Embed, Experts, Op
 from chairlift.graph.work import count_weights, count_work
-from chairlift.scheduling.batch import Batch, Opening, Outcome, Pick
+from chairlift.scheduling.batch import Batch, NewSequence, Outcome, SampledToken
 
 
 @dataclass
 class _Slot:
-    opening: Opening
+    opening: NewSequence
     tables: dict[int, dict[int, int]] = field(default_factory=lambda: defaultdict(dict))
 
     def places(self, group: int, first: int, end: int) -> tuple[Array, Array]:
@@ -99,13 +99,13 @@ class ReferenceBackend(HostBackend):
                 view = view.reshape(len(view), BLOCK, 2, -1, op.head_dim)
             self._kept[op] = _Kept(group, view)
 
-    def open(self, opening: Opening) -> None:
+    def open(self, opening: NewSequence) -> None:
         self._slots[opening.slot] = _Slot(opening)
 
     def run(self, batch: Batch, seconds: float) -> Outcome:
         """A dense batch has one length: one-token decodes go together, and all else goes alone."""
         chunks, masks = self._unpack(batch), dict(batch.masks)
-        picks: list[Pick] = []
+        picks: list[SampledToken] = []
         vectors = []
         with np.errstate(invalid="ignore", over="ignore"):  # shows as logits that are not finite
             for _, group in groupby(chunks, lambda c: _is_decode(c) or id(c)):
@@ -178,7 +178,7 @@ class ReferenceBackend(HostBackend):
         return hidden
 
     def _pick(
-        self, chunk: _Chunk, states: Array, masks: dict[int, bytes], picks: list[Pick]
+        self, chunk: _Chunk, states: Array, masks: dict[int, bytes], picks: list[SampledToken]
     ) -> None:
         _, params, seed, tokens, prompt_length, _ = chunk.slot.opening
         end, outputs = chunk.start + len(states), chunk.scored + chunk.sampled

@@ -4,11 +4,11 @@ import numpy as np
 
 from chairlift.backends.reference.cache import Array
 from chairlift.request import SamplingParams
-from chairlift.scheduling.batch import Pick
+from chairlift.scheduling.batch import SampledToken
 from chairlift.scheduling.sequence import NO_TOKEN
 
 
-def score(logits: Array, token: int, alternatives: int | None) -> Pick:
+def score(logits: Array, token: int, alternatives: int | None) -> SampledToken:
     """Logprobs are those of the raw distribution, whatever the sampling settings."""
     if not np.isfinite(logits).all():
         return NO_TOKEN, 0.0, []

@@ -11,7 +11,7 @@ from chairlift.protocol.schemas import Object, with_defaults
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class JobSpec:
     prompt: str | None = None
     system: str | None = None
     defaults: Object = field(default_factory=dict)  # for the fields that a row does not set

@@ -13,11 +13,11 @@ from chairlift.protocol.errors import ApiError
 CLIENT_LEFT = 499  # as nginx has it
 
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
-_SLOT = "chairlift.visit"
+_SLOT = "chairlift.request_log"
 
 
 @dataclass(kw_only=True)
-class Visit:
+class RequestLog:
     """Times are seconds. A stream that fails has the status of its error."""
 
     id: str
@@ -41,11 +41,11 @@ class Visit:
         identity = given if _REQUEST_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
         path, root = scope["path"], scope.get("root_path", "").rstrip("/")
         below = path.removeprefix(root) if path.startswith(f"{root}/") else path
-        scope[_SLOT] = visit = cls(id=identity, method=scope["method"], path=below)
-        return visit
+        scope[_SLOT] = entry = cls(id=identity, method=scope["method"], path=below)
+        return entry
 
     @staticmethod
-    def of(scope: Scope) -> "Visit":
+    def of(scope: Scope) -> "RequestLog":
         return scope[_SLOT]
 
     @property
