@@ -263,8 +263,8 @@ NB_MODULE(_native, m) {
                                   "window"_a = 0, "recurrent"_a = false);
   nb::class_<Place>(m, "Place").def(nb::init<int, size_t>(), "group"_a, "offset"_a);
   nb::class_<KvLayer>(m, "KvLayer")
-      .def(nb::init<Place, KvFormat, int, int, int, bool>(), "place"_a, "format"_a, "heads"_a,
-           "head_dim"_a, "rope"_a, "causal"_a = true);
+      .def(nb::init<Place, KvFormat, int, int, int, bool, int>(), "place"_a, "format"_a, "heads"_a,
+           "head_dim"_a, "rope"_a, "causal"_a = true, "reach"_a = kMaxPosition);
   nb::class_<Router>(m, "Router")
       .def(nb::init<Floats, bool, bool, Floats, Floats, Floats>(), "weights"_a, "renormalise"_a,
            "sigmoid"_a = false, "bias"_a = Floats{}, "preference"_a = Floats{},
@@ -302,7 +302,7 @@ NB_MODULE(_native, m) {
       .def("elementwise", recording(elementwise), "input"_a, "activation"_a, "factor"_a.none(),
            "output"_a)
       .def("attention", recording(attention), "queries"_a, "keys_and_values"_a.none(), "layer"_a,
-           "scale"_a, "sinks"_a, "out"_a)
+           "scale"_a, "sinks"_a, "out"_a, "biases"_a = Floats{})
       .def("convolution", recording(convolution))
       .def("delta_rule", recording(delta_rule))
       .def("route", recording(route))

@@ -120,9 +120,10 @@ struct Rotary {
 struct Query {
   const float* head;
   const float* angles;
-  int last;    // position that it sees
-  float sink;  // a score with no value, or minus infinity
-  float* out;  // for its result, or else for a partial result for each of the task's spans
+  int first, last;      // positions that it sees
+  const float* biases;  // added to its score for each position, or null
+  float sink;           // a score with no value, or minus infinity
+  float* out;           // for its result, or else for a partial result for each of the task's spans
 };
 
 // Queries that read the same keys and values in some spans: those of one sequence, or of several
@@ -134,7 +135,6 @@ struct AttentionTask {
   int count;
   int first_span, end_span;
   bool partial;
-  int window;  // positions that a query sees, its own included
   float scale;
   const char* upcoming[kSpan / kBlock];  // blocks that the next task reads, or null
 };

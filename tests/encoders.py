@@ -8,6 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 E5 = "intfloat/e5-small-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+MODERNBERT = "ibm-granite/granite-embedding-small-english-r2"
 
 LIMIT = 300  # more than one span of attention
 PROMPTS = {"query": "find this: ", "document": ""}
@@ -23,19 +25,36 @@ EMBEDDERS = {
     "xlm-roberta-max": ("xlm-roberta", {"pooling_mode": "max"}, []),
     "qwen3-last": ("qwen3", {"pooling_mode": "lasttoken"}, ["normalise"]),
     "qwen3-mean": ("qwen3", {"pooling_mode": "mean"}, []),
+    "mpnet-mean": ("mpnet", {"pooling_mode": "mean"}, []),
+    "nomic-mean": ("nomic_bert", {"pooling_mode": "mean"}, []),
+    "modernbert-cls": ("modernbert", {"pooling_mode": "cls"}, []),
+    "gemma3-mean-dense": ("gemma3_text", {"pooling_mode": "mean"}, ["dense", "normalise"]),
 }
 RERANKERS = {
     "bert-pairs": ("bert", "AutoModelForSequenceClassification"),
     "xlm-roberta-pairs": ("xlm-roberta", "AutoModelForSequenceClassification"),
     "qwen3-yes-no": ("qwen3", "AutoModelForCausalLM"),
     "qwen3-classifier": ("qwen3", "AutoModelForSequenceClassification"),
+    "modernbert-pairs": ("modernbert", "AutoModelForSequenceClassification"),
+}
+PARTICULARS = {
+    "qwen3": {"pad_token_id": 258, "head_dim": 32},
+    "nomic_bert": {"num_key_value_heads": 6},
+    "modernbert": {"num_key_value_heads": 6, "local_attention": 40, "cls_token_id": 2},
+    "gemma3_text": {
+        "pad_token_id": 258,
+        "head_dim": 32,
+        "use_bidirectional_attention": True,
+        "sliding_window": 70,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
 }
 
 
 def tokenizer_for(family, pairs):
     import transformers
 
-    if family == "bert":
+    if family in ("bert", "mpnet", "nomic_bert", "modernbert"):
         letters = string.ascii_lowercase + string.digits
         tokens = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *letters, *string.punctuation]
         tokens += [f"##{letter}" for letter in letters]
@@ -68,7 +87,7 @@ def make(name, folder):
 
     family, *rest = (EMBEDDERS | RERANKERS)[name]
     torch.manual_seed(0)
-    particular = {"pad_token_id": 258, "head_dim": 32} if family == "qwen3" else {"pad_token_id": 1}
+    particular = {"pad_token_id": 1} | PARTICULARS.get(family, {})
     config = transformers.AutoConfig.for_model(family, **SIZES | particular, num_labels=1)
     kind = getattr(transformers, rest[0] if name in RERANKERS else "AutoModel")
     randomise(kind.from_config(config)).save_pretrained(folder)

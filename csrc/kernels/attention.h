@@ -7,6 +7,7 @@ struct EncodedQuery {
   alignas(kLine) char elements[kMaxHeadDim * sizeof(float)];
   float scale;
   int begin, end;  // the positions that it sees
+  const float* biases;
 };
 
 // A view of `partial_floats` floats. The peak is a power of two's exponent.
@@ -101,16 +102,20 @@ struct SpanTile {
   __attribute__((noinline)) void softmax() {
     const int count = round_up(end - begin, kBlock);
     for (int i = end - begin; i < count; ++i) value_scales[i] = 0;
-    float peaks[kRows], sizes[kRows];
+    float peaks[kRows], gains[kRows], sizes[kRows];
     for (int r = 0; r < kRows; ++r) {
       float* row = scores[r];
+      const float scale = queries[r].scale, *biases = queries[r].biases;
+      for (int i = 0; biases && i < count; i += kLanes)
+        store(row + i, load<Floats>(row + i) * scale + load<Floats>(biases + begin + i));
+      gains[r] = biases ? kLog2E : scale * kLog2E;
       hide(row, 0, smaller(queries[r].begin - begin, count));
       hide(row, larger(queries[r].end - begin, 0), count);
       peaks[r] = max_of(count, [&](int i) { return load<Floats>(row + i); });
     }
     CHAIRLIFT_ROLLED
     for (int r = 0; r < kRows; ++r) {
-      const float gain = queries[r].scale * kLog2E, peak = peaks[r];
+      const float gain = gains[r], peak = peaks[r];
       float* row = scores[r];
       Floats weighted[kParts] = {};
       results[r].peak() = peak * gain;
@@ -165,7 +170,8 @@ struct Attender {
     const int dims = turn_head<Cache>(given.head, head_dim, rotary, x);
     query.scale = task.scale * Cache::encode(x, dims, length_of(x, dims), query.elements);
     query.end = given.last + 1;
-    query.begin = larger(query.end - task.window, 0);
+    query.begin = given.first;
+    query.biases = given.biases;
   }
 
   // A query's first span starts its merged result, and each later one is absorbed into that.

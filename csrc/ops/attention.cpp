@@ -19,8 +19,13 @@ struct Attention {
   float scale;
   Floats sinks;
   const Buffer& out;
+  Floats biases;
+  int farthest;  // distance that has a bias
 
   void operator()() const {
+    if (!biases.empty())
+      for (const Row& row : space.rows)
+        require(row.position <= farthest, "a text is longer than the biases reach");
     if (keys) store_kv();
     attend();
   }
@@ -35,6 +40,11 @@ struct Attention {
     if (!rope) return {heads.head_norm(), nullptr, 0};
     const int pairs = rope->frequencies.size();
     return {heads.head_norm(), rope->angles.data() + size_t(row) * 2 * pairs, pairs};
+  }
+
+  const float* biases_by_position(int row, int head) const {
+    if (biases.empty()) return nullptr;
+    return &biases[size_t(head) * (2 * farthest + 1) + farthest - space.rows[row].position];
   }
 
   // Head by head, so that two threads seldom write to one cache line.
@@ -70,8 +80,7 @@ struct Attention {
   void attend() const {
     const int dim = layer.head_dim, all = queries.width / dim, group = all / layer.heads;
     const size_t floats = partial_floats(dim), row_bytes = all * floats * sizeof(float);
-    const AttentionTasks plan(space.rows, state, layer.causal, group, space.threads.size(),
-                              row_bytes);
+    const AttentionTasks plan(space.rows, state, layer, group, space.threads.size(), row_bytes);
     space.temporary.reserve(plan.partials * row_bytes);
     const auto partial = [&](int r, int head, int span) {
       const auto& [first, spans, place] = plan.splits[r];
@@ -96,7 +105,12 @@ struct Attention {
         const int r = task->rows[i];
         const float* angles = rotary(r, queries).angles;
         for (int head = first_head; head < first_head + heads; ++head)
-          *query++ = {queries.raw(r) + head * dim, angles, plan.last_seen(r), sinks[head],
+          *query++ = {queries.raw(r) + head * dim,
+                      angles,
+                      plan.first_seen(r),
+                      plan.last_seen(r),
+                      biases_by_position(r, head),
+                      sinks[head],
                       task->partial ? partial(r, head, task->first_span) : out.row(r) + head * dim};
       }
       AttentionTask work{cache(task->rows[0], first_head / group),
@@ -106,7 +120,6 @@ struct Attention {
                          task->first_span,
                          task->end_span,
                          task->partial,
-                         state.pool.window,
                          scale,
                          {}};
       if (index + 1 < count * parts) {
@@ -130,7 +143,7 @@ struct Attention {
 }  // namespace
 
 Op attention(Workspace& space, Input queries, std::optional<std::pair<Input, Input>> fresh,
-             KvLayer layer, float scale, Floats sinks, int out) {
+             KvLayer layer, float scale, Floats sinks, int out, Floats biases) {
   const int dim = layer.head_dim;
   require(dim > 0 && dim <= kMaxHeadDim, "a head has at most 512 dimensions");
   const auto reader = [&](const Input& input, int heads) {
@@ -161,8 +174,15 @@ Op attention(Workspace& space, Input queries, std::optional<std::pair<Input, Inp
   const State state =
       space.state(layer.place, layer.heads * head_block_bytes(dim, layer.format), false);
   require(layer.causal || (fresh && state.pool.window == kMaxPosition),
-          "attention in both directions has keys of its own, and no window");
-  return Attention{space, q, k, v, layer, state, rope, scale, sinks, buffer};
+          "attention in both directions has keys of its own, and keeps them all");
+  require(layer.reach > 0, "a query sees its own position");
+  const int distances = biases.size() / heads;
+  if (!biases.empty()) {
+    require(!layer.causal && distances % 2 && biases.size() % heads == 0,
+            "biases are for attention in both directions, an odd number for each head");
+    biases.resize(biases.size() + kBlock);  // whole blocks are read
+  }
+  return Attention{space, q, k, v, layer, state, rope, scale, sinks, buffer, biases, distances / 2};
 }
 
 }  // namespace chairlift

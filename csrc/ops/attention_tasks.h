@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "../workspace.h"
+#include "ops.h"
 
 namespace chairlift {
 
@@ -33,27 +34,29 @@ class AttentionTasks {
   };
 
   // `group` query heads share a KV head, and a row's partial results take `bytes` for each span.
-  AttentionTasks(const std::vector<Row>& rows, const State& state, bool causal, int group,
+  AttentionTasks(const std::vector<Row>& rows, const State& state, const KvLayer& layer, int group,
                  int threads, size_t bytes)
       : splits(rows.size()),
         rows_(rows),
-        causal_(causal),
+        causal_(layer.causal),
         table_(state.group),
-        window_(state.pool.window),
+        window_(layer.causal ? state.pool.window : layer.reach),
         most_(std::max(kQueries / group, 1)) {
     for (size_t top = 0; top < rows.size(); top += rows[top].length) {
       const int length = rows[top].length, spans = end_span(top + length - 1) - first_span(top);
       const bool room = (partials + size_t(length) * spans) * bytes <= kMostPartialBytes;
-      if (causal && length <= most_ && spans > 1 && room)
+      if (causal_ && length <= most_ && spans > 1 && room)
         cut_by_spans(top, length);
       else
         cut_by_queries(top, length, threads);
     }
   }
 
+  int first_seen(int row) const { return std::max(rows_[row].position + 1 - window_, 0); }
+
   int last_seen(int row) const {
     const Row& own = rows_[row];
-    return own.position + (causal_ ? 0 : own.length - 1 - own.index);
+    return own.position + (causal_ ? 0 : std::min(own.length - own.index, window_) - 1);
   }
 
   // A long context has megabytes of partial results, too many for one thread to gather.
@@ -76,7 +79,7 @@ class AttentionTasks {
   static constexpr size_t kMostPartialBytes = 32 << 20;
   static constexpr int kMergedPartials = 128;  // in a task: fewer would not repay waking a thread
 
-  int first_span(int row) const { return std::max(rows_[row].position + 1 - window_, 0) / kSpan; }
+  int first_span(int row) const { return first_seen(row) / kSpan; }
   int end_span(int row) const { return last_seen(row) / kSpan + 1; }
 
   // Even a short chunk is cut for every thread: five KV heads alone would keep two unevenly busy.

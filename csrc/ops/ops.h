@@ -70,7 +70,8 @@ struct KvLayer {
   Place place;
   KvFormat format;
   int heads, head_dim, rope;
-  bool causal = true;  // or else each chunk is a whole text, and its queries see all of it
+  bool causal = true;        // or else each chunk is a whole text, and its queries see all of it
+  int reach = kMaxPosition;  // or only the positions that are less than this far from their own
 };
 
 struct alignas(kLine) Line {
@@ -106,8 +107,10 @@ Op linear(Workspace&, Input, Weights, Floats bias, Activation gate, Output,
 Op elementwise(Workspace&, Input, Activation, std::optional<Input> factor, Output);
 
 // With no keys and values, it reads those that an earlier op has stored.
+// `biases` has a row for each head, with what is added to a score for each distance from the query
+// to the key: 0 is in the middle.
 Op attention(Workspace&, Input queries, std::optional<std::pair<Input, Input>> keys_and_values,
-             KvLayer, float scale, Floats sinks, int out);
+             KvLayer, float scale, Floats sinks, int out, Floats biases = {});
 
 // `taps` has a row for each channel, which starts with the oldest input's.
 Op convolution(Workspace&, Input, Floats taps, Floats bias, Activation, Place, int out);

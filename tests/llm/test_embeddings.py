@@ -3,13 +3,15 @@
 import asyncio
 import json
 import random
+import shutil
 from functools import partial
+from itertools import product
 
 import chairlift._native as native
 import numpy as np
 import pytest
-from checkpoints import edited
-from encoders import E5, EMBEDDERS, LIMIT, MARCO, MINILM, RERANKERS
+from checkpoints import VOCABULARY, edited
+from encoders import E5, EMBEDDERS, LIMIT, MARCO, MINILM, MODERNBERT, MPNET, RERANKERS
 from helpers import ROOT, eventually
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from tokenizers import Tokenizer
@@ -72,7 +74,10 @@ def test_a_cut_document_keeps_the_end_of_its_template(encoder):
         assert llm.stats.cached_tokens > 0
 
 
-@pytest.mark.parametrize("name", [MINILM, MARCO, pytest.param(E5, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name",
+    [MINILM, MARCO, *(pytest.param(n, marks=pytest.mark.slow) for n in (E5, MPNET, MODERNBERT))],
+)
 def test_real_models_match(name):
     texts = [
         *(ROOT / "LICENSE").read_text().split("\n\n")[:12],
@@ -86,13 +91,35 @@ def test_real_models_match(name):
             )
             got = scores_of(llm.rerank("who may copy it?", filter(None, texts)))
         else:
-            expected, got = SentenceTransformer(name).encode(texts), llm.embed(texts)
-            assert np.sum(got * small.embed(texts), 1).min() > 0.998
+            expected, got = SentenceTransformer(name).float().encode(texts), llm.embed(texts)
+            rough = small.embed(texts)
+            lengths = np.linalg.norm(got, axis=1) * np.linalg.norm(rough, axis=1)
+            assert (np.sum(got * rough, 1) / lengths).min() > 0.998
     np.testing.assert_allclose(got, expected, atol=2e-4)
 
 
-@pytest.mark.parametrize("weights", ["float32", "int8", "int5"])
-@pytest.mark.parametrize("name", ["bert-mean", "bert-pairs", "qwen3-last"])
+def test_nomics_first_config_gives_the_same(encoder, tmp_path):
+    folder = shutil.copytree(encoder("nomic-mean")[0], tmp_path / "first")
+    config = {"model_type": "nomic_bert", "architectures": ["NomicBertModel"], "causal": False}
+    config |= {"n_embd": 72, "n_inner": 200, "n_layer": 2, "n_head": 6, "vocab_size": VOCABULARY}
+    config |= {"n_positions": 8192, "rotary_emb_base": 1000, "rotary_scaling_factor": 2}
+    (folder / "config.json").write_text(json.dumps(config))
+    with LLM(folder, weights="float32") as llm:
+        np.testing.assert_allclose(
+            llm.embed(TEXTS), encoder("nomic-mean")[1].encode(TEXTS), atol=1e-4
+        )
+    (folder / "config.json").write_text(json.dumps(config | {"causal": True}))
+    with pytest.raises(ModelError, match=r"causal in config\.json"):
+        load_model(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [
+        *product(["bert-mean", "bert-pairs", "qwen3-last"], ["float32", "int8", "int5"]),
+        *product(["mpnet-mean", "nomic-mean", "modernbert-cls", "gemma3-mean-dense"], ["int8"]),
+    ],
+)
 def test_the_same_bits_in_any_batch(encoder, name, weights):
     rng, folder = random.Random(name + weights), encoder(name)[0]
     texts = texts_of(rng.choices([1, 2, 30, 33, 70, 260], k=20), 1)
@@ -110,7 +137,8 @@ def test_the_same_bits_in_any_batch(encoder, name, weights):
         options |= {"threads": rng.choice([2, 5]), "kv_cache_tokens": rng.choice([320, 4096])}
         with LLM(folder, weights=weights, isa=isa, **options) as llm:
             got = run(llm, texts)
-        if name in RERANKERS and isa != native.supported_isas()[0]:  # its head is float32
+        float_head = name in RERANKERS or name.endswith("dense")
+        if float_head and isa != native.supported_isas()[0]:
             np.testing.assert_allclose(got, alone, atol=1e-5)
         else:
             assert got == alone, (isa, options)

@@ -183,8 +183,9 @@ def test_a_batch_job_is_tied_to_its_file(tmp_path, capsys):
         (
             {"general.architecture": "mamba"},
             {},
-            "'mamba' is not supported; these are: bert, gemma3",
+            "'mamba' is not supported. A similar model that works is Qwen/",
         ),
+        ({"general.architecture": "nomic-bert"}, {}, "such as nomic-ai/nomic-embed-text"),
         ({"general.architecture": "gptoss"}, {}, "in Ollama's own layout"),
         ({"general.architecture": "gemma3"}, {}, "in Ollama's own layout"),
         ({}, {"v.post_ln.weight": ONES}, "in Ollama's own layout"),

@@ -85,11 +85,24 @@ def test_the_real_granite_4():
 
 
 @pytest.mark.parametrize(
-    "kind", ["nemotron_h", "gemma3n", "qwen3_next", "glm4_moe_lite", "olmo3", "modernbert", "mpnet"]
+    ("kind", "architecture", "similar"),
+    [
+        ("nemotron_h", "NemotronHForCausalLM", "Qwen3-8B"),
+        ("gemma3n", "Gemma3nForConditionalGeneration", "Qwen3-1.7B"),
+        ("qwen3_next", "Qwen3NextForCausalLM", "Qwen3-1.7B"),
+        ("glm4_moe_lite", "Glm4MoeLiteForCausalLM", "Qwen3-1.7B"),
+        ("olmo3", "Olmo3ForCausalLM", "Qwen3-8B"),
+        ("distilbert", "DistilBertModel", "all-mpnet-base-v2"),
+        ("deberta-v2", "DebertaV2Model", "paraphrase-multilingual"),
+        ("deberta-v2", "DebertaV2ForSequenceClassification", "ms-marco"),
+    ],
 )
-def test_a_model_without_a_family_is_refused_by_its_config_alone(tmp_path, kind):
-    transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
-    with pytest.raises(ModelError, match=f"the architecture '{kind}.* is not supported; these are"):
+def test_a_model_without_a_family_is_refused_by_its_config_alone(
+    tmp_path, kind, architecture, similar
+):
+    config = transformers.AutoConfig.for_model(kind, architectures=[architecture])
+    config.save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match=f"architecture '{kind}.* is not supported.*{similar}"):
         load_model(tmp_path)
 
 

@@ -70,6 +70,12 @@ def computed(tensor: Tensor, function: Callable[[NDArray[np.float32]], NDArray[A
     )
 
 
+def selected(table: Tensor, indices: NDArray[np.intp]) -> Tensor:
+    """These rows of a small table."""
+    shape = (len(indices), *table.shape[1:])
+    return _view(table, shape, lambda at, count: table.raw()[indices[at : at + count]])
+
+
 def constant(values: NDArray[np.float32]) -> Tensor:
     """Values that follow from a config, and are in no file."""
     return View(Path(), "F32", values.shape, 0, lambda at, count: values[at : at + count])

@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
+import numpy as np
+
 from chairlift.checkpoint.inventory import Inventory
 from chairlift.checkpoint.tensor import Tensor
-from chairlift.checkpoint.views import alternating
+from chairlift.checkpoint.views import alternating, constant
 from chairlift.graph.ops import Linear, Norm, Op, Origin, Precision
 
 
@@ -41,11 +43,13 @@ class Builder:
         gain = self.tensor(f"{name}.weight", size or x.width)
         return Norm(x, len(gain), gain, self.epsilon, self.gain_offset)
 
-    def layer_norm(self, name: str, x: Op) -> Op:
+    def layer_norm(self, name: str, x: Op, bias: bool = True) -> Op:
         old = f"{name}.gamma" in self
-        parts = ("gamma", "beta") if old else ("weight", "bias")
-        gain, bias = (self.tensor(f"{name}.{part}", x.width) for part in parts)
-        return Norm(x, x.width, gain, self.epsilon, bias=bias)
+        gain = self.tensor(f"{name}.gamma" if old else f"{name}.weight", x.width)
+        offsets = constant(np.zeros(x.width, np.float32))
+        if bias:
+            offsets = self.tensor(f"{name}.beta" if old else f"{name}.bias", x.width)
+        return Norm(x, x.width, gain, self.epsilon, bias=offsets)
 
     def linear(
         self, name: str, x: Op, outputs: int, bias: bool = False, min_precision: Precision = "int4"

@@ -74,7 +74,9 @@ def _writes_state(op: Op) -> bool:
 
 
 def _needs(op: Op) -> Group:
-    return Group(0, op.window) if isinstance(op, Attention) else Group(0, recurrent=True)
+    if not isinstance(op, Attention):
+        return Group(0, recurrent=True)
+    return Group(0, op.window if op.causal else None)
 
 
 def _inputs_first(output: Op) -> list[Op]:

@@ -138,10 +138,11 @@ class Attention(Op):
     head_dim: int
     scale: float
     rope: RopeSpec | None
-    window: int | None  # positions that a query sees, its own included
+    window: int | None  # positions that a query sees on a side, its own included
     sinks: Tensor | None = None  # for each head, a score that joins the softmax and has no value
     owner: "Attention | None" = None  # an earlier op that has cached the same keys and values
     causal: bool = True  # or else a text is computed whole, and nothing outlasts the op
+    biases: Tensor | None = None  # of scores: head, key's position less query's (0 in the middle)
 
     @cached_property
     def inputs(self) -> tuple[Op, ...]:

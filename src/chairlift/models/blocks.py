@@ -65,7 +65,8 @@ def project(b: Builder, x: Op, c: Config, names: str, bias: bool | None = False)
 
 
 def attend(b: Builder, c: Config, q: Op, k: Op, v: Op) -> Attention:
-    return Attention(q, k, v, c.head_size, c.attention_scale, c.rope(b.layer), c.window(b.layer))
+    rope, window = c.rope(b.layer), c.window(b.layer)
+    return Attention(q, k, v, c.head_size, c.attention_scale, rope, window, causal=c.causal)
 
 
 def gated_mlp(

@@ -112,6 +112,10 @@ class Config(BaseModel):
             raise ModelError(f"the activation {brief(name)} is not supported")
         return _ACTIVATIONS[name]
 
+    @property
+    def causal(self) -> bool:
+        return True
+
     def slides(self, layer: int) -> bool:
         """Whether a layer has a window, where layer_types does not say."""
         return False
@@ -128,9 +132,10 @@ class Config(BaseModel):
         return "sliding_attention" if self.slides(layer) else "full_attention"
 
     def window(self, layer: int) -> int | None:
-        if self.sliding_window and self.layer_type(layer) == "sliding_attention":
-            return min(self.sliding_window, 2**24)
-        return None
+        if not self.sliding_window or self.layer_type(layer) != "sliding_attention":
+            return None
+        size = min(self.sliding_window, 2**24)
+        return size if self.causal else size // 2 + 1  # half on each side
 
     def rope_settings(self, layer: int) -> dict[str, Any]:
         parameters = self.rope_parameters or {}
@@ -154,6 +159,23 @@ class Config(BaseModel):
         for length in (1, spec.reach):  # any fault shows now, before the weights are fetched
             spec.build(length)
         return spec
+
+
+class Encoder(Config):
+    """A model whose attention looks both ways."""
+
+    hidden_act: str | None = "gelu"
+    architectures: list[str] | None = None
+
+    @property
+    def causal(self) -> bool:
+        return False
+
+    @property
+    def activation(self) -> Activation:
+        if (self.hidden_activation or self.hidden_act) == "gelu":
+            return "erf_gelu"
+        return super().activation
 
 
 class Mixture(BaseModel):

@@ -13,6 +13,7 @@ from chairlift.graph.graph import Graph
 from chairlift.graph.ops import Attention, Logits, Lookup, Op
 from chairlift.models.config import Config
 from chairlift.models.head import Head, classifies
+from chairlift.models.similar import suggestion
 
 Build = TypeVar("Build", bound=Callable[[Builder, Any], Op])
 
@@ -70,7 +71,10 @@ def build_graph(given: Mapping[str, Any], inventory: Inventory, head: Head | Non
             places = (given, settings, config.rope_parameters or {}, config.rope_scaling or {})
             read = key in found.config.model_fields or key in found.config.ROPE_EXTRAS
             if not read and any(place.get(key) for place in places):
-                raise ModelError(f"config.json sets {key}, which chairlift does not implement")
+                raise ModelError(
+                    f"config.json sets {key}, which chairlift does not implement. "
+                    + suggestion(given)
+                )
         builder = Builder(inventory, inventory.decoder_prefix, config.rms_norm_eps)
         output = found.build(builder, config)
         if head or not isinstance(output, Logits):
@@ -118,6 +122,5 @@ def _identify(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
         spellings = {(stem + end).lower() for stem in stems for end in _ENDINGS}  # LFM2 is Lfm2
         if not names or spellings & {name.lower() for name in names}:
             return found, config
-    known = ", ".join(sorted({each.architecture for each in FAMILIES.values()}))
     name = names[0] if found else f"{kind} ({', '.join(names)})"
-    raise ModelError(f"the architecture {brief(name)} is not supported; these are: {known}")
+    raise ModelError(f"the architecture {brief(name)} is not supported. {suggestion(config)}")

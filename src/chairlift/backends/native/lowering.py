@@ -193,10 +193,12 @@ class Lowering:
         queries, *fresh = map(self.input, inputs)
         angles = op.rope and op.rope.build(self._context)
         rope = self._rope(angles.frequencies, angles.amplitude) if angles else -1
+        reach = op.window or self._context
         layer = native.KvLayer(
-            self._places[op], self._kv, op.kv_heads, op.head_dim, rope, op.causal
+            self._places[op], self._kv, op.kv_heads, op.head_dim, rope, op.causal, reach
         )
-        self.program.attention(queries, fresh or None, layer, op.scale, _floats(op.sinks), out)
+        sinks, biases = _floats(op.sinks), _floats(op.biases)
+        self.program.attention(queries, fresh or None, layer, op.scale, sinks, out, biases)
 
     def _delta_rule(self, op: DeltaRule, inputs: tuple[Input, ...], out: int) -> None:
         """Scaling a head to length 1 is an RMS norm with a constant gain."""

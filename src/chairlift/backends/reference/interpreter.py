@@ -136,7 +136,8 @@ class Interpreter:
         if op.window:
             mask = narrow(mask, op.window)
         sinks = self._read(op.sinks) if op.sinks else None
-        attended = attend(heads[0], keys, values, mask, op.scale, sinks)
+        biases = self._read(op.biases) if op.biases else None
+        attended = attend(heads[0], keys, values, mask, op.scale, sinks, biases)
         return attended.swapaxes(1, 2).reshape(batch, length, -1)
 
     def _recurrent(

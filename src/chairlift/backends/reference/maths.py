@@ -29,11 +29,15 @@ def attend(
     mask: Array,
     scale: float,
     sinks: Array | None = None,
+    biases: Array | None = None,
 ) -> Array:
     """Several query heads share each KV head. A row that is all masked gives zeros, not NaN."""
     batch, _, length, dims = queries.shape
     grouped = queries.reshape(batch, keys.shape[1], -1, length, dims)
     scores = grouped @ keys[:, :, None].swapaxes(-1, -2) * scale + mask[:, :, None]
+    if biases is not None:
+        by_distance = biases.reshape(keys.shape[1], -1, biases.shape[-1])
+        scores = scores + by_distance[..., biases.shape[-1] // 2 + _distances(mask)]
     sink = np.float32(-np.inf) if sinks is None else sinks.reshape(keys.shape[1], -1, 1, 1)
     peak = np.maximum(scores.max(-1, keepdims=True, initial=-1e30), sink)
     weights = np.exp(scores - peak)
@@ -42,10 +46,14 @@ def attend(
 
 
 def narrow(mask: Array, window: int) -> Array:
-    """Hides all but each query's last `window` positions. Right alignment lines them up."""
+    """Hides the positions that are `window` or more away from a query's own."""
+    return np.where(np.abs(_distances(mask)) < window, mask, np.float32(-np.inf))
+
+
+def _distances(mask: Array) -> Array:
+    """Each key's position less each query's. Right alignment lines the sequences up."""
     length, sources = mask.shape[-2:]
-    behind = np.arange(sources - length, sources)[:, None] - np.arange(sources)
-    return np.where(behind < window, mask, np.float32(-np.inf))
+    return np.arange(sources) - np.arange(sources - length, sources)[:, None]
 
 
 def sigmoid(x: Array) -> Array:

@@ -3,26 +3,19 @@
 from dataclasses import replace
 from typing import Literal
 
-from chairlift.checkpoint.tensor import Tensor
 from chairlift.graph.builder import Builder
-from chairlift.graph.ops import Activate, Activation, Attention, Lookup, Op, Pool
-from chairlift.models.config import Config, Count, Factor, Positions
+from chairlift.graph.ops import Activate, Attention, Lookup, Op, Pool
+from chairlift.models.config import Count, Encoder, Factor, Positions
 from chairlift.models.family import family
 from chairlift.models.head import classifies
 
 
-class Bert(Config):
+class Bert(Encoder):
     max_position_embeddings: Positions = 512
     type_vocab_size: Count = 2
     layer_norm_eps: Factor = 1e-12
-    hidden_act: str | None = "gelu"
     position_embedding_type: Literal["absolute"] = "absolute"
     is_decoder: Literal[False] = False
-    architectures: list[str] | None = None
-
-    @property
-    def activation(self) -> Activation:
-        return "erf_gelu" if self.hidden_act == "gelu" else super().activation
 
     @property
     def first_position(self) -> int:
@@ -37,32 +30,42 @@ class Roberta(Bert):
         return self.pad_token_id + 1
 
 
-def embeddings(b: Builder, c: Bert, pairs: bool) -> Op:
-    def table(name: str, rows: int) -> Tensor:
-        return b.tensor(f"{name}_embeddings.weight", rows, c.hidden_size)
+def words(b: Builder, c: Encoder) -> Op:
+    table = b.tensor("word_embeddings.weight", c.vocab_size, c.hidden_size)
+    return Lookup(table, range(c.hidden_size))
 
+
+def token_types(b: Builder, c: Bert, pairs: bool = False) -> Op:
+    table = b.tensor("token_type_embeddings.weight", c.type_vocab_size, c.hidden_size)
+    return Lookup(table if pairs else table.part(0, 1), range(c.hidden_size), by="part")
+
+
+def positions(b: Builder, c: Bert) -> Op:
     b.inventory.pass_over(f"{b.prefix}position_ids")
-    columns = range(c.hidden_size)
-    words, parts = table("word", c.vocab_size), table("token_type", c.type_vocab_size)
-    places = table("position", c.max_position_embeddings)
-    places = places.part(c.first_position, len(places) - c.first_position)
-    x = Lookup(words, columns) + Lookup(parts if pairs else parts.part(0, 1), columns, by="part")
-    return b.layer_norm("LayerNorm", x + Lookup(places, columns, by="position"))
+    table = b.tensor("position_embeddings.weight", c.max_position_embeddings, c.hidden_size)
+    used = table.part(c.first_position, len(table) - c.first_position)
+    return Lookup(used, range(c.hidden_size), by="position")
+
+
+def feed_forward(layer: Builder, x: Op, c: Bert) -> Op:
+    inner = layer.linear("intermediate.dense", x, c.intermediate_size, bias=True)
+    return _add(layer["output"], x, Activate(inner, c.activation))
+
+
+def _add(b: Builder, x: Op, branch: Op) -> Op:
+    return b.layer_norm("LayerNorm", x + b.linear("dense", branch, x.width, bias=True))
 
 
 def encoder(b: Builder, c: Bert, pairs: bool = False) -> Op:
-    def add(b: Builder, x: Op, branch: Op) -> Op:
-        return b.layer_norm("LayerNorm", x + b.linear("dense", branch, x.width, bias=True))
-
     b.pass_over("pooler")
-    x = embeddings(b["embeddings"], c, pairs)
+    tables = b["embeddings"]
+    x = words(tables, c) + token_types(tables, c, pairs) + positions(tables, c)
+    x = tables.layer_norm("LayerNorm", x)
     for layer in b.layers(c.num_hidden_layers, "encoder.layer"):
         names = ("attention.self.query", "attention.self.key", "attention.self.value")
         q, k, v = (layer.linear(name, x, x.width, bias=True) for name in names)
         attended = Attention(q, k, v, c.head_size, c.attention_scale, None, None, causal=False)
-        x = add(layer["attention.output"], x, attended)
-        inner = layer.linear("intermediate.dense", x, c.intermediate_size, bias=True)
-        x = add(layer["output"], x, Activate(inner, c.activation))
+        x = feed_forward(layer, _add(layer["attention.output"], x, attended), c)
     return x
 
 

@@ -30,6 +30,11 @@ class Gemma3(Config):
     sliding_window_pattern: Count | None = 6
     rope_theta: Factor | None = 1e6
     rope_local_base_freq: Factor = 1e4
+    use_bidirectional_attention: Switch = False  # EmbeddingGemma
+
+    @property
+    def causal(self) -> bool:
+        return not self.use_bidirectional_attention
 
     @property
     def attention_scale(self) -> float:
@@ -48,7 +53,7 @@ class Gemma3(Config):
 
 
 @family("gemma3_text", "Gemma3ForCausalLM", Gemma3)
-def build(b: Builder, c: Gemma3) -> Logits:
+def build(b: Builder, c: Gemma3) -> Op:
     b = replace(b, gain_offset=1.0)
     embedding, head = tables(b, c)
     x: Op = Embed(embedding, scale=c.hidden_size**0.5)
@@ -57,4 +62,5 @@ def build(b: Builder, c: Gemma3) -> Logits:
         x += layer.norm("post_attention_layernorm", normed_attention(layer["self_attn"], h, c))
         h = layer.norm("pre_feedforward_layernorm", x)
         x += layer.norm("post_feedforward_layernorm", gated_mlp(layer["mlp"], h, c))
-    return Logits(b.norm("norm", x), head)
+    x = b.norm("norm", x)
+    return Logits(x, head) if c.causal else x

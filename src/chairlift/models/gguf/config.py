@@ -9,6 +9,7 @@ from chairlift.models.gguf.architectures import ARCHITECTURES
 from chairlift.models.gguf.hyperparameters import Hyperparameters, Settings
 from chairlift.models.gguf.metadata import Keys
 from chairlift.models.gguf.rope import rope_of
+from chairlift.models.similar import suggestion
 
 # These only repeat the shapes of tensors, which are checked. Text has one position in all sections.
 _REDUNDANT = re.compile(
@@ -35,6 +36,23 @@ _SAMPLING = {
     "mirostat": "mirostat",
     "xtc_probability": "xtc_probability",
 }
+_ONLY_FROM_FOLDERS = {
+    "nomic-bert": "nomic-ai/nomic-embed-text-v1.5",
+    "modern-bert": "nomic-ai/modernbert-embed-base",
+    "gemma-embedding": "google/embeddinggemma-300m",
+}
+
+
+def _unsupported(architecture: str, metadata: Mapping[str, Any]) -> ModelError:
+    fault = f"the architecture {brief(architecture)} is not supported"
+    if original := _ONLY_FROM_FOLDERS.get(architecture):
+        return ModelError(f"{fault} as GGUF: use the model's own folder, such as {original}")
+    embeds = f"{architecture}.pooling_type" in metadata
+    config = {
+        "architectures": ["Model" if embeds else "ForCausalLM"],
+        "hidden_size": metadata.get(f"{architecture}.embedding_length"),
+    }
+    return ModelError(f"{fault}. {suggestion(config)}")
 
 
 def architecture_of(metadata: Mapping[str, Any]) -> str:
@@ -42,10 +60,7 @@ def architecture_of(metadata: Mapping[str, Any]) -> str:
     if general.get("type", str, "model") != "model":
         raise general.refusal("type", "model")
     if (architecture := general.get("architecture", str)) not in ARCHITECTURES:
-        raise ModelError(
-            f"the architecture {brief(architecture)} is not supported; these are: "
-            + ", ".join(sorted(ARCHITECTURES))
-        )
+        raise _unsupported(architecture, metadata)
     if Keys(metadata, "prism.hadamard").unread:  # the tensors look like any others
         raise ModelError(
             "its weights are stored rotated (prism.hadamard), which chairlift does not implement"
