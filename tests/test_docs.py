@@ -131,6 +131,21 @@ def test_a_page_runs_as_written(page, follow):
     follow(ROOT, page)
 
 
+@pytest.mark.slow
+def test_the_manuals_programs_pass_mypy_and_wrong_options_do_not(tmp_path):
+    for page in PAGES:
+        blocks = [block for language, block in runnable(page) if language == "python"]
+        (tmp_path / f"page_{page.stem}.py").write_text("\n".join(blocks))
+    (tmp_path / "wrong.py").write_text(
+        'from chairlift import LLM\nLLM(wieghts="int8")\nLLM(slots="many")\nLLM(weights="int9")'
+    )
+    command = [sys.executable, "-m", "mypy", "--check-untyped-defs", "--ignore-missing-imports"]
+    command += ["--cache-dir", ROOT / ".mypy_cache" / "manual", "."]
+    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    faults = re.findall(r"^(\S+): error", report, re.M)
+    assert faults == ["wrong.py:2", "wrong.py:3", "wrong.py:4"], report
+
+
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
     """A folder with the release's manual and examples, from git's history."""

@@ -27,6 +27,8 @@ MAX_GRAMMAR = 65536  # characters
 
 CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 
+_SHOWN = ("text", "reasoning", "tool_calls", "finish_reason")  # of a choice, in a repr
+
 
 def _schema_of(model: Any) -> Any:
     """Pydantic lets unknown fields through, and a language model would invent them without end."""
@@ -193,12 +195,18 @@ class Choice:
         # Where in the model's answer `text` is from, if parts may have been taken out of it.
         self._spans: list[range] | None = None
 
+    def __repr__(self) -> str:
+        return _summary(self, *_SHOWN)
+
 
 @dataclass(kw_only=True)
 class Delta(Choice):
     """What one step added to the choice numbered `choice`."""
 
     choice: int = 0
+
+    def __repr__(self) -> str:
+        return _summary(self, "choice", *_SHOWN)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -223,6 +231,11 @@ class Result:
     timings: Timings = Timings()
     error: str | None = None
     choices: list[Choice] = field(default_factory=lambda: [Choice(finish_reason="error")])
+
+    def __repr__(self) -> str:
+        if len(self.choices) > 1:
+            return f"Result(index={self.index}, choices={self.choices})"
+        return _summary(self, "index", *_SHOWN, "error")
 
     @property
     def text(self) -> str:
@@ -255,3 +268,14 @@ class Result:
     @property
     def top_logprobs(self) -> list[dict[int, float]] | None:
         return self.choices[0].top_logprobs
+
+
+def _summary(result: Choice | Result, *names: str) -> str:
+    """Those fields that have something to say, with the middle of a long text left out."""
+    values = {name: getattr(result, name) for name in names}
+    shown = [
+        f"{name}={brief(value) if isinstance(value, str) else value}"
+        for name, value in values.items()
+        if name == "text" or value not in (None, "", [])
+    ]
+    return f"{type(result).__name__}({', '.join(shown)})"

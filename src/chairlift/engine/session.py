@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 from weakref import WeakValueDictionary
@@ -90,18 +90,30 @@ class AsyncSession:
             self._dispatcher.sessions.pop(request, None)
 
 
-def run_all(engine: Engine, requests: Sequence[EngineRequest]) -> list[EngineOutput]:
+def run_all(
+    engine: Engine, requests: Sequence[EngineRequest], on_end: Callable[[], object] = lambda: None
+) -> list[EngineOutput]:
     """Their last outputs, in the order in which they finish."""
+    ended = []
     with closing(Session(engine)) as session:
         session.submit(requests)
-        return [output for output in session.outputs() if output.last]
+        for output in session.outputs():
+            if output.last:
+                ended.append(output)
+                on_end()
+    return ended
 
 
-async def await_all(engine: Engine, requests: Sequence[EngineRequest]) -> list[EngineOutput]:
+async def await_all(
+    engine: Engine, requests: Sequence[EngineRequest], on_end: Callable[[], object] = lambda: None
+) -> list[EngineOutput]:
     ended: list[EngineOutput] = []
     with closing(AsyncSession(engine, requests)) as session:
         while session.open:
-            ended += (output for output in await session.outputs() if output.last)
+            for output in await session.outputs():
+                if output.last:
+                    ended.append(output)
+                    on_end()
     return ended
 
 

@@ -1,7 +1,7 @@
 """The asyncio interface."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import aclosing, closing
 from typing import Any, Self
 
@@ -14,7 +14,8 @@ from chairlift.engine.vectors import Ranked, checked_top_n, ranking_of, vectors_
 from chairlift.inputs.pooling import Truncation
 from chairlift.llm.classify import Classification, Examples, Labels, classify_async
 from chairlift.llm.llm import BaseLLM, RequestMaker
-from chairlift.messages import EngineOutput
+from chairlift.llm.progress import progress_bar
+from chairlift.messages import EngineOutput, EngineRequest
 from chairlift.request import Delta, Prompt, Result, SamplingParams
 
 
@@ -30,6 +31,7 @@ class AsyncLLM(BaseLLM):
         tool_choice: ToolChoice = None,
         **template_variables: Any,
     ) -> Result:
+        """The finished request. A list of messages goes through the chat template."""
         make = self._request_maker(tools, tool_choice, template_variables)
         (last,) = [output async for output in self._outputs(make, prompt, params)]
         assert last.result
@@ -44,6 +46,7 @@ class AsyncLLM(BaseLLM):
         tool_choice: ToolChoice = None,
         **template_variables: Any,
     ) -> AsyncIterator[Delta]:
+        """Text as it is made."""
         make = self._request_maker(tools, tool_choice, template_variables, stream=True)
         async with aclosing(self._outputs(make, prompt, params)) as outputs:
             async for output in outputs:
@@ -51,11 +54,19 @@ class AsyncLLM(BaseLLM):
                     yield output.delta
 
     async def embed(
-        self, texts: Iterable[str] | str, *, prompt_name: str | None = None, truncate: bool = False
+        self,
+        texts: Iterable[str] | str,
+        *,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+        progress: bool = False,
     ) -> NDArray[np.float32]:
+        """A row for each text. One that is too long is refused, unless it may be truncated."""
         cut = Truncation() if truncate else None
         requests = await asyncio.to_thread(self.inputs.pooling.to_embed, texts, prompt_name, cut)
-        return vectors_of(await await_all(self.engine, requests), self.inputs.model.width)
+        return vectors_of(
+            await self._await_all(requests, progress, "text"), self.inputs.model.width
+        )
 
     async def rerank(
         self,
@@ -65,17 +76,25 @@ class AsyncLLM(BaseLLM):
         *,
         instruction: str | None = None,
         truncate: bool = False,
+        progress: bool = False,
     ) -> list[Ranked]:
+        """The documents' indices and scores, best first."""
         cut, top_n = Truncation() if truncate else None, checked_top_n(top_n)
         make = self.inputs.pooling.to_rerank
         requests = await asyncio.to_thread(make, query, documents, instruction, cut)
-        outputs = await await_all(self.engine, requests)
+        outputs = await self._await_all(requests, progress, "document")
         return ranking_of(outputs, top_n, self.inputs.model.head.raw_scores)
 
     async def classify(
         self, prompts: Iterable[str] | str, labels: Labels, *, examples: Examples | None = None
     ) -> list[Classification]:
         return await classify_async(self.engine, self.inputs, prompts, labels, examples)
+
+    async def _await_all(
+        self, requests: Sequence[EngineRequest], progress: bool, unit: str
+    ) -> list[EngineOutput]:
+        with progress_bar(progress, len(requests), unit) as advance:
+            return await await_all(self.engine, requests, advance)
 
     async def _outputs(
         self, make: RequestMaker, prompt: Prompt, params: SamplingParams | None

@@ -1,18 +1,19 @@
 """The blocking interface."""
 
+import inspect
 import os
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import closing
 from itertools import repeat
-from numbers import Integral
-from typing import Any, Self
+from numbers import Integral, Number
+from typing import Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chairlift.chat.tools.functions import ToolChoice, Tools, read_tools, with_plain_calls
-from chairlift.config import EngineOptions, default_model
+from chairlift.config import ENGINE_OPTIONS, EngineOptions, default_model
 from chairlift.engine.engine import Engine
 from chairlift.engine.session import Session, run_all
 from chairlift.engine.stats import Stats
@@ -21,20 +22,29 @@ from chairlift.environment import check_environment
 from chairlift.errors import RequestError, blaming
 from chairlift.inputs.pooling import Truncation
 from chairlift.llm.classify import Classification, Examples, Labels, classify
+from chairlift.llm.keywords import EngineKeywords
+from chairlift.llm.progress import progress_bar
 from chairlift.loading.loader import load, open_model
-from chairlift.messages import EngineOutput, GenerationRequest
+from chairlift.messages import EngineOutput, EngineRequest, GenerationRequest
 from chairlift.request import Conversation, Delta, Prompt, Result, SamplingParams, listed
 
 Params = SamplingParams | Iterable[SamplingParams] | None
-RequestMaker = Callable[
-    [Prompt, Any, int], GenerationRequest
-]  # of a prompt, its params and its index
+# Of a prompt, its params and its index.
+RequestMaker = Callable[[Prompt, Any, int], GenerationRequest]
 
 
 class BaseLLM:
     """What the blocking and the asyncio interface share: an engine, and its lifetime."""
 
-    def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str] | None = None, **options: Unpack[EngineKeywords]
+    ) -> None:
+        """Loads a model, and downloads it first if need be.
+
+        `model` is a hub id, a folder, or for GGUF a file or owner/name:TAG. With none, it is
+        CHAIRLIFT_MODEL, or else SmolLM2-360M-Instruct. An option that is left out is read from
+        CHAIRLIFT_<NAME>, or else has its default.
+        """
         check_environment()
         model = default_model() if model is None else model
         resolved = EngineOptions.resolve(options)
@@ -84,6 +94,11 @@ class BaseLLM:
         return make
 
 
+# For help() and a notebook's tooltip, which do not unpack `EngineKeywords`.
+BaseLLM.__init__.__doc__ = inspect.cleandoc(BaseLLM.__init__.__doc__ or "") + "\n\nOptions:\n"
+BaseLLM.__init__.__doc__ += "\n".join(f"  {o.name}: {o.help}" for o in ENGINE_OPTIONS.values())
+
+
 class LLM(BaseLLM):
     """A model behind a continuous-batching scheduler. Calls from several threads share steps."""
 
@@ -93,24 +108,35 @@ class LLM(BaseLLM):
         params: Params = None,
         *,
         sampling_params: Params = None,
+        progress: bool = False,
     ) -> list[Result]:
         """Results in input order. Every prompt is checked before any is run."""
-        return self._run_all(prompts, _either(params, sampling_params), self._request_maker())
+        params = _either(params, sampling_params)
+        return _in_order(self._finishing(prompts, params, self._request_maker(), progress))
 
     def chat(
         self,
-        conversations: Iterable[Conversation] | Conversation,
+        conversations: Iterable[str | Conversation] | str | Conversation,
         params: Params = None,
         *,
         sampling_params: Params = None,
         tools: Tools | None = None,
         tool_choice: ToolChoice = None,
+        progress: bool = False,
         **template_variables: Any,
     ) -> list[Result]:
         """Like `generate`, with tools and the template's variables. A text is a user's message."""
-        prompts = [as_conversation(item) for item in _each_prompt(conversations)]
+        prompts = []
+        for index, item in enumerate(_each_conversation(conversations)):
+            if isinstance(item, Number):  # as is a table's empty cell
+                with blaming("prompt", index):
+                    raise RequestError(
+                        f"chat takes text or a list of messages, not the number {item}",
+                        param="prompt",
+                    )
+            prompts.append(as_conversation(item))
         make = self._request_maker(tools, tool_choice, template_variables)
-        return self._run_all(prompts, _either(params, sampling_params), make)
+        return _in_order(self._finishing(prompts, _either(params, sampling_params), make, progress))
 
     def as_completed(
         self,
@@ -119,11 +145,82 @@ class LLM(BaseLLM):
         *,
         tools: Tools | None = None,
         tool_choice: ToolChoice = None,
+        progress: bool = False,
         **template_variables: Any,
     ) -> Iterator[Result]:
         """Results as they finish. It reads only a little ahead, and a bad prompt fails alone."""
-        prompts, window = _each_prompt(prompts), 2 * self.loaded.options.slots
+        prompts = _each_prompt(prompts)
         make = self._request_maker(tools, tool_choice, template_variables)
+        total = len(prompts) if isinstance(prompts, Sized) else None
+        with (
+            progress_bar(progress, total, "prompt") as advance,
+            closing(self._completing(prompts, params, make)) as results,
+        ):
+            for result in results:
+                advance()
+                yield result
+
+    def stream(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice = None,
+        **template_variables: Any,
+    ) -> Iterator[Delta]:
+        """Text as it is made. Dropping the iterator aborts the request."""
+        make = self._request_maker(tools, tool_choice, template_variables, stream=True)
+        return self._deltas(make(prompt, params, 0))
+
+    def embed(
+        self,
+        texts: Iterable[str] | str,
+        *,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+        progress: bool = False,
+    ) -> NDArray[np.float32]:
+        """A row for each text. One that is too long is refused, unless it may be truncated."""
+        cut = Truncation() if truncate else None
+        requests = self.inputs.pooling.to_embed(texts, prompt_name, cut)
+        return vectors_of(self._run_all(requests, progress, "text"), self.inputs.model.width)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        top_n: int | None = None,
+        *,
+        instruction: str | None = None,
+        truncate: bool = False,
+        progress: bool = False,
+    ) -> list[Ranked]:
+        """The documents' indices and scores, best first."""
+        cut, top_n = Truncation() if truncate else None, checked_top_n(top_n)
+        requests = self.inputs.pooling.to_rerank(query, documents, instruction, cut)
+        outputs = self._run_all(requests, progress, "document")
+        return ranking_of(outputs, top_n, self.inputs.model.head.raw_scores)
+
+    def classify(
+        self, prompts: Iterable[str] | str, labels: Labels, *, examples: Examples | None = None
+    ) -> list[Classification]:
+        """Each prompt's likeliest label, and every label's probability."""
+        return classify(self.engine, self.inputs, prompts, labels, examples)
+
+    def _deltas(self, request: GenerationRequest) -> Generator[Delta, None, None]:
+        with closing(Session(self.engine)) as session:
+            session.submit([request])
+            for output in session.outputs():
+                if output.error:
+                    raise output.error
+                if output.delta:
+                    yield output.delta
+
+    def _completing(
+        self, prompts: Iterable[Any], params: Params, make: RequestMaker
+    ) -> Generator[Result, None, None]:
+        window = 2 * self.loaded.options.slots
         requests: list[GenerationRequest] = []
         with closing(Session(self.engine)) as session:
             try:
@@ -143,65 +240,24 @@ class LLM(BaseLLM):
             session.submit(requests)
             yield from _results(session.outputs())
 
-    def stream(
-        self,
-        prompt: Prompt,
-        params: SamplingParams | None = None,
-        *,
-        tools: Tools | None = None,
-        tool_choice: ToolChoice = None,
-        **template_variables: Any,
-    ) -> Iterator[Delta]:
-        """Text as it is made. Dropping the iterator aborts the request."""
-        make = self._request_maker(tools, tool_choice, template_variables, stream=True)
-        return self._deltas(make(prompt, params, 0))
-
-    def embed(
-        self, texts: Iterable[str] | str, *, prompt_name: str | None = None, truncate: bool = False
-    ) -> NDArray[np.float32]:
-        """A row for each text. One that is too long is refused, unless it may be truncated."""
-        cut = Truncation() if truncate else None
-        requests = self.inputs.pooling.to_embed(texts, prompt_name, cut)
-        return vectors_of(run_all(self.engine, requests), self.inputs.model.width)
-
-    def rerank(
-        self,
-        query: str,
-        documents: Iterable[str],
-        top_n: int | None = None,
-        *,
-        instruction: str | None = None,
-        truncate: bool = False,
-    ) -> list[Ranked]:
-        """The documents' indices and scores, best first."""
-        cut, top_n = Truncation() if truncate else None, checked_top_n(top_n)
-        requests = self.inputs.pooling.to_rerank(query, documents, instruction, cut)
-        return ranking_of(run_all(self.engine, requests), top_n, self.inputs.model.head.raw_scores)
-
-    def classify(
-        self, prompts: Iterable[str] | str, labels: Labels, *, examples: Examples | None = None
-    ) -> list[Classification]:
-        """Each prompt's likeliest label, and every label's probability."""
-        return classify(self.engine, self.inputs, prompts, labels, examples)
-
-    def _deltas(self, request: GenerationRequest) -> Generator[Delta, None, None]:
-        with closing(Session(self.engine)) as session:
-            session.submit([request])
-            for output in session.outputs():
-                if output.error:
-                    raise output.error
-                if output.delta:
-                    yield output.delta
-
-    def _run_all(self, prompts: Any, params: Params, make: RequestMaker) -> list[Result]:
-        return sorted(self._finishing(prompts, params, make), key=lambda result: result.index)
-
-    def _finishing(self, prompts: Any, params: Params, make: RequestMaker) -> list[Result]:
+    def _finishing(
+        self, prompts: Any, params: Params, make: RequestMaker, progress: bool = False
+    ) -> list[Result]:
         requests = []
         for index, (prompt, settings) in enumerate(_paired(list(_each_prompt(prompts)), params)):
             with blaming("prompt", index):
                 requests.append(make(prompt, settings, index))
-        return list(_results(run_all(self.engine, requests)))
+        return list(_results(self._run_all(requests, progress, "prompt")))
+
+    def _run_all(
+        self, requests: Sequence[EngineRequest], progress: bool, unit: str
+    ) -> list[EngineOutput]:
+        with progress_bar(progress, len(requests), unit) as advance:
+            return run_all(self.engine, requests, advance)
+
+
+def _in_order(results: Iterable[Result]) -> list[Result]:
+    return sorted(results, key=lambda result: result.index)
 
 
 def _results(outputs: Iterable[EngineOutput]) -> Iterator[Result]:
@@ -221,9 +277,16 @@ def batch_generate(
     prefill_step: int = 128,
 ) -> list[tuple[int, str]]:
     """The textbook loop: greedy and interleaved. Gives (prompt index, text) in finishing order."""
-    options = {"slots": batch_size, "max_model_len": max_seq_len, "prefill_budget": prefill_step}
-    plain = {"speculate": "off", "prefix_cache": False, "max_gap_ms": 0}  # these change the order
-    with LLM(model, policy="interleaved", **plain, **options) as llm:
+    with LLM(
+        model,
+        policy="interleaved",
+        slots=batch_size,
+        max_model_len=max_seq_len,
+        prefill_budget=prefill_step,
+        speculate="off",  # this and the next two would change the order
+        prefix_cache=False,
+        max_gap_ms=0,
+    ) as llm:
         results = llm._finishing(prompts, SamplingParams(temperature=0), llm._request_maker())
     return [(result.index, result.text) for result in results]
 
@@ -237,11 +300,17 @@ def _either(params: Params, sampling_params: Params) -> Params:
 
 def _each_prompt(prompts: Any) -> Iterable[Any]:
     """One prompt given bare counts as a list of one."""
-    if isinstance(prompts, list | tuple) and prompts:
-        ids = all(isinstance(item, Integral) for item in prompts)
-        if ids or all(isinstance(item, Mapping) for item in prompts):
-            return [prompts]
-    return listed(prompts, "prompts")
+    return [prompts] if _is_list_of(Integral, prompts) else _each_conversation(prompts)
+
+
+def _each_conversation(prompts: Any) -> Iterable[Any]:
+    return [prompts] if _is_list_of(Mapping, prompts) else listed(prompts, "prompts")
+
+
+def _is_list_of(kind: type, items: Any) -> bool:
+    if not isinstance(items, list | tuple) or not items:
+        return False
+    return all(isinstance(item, kind) for item in items)
 
 
 def _paired(prompts: Iterable[Any], params: Any) -> Iterator[tuple[Any, Any]]:
