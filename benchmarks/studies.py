@@ -1,7 +1,7 @@
 """What `chairlift bench` leaves out, each as a small study of its own.
 
 python benchmarks/studies.py draft --prompts MT_BENCH_QUESTIONS.jsonl
-python benchmarks/studies.py kv|gap|python|mapped|lora|restart
+python benchmarks/studies.py kv|gap|mapped|lora|restart
 python benchmarks/studies.py large --model FOLDER
 """
 
@@ -111,25 +111,6 @@ def gap(_: argparse.Namespace) -> Iterator[Row]:
         yield {"machine": name, "p99": each, "first_token_s": row["first_token_max_ms"] / 1000}
 
 
-def python(_: argparse.Namespace) -> Iterator[Row]:
-    """The time between one native call and the next, while so many requests stream."""
-    with engine() as own:
-        run, gaps, ended = own.loaded.runner.stepper.backend.run, [], 0.0
-
-        def timed(*arguments: object) -> object:
-            nonlocal ended
-            gaps.append(time.perf_counter() - ended)
-            result, ended = run(*arguments), time.perf_counter()
-            return result
-
-        own.loaded.runner.stepper.backend.run = timed
-        for streams in (1, 16, 32):
-            gaps.clear()
-            run_on(own, Case({}, synthetic(streams, (4, 4), (100, 100))))
-            step = 1e6 * median(gaps)
-            yield {"streams": streams, "step_us": step, "token_us": step / streams}
-
-
 def side_by_side(sides: list[Local], workload: str, rounds: int) -> list[float]:
     def run(side: Local, turn: int) -> Row:
         return run_on(side, Case({}, named(workload, turn)))
@@ -196,7 +177,7 @@ def large(flags: argparse.Namespace) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (draft, kv, gap, python, mapped, lora, restart, large)}
+    parts = {part.__name__: part for part in (draft, kv, gap, mapped, lora, restart, large)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--prompts", type=Path)

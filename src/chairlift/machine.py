@@ -30,12 +30,12 @@ def _table(path: Path) -> dict[str, int]:
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's cgroup and its ancestors, in v2 and v1: a limit on any of them binds."""
     mount = root / "sys/fs/cgroup"
-    own = {mount: "", mount / controller: ""}
+    paths = {mount: "", mount / controller: ""}
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            own[mount / controller if controllers else mount] = path.strip("/")
-    for base, path in own.items():
+            paths[mount / controller if controllers else mount] = path.strip("/")
+    for base, path in paths.items():
         yield from (base / part for part in (Path(path), *Path(path).parents))
 
 

@@ -12,9 +12,9 @@ from servers import HI, H, serving
 
 from chairlift.chat.template import ChatTemplate
 from chairlift.chat.tools.dialects import MARKUP, dialect_of
-from chairlift.chat.tools.dialects.granite import GRANITE
+from chairlift.chat.tools.dialects.granite import Granite
 from chairlift.chat.tools.grammar import PROSE, reply_grammar
-from chairlift.chat.tools.parser import Call, CallParser
+from chairlift.chat.tools.parser import CallParser, ParsedCall
 from chairlift.grammar.compiler import Compiler
 from chairlift.text.stream import Detokenizer
 from chairlift.text.tokenizer import Tokenizer
@@ -103,7 +103,7 @@ def test_earlier_calls_and_the_form_of_a_call_reach_the_prompt(granite):
 
 def assert_strict_calls_hold(tokenizer, eos):
     compiler = Compiler(tokenizer, tokenizer.size, frozenset([eos]), MARKUP)
-    start = compiler.compile(reply_grammar(GRANITE, tokenizer.added, PROSE, [WEATHER])).start
+    start = compiler.compile(reply_grammar(Granite(), tokenizer.added, PROSE, [WEATHER])).start
 
     def allowed(*parts):
         matcher = start.deep_copy()
@@ -126,7 +126,7 @@ def test_a_strict_call_is_held_after_either_opening(folder):
 def test_the_real_template_and_tokenizer():
     oracle = transformers.AutoTokenizer.from_pretrained(GRANITE_1B)
     template = ChatTemplate({"default": oracle.chat_template}, {})
-    assert dialect_of(oracle.chat_template) is GRANITE
+    assert isinstance(dialect_of(oracle.chat_template), Granite)
     assert template.render(HI, {"tools": [WEATHER]}) == oracle.apply_chat_template(
         HI, tools=[WEATHER], tokenize=False, add_generation_prompt=True
     )
@@ -137,8 +137,8 @@ def test_the_real_template_and_tokenizer():
     tokenizer = Tokenizer(Path(hf_hub_download(GRANITE_1B, "tokenizer.json")).read_text())
     assert_strict_calls_hold(tokenizer, oracle.eos_token_id)
     pieces = map(Detokenizer(tokenizer, []).push, tokenizer.encode(f"<|tool_call|>[{OSLO}]"))
-    parsed = CallParser(GRANITE, [WEATHER]).push("".join(pieces), last=True)
-    assert parsed == ("", [Call("weather", '{"city": "Oslo"}')])
+    parsed = CallParser(Granite(), [WEATHER]).push("".join(pieces), last=True)
+    assert parsed == ("", [ParsedCall("weather", '{"city": "Oslo"}')])
 
 
 @pytest.mark.slow

@@ -10,12 +10,12 @@ from checkpoints import EOS, edited
 from dialects import KINDS, Player, Refused, Reply
 from servers import HI
 
-from chairlift.chat.tools.dialects.gemma4 import GEMMA4
-from chairlift.chat.tools.dialects.granite import GRANITE
-from chairlift.chat.tools.dialects.harmony import HARMONY
+from chairlift.chat.tools.dialects.gemma4 import Gemma4
+from chairlift.chat.tools.dialects.granite import Granite
+from chairlift.chat.tools.dialects.harmony import Harmony
 from chairlift.chat.tools.dialects.hermes import HERMES
-from chairlift.chat.tools.dialects.phi4 import PHI4
-from chairlift.chat.tools.dialects.qwen35 import QWEN35
+from chairlift.chat.tools.dialects.phi4 import Phi4
+from chairlift.chat.tools.dialects.qwen35 import Qwen35
 from chairlift.chat.tools.functions import read_tools
 from chairlift.chat.tools.parser import CallParser
 
@@ -128,23 +128,23 @@ def test_history_renders_with_nothing_lost(player, name):
 @pytest.mark.parametrize(
     ("dialect", "text", "shown", "calls"),
     [
-        (QWEN35, f"I will look.\n{XML}\n</tool_call>", "I will look.", 1),
-        (QWEN35, f"a {XML} b", "a  b", 1),
-        (QWEN35, f"a <tool_call>\n{XML}\n{XML}\n</tool_call>b", "a \nb", 2),
-        (QWEN35, XML.replace("weather", "other"), None, 0),
-        (QWEN35, "</tool_call>", None, 0),
+        (Qwen35(), f"I will look.\n{XML}\n</tool_call>", "I will look.", 1),
+        (Qwen35(), f"a {XML} b", "a  b", 1),
+        (Qwen35(), f"a <tool_call>\n{XML}\n{XML}\n</tool_call>b", "a \nb", 2),
+        (Qwen35(), XML.replace("weather", "other"), None, 0),
+        (Qwen35(), "</tool_call>", None, 0),
         (HERMES, '<tool_call>{"name": "weather", "arguments": "{\\"days\\": 3}"}</tool_call>', "", 1),
         (HERMES, '<tool_call>{"name": "weather", "arguments": "3"}</tool_call>', None, 0),
         (HERMES, f"<tool_call>[{ONE}, {ONE}]</tool_call>", "", 2),
-        (GRANITE, f"<tool_call>[{ONE}]</tool_call>", "", 1),
-        (PHI4, f"<|tool_call|>[{ONE}]<|/tool_call|>", "", 1),
-        (PHI4, f"[{ONE}]", "", 1),
-        (PHI4, f"You would send [{ONE}], if at all.", None, 0),
+        (Granite(), f"<tool_call>[{ONE}]</tool_call>", "", 1),
+        (Phi4(), f"<|tool_call|>[{ONE}]<|/tool_call|>", "", 1),
+        (Phi4(), f"[{ONE}]", "", 1),
+        (Phi4(), f"You would send [{ONE}], if at all.", None, 0),
         (HERMES, f" {ONE}", "", 1),
         (HERMES, f"{ONE} would do it.", None, 0),
-        (QWEN35, f"I use <function=weather> now.<tool_call>{XML}</tool_", "I use <function=weather> now.", 1),
-        (QWEN35, f"<tool_call><function=weather></tool_call><tool_call>{XML}", "<tool_call><function=weather></tool_call>", 1),
-        (PHI4, '[{"name": "weather", "kind": "noun"}]', None, 0),
+        (Qwen35(), f"I use <function=weather> now.<tool_call>{XML}</tool_", "I use <function=weather> now.", 1),
+        (Qwen35(), f"<tool_call><function=weather></tool_call><tool_call>{XML}", "<tool_call><function=weather></tool_call>", 1),
+        (Phi4(), '[{"name": "weather", "kind": "noun"}]', None, 0),
     ],
 )  # fmt: skip
 def test_forms_that_real_models_slip_into(dialect, text, shown, calls):
@@ -194,7 +194,7 @@ def ship(
     """Ships it."""
 
 
-@pytest.mark.parametrize("dialect", [GEMMA4, HARMONY])
+@pytest.mark.parametrize("dialect", [Gemma4(), Harmony()])
 def test_references_and_choices_are_shown(dialect):
     tools, _ = read_tools([ship], None)
     before = json.dumps(tools)
@@ -207,7 +207,7 @@ def test_references_and_choices_are_shown(dialect):
     assert properties["speed"] == {"type": "string", "enum": ["slow", "fast"], "nullable": True}
     assert all(f"Schema of {name} is" in text for name in ("tries", "type"))
     assert "Schema of to" not in text and 'References are to {"$defs"' in text
-    assert properties["tries"]["default"] == ("7" if dialect is HARMONY else 7)
+    assert properties["tries"]["default"] == ("7" if isinstance(dialect, Harmony) else 7)
     assert json.dumps(tools) == before
 
 
@@ -215,4 +215,4 @@ def test_references_that_double_at_each_step_stay_small():
     pair = lambda n: {"properties": dict.fromkeys("ab", {"$ref": f"#/$defs/{n}"})}  # noqa: E731, RUF024
     schema = pair(0) | {"$defs": {str(n): pair(n + 1) for n in range(40)}}
     tools, _ = read_tools([{"name": "f", "parameters": schema}], None)
-    assert len(json.dumps(GEMMA4.shown(tools))) < 100_000
+    assert len(json.dumps(Gemma4().shown(tools))) < 100_000

@@ -18,10 +18,10 @@ from servers import HI, H, serving
 from chairlift import LLM, RequestError, SamplingParams
 from chairlift.chat.template import ChatTemplate
 from chairlift.chat.tools.dialects import dialect_of
-from chairlift.chat.tools.dialects.granite import GRANITE
+from chairlift.chat.tools.dialects.granite import Granite
 from chairlift.chat.tools.dialects.hermes import HERMES, Hermes
-from chairlift.chat.tools.dialects.llama3 import LLAMA3
-from chairlift.chat.tools.parser import Call, CallParser
+from chairlift.chat.tools.dialects.llama3 import Llama3
+from chairlift.chat.tools.parser import CallParser, ParsedCall
 from chairlift.grammar.guide import GrammarGuide
 from chairlift.text.reasoning import ReasoningSplitter, Thinking
 from chairlift.text.tokenizer import Tokenizer
@@ -132,7 +132,7 @@ class SpecialTags(Hermes):
     openings, closing, between, after = ("<reponame>",), "<filename>", None, "\n<filename>"
 
 
-@pytest.mark.parametrize("dialect", [HERMES, LLAMA3, SpecialTags()])
+@pytest.mark.parametrize("dialect", [HERMES, Llama3(), SpecialTags()])
 def test_a_strict_tool_holds_calls_to_its_schema_and_leaves_text_free(smol, monkeypatch, dialect):
     monkeypatch.setattr(ChatTemplate, "dialect", lambda *_: dialect)
     inputs = smol.inputs
@@ -245,13 +245,13 @@ def test_a_two_turn_loop_with_a_template_that_ignores_tools(server):
 
 NATIVE = {
     "{{ tools }}{{ messages[0].tool_calls }}<tool_call>": HERMES,
-    '{{ tools }}{{ messages[0].tool_calls }} ipython "parameters"': LLAMA3,
+    '{{ tools }}{{ messages[0].tool_calls }} ipython "parameters"': Llama3(),
 }
 
 
 @pytest.mark.parametrize("template", NATIVE)
 def test_the_dialect_comes_from_the_template(tiny, tmp_path, template):
-    assert dialect_of(template) is NATIVE[template]
+    assert type(dialect_of(template)) is type(NATIVE[template])
     added = json.loads((tiny / "tokenizer.json").read_text())["added_tokens"]
     tags = enumerate(["<tool_call>", "</tool_call>"], 257)
     added += [added[0] | {"id": i, "content": tag, "special": False} for i, tag in tags]
@@ -271,7 +271,7 @@ def tagged(body):
     return f"<tool_call>\n{body}\n</tool_call>"
 
 
-CALLS = [Call("ping", "{}"), Call("weather", '{"city": "Zürich </tool_call>"}')]
+CALLS = [ParsedCall("ping", "{}"), ParsedCall("weather", '{"city": "Zürich </tool_call>"}')]
 FIRST, SECOND = '{"name": "ping"}', f'{{"name": "weather", "arguments": {CALLS[1].arguments}}}'
 BOTH = f"[{FIRST}, {SECOND}]"
 
@@ -285,30 +285,30 @@ BOTH = f"[{FIRST}, {SECOND}]"
         (HERMES, tagged("{broken"), None, []),
         (HERMES, tagged('{"name": "unknown"}'), None, []),
         (
-            LLAMA3,
+            Llama3(),
             f' {FIRST[:-1]}, "parameters": {{}}}}; {SECOND.replace("arguments", "parameters")}',
             "",
             CALLS,
         ),
         (HERMES, tagged("{}") + tagged(FIRST), tagged("{}"), CALLS[:1]),
         (HERMES, tagged('{"name": "ping", "arguments": {"x": 1e999}}'), None, []),
-        (LLAMA3, '{"name": "ping", "age": 3}', None, []),
-        (LLAMA3, '{"just": "JSON"}', None, []),
-        (LLAMA3, f" Try {FIRST} ", None, []),
-        (GRANITE, f"<|tool_call|>{BOTH}", "", CALLS),
-        (GRANITE, f"Let me see. <tool_call>\n{BOTH}\n", "Let me see.", CALLS),
-        (GRANITE, f"<tool_call>[{FIRST}]So [1].<|tool_call|>[{SECOND}]", "So [1].", CALLS),
-        (GRANITE, f"A <tool_call> tag: <|tool_call|>{BOTH}", "A <tool_call> tag:", CALLS),
+        (Llama3(), '{"name": "ping", "age": 3}', None, []),
+        (Llama3(), '{"just": "JSON"}', None, []),
+        (Llama3(), f" Try {FIRST} ", None, []),
+        (Granite(), f"<|tool_call|>{BOTH}", "", CALLS),
+        (Granite(), f"Let me see. <tool_call>\n{BOTH}\n", "Let me see.", CALLS),
+        (Granite(), f"<tool_call>[{FIRST}]So [1].<|tool_call|>[{SECOND}]", "So [1].", CALLS),
+        (Granite(), f"A <tool_call> tag: <|tool_call|>{BOTH}", "A <tool_call> tag:", CALLS),
         (
-            GRANITE,
+            Granite(),
             '<tool_call>[{"arguments": {"city": ["]"]}, "name": "weather"}]',
             "",
-            [Call("weather", '{"city": ["]"]}')],
+            [ParsedCall("weather", '{"city": ["]"]}')],
         ),
-        (GRANITE, f"<tool_call>{BOTH[:-1]}", None, []),
-        (GRANITE, f'<|tool_call|>[{FIRST}, {{"name": "unknown"}}]', None, []),
-        (GRANITE, "<|tool_call|>[] <|tool_call|>[1] <|tool_call|> ", None, []),
-        (GRANITE, BOTH, None, []),
+        (Granite(), f"<tool_call>{BOTH[:-1]}", None, []),
+        (Granite(), f'<|tool_call|>[{FIRST}, {{"name": "unknown"}}]', None, []),
+        (Granite(), "<|tool_call|>[] <|tool_call|>[1] <|tool_call|> ", None, []),
+        (Granite(), BOTH, None, []),
     ],
 )
 def test_calls_parse_alike_however_they_are_cut(dialect, text, content, calls):

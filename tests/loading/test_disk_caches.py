@@ -223,7 +223,7 @@ def test_stored_prefixes_give_the_same_answers_under_pressure(variant, tmp_path,
 
 
 def test_running_engines_find_what_the_others_save(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("chairlift.backends.prefixes._RESCAN", 0.01)
+    monkeypatch.setattr("chairlift.backends.prefixes.RESCAN", 0.01)
     with engine(tiny, prefix_cache_dir=tmp_path) as llm:
         run(tiny, prefix_cache_dir=tmp_path)
         names = {path.name for path in files(tmp_path, "prefix")}

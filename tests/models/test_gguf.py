@@ -14,7 +14,7 @@ from servers import HI, H, serving
 from chairlift import LLM, ModelError
 from chairlift.checkpoint.block_types import BLOCK_TYPES
 from chairlift.cli import main
-from chairlift.cluster.connect import _absolute
+from chairlift.cluster.connect import absolute_name
 from chairlift.models.fingerprint import fingerprint
 from chairlift.models.model import load_model
 
@@ -121,7 +121,7 @@ def test_other_nodes_find_splits_that_are_links(llama, tmp_path, monkeypatch):
     for index, path in enumerate(sorted(tmp_path.iterdir())):
         path.symlink_to(path.rename(tmp_path / f"blob{index}"))
     monkeypatch.chdir(tmp_path)
-    assert _absolute(first.name) == str(first)
+    assert absolute_name(first.name) == str(first)
     assert load_model(first).graph.vocabulary == checkpoints.VOCABULARY
 
 

@@ -26,14 +26,14 @@ def kinds(smol_folder):
 
 
 def watched(tokenizer, monkeypatch):
-    """The length of each text that reaches the library."""
-    lengths, encode = [], tokenizer._encode
+    """The length of each text that is tokenised."""
+    lengths, encode = [], tokenizer.encode
 
-    def spy(texts, add_special_tokens):
-        lengths.extend(map(len, texts))
-        return encode(texts, add_special_tokens)
+    def spy(text, **settings):
+        lengths.append(len(text))
+        return encode(text, **settings)
 
-    monkeypatch.setattr(tokenizer, "_encode", spy)
+    monkeypatch.setattr(tokenizer, "encode", spy)
     return lengths
 
 

@@ -15,7 +15,7 @@ from chairlift.scheduling.batch import Batch, Keyed, Outcome, Read
 
 _QUEUED_BYTES = 2**28  # of copies that wait for the disk; a block past these is not saved
 _IDLE_WAIT = 0.02  # seconds for which a step with nothing to compute waits for a read
-_RESCAN = 2.0  # seconds between looks at what has been removed, and what others have saved
+RESCAN = 2.0  # seconds between looks at what has been removed, and what others have saved
 
 
 class StoredKeys:
@@ -127,13 +127,13 @@ class PrefixBackend(Backend):
         looked, changed = time.monotonic(), 0
         while True:
             with suppress(Empty):
-                if (name := self._writes.get(timeout=_RESCAN)) is None:
+                if (name := self._writes.get(timeout=RESCAN)) is None:
                     return
                 if self._store.write(name, memoryview(self._copies[name])):
                     self._unreadable.discard(name)
                     self.readable.add(name)
                 del self._copies[name]
-            if time.monotonic() >= looked + _RESCAN:
+            if time.monotonic() >= looked + RESCAN:
                 looked = time.monotonic()
                 with suppress(OSError):
                     if (modified := self._store.folder.stat().st_mtime_ns) != changed:

@@ -64,11 +64,6 @@ def medians(runs: Sequence[Row]) -> Row:
     return {key: median(run[key] for run in runs if key in run) for key in numeric}
 
 
-def compare(model: Model, cases: Sequence[Case], repeats: int) -> list[Row]:
-    rows = alternate(cases, repeats, lambda case, _: run_locally(model, case))
-    return [case.labels | row for case, row in zip(cases, rows, strict=True)]
-
-
 def environment() -> Row:
     from chairlift._native import supported_isas
 

@@ -6,15 +6,13 @@ from functools import cached_property
 from pathlib import Path
 
 from chairlift.backends.native.precision import INTEGERS
-from chairlift.bench import studies
 from chairlift.bench.chunked_prefill import compare_budgets
 from chairlift.bench.drivers import Remote
-from chairlift.bench.experiment import Case, Row, alternate, compare, run_locally, run_on
+from chairlift.bench.experiment import Case, Row, alternate, run_locally, run_on
 from chairlift.bench.limits import shares
 from chairlift.bench.ops import time_ops
 from chairlift.bench.profiling import measure_profile
-from chairlift.bench.quality import compare as compare_logits
-from chairlift.bench.quality import exact_logits, native_logits
+from chairlift.bench.quality import compare, exact_logits, native_logits
 from chairlift.checkpoint.block_types import BLOCK_TYPES
 from chairlift.config import ENGINE_OPTIONS, EngineOptions, default_model
 from chairlift.graph.work import usual_dtype
@@ -22,7 +20,7 @@ from chairlift.models.model import Model, load_model
 from chairlift.simulate.report import CHARTED, FIGURES, Report
 from chairlift.simulate.traffic_options import TrafficOptions
 
-_SPEED = {"output_tokens_per_s": "output tokens/s"}
+SPEED = {"output_tokens_per_s": "output tokens/s"}
 
 
 @dataclass
@@ -58,7 +56,8 @@ class Setup:
         return ["bf16", *reversed(INTEGERS)]
 
     def compare(self, cases: Sequence[Case]) -> list[Row]:
-        return compare(self.model, cases, self.repeat)
+        rows = alternate(cases, self.repeat, lambda case, _: run_locally(self.model, case))
+        return [case.labels | row for case, row in zip(cases, rows, strict=True)]
 
 
 def serve(
@@ -93,44 +92,8 @@ def chunked_prefill(setup: Setup) -> Report:
     rows, record = compare_budgets(
         model.name, model.graph.vocabulary, setup.unspeculative, setup.seed, setup.repeat
     )
-    shown = _SPEED | {"gap_p50_ms": "decode gap p50, ms", "gap_max_ms": "longest decode gap, ms"}
+    shown = SPEED | {"gap_p50_ms": "decode gap p50, ms", "gap_max_ms": "longest decode gap, ms"}
     return Report(rows, ["prefill_budget", "policy"], shown, shown, record)
-
-
-def policies(setup: Setup) -> Report:
-    """Compare static with continuous batching as output lengths spread."""
-    rows = setup.compare(studies.policies(setup.unspeculative, setup.seed))
-    shown = _SPEED | {"slot_utilization": "slot utilisation"}
-    return Report(rows, ["spread", "policy"], shown, shown)
-
-
-def gaps(setup: Setup) -> Report:
-    """Compare a gap target with fixed prefill budgets."""
-    rows = setup.compare(studies.gaps(setup.unspeculative, setup.seed))
-    charted = {
-        "input_tokens_per_s": "input tokens/s",
-        "first_token_p95_ms": "first token p95, ms",
-        "gap_p99_ms": "gap p99, ms",
-    }
-    shown = {"requests_per_s": "requests/s", **charted, "cost_model_error": "cost model error"}
-    return Report(rows, ["traffic", "setting"], shown, charted)
-
-
-def preemption(setup: Setup) -> Report:
-    """Compare swapping with recomputing, in a pool of a quarter of the demand."""
-    cases = studies.preemption(setup.unspeculative, setup.seed)
-    rows = setup.compare(cases)
-    running = round(rows[-1]["slot_utilization"] * cases[-1].options["slots"])
-    rows += setup.compare([studies.without_pressure(cases[-1], running)])
-    shown = _SPEED | {"recomputed_tokens": "tokens recomputed", "swapped_mb": "MB moved"}
-    return Report(rows, ["preemption"], shown | {"preemptions": "preemptions"}, shown)
-
-
-def speculation(setup: Setup) -> Report:
-    """Compare one stream with and without speculation."""
-    rows = setup.compare(studies.speculation(setup.model, setup.given, setup.seed))
-    shown = _SPEED | {"steps": "steps", "accepted_tokens": "guesses accepted"}
-    return Report(rows, ["workload", "speculate"], shown, _SPEED)
 
 
 def limits(setup: Setup) -> Report:
@@ -160,7 +123,7 @@ def quality(setup: Setup, text: str, count: int) -> Report:
     tokens, rows = model.tokenizer.encode(text[: 32 * count])[:count], []
     with exact_logits(model, options, tokens) as exact:
         for kind in setup.precisions:
-            rows += compare_logits(tokens, exact, {kind: native_logits(model, options, kind)})
+            rows += compare(tokens, exact, {kind: native_logits(model, options, kind)})
     charted = {"kl": "KL divergence", "top1_agreement": "top-1 agreement"}
     return Report(rows, ["weights"], {"megabytes": "MB", **charted, "tokens": "tokens"}, charted)
 

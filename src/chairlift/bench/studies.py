@@ -1,10 +1,11 @@
-"""The standing comparisons of scheduling choices, as lists of cases."""
+"""The parts of `chairlift bench` that compare scheduling choices."""
 
 import random
 from dataclasses import replace
 
 from chairlift.bench.experiment import Case, Row
-from chairlift.models.model import Model
+from chairlift.bench.parts import SPEED, Setup
+from chairlift.simulate.report import Report
 from chairlift.simulate.workload import Arrival, Workload, named, synthetic
 
 _DRAFT = """\
@@ -25,66 +26,71 @@ _EDITS = {
 }
 
 
-def policies(options: Row, seed: int) -> list[Case]:
-    """The mean output is 48 tokens throughout, and only its spread grows."""
-    cases = []
-    for spread in (0, 16, 32, 47):
-        rng = random.Random(seed)
+def policies(setup: Setup) -> Report:
+    """Compare static with continuous batching as output lengths spread."""
+    cases, options = [], {"slots": 4} | setup.unspeculative
+    for spread in (0, 16, 32, 47):  # around a mean of 48 tokens
+        rng = random.Random(setup.seed)
         offsets = [rng.randint(-spread, spread) for _ in range(8)]
         lengths = rng.sample([48 + sign * offset for offset in offsets for sign in (1, -1)], 16)
-        workload = Workload("spread", [Arrival(0.0, 8, length) for length in lengths], seed)
+        workload = Workload("spread", [Arrival(0.0, 8, length) for length in lengths], setup.seed)
         for policy in ("static", "continuous"):
             labels = {"spread": spread, "policy": policy}
-            cases.append(Case(labels, workload, {"slots": 4, **options, "policy": policy}))
-    return cases
+            cases.append(Case(labels, workload, options | {"policy": policy}))
+    shown = SPEED | {"slot_utilization": "slot utilisation"}
+    return Report(setup.compare(cases), ["spread", "policy"], shown, shown)
 
 
-def preemption(options: Row, seed: int) -> list[Case]:
-    """Sixteen requests that need 256 tokens each, in a pool for four of them."""
-    workload = synthetic(16, (96, 96), (160, 160), seed)
-    tight = {"slots": 16, "kv_cache_tokens": 1024} | options
-    return [
-        Case({"preemption": m}, workload, tight | {"preemption": m})
-        for m in ("recompute", "swap", "auto")
-    ]
+def preemption(setup: Setup) -> Report:
+    """Compare swapping with recomputing, in a pool of a quarter of the demand."""
+    workload = synthetic(16, (96, 96), (160, 160), setup.seed)
+    tight = {"slots": 16, "kv_cache_tokens": 1024} | setup.unspeculative
+    methods = [{"preemption": method} for method in ("recompute", "swap", "auto")]
+    rows = setup.compare([Case(method, workload, tight | method) for method in methods])
+    running = round(rows[-1]["slot_utilization"] * tight["slots"])
+    roomy = tight | {"preemption": "auto", "slots": running, "kv_cache_tokens": 4096}
+    rows += setup.compare([Case({"preemption": f"no pressure, {running} slots"}, workload, roomy)])
+    shown = SPEED | {"recomputed_tokens": "tokens recomputed", "swapped_mb": "MB moved"}
+    return Report(rows, ["preemption"], shown | {"preemptions": "preemptions"}, shown)
 
 
-def without_pressure(case: Case, running: int) -> Case:
-    options = case.options | {"slots": running, "kv_cache_tokens": 4096}
-    return Case({"preemption": f"no pressure, {running} slots"}, case.workload, options)
-
-
-def gaps(options: Row, seed: int) -> list[Case]:
-    """One gap target against fixed budgets, on short prompts and on long ones."""
+def gaps(setup: Setup) -> Report:
+    """Compare a gap target with fixed prefill budgets."""
+    options, seed = setup.unspeculative, setup.seed
     traffic = {
         "short prompts": replace(synthetic(16, (100, 200), (8, 16), seed), concurrency=4),
         "long prompts": replace(synthetic(2, (2500, 2500), (160, 160), seed), concurrency=2),
     }
     gap = options.get("max_gap_ms", 100)
-    settings: dict[str, Row] = {
-        f"budget {n}": {"prefill_budget": n, "max_gap_ms": 0} for n in (8, 16, 32, 128)
-    }
+    settings = {f"budget {n}": {"prefill_budget": n, "max_gap_ms": 0} for n in (8, 16, 32, 128)}
     settings[f"gap {gap:g} ms"] = {"max_gap_ms": gap}
-    return [
+    cases = [
         Case({"traffic": name, "setting": label}, workload, options | setting)
         for name, workload in traffic.items()
         for label, setting in settings.items()
     ]
+    charted = {
+        "input_tokens_per_s": "input tokens/s",
+        "first_token_p95_ms": "first token p95, ms",
+        "gap_p99_ms": "gap p99, ms",
+    }
+    shown = {"requests_per_s": "requests/s", **charted, "cost_model_error": "cost model error"}
+    return Report(setup.compare(cases), ["traffic", "setting"], shown, charted)
 
 
-def speculation(model: Model, options: Row, seed: int) -> list[Case]:
-    workloads = []
+def speculation(setup: Setup) -> Report:
+    """Compare one stream with and without speculation."""
+    model, workloads = setup.model, []
     for name, text in _EDITS.items():
         rendered = model.template.render([{"role": "user", "content": text}], {})
         tokens = tuple(model.tokenizer.encode(rendered, add_special_tokens=False))
-        workloads.append(
-            Workload(name, [Arrival(0.0, len(tokens), 128, text=tokens)], ignore_eos=False)
-        )
-    modes = {"off": {"draft_model": None}, "auto": {}}
-    return [
-        Case(
-            {"workload": each.name, "speculate": mode}, each, options | extra | {"speculate": mode}
-        )
-        for each in [*workloads, named("single", seed)]
-        for mode, extra in modes.items()
+        request = Arrival(0.0, len(tokens), 128, text=tokens)
+        workloads.append(Workload(name, [request], ignore_eos=False))
+    modes: list[Row] = [{"speculate": "off", "draft_model": None}, {"speculate": "auto"}]
+    cases = [
+        Case({"workload": each.name, "speculate": mode["speculate"]}, each, setup.given | mode)
+        for each in [*workloads, named("single", setup.seed)]
+        for mode in modes
     ]
+    shown = SPEED | {"steps": "steps", "accepted_tokens": "guesses accepted"}
+    return Report(setup.compare(cases), ["workload", "speculate"], shown, SPEED)

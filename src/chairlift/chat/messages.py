@@ -12,6 +12,7 @@ from chairlift.chat.parts import PartReader, absent, media_in, refuse_unread
 from chairlift.chat.tools.history import REASONING, Message, Messages, joined
 from chairlift.errors import RequestError
 from chairlift.request import Conversation
+from chairlift.text.tokenizer import check_unicode
 
 MAX_MESSAGES = 8192
 
@@ -37,7 +38,7 @@ def normalise(conversation: Conversation, keep_developer: bool = False) -> Messa
         if message["role"] == "developer" and not keep_developer:
             message["role"] = "system"
         _read_content(message, reader := PartReader(where))
-        check_text(message["content"], where)
+        check_unicode(message["content"], where)
         # Before there were tools, a turn had one call, with no id.
         if "function_call" in message and "tool_calls" not in message:
             call = {"id": f"call_{index}", "type": "function"}
@@ -88,16 +89,6 @@ def _read_content(message: Message, reader: PartReader) -> None:
     named = (text for name in REASONING if isinstance(text := message.get(name), str) and text)
     if reasoning := next(named, joined(*thoughts)):
         message["reasoning"] = message["reasoning_content"] = reasoning
-
-
-def check_text(text: str, where: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise RequestError(
-            f"{where} is not valid Unicode: it has a lone surrogate at character {error.start}",
-            param=where.partition("[")[0],
-        ) from None
 
 
 def _calls(calls: Any, where: str) -> list[dict[str, Any]]:

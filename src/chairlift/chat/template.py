@@ -15,7 +15,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from chairlift.chat.effort import Effort, efforts_in, nearest
-from chairlift.chat.messages import check_text, each_text, normalise
+from chairlift.chat.messages import each_text, normalise
 from chairlift.chat.template_caps import TemplateCaps
 from chairlift.chat.tools.definitions import checked_tools
 from chairlift.chat.tools.dialect import Dialect
@@ -26,6 +26,7 @@ from chairlift.chat.variables import Unread, switch
 from chairlift.errors import ModelError, RequestError, brief
 from chairlift.request import Conversation
 from chairlift.text.reasoning import Markers, Thinking, thinking_after
+from chairlift.text.tokenizer import check_unicode
 
 log = logging.getLogger("chairlift")
 
@@ -124,8 +125,8 @@ class _Program:
         elif not tools and any(map(_about_calls, messages)) and not caps.keeps_calls:
             messages = FALLBACK.spelled_out(messages)  # as they were taught
         messages, tools = supplement(messages, self._source, tools)
-        own = {"messages": caps.with_roles_kept(messages), "tools": tools}
-        return {**self._defaults, **variables, **own}
+        messages = caps.with_roles_kept(messages)
+        return {**self._defaults, **variables, "messages": messages, "tools": tools}
 
     def run(self, context: dict[str, Any]) -> str:
         try:
@@ -257,7 +258,7 @@ class ChatTemplate:
         program = self._programs[source := self.source(variables)]
         program.unread.check(variables)
         messages = [
-            _quoted(message, f"messages[{index}]", quote, own=message["role"] == "assistant")
+            _quoted(message, f"messages[{index}]", quote, keep_tags=message["role"] == "assistant")
             for index, message in enumerate(normalise(conversation, "developer" in source))
         ]
         variables = {name: _quoted(value, name, quote) for name, value in variables.items()}
@@ -284,10 +285,10 @@ def _with_reasoning_inline(message: Message, markers: Markers, knows_empty: bool
     return message | {"content": markers.written(thought, text)}
 
 
-def _quoted(value: Any, where: str, quote: Quote | None, own: bool = False) -> Any:
+def _quoted(value: Any, where: str, quote: Quote | None, keep_tags: bool = False) -> Any:
     def change(text: str) -> str:
-        check_text(text, where)
-        return quote(text, own) if quote else text
+        check_unicode(text, where)
+        return quote(text, keep_tags) if quote else text
 
     try:
         return each_text(value, change)

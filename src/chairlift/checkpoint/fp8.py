@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chairlift.checkpoint.tensor import FLOATS, Tensor
+from chairlift.checkpoint.tensor import FLOATS, Tensor, to_bf16
 from chairlift.checkpoint.views import View
 from chairlift.errors import ModelError
 
@@ -48,12 +48,6 @@ def _scaled(name: str, matrix: Tensor, scales: Tensor, dtype: str) -> Tensor:
         by_row = replace(scales, shape=grid).read()[np.arange(first, first + count) // height]
         values = _E4M3[matrix.part(first, count).raw()].reshape(count, -1, width)
         values = (values * by_row[..., None]).reshape(count, -1)
-        return _to_bf16(values) if dtype == "BF16" else values
+        return to_bf16(values) if dtype == "BF16" else values
 
     return View(matrix.path, dtype, matrix.shape, 0, rows)
-
-
-def _to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
-    """To the nearest, and from halfway to the even one."""
-    bits = values.view(np.uint32)
-    return (bits + 0x7FFF + (bits >> 16 & 1) >> 16).astype(np.uint16)

@@ -40,7 +40,8 @@ class Inventory:
             raise ModelError(f"the checkpoint in {self._folder} has no tensor {name}")
         if tensor.shape != shape:
             raise ModelError(f"{name} has the shape {tensor.shape}, but config.json means {shape}")
-        if tensor.dtype not in dtypes + self._matrix_types * (len(shape) == 2):
+        quantised = self._matrix_types if len(shape) == 2 else ()
+        if tensor.dtype not in dtypes + quantised:
             wanted = " or ".join(dtypes)
             raise ModelError(f"{name} is stored as {brief(tensor.dtype)}, not as {wanted}")
         self._taken.add(name)

@@ -78,3 +78,9 @@ class Tensor:
     def same_as(self, other: "Tensor") -> bool:
         pairs = zip(self.slabs(), other.slabs(), strict=True)
         return all(np.array_equal(a.raw(), b.raw()) for (_, a), (_, b) in pairs)
+
+
+def to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
+    """To the nearest, and from halfway to the even one."""
+    bits = values.view(np.uint32)
+    return (bits + 0x7FFF + (bits >> 16 & 1) >> 16).astype(np.uint16, order="C")

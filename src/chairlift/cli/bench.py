@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from chairlift.bench import parts
+from chairlift.bench import parts, studies
 from chairlift.bench.drivers import Remote
 from chairlift.cli import traffic
 from chairlift.cli.flags import (
@@ -62,10 +62,10 @@ def add_flags(parser: Parser) -> None:
     traffic.add_traffic(serve)
     traffic.add_compare(serve)
     add(parts.chunked_prefill, all_but("policy", "prefill_budget", "max_gap_ms"), repeat=4)
-    add(parts.policies, all_but("policy", "max_gap_ms"))
-    add(parts.gaps, all_but("policy", "prefill_budget"))
-    add(parts.preemption, all_but("preemption"))
-    add(parts.speculation, all_but("speculate"), repeat=3)
+    add(studies.policies, all_but("policy", "max_gap_ms"))
+    add(studies.gaps, all_but("policy", "prefill_budget"))
+    add(studies.preemption, all_but("preemption"))
+    add(studies.speculation, all_but("speculate"), repeat=3)
     add(parts.limits, [*_HARDWARE, "weights"], repeat=3)
     add(parts.ops, [*_HARDWARE, *_PRECISION], repeat=7)
     quality = add(parts.quality, [*_HARDWARE, *_PRECISION], repeat=0)

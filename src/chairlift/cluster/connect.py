@@ -76,14 +76,14 @@ def connect(address: str, *models: Named) -> Iterator[list[Named]]:
 
 
 def _portable(model: str, options: EngineOptions) -> Named:
-    draft = options.draft_model and _absolute(options.draft_model)
-    lora = options.lora and {name: _absolute(path) for name, path in options.lora.items()}
+    draft = options.draft_model and absolute_name(options.draft_model)
+    lora = options.lora and {name: absolute_name(path) for name, path in options.lora.items()}
     given = {name: getattr(options, name) for name in ("cache_dir", "prefix_cache_dir")}
     folders = {name: at.absolute() for name, at in given.items() if at not in (None, OFF)}
-    return _absolute(model), replace(options, draft_model=draft, lora=lora, **folders)
+    return absolute_name(model), replace(options, draft_model=draft, lora=lora, **folders)
 
 
-def _absolute(model: str) -> str:
+def absolute_name(model: str) -> str:
     if (path := Path(model)).is_file():  # if it is a link, the other splits lie beside the link
         return str(path.parent.resolve() / path.name)
     return str(path.resolve()) if path.is_dir() else model

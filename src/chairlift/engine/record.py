@@ -21,14 +21,14 @@ log = logging.getLogger("chairlift")
 _Count = Annotated[int, Rule(int, ge=0)]
 
 
-class Work(NamedTuple):
+class SlotWork(NamedTuple):
     slot: _Count  # one past the last for the prompt that the interleaved policy runs ahead
     request: _Count
     kind: WorkKind
     tokens: _Count
 
 
-_STEP = Rule(keyed(start=float, end=float, work=list[Work], output=int, waiting=int, kv=float))
+_STEP = Rule(keyed(start=float, end=float, work=list[SlotWork], output=int, waiting=int, kv=float))
 _Weight = Annotated[float, Rule(float, ge=WEIGHTS[0], le=WEIGHTS[1])]
 _WHO = {"priority": int, "client": NotRequired[str], "weight": NotRequired[_Weight]}
 _ENDED = Rule(keyed(request=int, arrival=float, input=_Count, output=_Count, **_WHO))
@@ -36,7 +36,7 @@ _ENDED = Rule(keyed(request=int, arrival=float, input=_Count, output=_Count, **_
 
 def _step_entry(step: Step, slots: int, origin: float) -> dict[str, Any]:
     work = [
-        Work(slots if slot is None else slot, sequence.serial, kind, tokens)
+        SlotWork(slots if slot is None else slot, sequence.serial, kind, tokens)
         for sequence, slot, kind, _, tokens in work_in(step.plan)
     ]
     return {

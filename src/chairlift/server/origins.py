@@ -40,8 +40,8 @@ class OriginCheck:
         if origin is None or self._origins & {origin, "*"}:
             return None
         # A page can forge a proxy's headers. It cannot forge these, nor rebind a name under TLS.
-        own = (f"https://{host}", *[f"http://{host}"] * known)
-        if origin in own or headers.get("sec-fetch-site") == "same-origin":
+        is_ours = origin == f"https://{host}" or (known and origin == f"http://{host}")
+        if is_ours or headers.get("sec-fetch-site") == "same-origin":
             return None
         return _refusal("origin", origin)
 

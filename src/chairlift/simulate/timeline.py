@@ -118,30 +118,24 @@ def draw(timelines: Sequence[Timeline], path: Path) -> None:
 
 def write_chrome_trace(timelines: Sequence[Timeline], path: Path) -> None:
     """In the Trace Event format, which Perfetto opens: a process a record, and a thread a slot."""
-    events: list[dict[str, Any]] = []
-    for pid, timeline in enumerate(timelines, 1):
-        events.append(
-            {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": timeline.title}}
-        )
-        for tid in range(1, timeline.slots + 1):
-            events.append(
-                {
-                    "ph": "M",
-                    "name": "thread_name",
-                    "pid": pid,
-                    "tid": tid,
-                    "args": {"name": f"slot {tid}"},
-                }
-            )
-        for s in timeline.spans():
-            start, end = round(s.start * 1e6), round(s.end * 1e6)
-            place = {"ph": "X", "pid": pid, "tid": s.slot + 1, "ts": start, "dur": end - start}
-            events.append(
-                place | {"name": f"{s.kind} {letter(s.request)}", "args": {"tokens": s.tokens}}
-            )
-        for step in timeline.steps:
-            place = {"ph": "C", "pid": pid, "ts": round(step["start"] * 1e6)}
-            events += [
-                place | {"name": name, "args": {name: step[name]}} for name in ("waiting", "kv")
-            ]
+    events = [
+        event | {"pid": pid}
+        for pid, timeline in enumerate(timelines, 1)
+        for event in _trace_events(timeline)
+    ]
     path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+
+
+def _trace_events(timeline: Timeline) -> Iterator[dict[str, Any]]:
+    yield {"ph": "M", "name": "process_name", "args": {"name": timeline.title}}
+    for slot in range(1, timeline.slots + 1):
+        yield {"ph": "M", "name": "thread_name", "tid": slot, "args": {"name": f"slot {slot}"}}
+    for span in timeline.spans():
+        start, end = round(span.start * 1e6), round(span.end * 1e6)
+        place = {"ph": "X", "tid": span.slot + 1, "ts": start, "dur": end - start}
+        name = f"{span.kind} {letter(span.request)}"
+        yield place | {"name": name, "args": {"tokens": span.tokens}}
+    for step in timeline.steps:
+        start = round(step["start"] * 1e6)
+        for name in ("waiting", "kv"):
+            yield {"ph": "C", "ts": start, "name": name, "args": {name: step[name]}}

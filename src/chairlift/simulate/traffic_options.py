@@ -6,12 +6,11 @@ from pathlib import Path
 
 from chairlift.errors import OptionError, brief
 from chairlift.options import option
-from chairlift.simulate.traces import read_trace
+from chairlift.simulate.traces import MAX_LENGTH, read_trace
 from chairlift.simulate.traffic import Targets
 from chairlift.simulate.workload import Span, Workload, named, synthetic
 
 WORKLOADS = ("single", "chat", "documents", "shared-prefix", "stall", "stall-7000")
-_MAX_LENGTH = 2**24
 _TINY, _MOST = 1e-9, 2**31
 
 
@@ -24,8 +23,8 @@ def _workload_names(text: str) -> list[str]:
 
 def _span(text: str) -> Span:
     ends = [int(end) if end.strip().isdecimal() else 0 for end in text.split("-", 1)]
-    if min(ends) < 1 or max(ends) > _MAX_LENGTH:
-        raise ValueError(f"must be one or two numbers from 1 to {_MAX_LENGTH:,}, not {brief(text)}")
+    if min(ends) < 1 or max(ends) > MAX_LENGTH:
+        raise ValueError(f"must be one or two numbers from 1 to {MAX_LENGTH:,}, not {brief(text)}")
     return min(ends), max(ends)
 
 

@@ -27,11 +27,12 @@ class SpecialTokenEscaper:
         ]
         self._starts = re.compile("|".join(starts) or "(?!)")
 
-    def broken(self, text: str, own: bool = False) -> str:
-        """A model's `own` text keeps its tags for reasoning and calls."""
+    def escaped(self, text: str, keep_tags: bool = False) -> str:
+        """What a model wrote itself keeps its tags for reasoning and calls."""
 
         def mark(start: re.Match[str]) -> str:
-            return start[0] if own and OWN_TAGS.match(text, start.start()) else start[0] + BREAK
+            kept = keep_tags and OWN_TAGS.match(text, start.start())
+            return start[0] if kept else start[0] + BREAK
 
         return self._starts.sub(mark, text)
 

@@ -75,7 +75,7 @@ class Tokenizer:
         other = object.__new__(Tokenizer)  # `copy` would read the definition again
         vars(other).update(vars(self))
         other._markup = self._markup | set(more)
-        for name in ("special_ids", "_control", "_breaker", "_breaks_hold"):
+        for name in ("special_ids", "_control", "_escaper", "_breaks_hold"):
             vars(other).pop(name, None)
         return other
 
@@ -127,7 +127,7 @@ class Tokenizer:
 
     def quote(self, text: str, keep_tags: bool = False) -> str:
         """Such that `encode` finds no control token in it, apart from a model's tags if kept."""
-        return self._breaker.broken(text, keep_tags)
+        return self._escaper.escaped(text, keep_tags)
 
     def encode_pair(self, first: str, second: str) -> list[int]:
         return self._inner.encode_batch([(first, second)])[0].ids
@@ -172,7 +172,7 @@ class Tokenizer:
         }
 
     @cached_property
-    def _breaker(self) -> SpecialTokenEscaper:
+    def _escaper(self) -> SpecialTokenEscaper:
         return SpecialTokenEscaper(self._control)
 
     @cached_property
@@ -212,13 +212,14 @@ def _loaded(definition: str, lowercase: bool) -> Any:
     return loaded
 
 
-def check_unicode(text: str) -> None:
+def check_unicode(text: str, where: str = "") -> None:
+    """`where` is its place in a request, such as `messages[2]`."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise RequestError(
-            f"the text is not valid Unicode: a lone surrogate at character {error.start}"
-        ) from None
+        problem = f"is not valid Unicode: it has a lone surrogate at character {error.start}"
+        param = where.partition("[")[0] or None
+        raise RequestError(f"{where or 'the text'} {problem}", param=param) from None
 
 
 def _indent(text: bytes) -> int:

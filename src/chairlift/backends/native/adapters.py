@@ -10,7 +10,7 @@ import chairlift._native as native
 from chairlift.backends.base import FLOATING
 from chairlift.backends.fusion import Call
 from chairlift.backends.native.packing import PANEL, Stack
-from chairlift.checkpoint.tensor import Tensor
+from chairlift.checkpoint.tensor import Tensor, to_bf16
 from chairlift.graph.adapter import Adapter
 
 
@@ -62,10 +62,8 @@ class Adapted:
         count = int(np.where(used.any(1), ends - firsts, 1).max())
         count += count % 2
         firsts = np.minimum(firsts, rank - count)
-        words = np.take_along_axis(panels, firsts[:, None, None] + np.arange(count), 2).view("<u4")
-        if self._bf16:
-            halves = (words + 0x7FFF + (words >> 16 & 1)) >> 16
-            words = halves[..., ::2] | halves[..., 1::2] << 16
+        values = np.take_along_axis(panels, firsts[:, None, None] + np.arange(count), 2)
+        words = (to_bf16(values) if self._bf16 else values).view("<u4")
         lines = words.reshape(-1, native.STRIP, words.shape[-1]).swapaxes(1, 2)
         return native.Up(
             np.ascontiguousarray(lines).view(np.uint8).ravel(), firsts.tolist(), self._bf16

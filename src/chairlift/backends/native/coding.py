@@ -39,10 +39,11 @@ def _planes(words: Words, bits: int) -> Words:
 
 def _factors(factors: Factors, run: int, coding: Coding) -> tuple[Words, Words]:
     count, whole = RUN // coding.group, coding.whole_factors
-    own = factors.of_groups[:, run * count : (run + 1) * count].astype("i1" if whole else "<f2")
-    own = _padded(_padded(own, native.STRIP // coding.group), 4 if whole else 2)
-    common = np.ones(len(own)) if factors.of_runs is None else factors.of_runs[:, run]
-    return common.astype("<f4")[:, None].view("<u4"), own.view("<u4")
+    scales = factors.of_groups[:, run * count : (run + 1) * count]
+    scales = scales.astype("i1" if whole else "<f2")
+    scales = _padded(_padded(scales, native.STRIP // coding.group), 4 if whole else 2)
+    common = np.ones(len(scales)) if factors.of_runs is None else factors.of_runs[:, run]
+    return common.astype("<f4")[:, None].view("<u4"), scales.view("<u4")
 
 
 def _padded(rows: NDArray[Any], unit: int) -> NDArray[Any]:

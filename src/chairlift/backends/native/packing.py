@@ -139,7 +139,7 @@ def stacks_of(call: Call, precision: str) -> list[Stack]:
         return []
     offsets = tuple(part.bias for part in call.parts if part.bias)
     gated, floor = call.activation != "none", call.parts[0].min_precision
-    return [stack([[p.weight for p in call.parts]], floor, gated, (offsets,) * bool(offsets))]
+    return [stack([[p.weight for p in call.parts]], floor, gated, (offsets,) if offsets else ())]
 
 
 def all_stacks(calls: Iterable[Call], precision: str) -> list[Stack]:

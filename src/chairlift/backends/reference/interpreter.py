@@ -166,7 +166,7 @@ class Interpreter:
             np.argsort(np.argsort(-merits, -1, kind="stable"), -1) < op.top_k, chances, 0
         )
         if op.renormalise:
-            weights /= weights.sum(-1, keepdims=True) + 1e-6 * (op.rule == "sigmoid")
+            weights /= weights.sum(-1, keepdims=True) + (1e-6 if op.rule == "sigmoid" else 0)
         return weights * self._optional(op.scales, 1)
 
     def _experts(self, op: ops.Experts, x: Array, weights: Array) -> Array:

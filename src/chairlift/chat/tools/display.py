@@ -10,6 +10,7 @@ from typing import Any
 from chairlift.chat.tools.definitions import Tool, checked_tools
 from chairlift.chat.tools.dialect import to_text
 from chairlift.chat.tools.history import joined
+from chairlift.grammar.json_schema.values import pointed_at
 
 Schema = dict[str, Any]
 Shows = Callable[[str, Schema], bool]  # whether a template shows all of a parameter, by its name
@@ -71,20 +72,14 @@ class _Simplifier:
             if isinstance(schema.get(key), list):
                 schema[key] = [self.simplified(each, within) for each in schema[key]]
         if isinstance(reference := schema.get("$ref"), str):
-            target = None if reference in within else self._target(reference)
+            is_new = reference.startswith("#/") and reference not in within
+            target = pointed_at(self._root, reference) if is_new else None
             if target is not None and next(self._inlined) < _MOST_INLINED:
                 del schema["$ref"]
                 schema = self.simplified(target, (*within, reference)) | schema
             else:
                 self.incomplete = True
         return _typed(_without_null(schema))
-
-    def _target(self, reference: str) -> Any:
-        found: Any = self._root if reference.startswith("#/") else None
-        for step in reference.split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            found = found.get(key) if isinstance(found, dict) else None
-        return found
 
 
 def _without_null(schema: Schema) -> Schema:

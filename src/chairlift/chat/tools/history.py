@@ -51,13 +51,19 @@ def one_call_each(messages: Messages) -> Messages:
         if message["content"]:
             written.append(as_text(message, message["role"], message["content"]))
             message = {"role": message["role"], "tool_calls": message["tool_calls"]}
-        for call in message["tool_calls"]:
-            written.append(message | {"content": "", "tool_calls": [call]})
-            message = {"role": message["role"]}
-            if results and results[0]["name"] == call["function"]["name"]:
-                written.append(results.pop(0))
-        written += results
+        written += calls_apart(message, results)
     return written
+
+
+def calls_apart(message: Message, results: Messages) -> Messages:
+    """The first call keeps the message's other fields, such as its reasoning."""
+    written: Messages = []
+    for call in message["tool_calls"]:
+        written.append(message | {"content": "", "tool_calls": [call]})
+        message = {"role": message["role"]}
+        if results and results[0]["name"] == call["function"]["name"]:
+            written.append(results.pop(0))
+    return written + results
 
 
 def functions(message: Message) -> list[tuple[str, Any]]:
@@ -75,8 +81,8 @@ def with_reasoning(message: Message, key: str, text: str) -> Message:
 
 def as_text(message: Message, role: str, content: str) -> Message:
     """Without its calls, which `content` spells out."""
-    own = {key: value for key, value in message.items() if key != "tool_calls"}
-    return own | {"role": role, "content": content}
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"role": role, "content": content}
 
 
 def with_notice(messages: Messages, notice: str) -> Messages:

@@ -28,7 +28,8 @@ class Reader:
     def take(self, mark: str) -> bool:
         self._skip()
         found = self._text.startswith(mark, self._at)
-        self._at += len(mark) * found
+        if found:
+            self._at += len(mark)
         return found
 
     def expect(self, mark: str) -> None:

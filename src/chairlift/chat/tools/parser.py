@@ -10,7 +10,7 @@ from chairlift.text.stream import Scanner
 _PIECE = 256  # characters scanned at a time, so that a long answer costs linear time
 
 
-class Call(NamedTuple):
+class ParsedCall(NamedTuple):
     name: str
     arguments: str  # a JSON object
 
@@ -33,13 +33,13 @@ class CallParser:
         self._scanner = Scanner(self._openings)
         self._block = None if dialect.openings else _Block(dialect, "")
         self._shown: list[tuple[int, str]] = []
-        self._found: list[Call] = []
+        self._found: list[ParsedCall] = []
         self._space: list[tuple[int, str]] = []  # held back, since around a call it is only layout
         self._at = 0  # characters that are known to be text or calls
         self._called_at = 0  # where the last call's closing ended
         self._blank = True  # no text has come yet
 
-    def push(self, text: str, last: bool) -> tuple[str, list[Call]]:
+    def push(self, text: str, last: bool) -> tuple[str, list[ParsedCall]]:
         for start in range(0, len(text), _PIECE):
             piece = text[start : start + _PIECE]
             while piece:
@@ -95,13 +95,13 @@ class CallParser:
         else:
             self._show(block.opening + text)
 
-    def _parse(self, text: str) -> list[Call]:
+    def _parse(self, text: str) -> list[ParsedCall]:
         calls = []
         try:
             for name, arguments in self._dialect.read(text, self._schemas):
                 if name not in self._schemas or not isinstance(arguments, dict):
                     return []
-                calls.append(Call(name, to_text(arguments, allow_nan=False)))
+                calls.append(ParsedCall(name, to_text(arguments, allow_nan=False)))
                 calls[-1].arguments.encode()  # with half a character it could not be sent back
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return []
@@ -151,7 +151,8 @@ class _Block:
     def _next_scanner(self) -> Scanner:
         dialect = self._dialect
         if self._quote:
-            return Scanner([self._quote, *["\\\\", f"\\{self._quote}"] * dialect.escapes])
+            escapes = ["\\\\", f"\\{self._quote}"] if dialect.escapes else []
+            return Scanner([self._quote, *escapes])
         return Scanner(
             [*filter(None, (dialect.closing, dialect.nesting, dialect.trailer)), *dialect.quotes]
         )

@@ -64,7 +64,7 @@ class Arrays:
                 return None
             if case.values is None and case.kinds - {"boolean", "null"}:
                 return None
-            values |= {identity(v): v for v in constants(case, self._graph.document.spend)}
+            values |= {identity(v): v for v in constants(case)}
         return list(values.values())
 
     def _subsets(self, listed: list[Any]) -> list[Shape]:

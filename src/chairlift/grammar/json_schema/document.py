@@ -9,6 +9,7 @@ from urllib.parse import unquote, urljoin
 from chairlift.errors import brief
 from chairlift.grammar.json_schema.errors import Refused
 from chairlift.grammar.json_schema.formats import FORMATS, INTEGER_FORMATS
+from chairlift.grammar.json_schema.values import pointed_at
 
 MAX_STEPS = 100_000  # references can double the work at every level
 MAX_REFERENCE = 4096  # characters
@@ -101,14 +102,9 @@ class Document:
         if len(text) > MAX_REFERENCE:
             raise Refused(f"the $ref {brief(text)} has over {MAX_REFERENCE:,} characters")
         address, _, fragment = text.partition("#")
-        anchor, *steps = unquote(fragment).split("/")
+        anchor, slash, steps = unquote(fragment).partition("/")
         for base in (reference.base, self._index.bases[id(self.root)], _ROOT):
-            found = named.get((_joined(base, address), anchor))
-            for step in steps:
-                if isinstance(found, list):
-                    found = {str(index): item for index, item in enumerate(found)}
-                key = step.replace("~1", "/").replace("~0", "~")
-                found = found.get(key) if isinstance(found, dict) else None
+            found = pointed_at(named.get((_joined(base, address), anchor)), slash + steps)
             if isinstance(found, dict | bool):
                 return found
         raise Refused(f"the $ref {brief(text)} leads to nothing in this schema")

@@ -42,13 +42,12 @@ class Objects:
         keys = list(self._graph.unfolder.cases([_STRING, *case.stated("propertyNames")]))
         self._spend(len(keys) * len(names))
         shut = self._shut(list(names))
-        names |= {name: None for key in keys if key.values for name in constants(key, self._spend)}
+        names |= {name: None for key in keys if key.values for name in constants(key)}
         check_count(len(names), "properties")
         self._spend(len(names) * len(case.parts) // 4)
 
         entries = []
         for name in names:
-            self._spend(0)  # a pattern may take long over each
             schemas = self._declared(name) if any(admits(key, name) for key in keys) else [False]
             entries.append(Entry(node(schemas, f"{self._path}.{name}"), name, name in required))
         others = [

@@ -241,7 +241,7 @@ def _item(token: str, wide: bool) -> str:
         token = token[1:]
         if token in set("dwsDWS"):
             negated = token.isupper()
-            return f"[{'^' * negated}{_CLASSES[token.lower()][wide != negated]}]"
+            return f"[{'^' if negated else ''}{_CLASSES[token.lower()][wide != negated]}]"
         if token[1:] and token[0] == "c":
             return rf"\x{{{ord(token[1]) % 32:x}}}"
         if token[1:]:
@@ -322,5 +322,5 @@ def _terminal(branch: _Branch, at_start: bool) -> str:
             inside = [_anchored(b, "") for b in part.inside] if at_start else part.inside
             each = [(*b, _Run(_ANYTHING, True)) for b in inside if b is not None]
             ahead = " | ".join(_terminal(b, at_start) for b in each) or f"~/{_ANYTHING}/"
-        return f"({done} ({'~' * part.kind.endswith('!')}({ahead}) & {rest}))"
+        return f"({done} ({'~' if part.kind.endswith('!') else ''}({ahead}) & {rest}))"
     return f"({done})" if done else '""'

@@ -1,7 +1,6 @@
 """The strings and constants that a case allows."""
 
 import json
-from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -59,17 +58,10 @@ def text_of(case: Case, sought: list[Search], words: list[str], rough: bool = Fa
     return Text(case.least("minLength"), _longest(case), tuple(dict.fromkeys(patterns)))
 
 
-def constants(case: Case, spend: Callable[[int], None]) -> list[Any]:
+def constants(case: Case) -> list[Any]:
     """The values that the case lists, or the few of a kind, as far as its other keywords agree."""
-    listed: list[Any] = (
-        [True, False, None] if case.values is None else [value for _, value in case.values]
-    )
-    values = []
-    for value in listed:
-        spend(0)  # a pattern may take long over each
-        if admits(case, value):
-            values.append(value)
-    return values
+    listed = [True, False, None] if case.values is None else [value for _, value in case.values]
+    return [value for value in listed if admits(case, value)]
 
 
 def admits(case: Case, value: Any) -> bool:

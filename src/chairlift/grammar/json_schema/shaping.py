@@ -46,7 +46,7 @@ def _fill(node: Node, schemas: list[Any], graph: Graph, strings: Strings) -> Non
 
 
 def _shapes(case: Case, path: str, graph: Graph, strings: Strings) -> Iterator[Shape]:
-    yield Constants(constants(case, graph.document.spend))
+    yield Constants(constants(case))
     if case.values is None and "string" in case.kinds:
         yield from strings.of(case)
     if case.values is None and case.kinds & {"integer", "fraction"}:

@@ -158,13 +158,14 @@ class Writer:
         further = {}  # by count: one member or more, from this entry on
         for count in counts(len(entries)) if others else ():
             other, upper = self.rules.add(others), "" if most is None else most - count - 1
-            again = f"({comma} {other}){{{max(least - count - 1, 0)},{upper}}}" * (upper != 0)
+            lower = max(least - count - 1, 0)
+            again = "" if upper == 0 else f"({comma} {other}){{{lower},{upper}}}"
             further[count] = self.rules.add(f"{other} {again}")
         for index, (member, required) in reversed(list(enumerate(entries))):
             here = {}
             for count in counts(index):
                 after = rest(index + 1, min(count + 1, top), comma)
-                ways = [f"{member} {after}"] * (after is not None)
+                ways = [] if after is None else [f"{member} {after}"]
                 if count in further and not required and not shape.gapless:
                     ways.append(further[count])
                 if ways:

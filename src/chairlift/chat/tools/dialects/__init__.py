@@ -6,26 +6,26 @@ from itertools import pairwise
 from jinja2 import Environment
 
 from chairlift.chat.tools.dialect import Dialect
-from chairlift.chat.tools.dialects.gemma4 import GEMMA4
-from chairlift.chat.tools.dialects.granite import GRANITE
-from chairlift.chat.tools.dialects.harmony import HARMONY
+from chairlift.chat.tools.dialects.gemma4 import Gemma4
+from chairlift.chat.tools.dialects.granite import Granite
+from chairlift.chat.tools.dialects.harmony import Harmony
 from chairlift.chat.tools.dialects.hermes import HERMES
-from chairlift.chat.tools.dialects.lfm2 import LFM2
-from chairlift.chat.tools.dialects.llama3 import LLAMA3
+from chairlift.chat.tools.dialects.lfm2 import Lfm2
+from chairlift.chat.tools.dialects.llama3 import Llama3
 from chairlift.chat.tools.dialects.mistral import MISTRAL
-from chairlift.chat.tools.dialects.phi4 import PHI4
-from chairlift.chat.tools.dialects.qwen35 import QWEN35
+from chairlift.chat.tools.dialects.phi4 import Phi4
+from chairlift.chat.tools.dialects.qwen35 import Qwen35
 
 # The first that fits is taken.
 DIALECTS: tuple[Dialect, ...] = (
-    PHI4,
+    Phi4(),
     HERMES,
-    GRANITE,
-    LLAMA3,
-    QWEN35,
-    GEMMA4,
-    HARMONY,
-    LFM2,
+    Granite(),
+    Llama3(),
+    Qwen35(),
+    Gemma4(),
+    Harmony(),
+    Lfm2(),
     *MISTRAL,
 )
 FALLBACK = HERMES  # taught in the system message, where the template teaches none

@@ -121,6 +121,3 @@ class _Members(Arguments):
 
     def _quoted(self, ended: Iterator[str]) -> Iterator[str]:
         return (f"{self.rules.markup(_QUOTE)} {each}" for each in ended)
-
-
-GEMMA4 = Gemma4()

@@ -38,6 +38,3 @@ class Granite(Listed):
 
     def markers_in(self, template: str, asked_to_think: bool) -> Markers:
         return _MARKERS if asked_to_think and _RESPONSE in template else self.markers
-
-
-GRANITE = Granite()

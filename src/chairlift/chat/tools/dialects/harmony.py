@@ -15,6 +15,7 @@ from chairlift.chat.tools.definitions import Schema, Tool
 from chairlift.chat.tools.dialect import NAME, Dialect, Function, to_text
 from chairlift.chat.tools.history import (
     Messages,
+    calls_apart,
     joined,
     reasoning,
     steps,
@@ -90,13 +91,8 @@ class Harmony(Dialect):
                 thought = joined(thought, text)
             elif text:  # it would take this for old reasoning, and drop it
                 written.append({"role": "assistant", "content": text})
-            for call in message["tool_calls"]:
-                own = {"role": "assistant", "content": "", "tool_calls": [call]}
-                written.append(with_reasoning(own, "thinking", thought))
-                thought = ""
-                if results and results[0]["name"] == call["function"]["name"]:
-                    written.append(results.pop(0))
-            written += results
+            calling = {"role": "assistant", "tool_calls": message["tool_calls"]}
+            written += calls_apart(with_reasoning(calling, "thinking", thought), results)
         return written
 
     def shown(self, tools: Sequence[Tool]) -> Sequence[Tool]:
@@ -126,6 +122,3 @@ def _is_plain(schema: display.Schema, *notes: str) -> bool:
             inner = all(map(_is_plain, schema.get("properties", {}).values()))
             return inner and display.says_only(schema, "properties", "required", *notes)
     return display.says_only(schema, *notes)
-
-
-HARMONY = Harmony()

@@ -57,7 +57,7 @@ class Hermes(Dialect):
         return self.written(['{"name": "...", "arguments": {...}}'])
 
     def with_calls(self, message: Message) -> str:
-        calls = [to_text({"name": name, "arguments": own}) for name, own in functions(message)]
+        calls = [to_text({"name": name, "arguments": given}) for name, given in functions(message)]
         gap = "" if message["content"].endswith("\n") else "\n"
         return joined(message["content"], self.written(calls), gap=gap)
 

@@ -53,7 +53,7 @@ class Lfm2(Dialect):
         """Early templates drop calls, and others write their strings without escapes."""
         written: Messages = []
         for message, results, current in steps(messages):
-            calls = [f"{name}({_keywords(own)})" for name, own in functions(message)]
+            calls = [f"{name}({_keywords(given)})" for name, given in functions(message)]
             text, thought = message["content"] + self.written(calls), reasoning(message)
             if thought and current and ".thinking" not in template:
                 text = f"{self.markers.opening}{thought}{self.markers.closing}{text}"
@@ -99,6 +99,3 @@ class _Keywords(Arguments):
                 yield self.rules.terminal(" | ".join(literal(_written(v)) for v in values))
             case Text(least, most, ()):
                 yield f"/'{_LETTER}{{{least},{'' if most is None else most}}}'/"
-
-
-LFM2 = Lfm2()

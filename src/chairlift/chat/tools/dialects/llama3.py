@@ -8,6 +8,3 @@ class Llama3(Hermes):
     before, between, after = "", None, ""
     signs = ("ipython", '"parameters"')
     arguments_key = "parameters"
-
-
-LLAMA3 = Llama3()

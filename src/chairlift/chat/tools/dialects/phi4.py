@@ -30,6 +30,3 @@ class Phi4(Listed):
 
     def written(self, calls: Sequence[str]) -> str:
         return super().written(calls) + self.trailer if calls else ""
-
-
-PHI4 = Phi4()

@@ -131,13 +131,15 @@ class _Parameters(Arguments):
             raise Refused(f"at {entry.value.path}, no value can be written in this form")
         return f"{key} {self.rules.add(' | '.join(ways))}"
 
-    def _ways(self, own: list[Shape], rivals: list[Shape]) -> Iterator[str]:
+    def _ways(self, allowed: list[Shape], rivals: list[Shape]) -> Iterator[str]:
         """A string that looks like another type is read as one, so it must be valid as that."""
-        safe = [s for s in own if isinstance(s, Constants) or s in (Number(True), Number(False))]
+        safe = [
+            s for s in allowed if isinstance(s, Constants) or s in (Number(True), Number(False))
+        ]
         kinds = {kind for shape in rivals if shape not in safe for kind in _kinds(shape)}
         starts = "".join(sorted({_STARTS[kind] for kind in kinds - {"string"}}))
-        unlike = [rf"/([^\s\x1c-\x1f{starts}](?s:.*))?/"] * bool(starts)
-        for shape in own:
+        unlike = [rf"/([^\s\x1c-\x1f{starts}](?s:.*))?/"] if starts else []
+        for shape in allowed:
             if isinstance(shape, Text):
                 yield from self.unquoted(shape, _END, _ENDING, *unlike)
             elif isinstance(shape, Constants):
@@ -148,6 +150,3 @@ class _Parameters(Arguments):
                 )
             else:
                 yield from (f"{each} {literal(_ENDING)}" for each in self.json.shape(shape))
-
-
-QWEN35 = Qwen35()
