@@ -28,7 +28,7 @@ from chairlift.config import DEFAULT_MODEL
 from chairlift.errors import OptionError
 from chairlift.simulate.workload import named
 
-ROUNDS = {"chat": 4, "single": 10, "documents": 2, "shared-prefix": 4}
+ROUNDS = {"chat": 12, "single": 10, "documents": 2, "shared-prefix": 4}
 
 
 class Server(NamedTuple):
@@ -41,7 +41,7 @@ class Server(NamedTuple):
 def server(python: str, model: str) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags = ["--speculate", "off", "--max-gap-ms", 0, "--port", port]
+    flags = ["--speculate", "off", "--max-gap-ms", 0, "--cache-dir", "off", "--port", port]
     with process([python, "-m", "chairlift", "serve", model, *flags]) as child:
         while child.poll() is None:
             with suppress(OptionError):
