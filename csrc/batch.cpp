@@ -11,6 +11,10 @@ void Slots::open(int index, Sampling sampling, uint64_t seed, Ids tokens, int ad
   require(index >= 0 && index < 1 << 16, "there are at most 65,536 slots");
   check_tokens(tokens);
   for (const auto& [token, bias] : sampling.logit_bias) check_tokens({token});
+  for (const auto& [run, bias] : sampling.sequence_bias) {
+    require(!run.empty(), "a biased run has no tokens");
+    check_tokens(run);
+  }
   slots_.resize(std::max<size_t>(slots_.size(), index + 1));
   slots_[index] = {std::move(sampling),
                    seed,

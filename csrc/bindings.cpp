@@ -277,10 +277,11 @@ NB_MODULE(_native, m) {
            "up"_a);
   nb::class_<Sampling>(m, "Sampling")
       .def(nb::init<float, float, float, int, float, float, float,
-                    std::vector<std::pair<int32_t, float>>, int, int, int>(),
+                    std::vector<std::pair<int32_t, float>>, int, int, int,
+                    decltype(Sampling::sequence_bias)>(),
            "temperature"_a, "top_p"_a, "min_p"_a, "top_k"_a, "presence_penalty"_a,
            "frequency_penalty"_a, "repetition_penalty"_a, "logit_bias"_a, "prompt_length"_a,
-           "logprobs"_a, "prompt_logprobs"_a);
+           "logprobs"_a, "prompt_logprobs"_a, "sequence_bias"_a = nb::list());
   nb::class_<Batch>(m, "Batch")
       .def("__init__", make_batch, "tokens"_a, "lengths"_a, "starts"_a, "slots"_a, "scored"_a,
            "sampled"_a, "edits"_a, "masks"_a);

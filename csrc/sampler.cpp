@@ -74,15 +74,22 @@ Pick Sampler::sample(const float* logits, const Sampling& sampling, const Draw& 
 }
 
 const float* Sampler::adjust(const float* logits, const Sampling& sampling, const Draw& draw) {
-  if (sampling.logit_bias.empty() && draw.history_length == 0 && draw.mask.empty()) return logits;
+  const int penalised = sampling.penalises() ? draw.history_length : 0;
+  const bool biased = !sampling.logit_bias.empty() || !sampling.sequence_bias.empty();
+  if (!biased && !penalised && draw.mask.empty()) return logits;
   std::copy_n(logits, padded_, weights_.begin());
   for (const auto& [token, bias] : sampling.logit_bias) weights_[token] += bias;
+  for (const auto& [run, bias] : sampling.sequence_bias) {
+    const int start = draw.history_length + 1 - int(run.size());
+    if (start >= 0 && std::equal(run.begin(), run.end() - 1, draw.history + start))
+      weights_[run.back()] += bias;
+  }
   // The lowest bit marks a token as seen, and the rest count it in the output.
-  for (int i = 0; i < draw.history_length; ++i) {
+  for (int i = 0; i < penalised; ++i) {
     int32_t& count = counts_[draw.history[i]];
     count = (count | 1) + (i >= sampling.prompt_length ? 2 : 0);
   }
-  for (int i = 0; i < draw.history_length; ++i) {
+  for (int i = 0; i < penalised; ++i) {
     const int32_t count = std::exchange(counts_[draw.history[i]], 0);
     if (count == 0) continue;
     float& logit = weights_[draw.history[i]];

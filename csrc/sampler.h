@@ -17,6 +17,12 @@ struct Sampling {
   std::vector<std::pair<int32_t, float>> logit_bias;
   int prompt_length = 0;
   int logprobs = -1, prompt_logprobs = -1;  // how many alternatives to report; -1 for no logprobs
+  // Runs of tokens. Once all but the last have been said, the last one gets the bias.
+  std::vector<std::pair<std::vector<int32_t>, float>> sequence_bias = {};
+
+  bool penalises() const {
+    return presence_penalty != 0 || frequency_penalty != 0 || repetition_penalty != 1;
+  }
 };
 
 struct Pick {
@@ -26,7 +32,7 @@ struct Pick {
 };
 
 struct Draw {
-  const int32_t* history;  // the tokens so far, where there are penalties
+  const int32_t* history;  // the tokens so far
   int history_length;
   float uniform;
   std::string_view mask;  // a bit for each allowed token, or empty

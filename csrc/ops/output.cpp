@@ -21,10 +21,7 @@ Pick pick(Sampler& sampler, const Row& row, const float* logits) {
   const auto& [sampling, seed, adapter, boundary, tokens, tables] = *row.slot;
   const int next = row.position + 1;
   if (!row.sampled) return sampler.score(logits, tokens[next], sampling.prompt_logprobs);
-  const bool penalised = sampling.presence_penalty != 0 || sampling.frequency_penalty != 0 ||
-                         sampling.repetition_penalty != 1;
-  return sampler.sample(logits, sampling,
-                        {tokens.data(), penalised ? next : 0, uniform(seed, next), row.mask});
+  return sampler.sample(logits, sampling, {tokens.data(), next, uniform(seed, next), row.mask});
 }
 
 }  // namespace

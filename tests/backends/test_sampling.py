@@ -128,3 +128,17 @@ def test_values_at_their_limits_run(llm):
         params = SamplingParams(max_tokens=1, temperature=temperature, top_p=1e-60, **limits)
         (result,) = llm.generate([PROMPT], params)
         assert {c.token_ids[0] for c in result.choices} == {next(iter(result.top_logprobs[0]))}
+
+
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_a_models_bias_for_a_run_of_tokens_is_that_of_transformers(variant, tmp_path, backend):
+    """The first run begins in the prompt, and the last forbids what the third would choose."""
+    folder, model = variant("llama3")
+    runs = [[[*PROMPT[-2:], 5], 30.0], [[5, 6], 30.0], [[6, 7], 30.0], [[5, 6, 7], -60.0]]
+    edited(folder, tmp_path, "generation_config.json", sequence_bias=runs)
+    with LLM(tmp_path, backend=backend, weights="float32") as llm:
+        (result,) = llm.generate([PROMPT], greedy(8))
+    settings = {"max_new_tokens": 8, "do_sample": False, "sequence_bias": runs}
+    expected = model.generate(torch.tensor([PROMPT]), **settings)[0, len(PROMPT) :].tolist()
+    assert result.token_ids == expected
+    assert expected[:2] == [5, 6] and expected[2] != 7

@@ -10,6 +10,9 @@ from chairlift.graph.ops import Attention, Conv, DeltaRule, Embed, Logits, Looku
 
 AnyOp = TypeVar("AnyOp", bound=Op)
 
+# Runs of tokens. Once all but the last have been said, the last one's logit gets the bias.
+SequenceBias = tuple[tuple[tuple[int, ...], float], ...]
+
 
 class Place(NamedTuple):
     """Where an op's state lies: in the blocks of a group, from a byte on."""
@@ -31,6 +34,7 @@ class Graph:
         reaches = (op.rope.reach for op in self.each(Attention) if op.rope)
         self.context = max([positions, *reaches])
         self.adapters: tuple[Adapter, ...] = ()
+        self.sequence_bias: SequenceBias = ()
         self.writers = [op for op in self.ops if _writes_state(op)]
         split = self.body_length(self.ops)
         self.body, self.tail = self.ops[:split], self.ops[split:]
@@ -45,6 +49,11 @@ class Graph:
         adapted = copy(self)
         adapted.adapters = tuple(adapters)
         return adapted
+
+    def with_sequence_bias(self, runs: SequenceBias) -> "Graph":
+        biased = copy(self)
+        biased.sequence_bias = runs
+        return biased
 
     def each(self, kind: type[AnyOp]) -> list[AnyOp]:
         return [op for op in self.ops if isinstance(op, kind)]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
 from chairlift.errors import ModelError, RequestError
+from chairlift.graph.graph import SequenceBias
 from chairlift.request import SamplingParams
 
 # Both with the values at which they change nothing.
@@ -28,6 +29,7 @@ class Rules(NamedTuple):
     stop: tuple[str, ...] = ()
     logit_bias: Mapping[int, float] = {}
     banned_runs: tuple[tuple[int, ...], ...] = ()  # of several tokens
+    sequence_bias: SequenceBias = ()  # likewise
 
 
 def sampling_defaults(name: str, generation: Mapping[str, Any], vocabulary: int) -> dict[str, Any]:
@@ -47,7 +49,7 @@ def sampling_defaults(name: str, generation: Mapping[str, Any], vocabulary: int)
     return _APPLIED | stated
 
 
-def rules_of(name: str, generation: Mapping[str, Any], vocabulary: int, ends: Set[int]) -> Rules:
+def rules_of(generation: Mapping[str, Any], vocabulary: int, ends: Set[int]) -> Rules:
     """As in transformers, a token that `ends` an answer cannot be banned."""
     try:
         stop = SamplingParams(stop=generation.get("stop_strings") or ()).stop
@@ -56,12 +58,15 @@ def rules_of(name: str, generation: Mapping[str, Any], vocabulary: int, ends: Se
         biased += [(ids, _NEVER) for ids in banned if len(ids) == 1]
         runs = tuple(tuple(map(int, ids)) for ids in banned if len(ids) > 1)
         biases = {int(ids[0]): max(bias, _NEVER) for ids, bias in biased if len(ids) == 1}
+        longer = [(tuple(map(int, ids)), bias) for ids, bias in biased if len(ids) > 1]
     except (RequestError, TypeError, ValueError, LookupError) as error:
         raise ModelError(
             "in generation_config.json, stop_strings, sequence_bias or bad_words_ids makes no "
             f"sense: {error}"
         ) from None
-    if any(len(ids) > 1 for ids, _ in biased):
-        log.warning("%s has a bias for a run of tokens, which chairlift does not apply", name)
     known = {i: bias for i, bias in biases.items() if 0 <= i < vocabulary}
-    return Rules(tuple(stop), known, tuple(run for run in runs if 0 <= run[-1] < vocabulary))
+    banned_runs = tuple(run for run in runs if 0 <= run[-1] < vocabulary)
+    sequence_bias = tuple(
+        (run, max(bias, _NEVER)) for run, bias in longer if 0 <= min(run) <= max(run) < vocabulary
+    )
+    return Rules(tuple(stop), known, banned_runs, sequence_bias)

@@ -174,17 +174,18 @@ def _from_folder(source: FolderSource, chat_template: str | None, check: Check |
     for part in (generation, config, config.get("text_config") or {}):
         eos += ids if isinstance(ids := part.get("eos_token_id"), list) else [ids]
     eos_ids = frozenset(i for i in eos if isinstance(i, int) and 0 <= i < graph.vocabulary)
+    rules = rules_of(generation, graph.vocabulary, eos_ids)
     return Model(
         source.name,
         json.dumps(config, sort_keys=True),
-        graph,
+        graph.with_sequence_bias(rules.sequence_bias),
         tokenizer,
         template,
         eos_ids,
         sampling_defaults(source.name, generation, graph.vocabulary),
         partial(str, definition),
         head,
-        rules_of(source.name, generation, graph.vocabulary, eos_ids),
+        rules,
         keeps_template=bool(chat_template),
     )
 

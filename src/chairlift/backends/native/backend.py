@@ -20,7 +20,7 @@ from chairlift.backends.swap import HostBackend
 from chairlift.checkpoint.block_types import BLOCK_TYPES
 from chairlift.config import EngineOptions
 from chairlift.errors import OptionError
-from chairlift.graph.graph import Graph
+from chairlift.graph.graph import Graph, SequenceBias
 from chairlift.graph.ops import Embed, Experts, Lookup, Op, Route
 from chairlift.graph.work import count_weights, usual_dtype
 from chairlift.scheduling.batch import Batch, NewSequence, Outcome
@@ -91,6 +91,7 @@ class NativeBackend(HostBackend):
         self._program, self._recorded = lowering.program, lowering.recorded
         self._adapters: dict[str | None, int] = {a.name: i for i, a in enumerate(graph.adapters)}
         self._experts = sum(len(op.gate) for op in graph.each(Experts))
+        self._sequence_bias = graph.sequence_bias
         self._width = graph.output.width
         self._unfinished = False
         layout = footprint.layout
@@ -103,7 +104,8 @@ class NativeBackend(HostBackend):
         return self._arena.contents.data
 
     def open(self, opening: NewSequence) -> None:
-        open_slot(self._program, opening, self._adapters.get(opening.params.lora, -1))
+        adapter = self._adapters.get(opening.params.lora, -1)
+        open_slot(self._program, opening, adapter, self._sequence_bias)
 
     def run(self, batch: Batch, seconds: float) -> Outcome | None:
         if self._unfinished:
@@ -137,7 +139,9 @@ class NativeBackend(HostBackend):
         self._program = self.device = self._arena = None
 
 
-def open_slot(program: Any, opening: NewSequence, adapter: int = -1) -> None:
+def open_slot(
+    program: Any, opening: NewSequence, adapter: int = -1, sequence_bias: SequenceBias = ()
+) -> None:
     slot, params, seed, tokens, prompt_length, boundary = opening
     sampling = native.Sampling(
         params.temperature or 0.0,
@@ -151,6 +155,7 @@ def open_slot(program: Any, opening: NewSequence, adapter: int = -1) -> None:
         prompt_length,
         -1 if params.logprobs is None else params.logprobs,
         params.prompt_logprobs or 0,
+        sequence_bias,
     )
     program.open(slot, sampling, seed, tokens, adapter, boundary)
 

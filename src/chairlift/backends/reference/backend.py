@@ -87,6 +87,7 @@ class ReferenceBackend(HostBackend):
         super().__init__(
             [np.zeros((n, g.block_bytes), np.uint8) for n, g in shapes], layout.swap_bytes
         )
+        self._sequence_bias = graph.sequence_bias
         self._interpreter = Interpreter(graph, max_model_len)
         self._adapters = {adapter.name: adapter for adapter in graph.adapters}
         self._gives_vectors = bool(graph.pool)
@@ -187,7 +188,7 @@ class ReferenceBackend(HostBackend):
             if position <= end - chunk.sampled:
                 picks.append(score(logits, tokens[position], params.prompt_logprobs))
                 continue
-            adjusted = adjust(logits, params, tokens[:position], prompt_length)
+            adjusted = adjust(logits, params, tokens[:position], prompt_length, self._sequence_bias)
             allowed = restrict(adjusted, masks.get(len(picks), b""))
             token = draw(allowed, params, uniform(seed, position))
             picks.append(score(logits, token, params.logprobs))

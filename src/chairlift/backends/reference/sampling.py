@@ -3,6 +3,7 @@
 import numpy as np
 
 from chairlift.backends.reference.cache import Array
+from chairlift.graph.graph import SequenceBias
 from chairlift.request import SamplingParams
 from chairlift.scheduling.batch import SampledToken
 from chairlift.scheduling.sequence import NO_TOKEN
@@ -18,10 +19,19 @@ def score(logits: Array, token: int, alternatives: int | None) -> SampledToken:
     return token, float(logprobs[token]), [(other, float(logprobs[other])) for other in best]
 
 
-def adjust(logits: Array, params: SamplingParams, history: list[int], prompt_length: int) -> Array:
+def adjust(
+    logits: Array,
+    params: SamplingParams,
+    history: list[int],
+    prompt_length: int,
+    sequence_bias: SequenceBias,
+) -> Array:
     logits = logits.astype(np.float64)
     for token, bias in params.logit_bias.items():
         logits[token] += bias
+    for (*before, token), bias in sequence_bias:
+        if history[-len(before) :] == before:
+            logits[token] += bias
     seen, penalty = np.unique(history), params.repetition_penalty or 1.0
     logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
     counts = np.bincount(np.array(history[prompt_length:], int), minlength=len(logits))
