@@ -68,6 +68,14 @@ struct AdaptedRow {
   const float* values;
 };
 
+// Rows of activations, in the form that a format multiplies. Quantised rows are cut into runs of
+// inputs, and each run of all the rows lies together. So a tile reads one stream, at offsets that
+// are constants. A row of floats is one run.
+struct Prepared {
+  char* first;
+  size_t row_stride, run_stride;
+};
+
 // Up to a panel of a checkpoint's rows.
 struct PackTask {
   Format format;
@@ -87,8 +95,7 @@ struct StripTask {
   size_t panel_bytes;
   bool one_panel;  // only that panel, which gives many threads enough tasks
   int inputs;
-  const char* activations;  // as `prepare` wrote them
-  size_t activation_stride;
+  Prepared activations;
   int rows;
   const float* bias;  // or null
   Activation gate;    // with one, the strip is 32 gates and then their 32 values
@@ -188,7 +195,7 @@ struct Kernels {
   void (*normalise)(const float* row, int width, Norm, float* out);
   void (*activate)(Activation, float* row, int width);
   void (*combine)(const RowTask&);
-  void (*prepare)(Format, const float* row, const float* gains, int inputs, char* out);
+  void (*prepare)(Format, const float* row, const float* gains, int inputs, Prepared out);
   void (*multiply_strip)(const StripTask&);
   void (*store_kv)(const HeadCache&, Rotary, Norm of_value, int position, const float* key,
                    const float* value);
@@ -265,14 +272,22 @@ struct Quantised {
 using ByteActivations = Quantised<12>;
 using NarrowActivations = Quantised<3>;
 
-// An odd number of lines, so that the rows of a tile fall into different cache sets.
+// An odd number of lines, so that what lies this far apart falls into different cache sets.
+static constexpr size_t odd_lines(size_t bytes) {
+  return ((bytes + kLine - 1) / kLine | 1) * kLine;
+}
+
+static constexpr int prepared_runs(Format format, int inputs) {
+  if (format == Format::kFloat32 || format == Format::kBf16) return 1;
+  return ceil_div(inputs, format == Format::kCoded ? kRun : kGroup);
+}
+
+// Of one run of one row.
 static constexpr size_t prepared_bytes(Format format, int inputs) {
-  const int padded = round_up(inputs, kStrip), groups = ceil_div(padded, kGroup);
-  const int bytes = format == Format::kCoded  ? padded / kCodedGroup * kLine
-                    : format == Format::kInt8 ? groups * sizeof(ByteActivations)
-                    : is_narrow(format)       ? groups * sizeof(NarrowActivations)
-                                              : padded * sizeof(float);
-  return (ceil_div(bytes, kLine) | 1) * size_t{kLine};
+  if (format == Format::kCoded) return kRun / kCodedGroup * kLine;
+  if (format == Format::kInt8) return sizeof(ByteActivations);
+  if (is_narrow(format)) return sizeof(NarrowActivations);
+  return odd_lines(round_up(inputs, kStrip) * sizeof(float));
 }
 
 // Bytes are rotated before they are stored, so their heads are padded to whole rotations.

@@ -48,8 +48,7 @@ class Matrix {
   size_t row_bytes(Source source) const;
   const char* panel(int output) const { return data_ + output / kPanel * stride; }
   const float* gains(int output = 0) const;  // or null
-  size_t prepared_bytes() const { return chairlift::prepared_bytes(format, inputs); }
-  void prepare(const float* row, char* out, int output = 0) const {
+  void prepare(const float* row, Prepared out, int output = 0) const {
     device->kernels.prepare(format, row, gains(output), inputs, out);
   }
 

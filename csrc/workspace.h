@@ -90,8 +90,9 @@ class Workspace {
   Outcome outcome;
   // Where each thread's weights began, for each product of this step or else of an earlier one.
   std::vector<const char*> first_strips;
-  size_t products = 0;                // so far in this step
-  Pages prepared, strips, temporary;  // hold nothing from one op to the next
+  size_t products = 0;                   // so far in this step
+  Pages activations, strips, temporary;  // hold nothing from one op to the next
+  Prepared prepared = {};                // where the latest product's rows lie in `activations`
   std::atomic<bool> interrupted{false};
 
  private:

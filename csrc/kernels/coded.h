@@ -79,7 +79,8 @@ template <class Multiplier, int kSize>
 class CodedRun {
  public:
   using Dot = Multiplier;
-  static constexpr int kInputs = kRun, kPrepared = kRun / kCodedGroup * kLine, kHeaders = 0;
+  static constexpr int kInputs = kRun, kPrepared = prepared_bytes(Format::kCoded, kRun),
+                       kHeaders = 0;
 
   explicit CodedRun(const StripTask& task) : coding_(*task.coding) {}
 

@@ -16,7 +16,7 @@ __attribute__((noinline)) void float_product(const StripTask& task, int top, int
   constexpr int kInputsPerLine = std::is_same_v<Dot, FloatDot> ? 1 : 2;
   const int panels = panels_of(task);
   const size_t stride = task.panel_bytes;
-  const Runs rows = Runs{task.activations, task.activation_stride}.from(top);
+  const Runs rows = Runs{task.activations.first, task.activations.row_stride}.from(top);
   alignas(kLine) float sums[kRows * kStrip];
   for (int r = 0; r < kRows; ++r) fetch_output(task, top + r);
   CHAIRLIFT_ROLLED
@@ -56,7 +56,7 @@ __attribute__((noinline)) void add_tiles(const StripTask& task, const Run& run, 
                                          Progress& at) {
   const int panels = panels_of(task);
   for (; tiles > 0; --tiles, at.top += kRows, at.ahead.address += at.share) {
-    const Runs rows = Runs{at.activations, task.activation_stride}.from(at.top);
+    const Runs rows = Runs{at.activations, Run::kPrepared}.from(at.top);
     float* sums = task.sums + at.top * kStrip;
     for (int i = 0; at.first && i < kRows * kStrip; i += kLanes) store(sums + i, Floats{});
     for (int r = 0; at.last && r < kRows; ++r) fetch_output(task, at.top + r);
@@ -81,8 +81,8 @@ void multiply_by_runs(const StripTask& task) {
       reinterpret_cast<uintptr_t>(task.upcoming) - reinterpret_cast<uintptr_t>(task.weights);
   Run run(task);
   Runs weights{task.weights, task.panel_bytes};
-  const char* activations = task.activations;
-  for (int first = 0; first < padded; first += Run::kInputs, activations += Run::kPrepared) {
+  const char* activations = task.activations.first;
+  for (int first = 0; first < padded; first += Run::kInputs) {
     const int inputs = smaller(Run::kInputs, padded - first), bytes = run.bytes(inputs);
     // One tile leaves too little time for fetching, so the expansion asks too.
     run.take(weights, panels_of(task), inputs, tiles == 1 ? ahead : 0);
@@ -101,6 +101,7 @@ void multiply_by_runs(const StripTask& task) {
     if (taller) add(height + 1, taller);
     add(height, tiles - taller);
     weights = weights + bytes;
+    activations += task.activations.run_stride;
   }
 }
 

@@ -68,6 +68,12 @@ struct ByteQuantiser {
   }
 };
 
+// Each lane gets the one before it, and the first gets the last of `earlier`.
+template <int... kLane>
+CHAIRLIFT_INLINE Ints lanes_before(Ints earlier, Ints x, std::integer_sequence<int, kLane...>) {
+  return Ints{(kLane ? x : earlier)[(kLane + kLanes - 1) % kLanes]...};
+}
+
 template <class Dot>
 struct NarrowQuantiser {
   using Group = NarrowActivations;
@@ -95,20 +101,20 @@ struct NarrowQuantiser {
   // the 128 that makes one side unsigned. The row's term is then (xa + 128) xb.
   CHAIRLIFT_INLINE void round_pairs(const float* rotated, int count, float gain, Group& out) const {
     const int words = count / 4;
-    Ints lanes, term = {};
+    Ints lanes, earlier = {}, term = {};
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
-    int8_t levels[4 + kGroup] = {};
-    for (int word = 0; word < words; word += kLanes) round_words(rotated, word, gain, levels + 4);
+    const Ints biases = splat(bias * 0x01010101), halfway = splat(0) - 0x7f7f7f80;
     CHAIRLIFT_UNROLL
     for (int word = 0; word < kGroup / 4; word += kLanes) {
       if (word >= words) break;
-      const Ints x = load<Ints>(levels + 4 + 4 * word), before = load<Ints>(levels + 4 * word);
-      const Ints line = lanes + word, biases = splat(bias * 0x01010101),
-                 halfway = splat(0) - 0x7f7f7f80;
+      round_words(rotated, word, gain, out.bytes);
+      const Ints x = load<Ints>(out.bytes + 4 * word), line = lanes + word;
+      const Ints before = lanes_before(earlier, x, std::make_integer_sequence<int, kLanes>{});
       const Ints is_a = (line % 3 == 0) & (line + 2 < words);
       const Ints is_b = (line % 3 == 1) & (line + 1 < words);
       term = dot_bytes(term, x, is_b ? before ^ halfway : biases & ~is_a);
       store(out.bytes + 4 * word, Bytes(x ^ (halfway & is_a)) - Bytes(biases & (is_a | is_b)));
+      earlier = x;
     }
     out.starts[0] = -sum_of_neighbours<kLanes>(term)[0];
   }
@@ -116,10 +122,8 @@ struct NarrowQuantiser {
 
 // Several groups go through each stage together, which hides the wait for their scales.
 template <class Quantiser>
-void quantise(Quantiser quantiser, const float* row, const float* gains, int padded, char* out) {
-  using Group = typename Quantiser::Group;
+void quantise(Quantiser quantiser, const float* row, const float* gains, int padded, Prepared out) {
   constexpr int kTogether = 8 * kGroup;
-  Group* group = reinterpret_cast<Group*>(out);
   for (int origin = 0; origin < padded; origin += kTogether) {
     const int count = smaller(kTogether, padded - origin), groups = ceil_div(count, kGroup);
     alignas(kLine) float rotated[kTogether];
@@ -131,10 +135,14 @@ void quantise(Quantiser quantiser, const float* row, const float* gains, int pad
         widest = larger(quantiser.squared_extent(rotated + i), widest);
       sizes[g] = __builtin_sqrtf(fold(widest, [](Floats a, Floats b) { return larger(a, b); }));
     }
-    for (int g = 0; g < groups; ++g, ++group) {
-      group->scale = sizes[g] / quantiser.range;
+    for (int g = 0; g < groups; ++g, out.first += out.run_stride) {
+      auto& group = *reinterpret_cast<typename Quantiser::Group*>(out.first);
+      group.scale = sizes[g] / quantiser.range;
       const float gain = sizes[g] > 1e-18f ? quantiser.range / sizes[g] : 0.f;
-      quantiser.round(rotated + g * kGroup, smaller(kGroup, count - g * kGroup), gain, *group);
+      if (const int left = count - g * kGroup; left < kGroup)
+        quantiser.round(rotated + g * kGroup, left, gain, group);
+      else  // with a constant count, its masks and bounds fold away
+        quantiser.round(rotated + g * kGroup, kGroup, gain, group);
     }
   }
 }
@@ -150,10 +158,11 @@ struct CodedActivations {
   float sums[3];      // likewise, for the weights' offsets
 };
 
-inline void quantise_unrotated(const float* row, int padded, char* out) {
+inline void quantise_unrotated(const float* row, int padded, Prepared out) {
   using Narrow = int8_t __attribute__((vector_size(kLanes)));
-  for (int first = 0; first < padded; first += kCodedGroup, row += kCodedGroup, out += kLine) {
-    auto& group = *reinterpret_cast<CodedActivations*>(out);
+  for (unsigned first = 0; int(first) < padded; first += kCodedGroup, row += kCodedGroup) {
+    char* line = out.first + first / kRun * out.run_stride + first % kRun / kCodedGroup * kLine;
+    auto& group = *reinterpret_cast<CodedActivations*>(line);
     const float peak = max_of(kCodedGroup, [&](int i) { return magnitude(load<Floats>(row + i)); });
     const float gain = peak > 1e-30f ? 127.f / peak : 0.f;
     Ints halves = {};  // the sum of the first half, and 65,536 times that of the second
@@ -181,7 +190,7 @@ inline void quantise_unrotated(const float* row, int padded, char* out) {
 }
 
 template <class Narrow>
-void prepare(Format format, const float* row, const float* gains, int inputs, char* out) {
+void prepare(Format format, const float* row, const float* gains, int inputs, Prepared out) {
   const int padded = round_up(inputs, kStrip);
   if (format == Format::kCoded) return quantise_unrotated(row, padded, out);
   if (format == Format::kInt8) return quantise(ByteQuantiser{}, row, gains, padded, out);
@@ -189,9 +198,9 @@ void prepare(Format format, const float* row, const float* gains, int inputs, ch
     return quantise(NarrowQuantiser<Narrow>{level_bias(format)}, row, gains, padded, out);
 #ifdef CHAIRLIFT_DOT_BF16
   if (format == Format::kBf16) {
-    for (int i = 0; i < padded; ++i) store(out + 2 * i, to_bf16(row[i]));
+    for (int i = 0; i < padded; ++i) store(out.first + 2 * i, to_bf16(row[i]));
     return;
   }
 #endif
-  __builtin_memcpy(out, row, padded * sizeof(float));
+  __builtin_memcpy(out.first, row, padded * sizeof(float));
 }

@@ -8,6 +8,7 @@ constexpr int kBoundedRun = 16;  // int8 inputs whose products fit two 16-bit su
 struct WholeLine {
   static constexpr int kPasses = 1;
   static constexpr int kRegisters = kAccumulators;
+  static constexpr int kHeight = 6;  // of a tile, if the registers allow
   static CHAIRLIFT_INLINE Ints take(Ints line, int) { return line; }
 };
 
@@ -62,6 +63,7 @@ struct NarrowDot : ByteDot {
 // paired and the third is plain, which fills all the pipes.
 struct PairedDot : NarrowDot {
   static constexpr int kRegisters = 20;
+  static constexpr int kHeight = 10;  // two panels wide: 5% faster on Zen 5 than five rows by four
 };
 
 // Whether this line of a group is the `a` of a pair. The next one is its `b`.
@@ -178,7 +180,8 @@ struct Tile {
 };
 
 template <class Dot>
-constexpr int kTallest = Dot::kRegisters / kParts < 6 ? Dot::kRegisters / kParts : 6;
+constexpr int kTallest =
+    Dot::kRegisters / kParts < Dot::kHeight ? Dot::kRegisters / kParts : Dot::kHeight;
 
 // A short tile spends its spare registers on more panels, which are also more streams from memory.
 template <class Dot>

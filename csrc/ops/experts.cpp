@@ -119,12 +119,16 @@ struct Gating {
     const int pairs = places.size(), k = top_k();
     space.temporary.reserve(pairs * stride * sizeof(float));
     float* results = reinterpret_cast<float*>(space.temporary.data());
-    const size_t bytes = reserve_prepared(space, *gate_up, pairs);
-    const auto prepared = [&](int place) { return space.prepared.data() + place * bytes; };
+    const Prepared prepared = reserve_prepared(space, *gate_up, pairs);
+    const int runs = prepared_runs(gate_up->format, gate_up->inputs);
     space.each_row(pairs / k, [&](int r, int thread) {
-      char* row = prepared(places[r * k]);
+      const Prepared row = from_row(prepared, places[r * k]);
       gate_up->prepare(in.row(sorted.first + r, thread), row);
-      for (int i = 1; i < k; ++i) std::memcpy(prepared(places[r * k + i]), row, bytes);
+      for (int i = 1; i < k; ++i) {
+        char* copy = from_row(prepared, places[r * k + i]).first;
+        for (size_t at = 0; at < runs * row.run_stride; at += row.run_stride)
+          std::memcpy(copy + at, row.first + at, row.row_stride);
+      }
     });
     multiply_groups(*gate_up, bias, gate, sorted.groups, results, stride);
     return results;
@@ -154,14 +158,13 @@ struct Experts {
     const size_t stride = Buffer(std::max(inner, width)).stride;
     float* results = gating.run(sorted, stride);
 
-    const size_t bytes = reserve_prepared(space, *down, pairs);
+    const Prepared prepared = reserve_prepared(space, *down, pairs);
     std::vector<int> experts(pairs);
     for (int pair = 0; pair < pairs; ++pair) experts[places[pair]] = sorted.experts[pair];
     space.each_row(pairs, [&](int place, int) {
       float* row = results + place * stride;
       std::fill(row + inner, row + round_up(inner, kStrip), 0.f);
-      down->prepare(row, space.prepared.data() + place * bytes,
-                    experts[place] * round_up(width, kStrip));
+      down->prepare(row, from_row(prepared, place), experts[place] * round_up(width, kStrip));
     });
     gating.multiply_groups(*down, bias, Activation::kNone, sorted.groups, results, stride);
 

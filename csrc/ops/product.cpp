@@ -10,17 +10,17 @@ void check_matrix(const Workspace& space, const Weights& matrix, int inputs, int
           "the matrix does not fit its input");
 }
 
-size_t reserve_prepared(Workspace& space, const Matrix& matrix, int rows) {
-  const size_t stride = matrix.prepared_bytes();
-  space.prepared.reserve(rows * stride);
-  return stride;
+Prepared reserve_prepared(Workspace& space, const Matrix& matrix, int rows) {
+  const size_t row_stride = prepared_bytes(matrix.format, matrix.inputs);
+  const size_t run_stride = odd_lines(rows * row_stride);
+  space.activations.reserve(prepared_runs(matrix.format, matrix.inputs) * run_stride);
+  return space.prepared = {space.activations.data(), row_stride, run_stride};
 }
 
 void prepare_rows(const Reader& in, const Matrix& matrix, int first, int rows) {
-  Workspace& space = in.space;
-  const size_t stride = reserve_prepared(space, matrix, rows);
-  space.each_row(rows, [&](int r, int thread) {
-    matrix.prepare(in.row(first + r, thread), space.prepared.data() + r * stride);
+  const Prepared prepared = reserve_prepared(in.space, matrix, rows);
+  in.space.each_row(rows, [&](int r, int thread) {
+    matrix.prepare(in.row(first + r, thread), from_row(prepared, r));
   });
 }
 
@@ -34,7 +34,6 @@ void multiply(Workspace& space, const Product& product, const std::vector<Group>
       bands.push_back({first_output, first_row + top, std::min(height, rows - top)});
   }
   const Matrix& matrix = product.matrix;
-  const size_t stride = matrix.prepared_bytes();
   const bool one_panel =
       product.gate == Activation::kNone &&
       (product.outputs < kStrip ||
@@ -65,7 +64,7 @@ void multiply(Workspace& space, const Product& product, const std::vector<Group>
     space.kernels.multiply_strip(
         {matrix.format, &matrix.coding, weights(task),
          goes_on ? weights(task + 1) : firsts[following + thread], matrix.stride, one_panel,
-         matrix.inputs, space.prepared.data() + band.first_row * stride, stride, band.rows,
+         matrix.inputs, from_row(space.prepared, band.first_row), band.rows,
          product.bias ? product.bias + band.first_output + column : nullptr, product.gate,
          product.scale, product.base ? product.base + offset : nullptr, product.out + offset,
          product.out_stride, reinterpret_cast<float*>(space.strips.data()) + thread * kSums,

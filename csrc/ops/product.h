@@ -24,8 +24,13 @@ struct Product {
 
 void check_matrix(const Workspace& space, const Weights& matrix, int inputs, int parts = 1);
 
-// Makes room in `space.prepared`, and returns the bytes from one row to the next.
-size_t reserve_prepared(Workspace& space, const Matrix& matrix, int rows);
+inline Prepared from_row(Prepared rows, int row) {
+  rows.first += row * rows.row_stride;
+  return rows;
+}
+
+// Makes room in the workspace for the rows that `multiply` is going to read.
+Prepared reserve_prepared(Workspace& space, const Matrix& matrix, int rows);
 void prepare_rows(const Reader& in, const Matrix& matrix, int first, int rows);
 void multiply(Workspace& space, const Product& product, const std::vector<Group>& groups);
 
