@@ -2,6 +2,7 @@
 
 import operator
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -91,6 +92,19 @@ def test_a_worker_that_nobody_waits_for_is_killed(pool, tmp_path):
         abandoned.set()
     assert "nobody waits" in str(left.exception())
     eventually(lambda: is_gone(worker))
+    with pytest.raises(WorkerError, match="nobody waits"):
+        pool.run(calls.echo, abandoned=abandoned)
+
+
+def test_a_call_ends_well_when_no_descriptor_is_free(pool):
+    pool.run(calls.echo)
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limit[1]))
+    try:
+        _, value, _ = pool.run(calls.echo, 7)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limit)
+    assert value == 7
 
 
 def test_losing_idle_workers_and_the_fork_server_fails_nothing(pool, tmp_path):

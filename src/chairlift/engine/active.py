@@ -56,7 +56,7 @@ def sequences_for(
 
 
 def unforeseen(error: BaseException) -> ChairliftError:
-    """A bug that one request runs into ends only that one."""
+    """A bug that one request runs into ends only that one. A panic in Rust is no Exception."""
     return ChairliftError(f"the answer could not be written: an unforeseen {log_unforeseen(error)}")
 
 

@@ -54,10 +54,12 @@ class Engine:
         arrivals = [ActiveRequest(request, on_output, now) for request in requests]
         if not runner.post(partial(runner.accept, arrivals)):
             raise EngineError(str(runner.failure))
-        if any(map(needs_guides, requests)):
+        if not any(map(needs_guides, requests)):
+            return self._post(runner, partial(runner.start, deque(arrivals), {}))
+        try:
             _started(partial(self._start_guided, runner, arrivals), "chairlift-guides")
-        else:
-            self._post(runner, partial(runner.start, deque(arrivals), {}))
+        except RuntimeError as error:  # no thread can start
+            self.abort(requests, unforeseen(error))
 
     def abort(self, requests: Iterable[EngineRequest], error: ChairliftError | None = None) -> None:
         """They end between the same two steps. Those that have already ended are left alone."""
@@ -163,7 +165,7 @@ class Engine:
     def _start_guided(self, runner: ModelRunner, arrivals: list[ActiveRequest]) -> None:
         guides: Guides = {}
         for active in arrivals:
-            if not isinstance(request := active.request, GenerationRequest):
+            if not isinstance(request := active.request, GenerationRequest) or active.ended_at:
                 continue
             try:
                 guides[active] = runner.guides.guides(request)

@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from threading import Thread
 from typing import Any
 
@@ -59,7 +60,9 @@ class OutputProcessor:
         self._answers: dict[ActiveRequest, _Answer] = {}
         self._choices: dict[Sequence, _Choice] = {}
         self._outbox: dict[OnOutput, list[EngineOutput]] = defaultdict(list)
-        self._validators: list[Thread] = []  # to start once the earlier outputs have gone
+        self._validations: list[
+            Callable[[], None]
+        ] = []  # to start once the earlier outputs have gone
 
     def process(self, report: RunnerReport, subscribers: Collection[OnStep]) -> None:
         try:
@@ -85,8 +88,12 @@ class OutputProcessor:
     def _deliver(self) -> None:
         while self._outbox:
             _tell(*self._outbox.popitem())
-        while self._validators:
-            self._validators.pop().start()
+        while self._validations:
+            validate = self._validations.pop()
+            try:
+                Thread(target=validate, daemon=True).start()
+            except RuntimeError:  # no thread can start, and the request is owed its last output
+                validate()
 
     def _start(self, active: ActiveRequest) -> None:
         self._answers[active] = answer = _Answer(active)
@@ -97,7 +104,7 @@ class OutputProcessor:
                 answer.writer = RequestWriter(request, self._model.tokenizer)
                 if request.form.promises(request.params):
                     answer.validation = Validation(request, self._model.tokenizer)
-            except Exception as error:
+            except BaseException as error:
                 self._give_up(answer, error)
 
     def _time(self, step: Step) -> list[float]:
@@ -124,13 +131,13 @@ class OutputProcessor:
                 continue
             try:
                 output = answer.writer.write(choice.number, scored, sampled, reason)
-            except Exception as error:
+            except BaseException as error:
                 self._give_up(answer, error)
                 continue
             if output and not (answer.validation and answer.validation.holds(output)):
                 self._outbox[answer.active.on_output].append(output)
 
-    def _give_up(self, answer: _Answer, error: Exception) -> None:
+    def _give_up(self, answer: _Answer, error: BaseException) -> None:
         answer.error = unforeseen(error)
         self._abort([answer.active.request], answer.error)
 
@@ -140,12 +147,10 @@ class OutputProcessor:
             self._choices.pop(sequence, None)
         try:
             last = _last_output(answer)
-        except Exception as error:
+        except BaseException as error:
             last = _last_output(_Answer(active, error=unforeseen(error)))
         if answer.validation and not last.error:
-            arguments = last, active.on_output
-            validator = Thread(target=answer.validation.finish, args=arguments, daemon=True)
-            self._validators.append(validator)
+            self._validations.append(partial(answer.validation.finish, last, active.on_output))
         else:
             self._outbox[active.on_output].append(last)
 

@@ -177,7 +177,7 @@ class ModelRunner:
             if isinstance(request, GenerationRequest) and request.params.stop:
                 for sequence in sequences:
                     self._stop_finders[sequence] = ChoiceText(request, self.model.tokenizer)
-        except Exception as error:
+        except BaseException as error:
             return self.abort([request], unforeseen(error))
         active.sequences = sequences
         self._report.started.append(active)
@@ -217,7 +217,7 @@ class ModelRunner:
         for token, _, _ in sampled:
             try:
                 text.push(token)
-            except Exception as error:
+            except BaseException as error:
                 sequence.fault = error
                 return self.scheduler.abort(sequence, "error")
             if text.stop_string:

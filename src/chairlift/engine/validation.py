@@ -29,7 +29,7 @@ class Validation:
         assert last.result
         try:
             flaw = next(filter(None, map(self._flaw_in, last.result.choices)), None)
-        except Exception as error:  # the request is owed its last output, whatever happens
+        except BaseException as error:  # the request is owed its last output, whatever happens
             flaw = f"the answer could not be validated: {type(error).__name__}"
         if not flaw:
             return on_output([*self._held, last])

@@ -140,7 +140,7 @@ def _fill(sequence: Sequence, draft: list[int]) -> None:
     assert sequence.guide
     try:
         sequence.masks = sequence.guide.masks(sequence.tokens, draft)
-    except Exception as error:
+    except BaseException as error:
         sequence.fault = error
         sequence.masks = [b""]  # what it samples next is thrown away
 

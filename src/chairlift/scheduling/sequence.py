@@ -63,7 +63,7 @@ class Sequence:
     unscored: int = 0  # prompt logprobs still owed
     masks: list[bytes] | None = None  # from its guide: for its next token, and then for its draft
     finish_reason: str | None = None
-    fault: Exception | None = None  # of its guide, which ends it alone
+    fault: BaseException | None = None  # of its guide, which ends it alone
 
     # Where it is.
     rank: Rank = field(init=False)

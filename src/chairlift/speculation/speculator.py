@@ -104,7 +104,7 @@ class Speculator:
         try:
             if sequence.guide and (forced := sequence.guide.forced(sequence.tokens)):
                 return [(token, _FORCED) for token in forced]
-        except Exception as error:
+        except BaseException as error:
             sequence.fault = error
         if sequence not in self._ngrams:
             self._ngrams[sequence] = NgramProposer(sequence.tokens)

@@ -23,7 +23,7 @@ class Channel:
         """
         try:
             return pickle.load(self._reader)
-        except (pickle.UnpicklingError, OSError):  # it went in the middle of a message
+        except (pickle.UnpicklingError, ConnectionError):  # it went in the middle of a message
             raise EOFError from None
 
     @property

@@ -21,9 +21,11 @@ T = TypeVar("T")
 MAX_SECONDS = 10  # for one call. Waiting for a core does not count, so load changes no answer
 MAX_MEMORY = 2**30  # bytes, beyond those that a worker starts with
 
+_ABANDONED = "nobody waits for the request any more"
 _TICK_SECONDS = 0.1  # how often the limits are checked
 _KEPT_WORKERS = 2  # idle ones, for the next calls
 _KEPT_MEMORY = 2**26  # a worker that has grown by more is not kept
+_UNREADABLE = (psutil.Error, OSError)  # a process has ended, or no descriptor is free to ask with
 
 
 class OverLimit(RequestError):
@@ -40,16 +42,16 @@ class _Worker:
     def growth(self) -> int:
         try:
             return self.process.memory_info().rss - self._first_memory
-        except psutil.NoSuchProcess:
+        except _UNREADABLE:
             return 0
 
     def kill(self) -> None:
-        with suppress(psutil.NoSuchProcess):
+        with suppress(*_UNREADABLE):
             self.process.kill()
 
     def close(self) -> None:
+        self.channel.close()  # first, since killing needs a descriptor to check whose the pid is
         self.kill()
-        self.channel.close()
 
 
 @dataclass(eq=False)
@@ -73,7 +75,7 @@ class _Call:
         if self.worker.growth > MAX_MEMORY:
             return _over_limit(f"needs over {MAX_MEMORY >> 20:,} MiB of memory")
         if self.abandoned and self.abandoned.is_set():
-            return WorkerError("nobody waits for the request any more")
+            return WorkerError(_ABANDONED)
         return None
 
 
@@ -111,6 +113,8 @@ class WorkerPool(Generic[S]):
 
         `answer` serves the worker's `ask_parent`. Setting `abandoned` kills the worker.
         """
+        if abandoned and abandoned.is_set():
+            raise WorkerError(_ABANDONED)
         call, reusable = _Call(self._take_worker(), abandoned), False
         channel = call.worker.channel
         with self._lock:
@@ -178,7 +182,7 @@ class WorkerPool(Generic[S]):
         while not self._closed.wait(_TICK_SECONDS):
             with self._lock:
                 for call in self._calls:
-                    with suppress(psutil.Error, OSError):  # it has ended, or no descriptor is free
+                    with suppress(*_UNREADABLE):
                         call.killed_for = call.killed_for or call.tick()
                     if call.killed_for:
                         call.worker.kill()
