@@ -96,7 +96,8 @@ class Server:
 @contextmanager
 def serving(model, *flags, others=(), before="", key="none", env=None, setup=None):
     script = f"{before}\nfrom chairlift.cli import main\nraise SystemExit(main())"
-    arguments = ["serve", model, *others, "--port", 0, "--served-model-name", "m", *flags]
+    named = [model, *others, "--served-model-name", "m"] if model else []
+    arguments = ["serve", *named, "--port", 0, *flags]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as sink:
         process = subprocess.Popen(
             [sys.executable, "-c", script, *map(str, arguments)],

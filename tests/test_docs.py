@@ -76,10 +76,12 @@ class Reader:
             self._port = probe.getsockname()[1]
 
     def follow(self, language, block):
-        block = block.replace("127.0.0.1:8000", f"127.0.0.1:{self._port}")
+        block = re.sub(r"127\.0\.0\.1:(8000|11434)", f"127.0.0.1:{self._port}", block)
         if language == "python":
             return exec(block.replace(DEFAULT_MODEL, SMOL), self._names)
-        for program, *arguments in commands(re.sub(r"HuggingFaceTB/\S+", self._model, block)):
+        for program, *arguments in commands(re.sub(r'HuggingFaceTB/[^\s"]+', self._model, block)):
+            if arguments[:2] == ["pull", self._model]:  # which may be a folder
+                arguments[1] = SMOL
             if program != "./chairlift":
                 assert b"error" not in subprocess.check_output([program, *arguments])
             elif arguments[0] == "serve":
@@ -109,6 +111,7 @@ def follow(tiny, tmp_path, monkeypatch, smol_folder):
     def run(root, page):
         # These pages' answers have to make sense. The others' commands run long on a real model.
         real = page.name in ("README.md", "batch.md", "library.md", "server.md", "embeddings.md")
+        real = real or page.name in ("moving.md", "ollama.md")
         model = SMOL if real else edited(tiny, tmp_path / "model", max_position_embeddings=8192)
         shutil.copytree(root / "examples", tmp_path / "examples")
         shutil.copy(ROOT / "LICENSE", tmp_path)

@@ -1,5 +1,7 @@
 """How many cores and how much memory this process may really use."""
 
+import ctypes
+import gc
 import os
 import platform
 import resource
@@ -67,6 +69,13 @@ def available_memory(root: Path = ROOT) -> int:
         if limit := min(filter(None, limits), default=0):
             free.append(limit - max((used or 0) - _page_cache(group), 0))
     return max(min(free), 0)
+
+
+def release_memory() -> None:
+    """Gives back what this process has freed. glibc would keep it for itself."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _page_cache(group: Path) -> int:

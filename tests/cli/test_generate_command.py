@@ -120,9 +120,9 @@ def imported_by(*arguments):
 def test_help_loads_nothing_heavy():
     loaded = imported_by("--help")
     assert "chairlift.cli" in loaded
-    assert not {"numpy", "tokenizers", "fastapi", "pydantic", "rich", "torch"} & loaded
+    assert not {"numpy", "tokenizers", "starlette", "pydantic", "rich", "torch"} & loaded
 
 
 def test_a_command_loads_nothing_of_the_others():
     loaded = imported_by("simulate", "--lengths", "2,1")
-    assert "numpy" in loaded and not {"chairlift.models", "fastapi", "rich"} & loaded
+    assert "numpy" in loaded and not {"chairlift.models", "starlette", "rich"} & loaded

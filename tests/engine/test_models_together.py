@@ -14,7 +14,7 @@ from chairlift.config import EngineOptions
 from chairlift.engine.engine import Engine
 from chairlift.engine.session import run_all
 from chairlift.engine.vectors import vectors_of
-from chairlift.loading.loader import load
+from chairlift.loading.loader import carry_out, plan_load
 from chairlift.loading.together import load_together
 from chairlift.models.model import load_model
 
@@ -122,7 +122,8 @@ def test_models_come_and_go_beside_a_running_one(bert, tiny):
         alone = generate(engine, chat)
         for _ in range(2):
             answers = pool.submit(generate, engine, chat)
-            embedder = load(load_model(bert), EngineOptions(), name="e", device=chat.backend.device)
+            plan = plan_load(load_model(bert), EngineOptions(), "e")
+            embedder = carry_out(plan, device=chat.backend.device)
             engine.add(embedder.runner)
             assert embed(engine, embedder) == vectors
 

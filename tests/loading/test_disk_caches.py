@@ -154,7 +154,7 @@ print(*sys.modules)
 """
     for _ in range(2):
         output = subprocess.check_output([sys.executable, "-c", script], text=True)
-    unneeded = {"huggingface_hub.file_download", "filelock", "rich", "llguidance", "fastapi"}
+    unneeded = {"huggingface_hub.file_download", "filelock", "rich", "llguidance", "starlette"}
     assert "numpy" in output.split() and not unneeded.intersection(output.split())
 
 

@@ -227,7 +227,7 @@ def test_with_no_model_named_the_tokens_are_those_of_the_first_that_generates(ti
         assert api.open("/detokenize", {"tokens": llm.tokenize("a cab")})["prompt"].endswith(
             "a cab"
         )
-        assert api.models.tokenizer_info()["chat_template"]
+        assert api.open("/tokenizer_info", {})["chat_template"]
 
 
 BREAKS_ON_SEVEN = """

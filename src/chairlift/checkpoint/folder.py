@@ -62,6 +62,10 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
+def files_needed(folder: Path) -> list[str]:
+    return ["config.json", "tokenizer.json", *weight_files(folder)]
+
+
 class FolderSource:
     """A folder or a hub id. The config comes first, so a model we cannot run is not downloaded."""
 
@@ -116,12 +120,21 @@ class FolderSource:
                 self.name,
             )
 
+    def bytes_to_fetch(self) -> int:
+        """Of its weights, as far as the hub tells."""
+        if not self.remote:
+            return 0
+        if (size := self._repository.size_of(WHOLE)) is not None:
+            return 0 if (self.folder / WHOLE).exists() else size
+        self._repository.download(INDEX, optional=True)
+        missing = (name for name in weight_files(self.folder) if not (self.folder / name).exists())
+        return sum(self._repository.size_of(name) or 0 for name in missing)
+
     def _cached(self) -> Path | None:
         """The cached snapshot, if the model can run from it."""
         if not (folder := self._repository.snapshot()):
             return None
-        needed = ["config.json", "tokenizer.json", *weight_files(folder)]
-        return folder if all((folder / name).exists() for name in needed) else None
+        return folder if all((folder / name).exists() for name in files_needed(folder)) else None
 
     def file(self, name: str) -> Path:
         """A small file that the model may lack. Whoever cached the model may have left it out."""

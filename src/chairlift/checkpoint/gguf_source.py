@@ -20,7 +20,7 @@ from chairlift.checkpoint.gguf import (
 from chairlift.checkpoint.hub import HUB_ID, Repository, refuse_revision
 from chairlift.errors import ModelError, brief
 
-_TAGGED = re.compile(rf"({HUB_ID}):(\w[\w./-]*)")
+TAGGED = re.compile(rf"({HUB_ID}):(\w[\w./-]*)")
 
 
 def locate(
@@ -34,7 +34,7 @@ def locate(
 def _names_gguf(name: str) -> bool:
     if (path := Path(name).expanduser()).is_dir():
         return False
-    if name.endswith(".gguf") or _TAGGED.fullmatch(name):
+    if name.endswith(".gguf") or TAGGED.fullmatch(name):
         return True
     if path.is_file():  # some programs store models under their hashes
         with suppress(OSError), path.open("rb") as file:
@@ -49,13 +49,13 @@ class GgufSource:
         self.name, self.remote = name, False
         self._tag, self._listed = "", list[str]()
         path = Path(name).expanduser()
-        if path.exists() or not (tagged := _TAGGED.fullmatch(name)):
+        if path.exists() or not (tagged := TAGGED.fullmatch(name)):
             refuse_revision(name, revision)
             self._paths = [path.with_name(each) for each in split_set(path.name)]
             return
         self._repository, self._tag = Repository(tagged[1], revision), tagged[2]
         snapshot = self._repository.snapshot()
-        names = split_set(self._choose(cached := _whole_models(snapshot)))
+        names = split_set(self._choose(cached := whole_models(snapshot)))
         self.remote = names[0] not in cached
         self._paths = [Path(n) if self.remote or not snapshot else snapshot / n for n in names]
 
@@ -74,6 +74,11 @@ class GgufSource:
     def fetch_rest(self) -> None:
         if self.remote:
             self._paths, self.remote = [self._download(path) for path in self._paths], False
+
+    def bytes_to_fetch(self) -> int:
+        """As far as the hub tells."""
+        remote = self._paths if self.remote else []
+        return sum(self._repository.size_of(path.as_posix()) or 0 for path in remote)
 
     def _download(self, path: Path) -> Path:
         if found := self._repository.download(path.as_posix()):
@@ -111,7 +116,7 @@ class GgufSource:
         return f"use a file with a tag such as {', '.join(tags.COMMON)}"
 
 
-def _whole_models(folder: Path | None) -> list[str]:
+def whole_models(folder: Path | None) -> list[str]:
     if not folder:
         return []
     files = {

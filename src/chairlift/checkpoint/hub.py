@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+from chairlift.checkpoint.names import naming_advice
 from chairlift.errors import ModelError, OptionError, brief
 
 HUB_ID = r"\w[\w.-]*(?:/\w[\w.-]*)?"
@@ -44,12 +45,15 @@ class Repository:
             )
         self.name, self.revision = name, revision
 
-    def snapshot(self) -> Path | None:
-        """The folder of this revision's files in the local cache."""
+    @property
+    def cache(self) -> Path:
         from huggingface_hub import constants
 
-        root = Path(constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
-        revision = self.revision or "main"
+        return Path(constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
+
+    def snapshot(self) -> Path | None:
+        """The folder of this revision's files in the local cache."""
+        root, revision = self.cache, self.revision or "main"
         reference = root / "refs" / revision
         commit = reference.read_text().strip() if reference.is_file() else revision
         return folder if commit and (folder := root / "snapshots" / commit).is_dir() else None
@@ -90,6 +94,16 @@ class Repository:
         except Exception as error:
             return False if _is_404(error) else None
 
+    def size_of(self, name: str) -> int | None:
+        """None if the hub has no such file, or does not say."""
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        try:
+            url = hf_hub_url(self.name, name, revision=self.revision)
+            return get_hf_file_metadata(url, timeout=_TIMEOUT).size
+        except Exception:  # the download itself will say what is wrong
+            return None
+
     @contextmanager
     def stream(self, path: Path) -> Iterator[tuple[IO[bytes], int]]:
         """A file and its size, for reading its start. The hub's client takes only whole files."""
@@ -109,8 +123,18 @@ class Repository:
             yield response, response.length
 
     def failure(self, what: str, error: Exception | None = None) -> ModelError:
+        if advice := naming_advice(self.name):
+            return ModelError(f"{self.name} is not a folder, and {what}: {advice}")
         named = "the name, the revision" if self.revision else "the name"
         return ModelError(
             f"{self.name} is not a folder, and {what}: check {named}, the network and, for a "
             f"gated model, HF_TOKEN ({_cause(error) if error else 'the hub has no such file'})"
         )
+
+
+def cached_repositories() -> list[Repository]:
+    """By their folders' names. The hub's own scan also reads every file of every data set."""
+    from huggingface_hub import constants
+
+    folders = sorted(Path(constants.HF_HUB_CACHE).glob("models--*"))
+    return [Repository("/".join(folder.name.split("--")[1:]), None) for folder in folders]

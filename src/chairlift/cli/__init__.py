@@ -22,15 +22,19 @@ from chairlift.server.settings import SERVER_OPTIONS
 COMMANDS = {
     "generate": "Run prompts through a model, batched continuously.",
     "chat": "Talk to a model in the terminal.",
-    "serve": "Serve models through OpenAI's and Anthropic's HTTP interfaces.",
+    "serve": "Serve models through OpenAI's, Anthropic's and Ollama's HTTP interfaces.",
     "batch": "Answer, label or embed every row of a file. Run the same command again to resume.",
     "check": "Try a model on easy tasks, and tell faults of the engine from the model's mistakes.",
     "simulate": "Run the real scheduler with no model: on equal-cost steps, or on a cost profile.",
     "plan": "Find the rate that a machine sustains within latency targets, and how many it takes.",
     "timeline": "Draw schedule records: as a table, a picture or a Chrome trace.",
     "bench": "Measure speed, latency and quality on this machine.",
+    "list": "List the downloaded models, with their sizes.",
+    "pull": "Download a model from Hugging Face.",
+    "rm": "Remove a model's download and its packed weights.",
     "cache": "List or clear the packed weights, costs and prefixes on disk.",
 }
+_MODULES = {"list": "ls"}  # a module called list would hide the built-in here
 
 
 def build_parser(chosen: Collection[str] = tuple(COMMANDS)) -> Parser:
@@ -41,7 +45,7 @@ def build_parser(chosen: Collection[str] = tuple(COMMANDS)) -> Parser:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if name in chosen:
-            module = import_module(f"chairlift.cli.{name}")
+            module = import_module(f"chairlift.cli.{_MODULES.get(name, name)}")
             command.set_defaults(run=module.run)
             module.add_flags(command)
     return parser

@@ -24,6 +24,10 @@ def table(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, str] | None =
     return "\n".join(f"| {' | '.join(cells)} |" for cells in padded)
 
 
+def size_text(size: int) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+
+
 def _cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

@@ -19,7 +19,7 @@ from chairlift.errors import OptionError
 from chairlift.options import options_of, with_environment
 from chairlift.server.keys import check_access, read_keys
 from chairlift.server.logs import format_log
-from chairlift.server.model_specs import read_specs
+from chairlift.server.model_specs import options_for_downloads, read_specs
 from chairlift.server.run import serve
 from chairlift.server.settings import SERVER_OPTIONS, ModelSpec, Settings, StartOptions
 
@@ -44,11 +44,16 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: Flags) -> int:
-    models, values = _models(flags), given(flags, SERVER_OPTIONS)
+    values = given(flags, SERVER_OPTIONS)
+    chosen = with_environment(options_of(Settings), values)
+    models = _models(flags, on_demand=chosen.get("on_demand", False))
     start = StartOptions(**with_environment(options_of(StartOptions), values))
     specs = read_specs(models, engine_given(flags), start.served_model_name, start.chat_template)
     keys = read_keys(start.api_key, start.named_key)
-    settings = Settings(keys=keys, **with_environment(options_of(Settings), values))
+    if not models and (start.served_model_name or start.chat_template):
+        raise OptionError("--served-model-name and --chat-template describe one model: name it too")
+    for_downloads = options_for_downloads(engine_given(flags), alone=not models)
+    settings = Settings(keys=keys, for_downloads=for_downloads, **chosen)
     check_access(settings)
     format_log(start.log_format)
     vllm.report_idle(flags)
@@ -66,6 +71,8 @@ def _serve_on_ray(flags: Flags, specs: list[ModelSpec], settings: Settings) -> N
 
     if not settings.port:
         raise OptionError("with --ray the port cannot be 0")
+    if settings.on_demand:
+        raise OptionError("with --ray, name the models: each node has other downloads on offer")
     with connect(flags.ray, *((spec.model, spec.options) for spec in specs)) as portable:
         from chairlift.cluster.serve import serve_replicas  # Ray is there, as `connect` has seen
 
@@ -76,7 +83,7 @@ def _serve_on_ray(flags: Flags, specs: list[ModelSpec], settings: Settings) -> N
         serve_replicas(specs, settings, flags.replicas, local=flags.ray == "local")
 
 
-def _models(flags: Flags) -> list[str]:
+def _models(flags: Flags, on_demand: bool) -> list[str]:
     """A line is refused if a key could go to the hub as a model, or a model become a key."""
     if flags.models and flags.named_model:
         raise OptionError("the model is given twice: leave --model out")
@@ -87,10 +94,12 @@ def _models(flags: Flags) -> list[str]:
         raise OptionError(f"a model after --api-key would become a key: {_KEY_REMEDY}")
     if flags.models or flags.named_model:
         return flags.models or [flags.named_model]
-    if later_keys:
+    if later_keys and not on_demand:
         raise OptionError(f"the last value of --api-key may be a key or a model: {_KEY_REMEDY}")
     if any(len(names) > 1 for names in flags.served_model_name or ()):
         raise OptionError("it is unclear which value is the model: give the model first")
+    if on_demand and not os.environ.get("CHAIRLIFT_MODEL"):
+        return []
     return [default_model()]
 
 

@@ -31,6 +31,7 @@ class Engine:
 
     def __init__(self, runners: Iterable[ModelRunner] = ()) -> None:
         self.step_began: float | None = None  # of the step in progress, to tell if it hangs
+        self.fault: EngineError | None = None  # why it takes no more models
         self._runners: dict[str, ModelRunner] = {}
         self._processors: dict[ModelRunner, OutputProcessor] = {}
         self._subscribers: list[OnStep] = []
@@ -188,7 +189,7 @@ class Engine:
         with self._lock:
             for runner in self._runners.values():
                 runner.fail(failure)
-            self._closed = True
+            self._closed, self.fault = True, self.fault or failure
         self._wake.put(None)
 
     def _shut_down(self) -> None:

@@ -1,9 +1,11 @@
 """From a request's grammar and bans, which are data, to the guides that steer its choices."""
 
+from contextlib import suppress
 from functools import partial
 from weakref import WeakKeyDictionary
 
 from chairlift.chat.tools.dialects import MARKUP
+from chairlift.errors import RequestError
 from chairlift.grammar.bans import BadWords, Bans
 from chairlift.grammar.compiler import Compiler
 from chairlift.grammar.guide import Grammar, GrammarGuide
@@ -27,6 +29,12 @@ class GuideMaker:
         self._model = model
         self._compiled: WeakKeyDictionary[GenerationRequest, Grammar] = WeakKeyDictionary()
         self._bad_words = client_cache(32)(BadWords.of)
+
+    def prepare(self) -> None:
+        """Indexes the vocabulary. That holds the GIL, so it is best done while nothing streams."""
+        if self._model.task == "generate":
+            with suppress(RequestError, OSError):  # a request with a constraint will try again
+                self.compiler.prepare()
 
     def compile(self, request: GenerationRequest) -> Grammar | None:
         """It raises RequestError. The grammar is kept until the request's guides are made."""

@@ -23,6 +23,30 @@ class HeadDescription:
     raw_scores: bool = False  # whether its makers leave the sigmoid out
 
 
+@dataclass(frozen=True, kw_only=True)
+class ModelOutline:
+    """What a list of models says of one. It is known without loading it."""
+
+    root: str  # the checkpoint's name
+    task: Task
+    family: str
+    format: str  # safetensors or gguf
+    precision: str  # of its files
+    parameters: int
+    bytes: int  # of the files with its weights
+    modified: float  # their time, in seconds since 1970
+    context: int
+    width: int  # of its hidden states, or of its vectors
+    vocabulary: int
+    chat_template: str | None
+    thinks: bool
+
+    @property
+    def parameter_size(self) -> str:
+        millions = self.parameters / 1e6
+        return f"{millions / 1000:.1f}B" if millions >= 1000 else f"{millions:.3g}M"
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ModelDescription:
     """It can be pickled."""
@@ -34,6 +58,7 @@ class ModelDescription:
     width: int  # of its output
     context: int  # the most that the checkpoint allows
     max_model_len: int
+    outline: ModelOutline
 
     tokenizer: Tokenizer
     template: ChatTemplate

@@ -12,7 +12,10 @@ from chairlift.request import listed
 
 MAX_CHARACTERS = 2**20  # of a text that are looked at
 
-_TRUNCATE = "split it, or give truncate=True, --truncate or over HTTP truncate_prompt_tokens: -1"
+_TRUNCATE = (
+    "split it, or have it cut with truncate=True, --truncate, the request's "
+    "truncate_prompt_tokens: -1 or the server's --truncate-embeddings"
+)
 _NO_PROMPTS = "it has none (GGUF files never do): write any prompt before the text"
 _FIELD = re.compile(r"\{(query|document|instruction)\}")
 

@@ -1,6 +1,9 @@
 """From a checkpoint's model to the description that the rest of the program works from."""
 
+import json
+
 from chairlift.inputs.description import HeadDescription, ModelDescription
+from chairlift.loading.outlining import outline_of
 from chairlift.models.head import Head
 from chairlift.models.model import Model
 
@@ -8,6 +11,7 @@ from chairlift.models.model import Model
 def describe(
     model: Model, max_model_len: int, name: str | None = None, control_tokens: bool = False
 ) -> ModelDescription:
+    config = json.loads(model.config_text)
     return ModelDescription(
         name=name or model.name,
         root=model.name,
@@ -16,6 +20,7 @@ def describe(
         width=model.graph.output.width,
         context=model.graph.context,
         max_model_len=max_model_len,
+        outline=outline_of(model.name, config, model.graph, model.head, model.template),
         tokenizer=model.tokenizer,
         template=model.template,
         control_tokens=control_tokens,

@@ -3,10 +3,10 @@
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from chairlift import machine
 from chairlift.backends.base import ModelBackend
@@ -17,7 +17,7 @@ from chairlift.engine.guides import GuideMaker
 from chairlift.engine.record import Recorder
 from chairlift.engine.runner import ModelRunner
 from chairlift.engine.stepper import Stepper, clock
-from chairlift.errors import ModelError, OptionError, RequestError
+from chairlift.errors import ModelError, OptionError
 from chairlift.files.store import DiskStore
 from chairlift.graph.graph import Graph
 from chairlift.graph.work import structure_of
@@ -49,24 +49,50 @@ def open_model(
     return load_model(name, chat_template, check, options.revision)
 
 
-def load(
+class LoadPlan(NamedTuple):
+    """A model that is sized, and has none of its weights or KV in memory yet."""
+
+    options: EngineOptions  # as they were given
+    suited: EngineOptions  # to this model
+    memory: MemoryUse
+    weights: WeightCache
+    draft: WeightCache | None
+    guides: GuideMaker
+    inputs: InputProcessor
+
+
+def load(model: Model, options: EngineOptions, *, serving: bool = False) -> LoadedModel:
+    """By itself in its process."""
+    return carry_out(plan_load(model, options), serving)
+
+
+def plan_load(
     model: Model,
     options: EngineOptions,
-    *,
     name: str | None = None,
-    serving: bool = False,
     memory: int | None = None,
-    device: Any = None,
-) -> LoadedModel:
-    """Beside other models, it is given its share of the `memory`, and their `device`."""
+    most_kv_tokens: int | None = None,
+) -> LoadPlan:
+    """Beside other models, it has a share of the `memory`. Options override `most_kv_tokens`."""
     model, suited = _with_adapters(model, options), _suited(options, model)
     kind, store = BACKENDS[options.backend], model_store(options.cache_dir)
     weights = WeightCache(store, model, kind.footprint(model.graph, suited))
-    plan, draft = plan_memory(weights, store, suited, memory or machine.available_memory())
+    memory = memory or machine.available_memory()
+    use, draft = plan_memory(weights, store, suited, memory, most_kv_tokens)
+    described = describe(model, use.size.max_model_len, name, options.control_tokens_in_messages)
+    guides = GuideMaker(described)
+    inputs = InputProcessor(described, guides.compile)
+    return LoadPlan(options, suited, use, weights, draft, guides, inputs)
+
+
+def carry_out(plan: LoadPlan, serving: bool = False, device: Any = None) -> LoadedModel:
+    """Beside other models, it is given their `device`."""
+    options, suited, use, weights, draft, guides, inputs = plan
+    model = weights.model
     prefix_files = _prefix_files(suited)
 
     with ExitStack() as cleanup:
-        size, graph = plan.size, model.graph
+        size, graph = use.size, model.graph
         identity = weights.keys.prefixes(size.max_model_len) if prefix_files else b""
         calibrate = bool(serving or suited.max_gap_ms or draft) and not graph.pool
         backend, cost = _start(suited, cleanup, device, weights, size, calibrate)
@@ -88,21 +114,17 @@ def load(
         scheduler = Scheduler(suited, kv, cost, size.scratch_blocks, stored, whole)
         stepper = Stepper(scheduler, prefixes or backend, clock, drafter)
         cleanup.callback(stepper.masker.close)
-        _keep_records(model, plan, stepper, cleanup)
+        _keep_records(model, use, stepper, cleanup)
 
-        described = describe(model, size.max_model_len, name, options.control_tokens_in_messages)
-        guides = GuideMaker(described)
-        if model.task == "generate" and (suited.max_gap_ms or memory):
-            with suppress(RequestError):  # a request with a constraint will be told why
-                guides.compiler.prepare()  # later, it would stall the streams
+        if suited.max_gap_ms and not serving:  # a server waits for a pause in its traffic
+            guides.prepare()
         caches = [weights, draft] if draft else [weights]
         held = HeldResources(
-            plan.footprint, size.blocks * BLOCK, backends, caches, cleanup.pop_all()
+            use.footprint, size.blocks * BLOCK, backends, caches, cleanup.pop_all()
         )
 
-    inputs = InputProcessor(described, guides.compile)
-    runner = ModelRunner(described, stepper, guides, held)
-    loaded = LoadedModel(model, options, plan, backend, inputs, runner)
+    runner = ModelRunner(inputs.model, stepper, guides, held)
+    loaded = LoadedModel(model, options, use, backend, inputs, runner)
     log.info("%s", loaded.summary)
     return loaded
 

@@ -11,7 +11,13 @@ from chairlift.config import EngineOptions
 from chairlift.errors import ModelError
 from chairlift.files.store import DiskStore
 from chairlift.graph.graph import Graph
-from chairlift.loading.sizing import Size, choose_size, longest_context, spare_memory
+from chairlift.loading.sizing import (
+    WORKING_MEMORY,
+    Size,
+    choose_size,
+    longest_context,
+    spare_memory,
+)
 from chairlift.loading.weight_cache import WeightCache
 from chairlift.models.model import Model, load_model
 
@@ -27,9 +33,18 @@ class MemoryUse(NamedTuple):
     spare: int  # what the weights left for KV
     extra: int  # what it takes beyond its own weights: KV, adapters and a draft
 
+    @property
+    def bytes(self) -> int:
+        """With a full KV pool."""
+        return self.footprint.weight_bytes + WORKING_MEMORY + self.extra
+
 
 def plan_memory(
-    cache: WeightCache, store: DiskStore | None, options: EngineOptions, memory: int
+    cache: WeightCache,
+    store: DiskStore | None,
+    options: EngineOptions,
+    memory: int,
+    most_kv_tokens: int | None,
 ) -> tuple[MemoryUse, WeightCache | None]:
     """With the draft model, if there is one."""
     graph, footprint, draft = cache.model.graph, cache.footprint, None
@@ -39,7 +54,9 @@ def plan_memory(
         draft = WeightCache(store, small, BACKENDS[options.backend].footprint(small.graph, auto))
         spare = _spare_beside(small, draft.footprint, footprint, spare)
     longest = longest_context(graph, options)
-    size = choose_size(options, longest, footprint.layout, spare, graph.needs_whole_texts)
+    size = choose_size(
+        options, longest, footprint.layout, spare, graph.needs_whole_texts, most_kv_tokens
+    )
     extra = footprint.adapter_bytes + footprint.layout.capacity(size.blocks)
     if draft:
         extra += draft.footprint.weight_bytes + draft.footprint.layout.capacity(size.blocks)

@@ -18,7 +18,7 @@ from chairlift.graph.ops import Attention
 from chairlift.scheduling.pacing import THROUGHPUT_BUDGET
 from chairlift.speculation.guesses import MAX_DRAFT
 
-_WORKING_MEMORY = 100 * 2**20  # activations, logits and a slab of the checkpoint
+WORKING_MEMORY = 100 * 2**20  # activations, logits and a slab of the checkpoint
 _LATER_MAPPINGS = 256 * 2**20  # other threads' stacks and heaps, mostly never touched
 _SMALLER = ("bf16", *reversed(INTEGERS))
 
@@ -45,7 +45,7 @@ def spare_memory(
     """What the weights leave for KV. A start that is `fitting` them needs room for that first."""
 
     def held(footprint: Footprint) -> int:
-        return footprint.weight_bytes + footprint.adapter_bytes + _WORKING_MEMORY
+        return footprint.weight_bytes + footprint.adapter_bytes + WORKING_MEMORY
 
     def need(footprint: Footprint, fitting: bool) -> int:
         kv = footprint.layout.capacity(2)
@@ -97,7 +97,12 @@ def longest_context(graph: Graph, options: EngineOptions) -> int:
 
 
 def choose_size(
-    options: EngineOptions, context: int, layout: Layout, spare: int, whole_texts: bool = False
+    options: EngineOptions,
+    context: int,
+    layout: Layout,
+    spare: int,
+    whole_texts: bool = False,
+    most_tokens: int | None = None,
 ) -> Size:
     wanted = options.max_model_len or context
     chunk = wanted if whole_texts else _longest_chunk(options)
@@ -112,7 +117,7 @@ def choose_size(
         blocks = blocks_for(options.kv_cache_tokens)
     else:
         enough = blocks_in(options.slots * layout.capacity(blocks_for(wanted)))
-        blocks = min(enough, room // 2, 2**24)
+        blocks = min(enough, room // 2, blocks_for(most_tokens) if most_tokens else 2**24)
         blocks = max(blocks, blocks_in(layout.most_bytes(options.max_model_len or 1, chunk)))
     if blocks > room:
         raise OptionError(

@@ -8,28 +8,34 @@ from chairlift import machine
 from chairlift.config import EngineOptions
 from chairlift.errors import ModelError, OptionError
 from chairlift.loading.loaded import LoadedModel
-from chairlift.loading.loader import load
+from chairlift.loading.loader import carry_out, plan_load
 from chairlift.loading.memory import spare_for
 from chairlift.models.model import Model
 
 SHARED_OPTIONS = ("backend", "isa", "threads")
 
 
-def load_together(models: Sequence[tuple[Model, EngineOptions, str]]) -> list[LoadedModel]:
+def check_shared_options(each: Sequence[EngineOptions]) -> None:
+    for name in SHARED_OPTIONS:
+        if len({getattr(options, name) for options in each}) > 1:
+            raise OptionError(f"the models run on the same threads, so they need the same {name}")
+
+
+def load_together(
+    models: Sequence[tuple[Model, EngineOptions, str]], memory: int | None = None
+) -> list[LoadedModel]:
     """For serving, each under its name.
 
     What all the weights leave is divided evenly, and what one leaves goes on to the next.
     """
     if len(models) == 1:
         ((model, options, name),) = models
-        return [load(model, options, name=name, serving=True)]
-    for name in SHARED_OPTIONS:
-        if len({getattr(options, name) for _, options, _ in models}) > 1:
-            raise OptionError(f"the models run on the same threads, so they need the same {name}")
+        return [carry_out(plan_load(model, options, name, memory), serving=True)]
+    check_shared_options([options for _, options, _ in models])
     for name, count in Counter(name for _, _, name in models).items():
         if count > 1:
             raise OptionError(f"{name} names two models: add ,name=NAME after one of them")
-    free, needs = machine.available_memory(), []
+    free, needs = memory or machine.available_memory(), []
     for model, options, _ in models:
         try:
             needs.append(free - spare_for(model.graph, options, free))
@@ -44,8 +50,8 @@ def load_together(models: Sequence[tuple[Model, EngineOptions, str]]) -> list[Lo
     with ExitStack() as cleanup:
         for index in order:
             model, options, name = models[index]
-            memory = needs[index] + free // (len(models) - len(loaded))
-            latest = load(model, options, name=name, serving=True, memory=memory, device=device)
+            share = needs[index] + free // (len(models) - len(loaded))
+            latest = carry_out(plan_load(model, options, name, share), serving=True, device=device)
             cleanup.callback(latest.runner.resources.close)
             free -= latest.memory.extra
             loaded[index], device = latest, latest.backend.device

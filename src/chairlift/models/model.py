@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import chairlift.models.families  # noqa: F401  (they register themselves)
@@ -145,25 +146,17 @@ def _blaming(name: str) -> Iterator[None]:
 def _from_folder(source: FolderSource, chat_template: str | None, check: Check | None) -> Model:
     folder = source.folder
     config = read_json(folder / "config.json")
-    plain = config | {"quantization_config": None} if is_fp8(config) else config
-    outline = build_graph(plain, Placeholders(_stored_as(config)))
+    outline = build_graph(_unquantised(config), Placeholders(_stored_as(config)))
     if check and source.remote:
         check(outline)
     # A cached decoder starts without asking the hub whether it is an embedder after all.
     asks = source.remote or outline.pool or (folder / "modules.json").exists()
     head = read_head(source.name, config, source.file if asks else folder.joinpath)
-    if outline.pool and not head:
-        head = Head(task="embed")
     source.fetch_rest()
     generation = read_json(folder / "generation_config.json", optional=True)
     files = TokenizerFiles(folder, source.tokenizer_config)
     settings = files.settings()
-    if head and not head.max_length and type(stated := settings.get("model_max_length")) is int:
-        head = replace(head, max_length=max(stated, 0))
-    tensors = list_tensors(folder)
-    if is_fp8(config):
-        tensors = widened(tensors, _stored_as(config))
-    graph = build_graph(plain, Inventory(tensors, folder), head)
+    graph, head = graph_in_folder(folder, config, head, settings)
     special, definition = files.special_tokens(), read_text(folder / "tokenizer.json")
     sources = {"default": chat_template} if chat_template else files.chat_templates()
     template = ChatTemplate(sources, special)
@@ -188,6 +181,26 @@ def _from_folder(source: FolderSource, chat_template: str | None, check: Check |
         rules,
         keeps_template=bool(chat_template),
     )
+
+
+def graph_in_folder(
+    folder: Path, config: dict[str, Any], head: Head | None, tokenizer_settings: Mapping[str, Any]
+) -> tuple[Graph, Head | None]:
+    """With its `head`, as far as the other files add to it."""
+    stated = tokenizer_settings.get("model_max_length")
+    if head and not head.max_length and type(stated) is int:
+        head = replace(head, max_length=max(stated, 0))
+    tensors = list_tensors(folder)
+    if is_fp8(config):
+        tensors = widened(tensors, _stored_as(config))
+    graph = build_graph(_unquantised(config), Inventory(tensors, folder), head)
+    if graph.pool and not head:  # an encoder with no modules.json
+        return graph_in_folder(folder, config, Head(task="embed"), tokenizer_settings)
+    return graph, head
+
+
+def _unquantised(config: dict[str, Any]) -> dict[str, Any]:
+    return config | {"quantization_config": None} if is_fp8(config) else config
 
 
 def _stored_as(config: dict[str, Any]) -> str:

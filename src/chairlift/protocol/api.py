@@ -7,13 +7,14 @@ from chairlift.protocol import chat, completions, embeddings, tokens
 from chairlift.protocol.errors import ApiError, openai_error
 from chairlift.protocol.messages import routes as messages
 from chairlift.protocol.models import Models
+from chairlift.protocol.ollama import routes as ollama
 from chairlift.protocol.responses import routes as responses
 from chairlift.protocol.route import Context, Route
 from chairlift.protocol.schemas import Object
 from chairlift.protocol.writer import Prepared
 
 _FOR_ROWS = [*chat.ROUTES, *completions.ROUTES, *embeddings.ROUTES]
-ROUTES = [*_FOR_ROWS, *responses.ROUTES, *messages.ROUTES, *tokens.ROUTES]
+ROUTES = [*_FOR_ROWS, *responses.ROUTES, *messages.ROUTES, *tokens.ROUTES, *ollama.ROUTES]
 
 
 def prepare(route: Route, context: Context, body: Any) -> Any:
@@ -40,5 +41,5 @@ def prepare_row(models: Models, row: tuple[Any, Any]) -> Prepared:
 
 def error_body(path: str, error: ApiError) -> Object:
     """In the shape of the API that the path belongs to."""
-    shapes = (route.error_body for route in ROUTES if path.startswith(route.path))
+    shapes = (r.error_body for r in ROUTES if path.startswith(r.path.partition("{")[0]))
     return next(shapes, openai_error)(error)

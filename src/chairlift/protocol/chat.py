@@ -20,6 +20,7 @@ from chairlift.protocol.schemas import ChatBody, Object
 from chairlift.protocol.toolbox import custom_input, custom_tool
 from chairlift.protocol.writer import Prepared
 from chairlift.request import Choice
+from chairlift.text.tokenizer import Tokenizer
 
 PATH = "/v1/chat/completions"
 
@@ -120,7 +121,9 @@ class ChatWriter(ChoicesWriter):
                     self._calls[index] += 1
                 case Finished():
                     reason = event.reason
-        logprobs = self._logprobs(index, delta) if self._scores else None
+        logprobs = None
+        if self._scores:
+            logprobs = {"content": logprob_entries(self._scores[index], self._tokenizer, delta)}
         choice = {"index": index, "logprobs": logprobs, "finish_reason": reason}
         return fields, choice | self._vllm_fields(delta)
 
@@ -129,18 +132,17 @@ class ChatWriter(ChoicesWriter):
             return {"type": "custom", "custom": {"name": name, "input": custom_input(arguments)}}
         return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
-    def _logprobs(self, index: int, delta: Choice) -> Object:
-        def entry(piece: bytes, logprob: float) -> Object:
-            # Unlike a list, a tuple of numbers costs the garbage collector nothing.
-            return {"token": token_text(piece), "logprob": logprob, "bytes": tuple(piece)}
 
-        spell = self._tokenizer.piece
-        scores = self._scores[index].push(delta, delta._spans)
-        content = [
-            entry(piece, logprob) | {"top_logprobs": [entry(spell(t), p) for t, p in top.items()]}
-            for _, piece, logprob, top in scores
-        ]
-        return {"content": content}
+def logprob_entries(scores: AnswerScores, tokenizer: Tokenizer, delta: Choice) -> list[Object]:
+    def entry(piece: bytes, logprob: float) -> Object:
+        # Unlike a list, a tuple of numbers costs the garbage collector nothing.
+        return {"token": token_text(piece), "logprob": logprob, "bytes": tuple(piece)}
+
+    spell = tokenizer.piece
+    return [
+        entry(piece, logprob) | {"top_logprobs": [entry(spell(t), p) for t, p in top.items()]}
+        for _, piece, logprob, top in scores.push(delta, delta._spans)
+    ]
 
 
 def _variables(body: ChatBody) -> Object:

@@ -2,7 +2,7 @@
 
 import secrets
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -14,6 +14,7 @@ from chairlift.engine.vectors import Ranked, ranking_of, vectors_of
 from chairlift.errors import RequestError
 from chairlift.inputs.pooling import Truncation
 from chairlift.messages import WINDOW
+from chairlift.protocol.models import Target
 from chairlift.protocol.route import Context, Route
 from chairlift.protocol.schemas import Body, Neutral, Object, example, loose
 from chairlift.protocol.writer import Prepared, ReplyWriter
@@ -38,10 +39,10 @@ class _TextsBody(Body):
         checked = SamplingParams(priority=self.priority, cache_salt=self.cache_salt)
         return {"priority": checked.priority, "cache_salt": checked.cache_salt}
 
-    def truncation(self, per_text: int | None = None) -> Truncation | None:
+    def truncation(self, always: bool, per_text: int | None = None) -> Truncation | None:
         if (total := self.truncate_prompt_tokens) == 0:
             raise RequestError("truncate_prompt_tokens cannot be 0", param="truncate_prompt_tokens")
-        if total is None and per_text is None:
+        if total is None and per_text is None and not always:
             return None
         keeps_end = None if self.truncation_side is None else self.truncation_side == "left"
         return Truncation(None if total == -1 else total, per_text, keeps_end)
@@ -84,10 +85,9 @@ class RerankBody(_TextsBody):
 
 def prepare_embeddings(context: Context, given: Any) -> Prepared:
     target, body = context.parse(EmbeddingsBody, given, "embed")
-    if (body.dimensions or 0) > (width := target.inputs.model.width):
-        raise RequestError(f"dimensions is over this model's {width}", param="dimensions")
+    check_dimensions(target, body.dimensions)
     bare = not isinstance(body.input, list) or any(type(i) is int for i in body.input[:1])
-    texts = _counted([body.input] if bare else body.input, "input")
+    texts = counted([body.input] if bare else body.input, "input")
     if not context.models.embeds_ids and any(isinstance(text, list) for text in texts):
         raise RequestError(
             "input has token ids, which are seldom this model's: send text (in LangChain, set "
@@ -96,15 +96,20 @@ def prepare_embeddings(context: Context, given: Any) -> Prepared:
         )
     if "" in texts:
         raise RequestError(f"text {texts.index('')}: it is empty", param="input")
-    cut, framed = body.truncation(), body.add_special_tokens
+    cut, framed = body.truncation(context.models.truncates), body.add_special_tokens
     requests = target.inputs.pooling.to_embed(texts, body.prompt_name, cut, framed)
     writer = partial(EmbeddingsWriter, dimensions=body.dimensions, form=body.encoding_format)
     return Prepared.of(context, target, requests, writer, **body.scheduling())
 
 
+def check_dimensions(target: Target, dimensions: int | None) -> None:
+    if (dimensions or 0) > (width := target.inputs.model.width):
+        raise RequestError(f"dimensions is over this model's {width}", param="dimensions")
+
+
 def prepare_rerank(context: Context, given: Any) -> Prepared:
     target, body = context.parse(RerankBody, given, "rerank")
-    documents = _counted(body.documents, "documents")
+    documents = counted(body.documents, "documents")
     instruction = body.chat_template_kwargs.get("instruction", body.instruction)
     if (len(body.query) + len(instruction or "")) * len(documents) > MAX_REPEATED:
         raise RequestError(
@@ -113,7 +118,7 @@ def prepare_rerank(context: Context, given: Any) -> Prepared:
             param="documents",
         )
     texts = [each.get("text", each) if isinstance(each, dict) else each for each in documents]
-    cut = body.truncation(body.max_tokens_per_doc or None)
+    cut = body.truncation(context.models.truncates, body.max_tokens_per_doc or None)
     requests = target.inputs.pooling.to_rerank(
         body.query, texts, instruction, cut, body.max_tokens_per_query
     )
@@ -128,9 +133,17 @@ ROUTES = [
 ]
 
 
-class _VectorWriter(ReplyWriter):
+class VectorWriter(ReplyWriter):
     def places(self, capacity: int) -> int:
         return min(len(self.requests), WINDOW, capacity)
+
+    def unit_vectors(self, dimensions: int | None) -> Iterator[NDArray[np.float32]]:
+        """One that has length 1 already keeps its bits."""
+        for vector in vectors_of(self.ended.values(), self.model.width)[:, :dimensions]:
+            if self.model.head.normalises and not dimensions:
+                yield vector
+            else:
+                yield vector / np.float32(np.linalg.norm(vector.astype(float)) or 1)
 
     def _with_usage(self, **fields: Any) -> Object:
         tokens = self.usage.prompt
@@ -138,7 +151,7 @@ class _VectorWriter(ReplyWriter):
         return {"model": self.name, **fields, "usage": usage}
 
 
-class EmbeddingsWriter(_VectorWriter):
+class EmbeddingsWriter(VectorWriter):
     def __init__(
         self, prepared: Prepared, context: Context, dimensions: int | None, form: str
     ) -> None:
@@ -146,23 +159,19 @@ class EmbeddingsWriter(_VectorWriter):
         self._dimensions, self._form = dimensions, form
 
     def _lazy_reply(self) -> Object:
-        vectors = vectors_of(self.ended.values(), self.model.width)[:, : self._dimensions]
         data = (
             {"object": "embedding", "index": index, "embedding": self._encoded(vector)}
-            for index, vector in enumerate(vectors)
+            for index, vector in enumerate(self.unit_vectors(self._dimensions))
         )
         return self._with_usage(object="list", data=data)
 
     def _encoded(self, vector: NDArray[np.float32]) -> Any:
-        """Of length 1. One that is so already keeps its bits."""
-        if not self.model.head.normalises or self._dimensions:
-            vector = vector / np.float32(np.linalg.norm(vector.astype(float)) or 1)
         if self._form == "base64":
             return b64encode(vector.astype("<f4").tobytes()).decode()
         return vector.tolist()
 
 
-class RerankWriter(_VectorWriter):
+class RerankWriter(VectorWriter):
     def __init__(
         self, prepared: Prepared, context: Context, top_n: int | None, texts: Sequence[str]
     ) -> None:
@@ -181,7 +190,7 @@ class RerankWriter(_VectorWriter):
         return result
 
 
-def _counted(texts: list[Any], param: str) -> list[Any]:
+def counted(texts: list[Any], param: str) -> list[Any]:
     if not 0 < len(texts) <= MAX_TEXTS:
         raise RequestError(
             f"{param} must have from 1 to {MAX_TEXTS:,} texts, not {len(texts):,}", param=param

@@ -1,78 +1,141 @@
 """The models that answer requests, and which one a request means."""
 
 import time
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
+from typing import NamedTuple, Self
 
-from chairlift.errors import OptionError, RequestError, brief
+from chairlift.checkpoint.names import naming_advice, plain_name
+from chairlift.errors import ChairliftError, OptionError, RequestError, brief
+from chairlift.inputs.description import ModelOutline
 from chairlift.inputs.processor import InputProcessor
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.schemas import Object
 from chairlift.request import Task
+
+_MOST_NAMED = 8  # models in a message
+
+
+class Listing(NamedTuple):
+    """A model on offer, loaded or not. It calls itself by the first of its names."""
+
+    names: Sequence[str]
+    adapters: Sequence[str]
+    outline: ModelOutline
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
 
 
 class Target(NamedTuple):
     inputs: InputProcessor
     name: str  # as replies give it
     adapter: str | None = None
+    keep_alive: float | None = None  # the seconds for which the request wants it to stay loaded
+
+
+class NotLoaded(ChairliftError):
+    """Its text is the name of a model on offer. The server loads that, and tries again."""
 
 
 class Models:
-    """A model answers to each of its names, and calls itself by the first. It can be pickled."""
+    """It can be pickled, and never changes: `offering`, `with_loaded` and `without` make copies."""
 
     def __init__(
-        self, models: Mapping[InputProcessor, Sequence[str]], embeds_ids: bool = False
+        self,
+        loaded: Mapping[InputProcessor, Sequence[str]],
+        embeds_ids: bool = False,
+        truncates: bool = False,
     ) -> None:
         self.embeds_ids = embeds_ids  # whether token ids may be embedded
-        self._targets: dict[str, Target] = {}
-        self._first_names: dict[InputProcessor, str] = {}
-        for inputs, given in models.items():
-            names = [*dict.fromkeys(given or [inputs.model.name])]
-            for name in inputs.model.adapters.keys() & names:
-                raise OptionError(f"{name} names both the model and an adapter")
-            targets = dict.fromkeys(names, Target(inputs, names[0]))
-            targets |= {name: Target(inputs, name, name) for name in inputs.model.adapters}
-            for name in targets.keys() & self._targets.keys():
-                raise OptionError(f"{name} names two models: add ,name=NAME after one of them")
-            self._targets |= targets
-            self._first_names[inputs] = names[0]
-        self.names = list(self._targets)
+        self.truncates = truncates  # whether a text that is too long to embed is cut
         self._created = int(time.time())
+        listings = [
+            Listing(names or [inputs.model.name], [*inputs.model.adapters], inputs.model.outline)
+            for inputs, names in loaded.items()
+        ]
+        self._offer(listings)
+        self._loaded = {each.name: inputs for each, inputs in zip(listings, loaded, strict=True)}
 
-    def resolve(self, name: str | None, task: Task | None = None) -> Target:
-        """The one place that knows what a request's `model` means.
+    def offering(self, listings: Iterable[Listing]) -> Self:
+        (other := copy(self))._offer(listings)
+        return other
+
+    def with_loaded(self, inputs: InputProcessor) -> Self:
+        (other := copy(self))._loaded = self._loaded | {inputs.model.name: inputs}
+        return other
+
+    def without(self, name: str) -> Self:
+        """It stays on offer."""
+        (other := copy(self))._loaded = {n: each for n, each in self._loaded.items() if n != name}
+        return other
+
+    def find(self, name: str | None, task: Task | None = None) -> tuple[Listing, str | None]:
+        """The one place that knows what a request's `model` means: a model, and any adapter.
 
         With neither a name nor a task it is the model of completions, where tokens will be sent.
         """
-        name = name or (self._able_to(task or "generate") or self.names)[0]
-        if not (target := self._targets.get(name)):
+        name = name or next(iter(self._able_to(task or "generate") or self.names), "")
+        known = name if name in self._by_name else self._spellings.get(_spelling(name))
+        if known is None:
             message = f"the model {brief(name)} is not served here: {self._remedy(task)}"
+            if all("/" in own for own in self.names) and (advice := naming_advice(name)):
+                message += f" ({advice})"
             raise ApiError(404, message, param="model", code="model_not_found")
-        if task not in (None, target.inputs.model.task):
-            raise RequestError(f"{target.name} cannot {task}: {self._remedy(task)}", param="model")
-        return target
+        listing = self._by_name[known]
+        adapter = known if known in listing.adapters else None
+        if task not in (None, listing.outline.task):
+            message = f"{adapter or listing.name} cannot {task}: {self._remedy(task)}"
+            raise RequestError(message, param="model")
+        return listing, adapter
+
+    def resolve(self, name: str | None, task: Task | None = None) -> Target:
+        listing, adapter = self.find(name, task)
+        if not (inputs := self._loaded.get(listing.name)):
+            raise NotLoaded(listing.name)
+        return Target(inputs, adapter or listing.name, adapter)
+
+    def context_of(self, listing: Listing) -> int:
+        """Until the model is loaded, it is the checkpoint's. The KV pool may then shorten it."""
+        inputs = self._loaded.get(listing.name)
+        return inputs.model.max_model_len if inputs else listing.outline.context
 
     def describe(self, name: str) -> Object:
-        inputs, _, adapter = self.resolve(name)
+        listing, adapter = self.find(name)
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "chairlift",
-            "root": adapter or inputs.model.root,
-            "parent": self._first_names[inputs] if adapter else None,
-            "max_model_len": inputs.model.max_model_len,
-            "task": inputs.model.task,
+            "root": adapter or listing.outline.root,
+            "parent": listing.name if adapter else None,
+            "max_model_len": self.context_of(listing),
+            "task": listing.outline.task,
         }
 
-    def tokenizer_info(self) -> Object:
-        template = self.resolve(None).inputs.model.template
-        return {**template.special_tokens, "chat_template": template.sources.get("default")}
+    def _offer(self, listings: Iterable[Listing]) -> None:
+        self.listings = list(listings)
+        self._by_name: dict[str, Listing] = {}
+        for listing in self.listings:
+            for name in set(listing.adapters).intersection(listing.names):
+                raise OptionError(f"{name} names both the model and an adapter")
+            for name in dict.fromkeys([*listing.names, *listing.adapters]):
+                if name in self._by_name:
+                    raise OptionError(f"{name} names two models: add ,name=NAME after one of them")
+                self._by_name[name] = listing
+        self.names = list(self._by_name)
+        self._spellings = {_spelling(name): name for name in reversed(self.names)}
 
     def _able_to(self, task: Task | None) -> list[str]:
-        names = self._first_names.items()
-        return [name for inputs, name in names if task in (None, inputs.model.task)]
+        return [each.name for each in self.listings if task in (None, each.outline.task)]
 
     def _remedy(self, task: Task | None) -> str:
-        able = self._able_to(task)
-        return f"use {' or '.join(able)}" if able else f"no model here can {task}"
+        if not (able := self._able_to(task)):
+            return f"no model here can {task or 'answer'}"
+        more = " or another that /v1/models lists" if len(able) > _MOST_NAMED else ""
+        return f"use {' or '.join(able[:_MOST_NAMED])}{more}"
+
+
+def _spelling(name: str) -> str:
+    return plain_name(name).lower()

@@ -123,6 +123,9 @@ class Body(BaseModel):
     not_honoured: ClassVar[Neutral] = _NOT_HONOURED
 
     model: str | None = Field(None, description="may be left out")
+    keep_alive: Annotated[Any, loose("number", "string")] = Field(
+        None, description="with --on-demand, how long the model then stays loaded"
+    )
 
     @classmethod
     def parse(cls, body: Any) -> Self:

@@ -26,7 +26,13 @@ def detokenize(context: Context, given: Any) -> Object:
     return {"prompt": target.inputs.detokenize(body.tokens)}
 
 
+def tokenizer_info(context: Context, given: Any) -> Object:
+    template = context.models.resolve(given.get("model")).inputs.model.template
+    return {**template.special_tokens, "chat_template": template.sources.get("default")}
+
+
 ROUTES = [
+    Route("/tokenizer_info", "tokenizer_info", tokenizer_info, method="GET"),
     Route("/tokenize", "tokenize", tokenize, TokenizeBody),
     Route("/detokenize", "detokenize", detokenize, DetokenizeBody),
 ]

@@ -27,6 +27,7 @@ class Prepared(NamedTuple):
     name: str  # of the model, as replies give it
     requests: list[Any]  # `EngineRequest`s of one kind
     make_writer: MakeWriter  # which holds what the reply needs of the body
+    keep_alive: float | None = None
 
     @classmethod
     def of(
@@ -42,7 +43,7 @@ class Prepared(NamedTuple):
             replace(request, index=index, client=context.client, **fields)
             for index, request in enumerate(requests)
         ]
-        return cls(target.name, numbered, make_writer)
+        return cls(target.name, numbered, make_writer, target.keep_alive)
 
     def writer(self, context: Context) -> "ReplyWriter":
         return self.make_writer(self, context)
@@ -52,7 +53,8 @@ class ReplyWriter(ABC):
     """It takes the engine's outputs until it is `done`, and then has the reply."""
 
     def __init__(self, prepared: Prepared, context: Context) -> None:
-        self.name, self.requests, _ = prepared
+        self.name, self.requests, _, self.keep_alive = prepared
+        self.load_seconds = 0.0  # for which it waited for its model
         self.model = context.models.resolve(self.name).inputs.model
         self.ended: dict[EngineRequest, EngineOutput] = {}
 

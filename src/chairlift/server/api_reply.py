@@ -3,18 +3,26 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
 
 from starlette.types import Scope, Send
 
 from chairlift.engine.session import AsyncSession
+from chairlift.engine.stepper import clock
 from chairlift.errors import EngineError
+from chairlift.loading.loaded import LoadedModel
 from chairlift.messages import EngineOutput, total_usage
 from chairlift.protocol.errors import ApiError
-from chairlift.protocol.route import Route
+from chairlift.protocol.models import NotLoaded
+from chairlift.protocol.ollama import reply as ollama
+from chairlift.protocol.ollama.models import PULLED
+from chairlift.protocol.route import KeepLoaded, Pull, Route
 from chairlift.protocol.writer import ReplyWriter, StreamWriter
+from chairlift.server.preparation import Outcome
+from chairlift.server.registry import Lease
 from chairlift.server.reply import Reply, start
-from chairlift.server.service import Served, Service
+from chairlift.server.service import Service
 
 UNREAD_CHUNKS = 8192  # a stream this far ahead of its reader is ended
 
@@ -33,6 +41,8 @@ class ApiReply(Reply):
         self._route, self._body = route, body
         self._key = self._entry.client
         self._session: AsyncSession | None = None
+        self._lease: Lease | None = None
+        self._load_seconds = 0.0
         self._ping_due = False
         self._ended: list[EngineOutput] = []
 
@@ -40,12 +50,29 @@ class ApiReply(Reply):
         if self._session:
             self._ping_due = True
             self._session.wake()
+        elif self._error and self._lease and not self._lease.granted.done():
+            self._lease.granted.set_result(self._error)
 
     async def _answer(self, send: Send) -> None:
-        writer = await self._prepare()
-        if isinstance(writer, bytes):
-            return await self._send_json(send, [writer])
-        self._entry.model = writer.name
+        try:
+            match await self._prepare():
+                case ReplyWriter() as writer:
+                    await self._run(writer, send)
+                case KeepLoaded(model, keep_alive, reply):
+                    if keep_alive != 0:
+                        await self._use(model)
+                    self._service.registry.set_keep_alive(model, keep_alive)
+                    await self._send_json(send, [reply])
+                case Pull(model, stream):
+                    await self._pull(model, stream, send)
+                case bytes(reply):
+                    await self._send_json(send, [reply])
+        finally:
+            self._release()
+
+    async def _run(self, writer: ReplyWriter, send: Send) -> None:
+        self._entry.model, writer.load_seconds = writer.name, self._load_seconds
+        self._service.registry.set_keep_alive(writer.model.name, writer.keep_alive)
         if isinstance(writer, StreamWriter) and writer.stream:
             return await self._stream(writer, send)
         async with self._running(writer) as session:
@@ -53,11 +80,71 @@ class ApiReply(Reply):
                 writer.absorb(await self._outputs(session))
         await self._send_json(send, await _in_parts(writer.reply_text()))
 
-    async def _prepare(self) -> ReplyWriter | bytes:
+    async def _prepare(self) -> Outcome:
+        """A writer comes with a lease on its model. The body is prepared again after any load."""
         service, body, self._body = self._service, self._body, b""
         service.check_open()
         with service.unread.reserve(self._key, len(body) + _BYTES_PER_REQUEST):
-            return await service.preparation.run(self._route, body, service.clients[self._key])
+            while True:
+                try:
+                    outcome = await self._with_any_new_model(body)
+                except NotLoaded as wanted:
+                    await self._use(str(wanted))
+                    continue
+                if not isinstance(outcome, ReplyWriter):
+                    return outcome
+                if (await self._use(outcome.model.name)).inputs.model is outcome.model:
+                    return outcome
+
+    async def _with_any_new_model(self, body: bytes) -> Outcome:
+        """The body may name one that has been downloaded since the server last looked."""
+        service, route = self._service, self._route
+        prepare = partial(service.preparation.run, route, body, service.clients[self._key])
+        if not route.lists:
+            try:
+                return await prepare(())
+            except ApiError as error:
+                if error.code != "model_not_found" or not service.settings.on_demand:
+                    raise
+        await service.look_for_models()
+        return await prepare(service.registry.running())
+
+    async def _use(self, model: str) -> LoadedModel:
+        if not self._lease or self._lease.served.name != model:
+            self._release()
+            self._lease, began = self._service.registry.lease(model), clock()
+            if error := await self._lease.granted:
+                raise error
+            self._load_seconds += clock() - began
+        assert self._lease.served.loaded
+        return self._lease.served.loaded
+
+    def _release(self) -> None:
+        if self._lease:
+            self._service.registry.release(self._lease)
+        self._lease = None
+
+    async def _pull(self, model: str, stream: bool, send: Send) -> None:
+        self._service.puller.check(model)
+        if stream:
+            await start(send, {"content-type": ollama.CONTENT_TYPE, **_STREAM_HEADERS})
+        last = PULLED
+        try:
+            async with aclosing(self._service.puller.progress(model)) as progress:
+                async for news in progress:
+                    if self._error:
+                        raise self._error
+                    if stream:
+                        await self._write(send, [ollama.line(news).encode()])
+        except Exception as error:
+            if not stream:
+                raise
+            self._entry.fail(failure := ApiError.of(error))
+            last = {"error": str(failure)}
+        if stream:
+            await self._write(send, [ollama.line(last).encode()], last=True)
+        else:
+            await self._send_json(send, [ollama.line(last).encode()])
 
     async def _stream(self, writer: StreamWriter, send: Send) -> None:
         try:
@@ -82,8 +169,9 @@ class ApiReply(Reply):
     @asynccontextmanager
     async def _running(self, writer: ReplyWriter) -> AsyncIterator[AsyncSession]:
         self._service.check_open()
-        served = self._service.served[writer.model.name]
-        with served.queue.reserve(self._key, writer.places(served.queue.capacity)):
+        assert self._lease
+        queue = self._lease.served.queue
+        with queue.reserve(self._key, writer.places(queue.capacity)):
             try:
                 self._session = AsyncSession(self._service.engine, writer.requests, UNREAD_CHUNKS)
                 yield self._session
@@ -92,7 +180,8 @@ class ApiReply(Reply):
             finally:
                 if self._session:
                     await self._close(self._session)
-                    self._account(served)
+                    self._account(writer.model.name)
+                self._release()  # so that a slow reader keeps no model loaded
 
     async def _outputs(self, session: AsyncSession) -> list[EngineOutput]:
         if self._error:
@@ -110,9 +199,9 @@ class ApiReply(Reply):
         finally:
             session.close()
 
-    def _account(self, served: Served) -> None:
+    def _account(self, model: str) -> None:
         ended, entry = self._ended, self._entry
-        served.metrics.count(ended)
+        self._service.metrics.of(model).count(ended)
         entry.prompt_tokens, entry.cached_tokens, entry.output_tokens, _ = total_usage(ended)
         if ended:
             entry.queued = min(output.timings.queued for output in ended)

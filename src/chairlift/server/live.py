@@ -9,10 +9,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from chairlift.engine.engine import Engine
-from chairlift.engine.stats import ModelStatus
+from chairlift.engine.stats import ModelStatus, Stats
 from chairlift.engine.stepper import clock
 from chairlift.files.json import to_json
 from chairlift.messages import EngineRequest, GenerationRequest, SequenceStats, StepStats
+from chairlift.server.registry import State
 from chairlift.server.service import Service
 
 MAX_WATCHERS = 32  # for each client
@@ -22,29 +23,38 @@ _PAGE_SEEDS = range(0x1C4A1 << 32, 0x1C4A2 << 32)  # exact in JavaScript, and no
 
 Fields = dict[str, Any]
 
+_NO_FIGURES = {"running": 0, "waiting": 0, "kv_usage": 0.0, "in_step": None}
+_UNLOADED = {
+    State.KNOWN: "not loaded yet",
+    State.LOADING: "loading",
+    State.DRAINING: "unloading",
+    State.FAILED: "could not be loaded",
+}
+
 
 async def feed(service: Service, client: str, model: str | None = None) -> AsyncIterator[str]:
     """JSON lines of steps: numbers only, and nobody's text."""
-    target = service.models.resolve(model)
-    engine, name = service.engine, target.inputs.model.name
+    listing, adapter = service.models.find(model)
+    engine, name = service.engine, listing.name
     view = (_OperatorView if client in service.operators else _ClientView)(engine, client)
     steps: deque[StepStats] = deque(maxlen=_BACKLOG)
     unsubscribe = engine.subscribe(lambda step: steps.append(step) if step.model == name else None)
     service.watchers[client] += 1
     try:
         while service.deadline is None:
-            status, fault = engine.status(name), service.fault(name)
-            stats = status.stats
-            recent = [steps.popleft() for _ in range(len(steps))]
-            threads = "1 thread" if stats.threads == 1 else f"{stats.threads} threads"
+            fault, recent = service.fault(name), [steps.popleft() for _ in range(len(steps))]
+            status = engine.status(name) if name in service.registry.loaded else None
+            slots = status.stats.slots if status else 0
             frame = {
                 "now": clock() - view.origin,
-                "model": target.name,
-                "about": f"{stats.weights}, {stats.isa}, {threads}",
-                "slots": stats.slots,
-                **view.figures(status),
+                "model": adapter or name,
+                "about": _about(status.stats)
+                if status
+                else _UNLOADED[service.registry.state_of(name)],
+                "slots": slots,
+                **(view.figures(status) if status else _NO_FIGURES),
                 "fault": fault and str(fault),
-                "steps": view.entries(recent, stats.slots),
+                "steps": view.entries(recent, slots),
                 "seeds": [_PAGE_SEEDS.start, _PAGE_SEEDS.stop],
                 "marked": view.marked(recent),
             }
@@ -53,6 +63,11 @@ async def feed(service: Service, client: str, model: str | None = None) -> Async
     finally:
         service.watchers[client] -= 1
         unsubscribe()
+
+
+def _about(stats: Stats) -> str:
+    threads = "1 thread" if stats.threads == 1 else f"{stats.threads} threads"
+    return f"{stats.weights}, {stats.isa}, {threads}"
 
 
 class _View(ABC):

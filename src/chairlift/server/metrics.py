@@ -9,7 +9,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from chairlift.config import BLOCK
 from chairlift.engine.engine import Engine
-from chairlift.inputs.description import ModelDescription
 from chairlift.messages import EngineOutput, GenerationRequest, StepStats
 from chairlift.request import Result
 from chairlift.server.request_log import RequestLog
@@ -66,7 +65,7 @@ class Metrics:
         self._keys = list(keys)
         self._replica = replica
         self._registry = registry = CollectorRegistry()
-        self._models: list[ModelMetrics] = []
+        self._models: dict[str, ModelMetrics] = {}
         self._histograms = {
             key: Histogram(f"vllm:{key}", _words(key), _LABELS, registry=registry, buckets=buckets)
             for key, buckets in _HISTOGRAMS.items()
@@ -82,15 +81,21 @@ class Metrics:
         }
         registry.register(self)
 
-    def watch(self, engine: Engine, model: ModelDescription) -> "ModelMetrics":
+    def watch(self, engine: Engine, model: str) -> "ModelMetrics":
+        """A model keeps its series when it is loaded again."""
+        if model in self._models:
+            return self._models[model]
         for key, tokens in product(self._keys, self._tokens.values()):
             self._replies.labels(key, 200)  # a rate needs the zero that came before
-            tokens.labels(key, model.name)
-        labels = model.name, str(len(self._models))
+            tokens.labels(key, model)
+        labels = model, str(len(self._models))
         histograms = {key: each.labels(*labels) for key, each in self._histograms.items()}
         ended = {why: self._ended.labels(*labels, why) for why in ("stop", "length", "abort")}
-        self._models.append(ModelMetrics(engine, labels, histograms, ended))
-        return self._models[-1]
+        self._models[model] = ModelMetrics(engine, labels, histograms, ended)
+        return self._models[model]
+
+    def of(self, model: str) -> "ModelMetrics":
+        return self._models[model]
 
     def count(self, entry: RequestLog) -> None:
         self._replies.labels(entry.key or "", entry.status).inc()
@@ -103,7 +108,7 @@ class Metrics:
 
     def collect(self) -> Iterable[Metric]:
         families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
-        for model in self._models:
+        for model in self._models.values():
             for name, value, more in model.readings():
                 if name not in families:
                     kind = CounterMetricFamily if name in _COUNTERS else GaugeMetricFamily
@@ -135,6 +140,7 @@ class ModelMetrics:
         ended: Mapping[str, Counter],
     ) -> None:
         self.labels = labels
+        self.bytes: int | None = None  # that are set aside for it, while it is loaded
         self._model, self._engine, self._histograms, self._ended = (
             labels[0],
             engine,
@@ -182,6 +188,9 @@ class ModelMetrics:
 
     def readings(self) -> Iterator[tuple[str, float, dict[str, str]]]:
         """Each with its name, and any labels of its own."""
+        yield "chairlift:model_memory_bytes", self.bytes or 0, {}
+        if not self.bytes:
+            return
         stats, max_gap, slowdown, _ = self._engine.status(self._model)
         for name, field in (_GAUGES | _COUNTERS).items():
             yield name, getattr(stats, field), {}

@@ -43,6 +43,14 @@ def read_specs(
     return specs
 
 
+def options_for_downloads(given: Mapping[str, Any], alone: bool) -> EngineOptions:
+    """Of the models that --on-demand finds. They are `alone` if no model is named."""
+    of_one = _OF_ONE - {"kv_cache_tokens"}
+    for name in sorted(of_one.intersection(given)) if alone else ():
+        raise OptionError(f"--{name.replace('_', '-')} describes one model: name that model too")
+    return EngineOptions.resolve(given, unset=of_one)
+
+
 def _source(template: str | None) -> str | None:
     return template if not template or "{" in template else read_text(template)
 

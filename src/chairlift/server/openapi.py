@@ -1,34 +1,55 @@
-"""The description that /docs shows."""
+"""The description of the routes, and the page that shows it."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
-from fastapi import FastAPI
+from chairlift.protocol.schemas import Body, Object
 
-from chairlift.protocol.route import Route
-from chairlift.protocol.schemas import Object
+_SWAGGER = "https://cdn.jsdelivr.net/npm/swagger-ui-dist@5"
+PAGE = f"""<!DOCTYPE html>
+<title>chairlift</title>
+<link rel="stylesheet" href="{_SWAGGER}/swagger-ui.css">
+<div id="routes"></div>
+<script src="{_SWAGGER}/swagger-ui-bundle.js"></script>
+<script>SwaggerUIBundle({{ url: 'openapi.json', dom_id: '#routes', deepLinking: true }})</script>
+"""
+_RESPONSES = {
+    "200": {"description": "The reply"},
+    "4XX": {"description": "An error in the shape of the route's API"},
+}
+
+Operation = tuple[str, str, str, type[Body] | None]  # a path, a method, a name and a body
 
 
-def operation(route: Route) -> Object:
-    """FastAPI reads none of a route's input, since a worker does."""
-    if not route.body:
+def describe(operations: Iterable[Operation], keyed: bool) -> Object:
+    """With no key the scheme is optional, since a proxy in front may still want one."""
+    from importlib.metadata import version
+
+    paths: dict[str, Object] = defaultdict(dict)
+    for path, method, name, body in operations:
+        path = path.replace(":path}", "}")
+        about = {"summary": name.replace("_", " ").title(), "responses": _RESPONSES}
+        paths[path][method.lower()] = about | _input(path, body)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "chairlift", "version": version("chairlift")},
+        "servers": [{"url": "."}],  # right under any prefix
+        "paths": paths,
+        "components": {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        "security": [{"key": []}, *([] if keyed else [{}])],
+    }
+
+
+def _input(path: str, body: type[Body] | None) -> Object:
+    if not body:
         in_path = {"in": "path", "required": True, "schema": {"type": "string"}}
-        return {"parameters": [in_path | {"name": n} for n in re.findall("{(.*?)}", route.path)]}
-    schema = route.body.model_json_schema()
+        return {"parameters": [in_path | {"name": n} for n in re.findall("{(.*?)}", path)]}
+    schema = body.model_json_schema()
     parts, (example,) = schema.pop("$defs", {}), schema.pop("examples")
     content = {"application/json": {"schema": _inlined(schema, parts), "example": example}}
     return {"requestBody": {"required": True, "content": content}}
-
-
-def describe(app: FastAPI, keyed: bool) -> Object:
-    """With no key the scheme is optional, since a proxy in front may still want one."""
-    description = app.openapi()
-    schemes = {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
-    return description | {
-        "servers": [{"url": "."}],  # right under any prefix
-        "components": description.get("components", {}) | schemes,
-        "security": [{"key": []}, *([] if keyed else [{}])],
-    }
 
 
 def _inlined(schema: Any, parts: Object) -> Any:

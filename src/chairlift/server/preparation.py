@@ -3,21 +3,24 @@
 import asyncio
 import threading
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from chairlift.checkpoint.downloads import LocalModel
 from chairlift.errors import ChairliftError
 from chairlift.files.json import parse_json, to_json
+from chairlift.inputs.description import ModelOutline
 from chairlift.memo import for_client
 from chairlift.messages import GenerationRequest
 from chairlift.protocol import chat
 from chairlift.protocol.api import prepare, prepare_row
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.history import History, Store
-from chairlift.protocol.models import Models
-from chairlift.protocol.route import Context, Route
+from chairlift.protocol.models import Listing, Models
+from chairlift.protocol.route import Context, KeepLoaded, Pull, Route, Running
 from chairlift.protocol.schemas import HELLO
 from chairlift.protocol.writer import Prepared, ReplyWriter
 from chairlift.scheduling.client import Client
@@ -29,6 +32,8 @@ MAX_WORKERS_PER_CLIENT = 16
 
 _TURN_SECONDS = 0.02
 _COMPILERS_PER_CLIENT = 2  # threads of the server, which take cores from the engine
+
+Outcome = ReplyWriter | KeepLoaded | Pull | bytes  # the last is a whole reply
 
 
 class _Share:
@@ -53,15 +58,30 @@ class Preparation:
         self._shares: dict[str, _Share] = defaultdict(_Share)
 
     def start(self, models: Models) -> None:
-        self._models = models
         self._pool.start(models)
         with suppress(ChairliftError):  # as where no model chats
             self._pool.run(_warm_up)
 
-    async def run(self, route: Route, body: bytes, client: Client) -> ReplyWriter | bytes:
-        """Or the whole reply, from a route that needs no engine. Cancelling kills the worker."""
+    @property
+    def models(self) -> Models:
+        return self._pool.state
+
+    async def change(self, method: Callable[..., Models], *arguments: Any) -> None:
+        """The models become what this method of theirs gives, for the workers too."""
+        await asyncio.to_thread(self._pool.change, method, *arguments)
+
+    def offer(self, listings: Sequence[Listing]) -> None:
+        self._pool.change(Models.offering, listings)
+
+    def read_outline(self, local: LocalModel, chat_template: str | None) -> ModelOutline:
+        return self._pool.run(_read_outline, local, chat_template)
+
+    async def run(
+        self, route: Route, body: bytes, client: Client, running: Sequence[Running]
+    ) -> Outcome:
+        """It raises NotLoaded if the body needs that. Cancelling kills the worker."""
         share, abandoned = self._shares[client.name], threading.Event()
-        work = partial(self._on_a_thread, route, body, client, abandoned)
+        work = partial(self._on_a_thread, route, body, client, running, abandoned)
 
         def ended(future: asyncio.Future[Any]) -> None:
             share.workers.release()
@@ -81,20 +101,25 @@ class Preparation:
         self._pool.close()
 
     def _on_a_thread(
-        self, route: Route, body: bytes, client: Client, abandoned: threading.Event
-    ) -> ReplyWriter | bytes:
+        self,
+        route: Route,
+        body: bytes,
+        client: Client,
+        running: Sequence[Running],
+        abandoned: threading.Event,
+    ) -> Outcome:
         prepared = self._pool.run(
-            _in_a_worker, route, body, client, answer=self._use_store, abandoned=abandoned
+            _in_a_worker, route, body, client, running, answer=self._use_store, abandoned=abandoned
         )
-        if isinstance(prepared, bytes):
+        if not isinstance(prepared, Prepared):
             return prepared
         first = prepared.requests[0]  # all of them have its grammar
         if isinstance(first, GenerationRequest) and first.grammar:
             # Compiled, it could not come from a worker. A bad one is refused before a reply begins.
             with self._shares[client.name].compilers:
                 if not abandoned.is_set():
-                    self._models.resolve(prepared.name).inputs.check(first)
-        return prepared.writer(Context(self._models, client, History(self._store, client.name)))
+                    self.models.resolve(prepared.name).inputs.check(first)
+        return prepared.writer(Context(self.models, client, History(self._store, client.name)))
 
     def _use_store(self, method: str, *arguments: str) -> str | None:
         return getattr(self._store, method)(*arguments)
@@ -116,11 +141,23 @@ def _warm_up(models: Models) -> None:
     prepare_row(models, (chat.PATH, {"messages": HELLO}))
 
 
-def _in_a_worker(models: Models, route: Route, body: bytes, client: Client) -> Prepared | bytes:
+def _read_outline(models: Models, local: LocalModel, chat_template: str | None) -> ModelOutline:
+    from chairlift.loading.outlining import read_outline  # which most servers never need
+
+    return read_outline(local, chat_template)
+
+
+def _in_a_worker(
+    models: Models, route: Route, body: bytes, client: Client, running: Sequence[Running]
+) -> Any:
     try:
         given = parse_json(body)
     except ValueError as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
-    context = Context(models, client, History(_ParentsStore(), client.name))
+    context = Context(models, client, History(_ParentsStore(), client.name), running)
     prepared = for_client(client.salt, partial(prepare, route, context, given))
-    return prepared if isinstance(prepared, Prepared) else to_json(prepared).encode()
+    return (
+        prepared
+        if isinstance(prepared, Prepared | KeepLoaded | Pull)
+        else to_json(prepared).encode()
+    )

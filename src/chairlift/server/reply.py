@@ -33,7 +33,7 @@ class Reply(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answering = asyncio.create_task(self._answer_or_refuse(scope, receive, send))
-        self._service.replies.add(self)
+        self._service.admit(self)
         leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
         try:
             while not (answering.done() or leaving.done() or self._stuck()):

@@ -67,7 +67,7 @@ class _Server(uvicorn.Server):
     async def main_loop(self) -> None:
         service = self._service
         asyncio.get_running_loop().set_exception_handler(self._on_loop_error)
-        gaps = (service.engine.status(name).max_gap for name in service.served)
+        gaps = (service.engine.status(name).max_gap for name in service.registry.loaded)
         if gap := min(filter(None, gaps), default=None):
             log.info("holding gaps between tokens to %.0f ms", gap * 1000)
         announce(*self.servers[0].sockets[0].getsockname()[:2])

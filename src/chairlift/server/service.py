@@ -1,23 +1,31 @@
 """The server's state: whether it takes requests, and which ones it holds."""
 
+import asyncio
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
+from chairlift import machine
+from chairlift.config import DEFAULT_MODEL
 from chairlift.engine.engine import Engine
+from chairlift.engine.stats import Stats
 from chairlift.engine.stepper import clock
 from chairlift.errors import EngineError
-from chairlift.loading.loaded import LoadedModel
+from chairlift.inputs.processor import InputProcessor
 from chairlift.loading.loader import open_model
 from chairlift.loading.together import load_together
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.history import LocalStore, Store
 from chairlift.protocol.models import Models
-from chairlift.server.metrics import Metrics, ModelMetrics
+from chairlift.server.catalog import Catalog
+from chairlift.server.ledger import Ledger, tokenizer_bytes
+from chairlift.server.metrics import Metrics
 from chairlift.server.preparation import Preparation
+from chairlift.server.pulling import Puller
 from chairlift.server.queue import Queue
+from chairlift.server.registry import Registry
 from chairlift.server.settings import ModelSpec, Settings
 
 log = logging.getLogger("chairlift")
@@ -25,18 +33,11 @@ log = logging.getLogger("chairlift")
 MAX_UNREAD = 2**29  # bytes of bodies that wait for a worker
 
 _REPORT_EVERY = 10.0
+_QUIET_AFTER = 0.5  # seconds with no request
 
 
 class Interruptible(Protocol):
     def interrupt(self, error: ApiError) -> None: ...
-
-
-class Served(NamedTuple):
-    """What the server keeps for each model."""
-
-    loaded: LoadedModel
-    queue: Queue
-    metrics: ModelMetrics
 
 
 class Service:
@@ -50,34 +51,83 @@ class Service:
         replica: str | None = None,
     ) -> None:
         self.settings = settings
-        with ExitStack() as cleanup:
-            self.preparation = Preparation(store or LocalStore())  # it starts while models load
-            cleanup.callback(self.preparation.close)
-            opened = [(open_model(s.model, s.options, s.chat_template), s) for s in specs]
-            models = load_together([(m, s.options, (*s.names, m.name)[0]) for m, s in opened])
-            self.engine = Engine(loaded.runner for loaded in models)
-            cleanup.callback(self.engine.close)
-            names = {loaded.inputs: s.names for loaded, s in zip(models, specs, strict=True)}
-            self.models = Models(names, settings.embed_token_ids)
-            self.preparation.start(self.models)
-            self._cleanup = cleanup.pop_all()
         self.metrics = Metrics(settings.weights, replica)
         self.clients = settings.clients
         self.operators = settings.operators
         self.unread = Queue(MAX_UNREAD, settings.weights)
-        self.served = {
-            loaded.inputs.model.name: Served(
-                loaded,
-                Queue(loaded.options.slots + settings.max_queue, settings.weights),
-                self.metrics.watch(self.engine, loaded.inputs.model),
-            )
-            for loaded in models
-        }
+        self.puller = Puller(settings.allow_pull)
         self.replies: set[Interruptible] = set()
         self.watchers = Counter[str]()  # each client's live pages
         self.deadline: float | None = None  # set once it is shutting down
-        self._reported = clock(), [self.engine.status(name).stats for name in self.served]
+        self._catalog: Catalog | None = None
+        self._scanning, self._scanned_at = asyncio.Lock(), 0.0
+        self._reported: tuple[float, dict[str, Stats]] = clock(), {}
         self._step: tuple[float | None, float] = None, 0.0  # its start, and how long it has lasted
+        with ExitStack() as cleanup:
+            self.preparation = Preparation(store or LocalStore())  # it starts while models load
+            cleanup.callback(self.preparation.close)
+            self.engine = Engine()
+            cleanup.callback(self.engine.close)
+            if settings.on_demand:
+                self._start_on_demand(specs)
+            else:
+                self._start_with(specs)
+            self._cleanup = cleanup.pop_all()
+        self._busy_at = clock()
+
+    def _start_with(self, specs: Sequence[ModelSpec]) -> None:
+        ledger = Ledger(self.settings.memory_limit)
+        opened = [
+            (open_model(s.model, s.options, s.chat_template), s.options, s.name) for s in specs
+        ]
+        memory = None
+        if self.settings.memory_limit:
+            tokenizers = sum(tokenizer_bytes(model.graph.vocabulary) for model, _, _ in opened)
+            memory = max(ledger.capacity - tokenizers, 1)
+        models = load_together(opened, memory)
+        self.registry = self._registry(ledger)
+        for loaded in models:
+            self.engine.add(loaded.runner)
+            self.registry.keep(loaded)
+        self._start_workers({m.inputs: s.names for m, s in zip(models, specs, strict=True)})
+
+    def _start_on_demand(self, specs: Sequence[ModelSpec]) -> None:
+        self._start_workers({})
+        self._catalog = Catalog(specs, self.settings.for_downloads, self.preparation.read_outline)
+        offers = self._catalog.scan()
+        self.preparation.offer([offer.listing for offer in offers])
+        machine.release_memory()
+        self.registry = self._registry(ledger := Ledger(self.settings.memory_limit))
+        self.registry.offer(offers)
+        log.info("%d models on offer, within %.1f GiB", len(offers), ledger.limit / 2**30)
+        if not offers:
+            log.info("download one with `chairlift pull %s`", DEFAULT_MODEL)
+
+    def _start_workers(self, loaded: Mapping[InputProcessor, Sequence[str]]) -> None:
+        settings = self.settings
+        models = Models(loaded, settings.embed_token_ids, settings.truncate_embeddings)
+        self.preparation.start(models)
+
+    def _registry(self, ledger: Ledger) -> Registry:
+        return Registry(self.engine, ledger, self.preparation, self.metrics, self.settings)
+
+    @property
+    def models(self) -> Models:
+        return self.preparation.models
+
+    async def look_for_models(self) -> None:
+        """Those that have been downloaded or removed. Callers who wait together share one scan."""
+        if not self._catalog:
+            return
+        asked_at = clock()
+        async with self._scanning:
+            if self._scanned_at > asked_at:
+                return
+            began, offers = clock(), await asyncio.to_thread(self._catalog.scan)
+            self.registry.offer(offers)
+            if (listings := [offer.listing for offer in offers]) != self.models.listings:
+                await asyncio.to_thread(self.preparation.offer, listings)
+            self._scanned_at = began
 
     def close(self) -> None:
         self._cleanup.close()
@@ -104,6 +154,10 @@ class Service:
         if fault := self.fault():
             raise fault
 
+    def admit(self, reply: Interruptible) -> None:
+        self.replies.add(reply)
+        self._busy_at = clock()
+
     def drain(self) -> None:
         """Stops admission. A second call ends the grace period."""
         self.deadline = clock() + (self.settings.grace_period if self.deadline is None else 0)
@@ -119,6 +173,9 @@ class Service:
         if error := _shutting_down() if self.overdue else self.fault():
             for reply in list(self.replies):
                 reply.interrupt(error)
+        if self.replies:
+            self._busy_at = clock()
+        self.registry.tick(quiet=clock() > self._busy_at + _QUIET_AFTER)
         if clock() - self._reported[0] >= _REPORT_EVERY:
             self._report()
 
@@ -127,26 +184,36 @@ class Service:
         return seconds if began is not None and began == self.engine.step_began else 0.0
 
     def _failure(self, model: str | None = None) -> EngineError | None:
-        failures = [self.engine.failure(name) for name in ([model] if model else self.served)]
+        """A model that was loaded on demand can be loaded again, so it never ends the server."""
+        loaded = self.registry.loaded
+        if model:
+            return self.engine.failure(model) if model in loaded else None
+        if self.settings.on_demand:
+            return self.engine.fault
+        failures = [self.engine.failure(name) for name in loaded]
         return failures[0] if all(failures) else None
 
     def _report(self) -> None:
         then, earlier = self._reported
-        now, latest = self._reported = (
+        now, latest = (
             clock(),
-            [self.engine.status(name).stats for name in self.served],
+            {name: self.engine.status(name).stats for name in self.registry.loaded},
         )
-        for name, before, stats in zip(self.served, earlier, latest, strict=True):
-            if stats.steps > before.steps:
+        self._reported = now, latest
+        for name, stats in latest.items():
+            steps = prompt = output = 0
+            if (before := earlier.get(name)) and before.steps <= stats.steps:  # or it is new
+                steps, prompt, output = before.steps, before.prompt_tokens, before.generated_tokens
+            if stats.steps > steps:
                 log.info(
                     "%s%d running, %d waiting, KV %.0f%% used, "
                     "%.0f prompt and %.0f output tokens/s",
-                    f"{name}: " if len(latest) > 1 else "",
+                    f"{name}: " if len(self.models.listings) > 1 else "",
                     stats.running,
                     stats.waiting,
                     100 * stats.kv_usage,
-                    (stats.prompt_tokens - before.prompt_tokens) / (now - then),
-                    (stats.generated_tokens - before.generated_tokens) / (now - then),
+                    (stats.prompt_tokens - prompt) / (now - then),
+                    (stats.generated_tokens - output) / (now - then),
                 )
 
 

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from chairlift.config import EngineOptions
+from chairlift.errors import OptionError, brief
 from chairlift.files.json import parse_json
 from chairlift.options import option, options_of
 from chairlift.scheduling.client import Client
 
 ANONYMOUS = "anonymous"  # the name of every client of a server with no keys
+UNLOAD_AFTER = 300.0
 
 _MOST = 2**31
 _USUAL_PORTS = {"http": ":80", "https": ":443"}
@@ -44,6 +46,10 @@ class ModelSpec(NamedTuple):
     names: Sequence[str] = ()
     chat_template: str | None = None  # the template itself
 
+    @property
+    def name(self) -> str:
+        return self.names[0] if self.names else self.model
+
 
 def _names(text: str) -> list[str]:
     """One, several with commas, or vLLM's JSON list, whose quotes a shell may have taken."""
@@ -61,6 +67,14 @@ def _origins(text: str) -> list[str]:
     """As a browser writes them, since they are compared letter for letter."""
     names = (name.lower().rstrip("/") for name in _names(text))
     return [name.removesuffix(_USUAL_PORTS.get(name.partition(":")[0], "")) for name in names]
+
+
+def _size(text: str) -> int:
+    """As in Docker, 8G is 8GiB. 8GB is a little less."""
+    if not (found := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(IB|I|B)?|B)?", text.upper())):
+        raise ValueError(f"must be a size such as 8G or 500M, not {brief(text)}")
+    unit = 1000 if found[3] == "B" else 1024
+    return int(float(found[1]) * unit ** " KMGT".index(found[2] or " "))
 
 
 def _root_path(text: str) -> str:
@@ -87,6 +101,7 @@ class StartOptions:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     keys: Sequence[Key] = ()
+    for_downloads: EngineOptions = field(default_factory=EngineOptions)  # that --on-demand finds
     host: str = option("127.0.0.1", "where to listen")
     port: int = option(8000, "0 takes any free one", most=65535)
     root_path: str = option(
@@ -105,6 +120,23 @@ class Settings:
     )
     log_requests: bool = option(True, "a line for each request")
     embed_token_ids: bool = option(False, "take ids in /v1/embeddings")
+    truncate_embeddings: bool = option(False, "cut a text that is too long to embed or rerank")
+    on_demand: bool = option(False, "offer every downloaded model, and load each when asked for")
+    unload_after: float = option(
+        UNLOAD_AFTER,
+        "idle seconds after which a model goes; -1 for never",
+        least=-1,
+        most=_MOST,
+        metavar="SECONDS",
+    )
+    memory_limit: int | None = option(
+        None,
+        "for the server and its models (default: what is free)",
+        convert=_size,
+        least=1,
+        metavar="SIZE",
+    )
+    allow_pull: bool = option(False, "let /api/pull download from Hugging Face")
     max_queue: int = option(4096, "most requests that wait for a slot; more get 429", most=_MOST)
     # Longer than client pools keep a socket, so that they close first.
     keep_alive: float = option(
@@ -115,6 +147,10 @@ class Settings:
     stall_timeout: float = option(
         120.0, "seconds in one step that count as stuck", least=0.1, most=_MOST
     )
+
+    def __post_init__(self) -> None:
+        if not self.on_demand and (self.allow_pull or self.unload_after != UNLOAD_AFTER):
+            raise OptionError("--allow-pull and --unload-after go with --on-demand")
 
     @property
     def weights(self) -> dict[str, float]:

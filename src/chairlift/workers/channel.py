@@ -7,6 +7,9 @@ from typing import Any, Literal
 # The parent sends a call. The worker may log and ask, and ends with a value or an error.
 Kind = Literal["call", "log", "ask", "value", "error"]
 
+# What a parent wants of the fork server: a new worker, or a call that gives a new state.
+FORK, CHANGE = b"f", b"c"
+
 
 class Channel:
     def __init__(self, connection: socket.socket) -> None:

@@ -8,13 +8,14 @@ import pickle
 import signal
 import socket
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
+from chairlift import machine
 from chairlift.errors import ChairliftError, WorkerError, log_unforeseen
-from chairlift.workers.channel import Channel
+from chairlift.workers.channel import CHANGE, Channel
 
 _NICENESS = 10  # the engine comes first: on a busy core a worker gets a tenth of the time
 _PICKLED_DEPTH = 20_000  # pickle follows a schema's references by recursion
@@ -29,7 +30,7 @@ def ask_parent(*question: Any) -> Any:
 
 
 def serve_forks(control_descriptor: str, module: str) -> None:
-    """Reads the state from stdin. Then each socket that comes by `control` gets a worker."""
+    """Reads the state from stdin. Then each socket that comes by `control` is an order."""
     # A terminal or systemd may signal every process, and the parent still needs us to drain.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
@@ -42,12 +43,24 @@ def serve_forks(control_descriptor: str, module: str) -> None:
         return
     _end_with_parent()
     gc.freeze()  # or a collection in a worker would copy every page that it shares
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
-        with socket.socket(fileno=descriptors[0]) as connection, suppress(OSError):
-            if os.fork() == 0:
+    while (message := socket.recv_fds(control, 1, 1))[1]:
+        order, (descriptor,), *_ = message
+        with closing(Channel(socket.socket(fileno=descriptor))) as channel, suppress(OSError):
+            if order == CHANGE:
+                state = _changed(channel, state)
+                machine.release_memory()
+            elif os.fork() == 0:
                 control.close()
-                _work(Channel(connection), state)
+                _work(channel, state)
     os.killpg(0, signal.SIGKILL)
+
+
+def _changed(parent: Channel, state: Any) -> Any:
+    """An error ends the fork server, and the parent starts another with the new state."""
+    _, (function, arguments) = parent.receive()
+    state = function(state, *arguments)
+    parent.send("value", None)
+    return state
 
 
 def _end_with_parent() -> None:

@@ -5,10 +5,11 @@ import pickle
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from chairlift.workers.channel import Channel
+from chairlift.workers.channel import CHANGE, FORK, Channel
 
 _MAIN = "import sys, chairlift.workers.child as child; child.serve_forks(*sys.argv[1:])"
 _START_SECONDS = 60
@@ -44,20 +45,33 @@ class ForkServer:
 
     def fork(self) -> tuple[Channel, int]:
         """A new worker's channel and process id. Raises OSError or EOFError if none came."""
+        return self._order(FORK)
+
+    def change(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        """Later workers have `function(state, *arguments)`. If that fails, this server ends."""
+        try:
+            self._order(CHANGE, (function, arguments))[0].close()
+        except (OSError, EOFError):
+            self._process.kill()
+            self._process.wait()
+
+    def _order(self, order: bytes, call: Any = None) -> tuple[Channel, Any]:
         ours, theirs = socket.socketpair()
         channel = Channel(ours)
         try:
             with theirs:
-                socket.send_fds(self._control, [b"."], [theirs.fileno()])
+                socket.send_fds(self._control, [order], [theirs.fileno()])
             ours.settimeout(_START_SECONDS)
-            _, pid = channel.receive()
+            if call:
+                channel.send("call", call)
+            _, answer = channel.receive()
             ours.settimeout(None)
         except BaseException as error:
             channel.close()
             if isinstance(error, TimeoutError):  # it hangs, so it is to be replaced
                 self._process.kill()
             raise
-        return channel, pid
+        return channel, answer
 
     @property
     def has_ended(self) -> bool:

@@ -33,8 +33,9 @@ class OverLimit(RequestError):
 
 
 class _Worker:
-    def __init__(self, channel: Channel, pid: int) -> None:
+    def __init__(self, channel: Channel, pid: int, changes: int) -> None:
         self.channel = channel
+        self.changes = changes  # of the state, which it has
         self.process = psutil.Process(pid)
         self._first_memory = self.process.memory_info().rss
 
@@ -93,11 +94,12 @@ class WorkerPool(Generic[S]):
         self._lock = threading.Lock()
         self._idle: list[_Worker] = []
         self._calls: set[_Call] = set()
+        self._changes = 0
         self._closed = threading.Event()
 
     def start(self, state: S) -> None:
         """Returns once a first worker is ready."""
-        self._state = state
+        self.state = state
         self._servers[-1].load(state)
         self._idle.append(self._new_worker())
         threading.Thread(target=self._watch, name="chairlift-watchdog", daemon=True).start()
@@ -138,6 +140,17 @@ class WorkerPool(Generic[S]):
             raise content
         return content
 
+    def change(self, function: Callable[..., S], *arguments: Any) -> None:
+        """The state becomes `function(state, *arguments)`, here and for all later calls."""
+        with self._forking:
+            changed = function(self.state, *arguments)
+            self._servers[-1].change(function, arguments)
+            with self._lock:
+                self.state = changed
+                self._changes += 1
+                while self._idle:
+                    self._idle.pop().close()
+
     def close(self) -> None:
         with self._forking, self._lock:
             self._closed.set()
@@ -162,8 +175,8 @@ class WorkerPool(Generic[S]):
             try:
                 if self._servers[-1].has_ended:
                     self._servers.append(ForkServer(self._module))
-                    self._servers[-1].load(self._state)
-                return _Worker(*self._servers[-1].fork())
+                    self._servers[-1].load(self.state)
+                return _Worker(*self._servers[-1].fork(), self._changes)
             except (OSError, EOFError, psutil.Error) as error:
                 cause = getattr(error, "strerror", None) or "it ended at once"
                 raise WorkerError(f"no process could start to prepare requests: {cause}") from None
@@ -173,6 +186,7 @@ class WorkerPool(Generic[S]):
         with self._lock:
             self._calls.remove(call)
             wanted = len(self._idle) < _KEPT_WORKERS and not self._closed.is_set()
+            reusable = reusable and call.worker.changes == self._changes
             if wanted and reusable and not call.killed_for:
                 self._idle.append(call.worker)
             else:
