@@ -25,7 +25,7 @@ def run(address: str, rows: int, tokens: int) -> tuple[float, float]:
         before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
         tally = json.loads(chairlift(*flags, "--json", status=3).stdout)
         used = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-    return rows / tally["seconds"], used
+    return rows / tally["row_seconds"], used
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ def features(model: str) -> list[dict]:
             )
             runner = LocalRunner(model, EngineOptions(**OPTIONS), [])
             return timed(
-                lambda: run_job(str(source), Path(folder, "out"), spec, lambda _: runner, id)
+                lambda: run_job(str(source), Path(folder, "out"), spec, lambda *_: runner, id)
             )
 
     ways = {

@@ -123,12 +123,13 @@ def test_a_job_of_version_1_gains_no_columns_for_its_fields(tmp_path):
 
 
 def test_a_half_labelled_job_is_finished_as_it_would_have_been(tmp_path):
-    """If the prompt or the scores change, so must `classify.METHOD`."""
+    """If the prompt or the scores change, so must `method.VERSION`."""
     flags = ["--prompt", "Where is {country}?", "--labels", "Africa,Asia,Europe,South America"]
     rows = resumed(tmp_path, "half-done-2.csv", *flags)
     assert [row["answer"] for row in rows[2:]] == ["South America", "Africa"]
     confidences = [float(row["confidence"]) for row in rows[2:]]
     assert confidences == pytest.approx([0.8177, 0.798], abs=0.02)
+    assert "method of labelling" not in (tmp_path / "half-done-2.csv.job").read_text()
 
 
 def test_a_half_finished_job_is_finished(tmp_path, caplog):

@@ -11,6 +11,7 @@ from chairlift.request import Choice, Delta, Result, SamplingParams
 
 if TYPE_CHECKING:
     from chairlift.backends.reference.cache import BatchingKvCache, KvCache
+    from chairlift.labelling.method import Classification
     from chairlift.llm.async_llm import AsyncLLM
     from chairlift.llm.llm import LLM, batch_generate
     from chairlift.simulate.equal_cost import simulate_continuous, simulate_static, with_arrivals
@@ -21,6 +22,7 @@ __all__ = [
     "BatchingKvCache",
     "ChairliftError",
     "Choice",
+    "Classification",
     "Delta",
     "EngineError",
     "KvCache",
@@ -40,6 +42,7 @@ _HOMES = {
     "LLM": "llm.llm",
     "batch_generate": "llm.llm",
     "AsyncLLM": "llm.async_llm",
+    "Classification": "labelling.method",
     "KvCache": "backends.reference.cache",
     "BatchingKvCache": "backends.reference.cache",
     "simulate_continuous": "simulate.equal_cost",

@@ -173,5 +173,9 @@ class EngineOptions:
 ENGINE_OPTIONS = options_of(EngineOptions)
 
 
+def model_in_environment() -> str | None:
+    return os.environ.get("CHAIRLIFT_MODEL") or None
+
+
 def default_model() -> str:
-    return os.environ.get("CHAIRLIFT_MODEL") or DEFAULT_MODEL
+    return model_in_environment() or DEFAULT_MODEL

@@ -17,7 +17,7 @@ from chairlift.batch.fields import Fields
 from chairlift.batch.spec import JobSpec
 from chairlift.batch.template import Template
 from chairlift.files import workbook
-from chairlift.llm.classify import Classifier
+from chairlift.labelling.language import LanguageScorer
 
 ROWS = "text\n" + "".join(f"row {i}\n" for i in range(6))
 TABLE = ["--prompt", "{text}", "--max-tokens", 2]
@@ -32,7 +32,7 @@ LABELS = ["--prompt", "{text}", "--labels", "up,down"]
         (Template, "fill", TABLE),
         (JobSpec, "complete", TABLE),
         (requests, "prepare_row", TABLE),
-        (Classifier, "encode", LABELS),
+        (LanguageScorer, "encode", LABELS),
         (layouts, "as_text", TABLE),
     ],
 )

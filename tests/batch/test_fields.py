@@ -59,6 +59,35 @@ def test_fields_named_in_a_list():
             schema_of(text)
 
 
+def test_a_list_follows_any_type():
+    texts = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+    assert schema_of("a:text[], b[], c: int [], d:x|y[]?")["properties"] == {
+        "a": texts,
+        "b": texts,
+        "c": {"type": "array", "items": {"type": "integer"}},
+        "d": {"anyOf": [texts | {"items": {"enum": ["x", "y"]}}, {"type": "null"}]},
+    }
+    with pytest.raises(OptionError, match="makes a list"):
+        schema_of("a:text[][]")
+
+
+def test_the_model_is_shown_how_to_say_nothing_unless_the_job_began_before(batch, bodies, tmp_path):
+    flags = ["--prompt", "{text}", "--max-tokens", 1, "--fields"]
+    batch(ROWS, *flags, "who:text?, tags:a|b[]", output="new.csv", status=3)
+    assert bodies[-1]["messages"][0]["content"].splitlines() == [
+        "Extract these fields from the message, as JSON: who, tags:a|b[]",
+        'If the message has a who, copy it. If not, write "who": null',
+        'Copy only what the message says. If it has none of this, answer {"tags": []}',
+    ]
+    batch(ROWS, *flags, "who:text?", "--limit", 1, status=3)
+    former = "Extract these fields from the message, as JSON: who:text?"
+    recorded = json.loads((manifest := tmp_path / "out.jsonl.job").read_text())
+    recorded |= {"version": 2, "system prompt": former, "--thinking": None, "encoding": None}
+    manifest.write_text(json.dumps(recorded, indent=1))
+    batch(ROWS, *flags, "who:text?", status=3)
+    assert bodies[-1]["messages"][0]["content"] == former
+
+
 @pytest.mark.parametrize("output", ["out.csv", "out.parquet"])
 def test_each_field_gets_a_column(batch, output):
     fields = "city:Oslo|Lima, error:bool, answer:=a|=b"

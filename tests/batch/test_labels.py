@@ -66,13 +66,16 @@ def test_a_job_resumes_with_a_list_of_labels_that_is_too_long_for_a_file_name(ba
     assert batch("text\na\n", *flags) == batch("text\na\n", *flags)
 
 
-def test_files_of_labels_and_examples_are_not_cut_short_at_their_limits(batch, tmp_path):
+def test_files_of_labels_and_examples_are_not_cut_short_at_their_limits(
+    batch, tmp_path, monkeypatch
+):
     (labels := tmp_path / "labels.txt").write_text("\n".join(map(str, range(1025))))
     batch(ROWS, "--prompt", "{text}", "--labels", labels, status=1)
     assert "from 2 to 1,024 labels" in batch.printed
-    (examples := tmp_path / "shown.csv").write_text("text,label\n" + "a,+1\n" * 4001)
+    (examples := tmp_path / "shown.csv").write_text("text,label\n" + "a,+1\n" * 4)
+    monkeypatch.setattr("chairlift.batch.labels.MAX_EXAMPLES", 3)
     batch(ROWS, *LABELS, "--examples", examples, status=1)
-    assert "more than 4,000 examples" in batch.printed
+    assert "more than 3 examples" in batch.printed
 
 
 def test_the_report_counts_what_it_says():
@@ -90,12 +93,44 @@ def test_the_report_counts_what_it_says():
     ]
     found = accuracy(done, "t", ["a", "b"])
     assert (found.rows, found.right, found.foreign, found.first_foreign) == (5, 2, 1, "c")
+    assert (found.score, found.majority, found.baseline, found.mean_recall) == (0.4, "a", 0.8, 0.25)
+    assert [tuple(row.values()) for row in found.by_label] == [("a", 4, 0.5, 2 / 3), ("b", 1, 0, 0)]
     assert [tuple(row.values()) for row in found.confusions] == [("a", "b", 2), ("b", "a", 1)]
     assert [tuple(row.values()) for row in found.by_confidence] == [
         (0.5, 5, 1.0, 2 / 5),
         (0.9, 3, 0.6, 2 / 3),
         (0.95, 1, 0.2, 1.0),
     ]
+
+
+def test_the_report_of_several_labels_a_row_has_their_f1():
+    cases = [("a; b", '["a"]'), ('["A"]', ["a", "c"]), ("[]", []), ("['b', 'a']", ["a", "b"])]
+    cases += [("a, z", ["a"]), ("", ["a"])]
+    done = [(Row(1, {"t": truth}), Written(1, False, {"answer": x})) for truth, x in cases]
+    found = accuracy(done, "t", ["a", "b", "c"], multi_label=True)
+    assert (found.rows, found.right, found.foreign) == (4, 2, 1)
+    assert (found.score, found.baseline) == (2 * 4 / (5 + 5), 2 * 3 / (5 + 4))
+
+
+@pytest.mark.parametrize("wrong", [0, 1])
+def test_the_report_says_when_guessing_would_do_as_well(batch, wrong):
+    flags = "--prompt", "{text}", "--labels", "up,down", "--priors", "up=1e9,down=1"
+    batch("text,t\na,up\nb,up\n" + "c,down\n" * wrong, *flags, "--truth", "t")
+    assert f"Always answering 'up' would get {'66.7' if wrong else '100.0'}%" in batch.out
+    assert ("no better than guessing" in batch.out) == wrong
+
+
+@pytest.mark.parametrize("priors", ["Very Good=50%, -1=20%, +1=30%", "5,3,2"])
+def test_priors_are_recorded_and_may_not_change(batch, priors):
+    batch("text\na\n", *LABELS, "--priors", priors, "--json")
+    assert json.loads(batch.out)["method"]["shares"] == {"very_good": 0.5, "+1": 0.3, "-1": 0.2}
+    batch("text\na\n", *LABELS, "--priors", "equal", status=1)
+    assert "another --priors" in batch.printed
+
+
+def test_the_time_is_the_whole_commands(batch):
+    batch("text\na\n", *LABELS, "--json")
+    assert json.loads(batch.out)["seconds"] > json.loads(batch.out)["row_seconds"] > 0
 
 
 def test_labels_print_on_a_terminal_without_their_letters(batch, monkeypatch):
@@ -123,6 +158,12 @@ def test_the_report_is_printed_and_drawn(batch, tmp_path):
         ([*LABELS, "--fields", "a"], "leave out --fields"),
         ([*LABELS, "--thinking", "on"], "labels are scored with no thinking"),
         ([*LABELS, "--describe", "c", "d"], "not one of the labels"),
+        ([*LABELS, "--priors", "1,2"], "just the 3 numbers"),
+        ([*LABELS, "--priors", "very_good=1,+1=2"], "no share for '-1'"),
+        ([*LABELS, "--priors", "very_good=1,Very Good=2"], "'very_good' twice"),
+        ([*LABELS, "--priors", "1,0,2"], "must be a number above 0"),
+        ([*LABELS, "--priors", "equal", "--multi-label"], "not for --multi-label"),
+        ([*LABELS[:2], "--multi-label"], "--multi-label goes with --labels"),
         ([*LABELS, "--truth", "gold"], "no column 'gold'"),
         ([*LABELS, "--truth", "text"], "shows the model"),
         ([*LABELS, "--examples", "shown.csv"], "shown.csv, line 3: its label 'meh' is not one"),

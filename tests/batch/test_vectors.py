@@ -40,9 +40,8 @@ def test_what_does_not_go_with_vectors_is_refused(embed, batch, encoder, tiny):
     ]:
         embed(*flags, status=1)
         assert cause in batch.printed
-    for flags in [], ["--labels", "a,b"]:
-        batch(TABLE, "--prompt", "{text}", "--model", encoder("bert-mean")[0], *flags, status=1)
-        assert "cannot generate" in batch.printed
+    batch(TABLE, "--prompt", "{text}", "--model", encoder("bert-mean")[0], status=1)
+    assert "cannot generate" in batch.printed
     batch(TABLE, "--prompt", "{text}", "--truncate", status=1)
     assert "--truncate goes with --embed" in batch.printed
 

@@ -7,14 +7,21 @@ from pathlib import Path
 
 import clusters
 import pytest
+from encoders import MINILM
 from helpers import ROOT, chairlift
+
+from chairlift.cli import main
+from chairlift.labelling import defaults
+from chairlift.models.model import load_model
 
 
 @pytest.mark.slow
 def test_labels_are_the_same_on_ray(tiny, tmp_path):
     paths = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
     command = [*clusters.ISOLATED, sys.executable, __file__, tiny, tmp_path]
-    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": paths})
+    load_model(MINILM)  # downloads it while there is a network
+    offline = {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1"}
+    subprocess.run(command, check=True, env=os.environ | offline)
 
 
 def compare(model, folder):
@@ -26,6 +33,13 @@ def compare(model, folder):
     chairlift(*flags, "-o", alone, status=3)
     chairlift(*flags, "-o", shared, "--limit", 5)
     assert "| <user>row 0" in chairlift(*flags, "-o", shared, "--ray", "local", status=3).stderr
+    assert shared.read_bytes() == alone.read_bytes()
+
+    # With no model named, a node loads both, and comes to the same method by itself.
+    defaults.DEFAULT_MODEL = model
+    source.write_text("text\n" + "".join(f"my card {i} is lost or late\n" for i in range(40)))
+    for output, more in ((alone, []), (shared, ["--ray", "local"])):
+        assert main([*map(str, flags[:-2]), "-o", str(output), "--overwrite", *more]) == 0
     assert shared.read_bytes() == alone.read_bytes()
 
 

@@ -21,7 +21,7 @@ from chairlift.chat.tools.dialects.hermes import HERMES
 from chairlift.chat.tools.parser import CallParser
 from chairlift.checkpoint.inventory import Placeholders
 from chairlift.config import EngineOptions
-from chairlift.llm.classify import Classifier
+from chairlift.llm.classify import Call
 from chairlift.models.model import build_graph, load_model
 from chairlift.protocol.history import History, LocalStore
 from chairlift.server.keys import read_keys
@@ -66,7 +66,8 @@ def several_models(kit, count):
 
 def labelling(kit, labels=2, examples=0):
     inputs = inputs_for(load_model(kit.tiny), 2**17)
-    Classifier(inputs, map(str, range(labels)), [("a", "0")] * examples)
+    call = Call(["a"], map(str, range(labels)), [("a", "0")] * examples, None, False)
+    next(call.start(lambda *_: [inputs]))
 
 
 def columns(kit, count):
@@ -144,7 +145,7 @@ CALLS = [
     ("stored responses", recalled, 2**23, 2**23 + 1, "8 MiB"),
     ("bodies that wait", waiting_bodies, 2**29, 2**29 + 1, "full"),
     ("labels, examples", labelling, 1024, 1025, "1,024"),
-    ("labels, examples", lambda kit, n: labelling(kit, examples=n), 4000, 4001, "4,000"),
+    ("labels, examples", lambda kit, n: labelling(kit, examples=n), 100_000, 100_001, "100,000"),
     ("labels, examples", columns, 1024, 1025, "1,024"),
     ("adapters", adapters, 256, 257, "256"),
     ("adapters", lambda kit, n: adapters(kit, rank=n), 512, 513, "512"),

@@ -12,7 +12,9 @@ def headline(accuracy: Accuracy) -> str:
     if not accuracy.rows:
         return "No row has a true label to compare with"
     rows = "1 row" if accuracy.rows == 1 else f"{accuracy.rows:,} rows"
-    return f"Accuracy {accuracy.right / accuracy.rows:.1%}: {accuracy.right:,} right of {rows}"
+    if accuracy.multi_label:
+        return f"F1 {accuracy.score:.1%}: {accuracy.right:,} wholly right of {rows}"
+    return f"Accuracy {accuracy.score:.1%}: {accuracy.right:,} right of {rows}"
 
 
 def draw(accuracy: Accuracy, path: Path) -> None:
@@ -23,6 +25,7 @@ def draw(accuracy: Accuracy, path: Path) -> None:
     for key, name in (("accuracy", "their accuracy"), ("share", "their share of the rows")):
         heights = [100 * row[key] for row in accuracy.by_confidence]
         curve.plot(levels, heights, marker="o", markersize=4, label=name)
+    curve.axhline(100 * accuracy.baseline, color="grey", ls=":", label="always the commonest label")
     curve.set(title="Rows above a confidence", xlabel="confidence", ylabel="%", ylim=(0, 104))
     curve.legend(frameon=False)
     confusions = accuracy.confusions[::-1]

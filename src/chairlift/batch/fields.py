@@ -84,10 +84,13 @@ class Fields:
 
 
 def schema_of(text: str) -> Object:
-    """From a list such as `name, age:int?, mood:happy|sad`, where `?` allows null."""
+    """From a list such as `name, age:int?, tags:text[], mood:happy|sad`, where `?` allows null."""
     properties: Object = {}
     for item in filter(str.strip, text.split(",")):
         name, _, kind = (part.strip() for part in item.strip().removesuffix("?").partition(":"))
+        is_list = (kind or name).endswith("[]")
+        if is_list:
+            name, kind = (name, kind[:-2].strip()) if kind else (name[:-2].strip(), "")
         if "|" in kind:
             schema: Object | None = {"enum": [*dict.fromkeys(map(str.strip, kind.split("|")))]}
         else:
@@ -95,10 +98,14 @@ def schema_of(text: str) -> Object:
         if not name or not schema:
             raise OptionError(
                 f"--fields has {brief(item.strip())}: write NAME or NAME:TYPE, where TYPE is "
-                f"{', '.join(_TYPES)}, or choices such as yes|no"
+                f"{', '.join(_TYPES)}, or choices such as yes|no, and [] after it makes a list"
             )
         if name in properties:
             raise OptionError(f"--fields has {brief(name)} twice")
+        if is_list:
+            # Two amounts may well be equal, but a name that comes twice is one name.
+            distinct = {"uniqueItems": True} if "enum" in schema or schema is _TYPES["text"] else {}
+            schema = {"type": "array", "items": schema, **distinct}
         optional = item.strip().endswith("?")
         properties[name] = {"anyOf": [schema, {"type": "null"}]} if optional else schema
     if not properties:

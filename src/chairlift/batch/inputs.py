@@ -2,8 +2,8 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from chairlift.batch.spec import JobSpec
@@ -92,6 +92,12 @@ class TableInput:
                 with _failing(task):
                     task.request = work.request(self.template.fill(row), ordinal)
             yield task
+
+    def prompts_at(self, ordinals: Collection[int]) -> Iterator[str]:
+        for ordinal, row in enumerate(self.table.rows):
+            if ordinal in ordinals and not row.problem:
+                with suppress(Exception):  # which its task will report
+                    yield self.template.fill(row)
 
 
 @contextmanager

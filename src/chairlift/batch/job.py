@@ -1,15 +1,16 @@
 """A job from start to end: check, resume, answer, write."""
 
+import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from chairlift.batch.accuracy import Accuracy, accuracy
+from chairlift.batch.accuracy import Accuracy, accuracy, labels_in
 from chairlift.batch.fields import Fields
 from chairlift.batch.inputs import BatchInput, TableInput
 from chairlift.batch.journal import Journal
@@ -21,13 +22,21 @@ from chairlift.batch.output import Output
 from chairlift.batch.reading import Reader
 from chairlift.batch.requests import Embedding, Generation, Requests
 from chairlift.batch.spec import JobSpec
-from chairlift.batch.tasks import Answer, Runner, Task, Work
+from chairlift.batch.tasks import METHOD, Answer, Runner, Task, Work
 from chairlift.errors import OptionError, brief
 from chairlift.files.readers import check_unambiguous
 from chairlift.files.source import Source
 from chairlift.files.table import Reading, Row, columns_like
 from chairlift.files.text import checked_encoding
+from chairlift.labelling.defaults import default_models
+from chairlift.labelling.method import VERSION
+from chairlift.labelling.problem import Problem
+from chairlift.labelling.sample import sample_of, sampled_positions
+from chairlift.protocol.schemas import Object
 
+log = logging.getLogger("chairlift")
+
+_SCORING, _MODELS = "way of scoring labels", "choice of models"  # keys in a manifest
 _SHOWN_FAILURES = 10
 _REMEDIES = ("max_tokens", "max_model_len", "--truncate", "--multiline")  # a retry may change these
 
@@ -56,29 +65,31 @@ class JobStats:
     first_prompt: str | None = None
     prompt_tokens: int = 0
     output_tokens: int = 0
-    seconds: float = 0.0
+    seconds: float = 0.0  # of the whole command
+    row_seconds: float = 0.0  # without its start and its end
     escaped: int = 0  # cells, in this run
     first_failures: list[str] = field(default_factory=list)
     labels: dict[str, int] | None = None
+    method: Object | None = None  # of labelling
     accuracy: Accuracy | None = None
 
     def seconds_for(self, rows: int) -> float:
         """At this run's pace."""
-        return rows * self.seconds / max(self.done - self.resumed, 1)
+        return rows * self.row_seconds / max(self.done - self.resumed, 1)
 
 
 def run_job(
     path: str,
     name: Path,
     spec: JobSpec,
-    start: Callable[[Mapping[str, Any]], Runner],
+    start: Callable[[Mapping[str, Any], Sequence[str]], Runner],
     watch: Callable[[JobStats], object],
     how: RunOptions = RunOptions(),
     labels: LabelFlags = LabelFlags(),
 ) -> JobStats:
     """Whatever can be refused without the model is refused before `start` loads it.
 
-    `start` is told what a resumed job has recorded.
+    `start` is told what a resumed job has recorded, and any models that have been picked.
     """
     with ExitStack() as stack:
         source = stack.enter_context(Source(path, snapshot=name.parent))
@@ -86,13 +97,13 @@ def run_job(
         manifest = stack.enter_context(closing(Manifest(output.path, output.rows, how.overwrite)))
         reader = Reader(Reading(how.encoding, how.sheet, how.multiline), manifest.recorded)
         given = _read(source, spec, how, reader)
-        spec, work = _choose_work(spec, given, labels, reader)
-        if how.encoding and source.kind and not spec.labels:
+        spec, work, chosen = _choose_work(spec, given, labels, reader)
+        if how.encoding and source.kind and not spec.problem:
             raise OptionError(f"--encoding is for text files, and {source.name} is {source.kind}")
         layout = output.layout(given, work.columns, reader.former)
         may_change = _REMEDIES if how.retry_failed else ()
         stated = how.encoding and checked_encoding(how.encoding)
-        identity = {"input": source.sha256()} | spec.identity
+        identity = {"input": source.sha256()} | spec.identity | chosen
         identity |= {
             "encoding": stated if reader.former else given.table.encoding,
             "sheet": given.table.sheet,
@@ -106,7 +117,7 @@ def run_job(
         def tasks() -> Iterator[Task]:
             return islice(given.tasks(work), how.limit)
 
-        with closing(start(manifest.recorded)) as runner:
+        with closing(start(manifest.recorded, chosen.get(_MODELS) or ())) as runner:
             first_prompt = runner.begin(work, next((t.request for t in tasks() if t.request), None))
             manifest.check(runner.identity, may_change)
             if how.overwrite:
@@ -117,6 +128,9 @@ def run_job(
             if how.limit:
                 rows = done + sum(not journal.has(task.line) for task in tasks())
             stats = JobStats(rows, done, journal.failed, done, given.count - rows, first_prompt)
+            stats.method = runner.identity.get(METHOD)
+            for reason in stats.method["reasons"] if stats.method else ():
+                log.info("%s", reason)
             _answer(tasks(), runner, journal, layout, stats, watch)
 
         harmed = output.finish(given.table.rows, journal, layout, manifest)
@@ -127,11 +141,14 @@ def run_job(
         def answered() -> Iterator[tuple[Row, Written]]:
             return (pair for pair in journal.beside(given.table.rows) if pair[0].line not in harmed)
 
-        if spec.labels:
-            counts = Counter(written.cells["answer"] for _, written in answered())
-            stats.labels = {label: counts[label] for label in spec.labels}
-        if how.truth:
-            stats.accuracy = accuracy(answered(), how.truth, spec.labels)
+        if problem := spec.problem:
+            answers = (labels_in(written, problem.multi_label) for _, written in answered())
+            counts = Counter(label for answer in answers for label in answer)
+            stats.labels = {label: counts[label] for label in problem.labels}
+            if how.truth:
+                stats.accuracy = accuracy(
+                    answered(), how.truth, problem.labels, problem.multi_label
+                )
         output.verify(journal)
     return stats
 
@@ -157,21 +174,36 @@ def _read(
 
 def _choose_work(
     spec: JobSpec, given: BatchInput | TableInput, flags: LabelFlags, reader: Reader
-) -> tuple[JobSpec, Work]:
-    """And the spec, with what depends on the job's files and on its version."""
+) -> tuple[JobSpec, Work, Object]:
+    """And the spec, with what depends on the job's files and version, and more of its identity."""
     if isinstance(given, BatchInput):
-        return spec, Requests(spec)
+        return spec, Requests(spec), {}
     if spec.embeds:
-        return spec, Embedding(spec)
-    labels, examples = flags.read(given.template, reader)
-    if labels:
-        spec = replace(spec, labels=labels, examples=examples, thinking=None)  # they never do
-        return spec, Labelling(spec, given.template)
+        return spec, Embedding(spec), {}
+    if problem := flags.read(given.template, reader):
+        problem = replace(problem, system=spec.system, lora=spec.defaults.get("model"))
+        work, chosen = _labelling(problem, spec.picks_models, given, reader.recorded)
+        return replace(spec, problem=problem, thinking=None), work, chosen  # labels never think
     schema = spec.defaults.get("response_format", {}).get("json_schema", {}).get("schema")
     if schema is not None and spec.thinking is None and not reader.former:
         spec = replace(spec, thinking=False)
+    if reader.former:
+        spec = replace(spec, system=spec.former_system or spec.system)
     fields = Fields(None if reader.version == 1 else schema)  # which had no such columns
-    return spec, Generation(spec, fields)
+    return spec, Generation(spec, fields), {}
+
+
+def _labelling(
+    problem: Problem, picks_models: bool, given: TableInput, recorded: Object
+) -> tuple[Labelling, Object]:
+    """A job that resumes keeps its models and its method, whatever would be chosen today."""
+    version = 1 if recorded.get(_SCORING) == 1 else VERSION
+    sample = sample_of(given.prompts_at(sampled_positions(given.count)))
+    models = None
+    if picks_models:
+        models = recorded.get(_MODELS) if recorded else default_models(problem, sample)
+    work = Labelling(problem, sample, version, recorded.get(METHOD))
+    return work, {_SCORING: version, _MODELS: models}
 
 
 def _answer(
@@ -191,7 +223,7 @@ def _answer(
         error = failure(task, answer)
         journal.add(task.line, row, failed=bool(error))
         stats.done, stats.failed = journal.written, journal.failed
-        stats.seconds = time.perf_counter() - began
+        stats.row_seconds = time.perf_counter() - began
         stats.prompt_tokens += answer.prompt_tokens
         stats.output_tokens += answer.output_tokens
         if error and len(stats.first_failures) < _SHOWN_FAILURES:

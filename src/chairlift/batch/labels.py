@@ -4,7 +4,7 @@ import csv
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 from itertools import islice
 from typing import NamedTuple
@@ -13,15 +13,24 @@ from unicodedata import normalize
 from chairlift.batch.reading import Reader
 from chairlift.batch.template import Template
 from chairlift.errors import OptionError, brief
+from chairlift.files.json import parse_json
 from chairlift.files.readers import check_unambiguous, open_table
 from chairlift.files.source import Source
 from chairlift.files.table import Reading, Row, columns_like, is_fence, plain
 from chairlift.files.text import TextFile, flaw
 from chairlift.files.values import as_text
-from chairlift.llm.classify import MAX_EXAMPLES, MAX_LABELS, checked_labels
+from chairlift.labelling.problem import (
+    MAX_EXAMPLES,
+    MAX_LABELS,
+    Example,
+    Problem,
+    checked_labels,
+    checked_priors,
+)
 
 # Not 1,000, whose comma may be either mark.
 _NUMBER = re.compile(r"[+-]?(\d+|\d*(\.\d+|,\d\d?))(e[+-]?\d\d?)?")
+_BETWEEN_LABELS = re.compile(r"[,;|\n]")
 
 
 class Spellings:
@@ -46,26 +55,43 @@ class Spellings:
             return label
         return self.label(as_text(row.values[columns_like(column, row.values)[0]]))
 
+    def labels_in(self, row: Row, column: str, several: bool) -> list[str] | None:
+        """None if the cell has anything but labels."""
+        if label := self.label_in(row, column):
+            return [label]
+        found = [self.label(name) for name in _names_in(row.text(column))]
+        if not several or None in found:
+            return None
+        return [*dict.fromkeys(filter(None, found))]
+
 
 class LabelFlags(NamedTuple):
     labels: str | None = None  # a list with commas, or a file
     examples: str | None = None  # a file
     describe: Sequence[Sequence[str]] | None = None  # labels with their descriptions
+    priors: str | None = None
+    multi_label: bool = False
 
-    def read(
-        self, template: Template, reader: Reader
-    ) -> tuple[dict[str, str], list[tuple[str, str]]]:
-        """The labels with their descriptions, and the examples' prompts with their labels."""
+    def read(self, template: Template, reader: Reader) -> Problem | None:
+        if self.labels is None and self.examples is None:
+            return None
         labels = {} if self.labels is None else checked_labels(_labels(self.labels, reader))
         examples = []
         if self.examples is not None:
-            examples = _examples(self.examples, template, labels, reader)
-            labels = labels or checked_labels(dict.fromkeys(label for _, label in examples))
+            examples = _examples(self.examples, template, labels, reader, self.multi_label)
+            found = dict.fromkeys(label for example in examples for label in example.labels)
+            labels = labels or checked_labels(found)
         for name, text in self.describe or ():
             if not (label := Spellings(labels).label(name)):
                 raise OptionError(f"--describe has {brief(name)}, which is not one of the labels")
             labels[label] = text
-        return labels, examples
+        return Problem(
+            labels=labels,
+            examples=examples,
+            priors=None if self.priors is None else _priors(self.priors, labels),
+            multi_label=self.multi_label,
+            frame=template.fill_all,
+        )
 
 
 def _labels(given: str, reader: Reader) -> dict[str, str]:
@@ -73,8 +99,7 @@ def _labels(given: str, reader: Reader) -> dict[str, str]:
         with Source(given) as source:
             pairs = [*islice(_listed(source, reader.of_companion(source)), MAX_LABELS + 1)]
     elif "," in given:
-        names = next(csv.reader([given.replace("\n", " ")], skipinitialspace=True))
-        pairs = [(name.strip(), "") for name in names]
+        pairs = [(name, "") for name in _items(given)]
     else:
         raise OptionError(f"--labels needs a list such as yes,no, or a file, not {brief(given)}")
     labels: dict[str, str] = {}
@@ -85,23 +110,56 @@ def _labels(given: str, reader: Reader) -> dict[str, str]:
     return labels
 
 
+def _items(text: str) -> list[str]:
+    items = next(csv.reader([text.replace("\n", " ")], skipinitialspace=True), [])
+    return [item.strip() for item in items]
+
+
+def _priors(given: str, labels: Collection[str]) -> list[float]:
+    if given == "equal":
+        return checked_priors(given, labels)
+    items, spellings, shares = _items(given), Spellings(labels), {}
+    if "=" not in given and len(items) == len(labels):
+        items = [f"{label}={share}" for label, share in zip(labels, items, strict=True)]
+    for item in items:
+        name, equals, share = item.rpartition("=")
+        if not equals or not _NUMBER.fullmatch(share := share.strip().removesuffix("%")):
+            raise OptionError(
+                f"--priors has {brief(item)}: write shares such as a=85,b=15, or just the "
+                f"{len(labels)} numbers in the labels' order, or equal"
+            )
+        if (label := spellings.label(name.strip()) or name) in shares:
+            raise OptionError(f"--priors has {brief(label)} twice")
+        shares[label] = float(share.replace(",", "."))
+    return checked_priors(shares, labels)
+
+
 def _examples(
-    path: str, template: Template, labels: Collection[str], reader: Reader
-) -> list[tuple[str, str]]:
+    path: str, template: Template, labels: Collection[str], reader: Reader, several: bool
+) -> list[Example]:
     """Unlike a bad row of the input, a bad example would touch every answer."""
-    examples, spellings = [], Spellings(labels)
-    numbers: dict[Decimal, str] = {}  # with no --labels, 1 and 1.0 are still one label
+    examples: list[Example] = []
+    spellings = Spellings(labels)
+    numbers: dict[object, str] = {}  # with no --labels, 1 and 1.0 are still one label
+
+    def first_spelling(label: str) -> str:
+        value = None if reader.former else _loosely(label)
+        is_whole = isinstance(value, Decimal) and value == int(value)
+        return numbers.setdefault(value, label) if is_whole else label
+
     with Source(path) as source:
         rows = _rows(source, [*template.columns, "label"], reader.of_companion(source))
-        for row in islice(rows, MAX_EXAMPLES + 1):
+        for row in rows:
+            if len(examples) == MAX_EXAMPLES:
+                raise OptionError(f"{source.name} has more than {MAX_EXAMPLES:,} examples")
             with _at(source, row.line):
-                text, given = template.fill(row), _label(row)
-                if not (label := spellings.label_in(row, "label") if labels else given):
+                text, given = template.fill(row), row.text("label") if several else _label(row)
+                found: list[str] | None
+                if not labels:
+                    found = [*map(first_spelling, _names_in(given) if several else [given])]
+                elif (found := spellings.labels_in(row, "label", several)) is None:
                     raise ValueError(f"its label {brief(given)} is not one of --labels")
-            value = None if labels or reader.former else _loosely(label)
-            if isinstance(value, Decimal) and value == int(value):
-                label = numbers.setdefault(value, label)
-            examples.append((text, label))
+            examples.append(Example(text, tuple(sorted(set(found)))))
     if not examples:
         raise OptionError(f"{source.name} has no rows")
     return examples
@@ -120,6 +178,15 @@ def _listed(source: Source, reading: Reading) -> Iterator[tuple[str, str]]:
             is_described = columns_like("description", row.values)
             pair = _label(row), row.text("description") if is_described else ""
         yield pair
+
+
+def _names_in(cell: str) -> list[str]:
+    """Of several labels: a list as JSON or Python writes it, or names between marks."""
+    if cell.startswith("[") and cell.endswith("]"):
+        with suppress(ValueError):
+            return [as_text(item).strip() for item in parse_json(cell)]
+        cell = re.sub(r"'\s*,?\s*'", ",", cell[1:-1].strip()).strip("'")
+    return [*filter(None, map(str.strip, _BETWEEN_LABELS.split(cell)))]
 
 
 def _label(row: Row) -> str:

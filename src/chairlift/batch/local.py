@@ -13,25 +13,36 @@ from chairlift.config import EngineOptions
 from chairlift.engine.engine import Engine
 from chairlift.engine.rounds import Rounds, await_one, run_each, run_one
 from chairlift.errors import OptionError, RequestError
+from chairlift.labelling.defaults import load_embedder
 from chairlift.loading.loader import load, open_model
 from chairlift.models.fingerprint import fingerprint
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.models import Models
+from chairlift.protocol.schemas import Object
 
 
 class LocalRunner:
-    def __init__(self, model: str, options: EngineOptions, names: Sequence[str]) -> None:
+    def __init__(
+        self, model: str, options: EngineOptions, names: Sequence[str], embedder: str | None = None
+    ) -> None:
+        """An `embedder` is loaded beside the model, to help it with labels."""
         with ExitStack() as cleanup:
             self._rows = cleanup.enter_context(closing(RowPreparation()))  # starts during the load
             loaded = load(open_model(model, options), options)
             self._engine = cleanup.enter_context(closing(Engine([loaded.runner])))
             self._models = Models({loaded.inputs: names})
+            self._loaded, helper = [loaded.inputs], None
+            if embedder:
+                helper = load_embedder(embedder, loaded)
+                self._engine.add(helper.runner)
+                self._loaded.append(helper.inputs)
             self._cleanup = cleanup.pop_all()
         self._inputs, self._slots = loaded.inputs, options.slots
         described, footprint = loaded.inputs.model, loaded.memory.footprint
-        self.identity = {
+        self.identity: Object = {
             "model": fingerprint(loaded.model),
             "precision": footprint.weights,
+            "embedder": helper and [fingerprint(helper.model), helper.memory.footprint.weights],
             "backend": options.backend,
             "max_model_len": described.max_model_len,
             "kv_cache_dtype": options.kv_cache_dtype,
@@ -44,7 +55,8 @@ class LocalRunner:
     def begin(self, work: Work, sample: Any) -> str | None:
         self._window = work.rows_per_slot * self._slots
         try:
-            self._answerer = run_one(self._engine, work.start(self._inputs, self._models))
+            self._answerer = run_one(self._engine, work.start(self._loaded, self._models))
+            self.identity |= self._answerer.decided
             self._rows.start(self._answerer.prepare)
             if self._answerer.trial:
                 self._try(self._answerer.trial)
@@ -82,7 +94,10 @@ class LocalRunner:
 
     def _prompt_of(self, request: Any) -> str | None:
         try:
-            with closing(self._rounds(self._rows.of_one(request))) as rounds:
+            prepared = self._rows.of_one(request)
+            if self._answerer.shown:
+                return self._answerer.shown(prepared)
+            with closing(self._rounds(prepared)) as rounds:
                 return self._inputs.model.tokenizer.decode(next(rounds)[0].tokens)
         except Exception:  # which the row will report
             return None

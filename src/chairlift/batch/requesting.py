@@ -1,5 +1,7 @@
 """What a job asks of the model, from the options that its user gives."""
 
+import json
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,15 +13,33 @@ from chairlift.errors import OptionError
 from chairlift.files.json import parse_json
 from chairlift.files.text import read_text
 
+_EXTRACT = "Extract these fields from the message, as JSON: "
+_LIST_TOKENS = 1024  # a small model can go on with a list until the context is full
+
 
 def with_fields(spec: JobSpec, fields: str) -> JobSpec:
     """The model is told the fields, and answers greedily unless a temperature is given."""
-    asked = f"Extract these fields from the message, as JSON: {fields}"
-    spec = _with_schema(spec, schema_of(fields))
+    spec = _with_schema(spec, schema := schema_of(fields))
+    defaults: dict[str, Any] = {"temperature": 0.0}
+    lists = [name for name, field in schema["properties"].items() if field.get("type") == "array"]
+    optional = [name for name, field in schema["properties"].items() if "anyOf" in field]
+
+    # Unless it is shown how to say that there is nothing, a small model invents a value. It would
+    # even copy `text?` as one.
+    lines = [re.sub(r"(:\s*text\s*)?\?(?=\s*(,|$))", "", fields)]
+    lines += (f'If the message has a {x}, copy it. If not, write "{x}": null' for x in optional)
+    if lists:
+        empty = json.dumps({name: [] for name in lists}, ensure_ascii=False)
+        lines.append(f"Copy only what the message says. If it has none of this, answer {empty}")
+    if "[]" in fields and not spec.thinking:
+        defaults["max_tokens"] = _LIST_TOKENS
+
+    asked = f"{spec.system}\n\n{_EXTRACT}" if spec.system else _EXTRACT
     return replace(
         spec,
-        system=f"{spec.system}\n\n{asked}" if spec.system else asked,
-        defaults={"temperature": 0.0} | spec.defaults,
+        system=asked + "\n".join(lines),
+        former_system=asked + fields,
+        defaults=defaults | spec.defaults,
     )
 
 

@@ -34,7 +34,7 @@ class Requests:
         body = {"messages": [*system, {"role": "user", "content": text}]}
         return chat.PATH, self._spec.complete(body, ordinal)
 
-    def start(self, inputs: InputProcessor, models: Models) -> Rounds[Answerer]:
+    def start(self, loaded: Sequence[InputProcessor], models: Models) -> Rounds[Answerer]:
         yield from ()
         return Answerer(partial(prepare_row, models), partial(self._answer, models), self._trial())
 

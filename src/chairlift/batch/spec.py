@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from chairlift.llm.classify import METHOD
+from chairlift.labelling.problem import Problem
 from chairlift.protocol.schemas import Object, with_defaults
 
 
@@ -14,17 +14,20 @@ from chairlift.protocol.schemas import Object, with_defaults
 class JobSpec:
     prompt: str | None = None
     system: str | None = None
+    former_system: str | None = None  # what a job of version 1 or 2 had, if that was another
     defaults: Object = field(default_factory=dict)  # for the fields that a row does not set
     seed: int = 0
     names: Sequence[str] = ()  # by which a row may ask for the model
-    labels: Mapping[str, str] = field(default_factory=dict)  # with their descriptions
-    examples: Sequence[tuple[str, str]] = ()  # prompts and their labels
+    picks_models: bool = False  # the user has named none
+    problem: Problem | None = None  # of a job that labels
     embeds: bool = False
     truncates: bool = False
     thinking: bool | None = None  # None leaves it to the model
 
     @property
     def identity(self) -> Object:
+        problem = self.problem or Problem(labels={})
+        examples = [(text, *labels) for text, labels in problem.examples]
         return {
             "prompt": self.prompt,
             "system prompt": self.system,
@@ -33,9 +36,10 @@ class JobSpec:
             "--thinking": self.thinking,
             "--embed": self.embeds or None,
             "--truncate": self.truncates or None,
-            "set of labels": [*map(list, self.labels.items())] or None,
-            "way of scoring labels": METHOD if self.labels else None,
-            "set of examples": _digest(self.examples).hex() if self.examples else None,
+            "set of labels": [*map(list, problem.labels.items())] or None,
+            "set of examples": _digest(examples).hex() if examples else None,
+            "--priors": problem.priors,
+            "--multi-label": problem.multi_label or None,
         }
 
     def complete(self, body: Object, ordinal: int) -> Object:

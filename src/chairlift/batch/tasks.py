@@ -1,6 +1,6 @@
 """A row on its way in, what is done to it, and its answer."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +10,8 @@ from chairlift.inputs.processor import InputProcessor
 from chairlift.protocol.errors import ApiError, openai_error
 from chairlift.protocol.models import Models
 from chairlift.protocol.schemas import Object
+
+METHOD = "method of labelling"  # its key in a runner's identity
 
 
 @dataclass
@@ -50,6 +52,8 @@ class Answerer(NamedTuple):
     prepare: Callable[[Any], Any]  # it is pickled, and runs in a worker
     answer: Callable[[Any], Rounds[Answer]]  # of what `prepare` gave
     trial: Any = None  # a request that fails only if the job's settings are at fault
+    shown: Callable[[Any], str] | None = None  # a prepared row, if not as its first request
+    decided: Mapping[str, Any] = {}  # at the start. A job records it, as part of its identity
 
 
 class Work(Protocol):
@@ -64,8 +68,11 @@ class Work(Protocol):
     def request(self, text: str, ordinal: int) -> Any:
         """For the prompt of a table's row."""
 
-    def start(self, inputs: InputProcessor, models: Models) -> Rounds[Answerer]:
-        """Runs once on each engine. An error here stops the job, instead of failing every row."""
+    def start(self, loaded: Sequence[InputProcessor], models: Models) -> Rounds[Answerer]:
+        """Runs once on each engine. An error here stops the job, instead of failing every row.
+
+        `loaded` has the job's model, and then any embedder that helps it.
+        """
 
 
 class Runner(Protocol):

@@ -43,7 +43,8 @@ def compare_budgets(
 
 def _measure(model: str, options: Row, prompts: list[list[int]]) -> Row:
     params = SamplingParams(max_tokens=OUTPUT_TOKENS, temperature=0, ignore_eos=True)
-    with LLM(model, **{"prefix_cache": False} | options) as llm:
+    options = {"prefix_cache": False} | options
+    with LLM(model, **options) as llm:
         llm.generate([prompts[0][:64]], params)
         gaps: list[list[float]] = []
         llm.engine.subscribe(lambda step: gaps.append(step.gaps))

@@ -16,7 +16,7 @@ from chairlift.check.symptoms import fault_in
 from chairlift.check.tasks import Errand, Question
 from chairlift.config import BLOCK
 from chairlift.engine.rounds import Rounds, generate
-from chairlift.llm.label_tree import common_start
+from chairlift.labelling.label_tree import common_start
 from chairlift.llm.llm import LLM
 from chairlift.messages import GenerationRequest
 from chairlift.request import Result, SamplingParams

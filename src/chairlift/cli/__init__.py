@@ -7,6 +7,7 @@ import gc
 import logging
 import os
 import sys
+import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
@@ -52,10 +53,12 @@ def build_parser(chosen: Collection[str] = tuple(COMMANDS)) -> Parser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    began = time.perf_counter()
     words = sys.argv[1:] if arguments is None else arguments
     with _without_collections() if arguments is None else nullcontext():  # a caller's are its own
         parser = build_parser([word for word in words if word in COMMANDS][:1])
     flags = parser.parse_args(words)
+    flags.began = began
     if flags.version:
         from importlib.metadata import version
 

@@ -2,9 +2,10 @@
 
 import json
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,11 @@ from chairlift.batch.requesting import as_begun, with_fields, with_schema_file
 from chairlift.batch.spec import JobSpec
 from chairlift.batch.tasks import Runner
 from chairlift.cli.flags import (
+    MODEL_HELP,
     Flags,
     Parser,
     add_engine,
     add_json,
-    add_model,
     add_ray,
     add_sampling,
     add_thinking,
@@ -33,8 +34,9 @@ from chairlift.cli.flags import (
 from chairlift.cli.job_summary import summary
 from chairlift.cli.output import printable
 from chairlift.cli.progress import job_progress
-from chairlift.config import EngineOptions
+from chairlift.config import EngineOptions, default_model
 from chairlift.errors import ChairliftError, OptionError
+from chairlift.labelling.defaults import EMBEDDERS, embedder_options, pins_model
 from chairlift.request import SamplingParams
 from chairlift.simulate.plots import check_plot
 
@@ -46,6 +48,8 @@ _NEEDS = dict.fromkeys(
 ) | {
     "truncate": ("embed",),
     "describe": ("labels", "examples"),
+    "priors": ("labels", "examples"),
+    "multi_label": ("labels", "examples"),
     "truth": ("labels", "examples"),
     "plot": ("truth",),
 }
@@ -58,7 +62,7 @@ def add_flags(parser: Parser) -> None:
     add("-o", "--output", type=Path, required=True, help=f"a .jsonl; with --prompt any {tables}")
     add("--prompt", help="with columns in braces, as in 'Classify: {text}'")
     add("--system", metavar="TEXT", help="a system prompt to go with --prompt")
-    add_model(parser)
+    add("--model", help=f"{MODEL_HELP}; for labels, by default with an embedder's help")
     add(
         "--served-model-name",
         action="append",
@@ -79,11 +83,26 @@ def add_flags(parser: Parser) -> None:
         help="what a label means; repeatable",
     )
     add("--examples", metavar="FILE", help="rows like the input's, with a label column")
+    add(
+        "--priors",
+        metavar="A=N,B=N|equal",
+        help="the labels' shares of the rows (default: estimated)",
+    )
+    add(
+        "--multi-label",
+        action="store_true",
+        default=None,
+        help="a row may have any number of labels, each with a probability",
+    )
     add("--truth", metavar="COLUMN", help="report the accuracy against these true labels")
     add("--plot", type=Path, metavar="FILE", help="draw that report as a .png or an .svg")
 
     add = parser.add_argument_group("fields, each of which gets a column").add_argument
-    add("--fields", metavar="LIST", help="as in 'name, age:int, mood:happy|sad'; a ? allows null")
+    add(
+        "--fields",
+        metavar="LIST",
+        help="as in 'name, age:int, tags:text[], mood:happy|sad'; a ? allows null",
+    )
     add("--schema", metavar="FILE", help="a JSON Schema that every answer follows")
 
     add = parser.add_argument_group("vectors").add_argument
@@ -116,21 +135,28 @@ def run(flags: Flags) -> int:
     _check_flags(flags)
     check_plot(flags.plot)
     options = EngineOptions.resolve(engine_given(flags))
-    names = [*flags.served_model_name, flags.model]
+    named = default_model() if flags.model is None else flags.model
+    names = [*flags.served_model_name, named]
     spec = _spec(flags, [*names, *(options.lora or ())])
+    spec = replace(spec, picks_models=flags.model is None and not pins_model(options))
     how = RunOptions(**{field.name: getattr(flags, field.name) for field in fields(RunOptions)})
-    labels = LabelFlags(flags.labels, flags.examples, flags.describe)
+    labels = LabelFlags(
+        flags.labels, flags.examples, flags.describe, flags.priors, bool(flags.multi_label)
+    )
 
-    def start(begun_with: Mapping[str, Any]) -> Runner:
-        resumed = as_begun(options, begun_with)
+    def start(begun_with: Mapping[str, Any], picked: Sequence[str]) -> Runner:
+        model, *helpers = picked or [named]
+        suited = embedder_options(options) if picked and model in EMBEDDERS else options
+        resumed = as_begun(suited, begun_with)
         if not flags.ray:
-            return LocalRunner(flags.model, resumed, names)
+            return LocalRunner(model, resumed, names, *helpers)
         from chairlift.cluster.connect import connect
 
-        [(model, portable)] = cleanup.enter_context(connect(flags.ray, (flags.model, resumed)))
+        wanted = [(model, resumed), *((name, embedder_options(options)) for name in helpers)]
+        (model, portable), *_ = cleanup.enter_context(connect(flags.ray, *wanted))
         from chairlift.cluster.batch import RayRunner
 
-        return RayRunner(model, portable, names)
+        return RayRunner(model, portable, names, *helpers)
 
     with ExitStack() as cleanup:
         try:
@@ -140,6 +166,7 @@ def run(flags: Flags) -> int:
             # Said now, since Ray ends the process as it leaves a cluster whose node has died.
             print(f"chairlift: {error}", file=sys.stderr)
             return 1
+    stats.seconds = time.perf_counter() - flags.began
     for line in stats.first_failures:
         print(printable(line), file=sys.stderr)
     print(json.dumps(asdict(stats)) if flags.json else printable(summary(stats, flags.output)))
@@ -155,6 +182,9 @@ def _check_flags(flags: Flags) -> None:
             raise OptionError(f"{flag(name)} goes with {flag(needed[0])}")
     if given >= {"schema", "fields"}:
         raise OptionError("--schema and --fields cannot be used together")
+    for name in ("priors", "plot"):
+        if given >= {name, "multi_label"}:
+            raise OptionError(f"{flag(name)} is for one label a row, so not for --multi-label")
     if flags.overwrite and flags.retry_failed:
         raise OptionError("--overwrite leaves no rows for --retry-failed: give one of them")
     unused = [name for name in ("schema", "fields", *sampling_given(flags)) if name in given]

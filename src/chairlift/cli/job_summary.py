@@ -20,7 +20,7 @@ def summary(stats: JobStats, output: Path) -> str:
         parts += _accuracy(stats.accuracy)
     ending = f"{_rows(answered)} answered and {stats.failed:,} failed"
     ending += f", {stats.resumed:,} of them before this run" if stats.resumed else ""
-    ending += f": {output} ({stats.seconds:.1f} s)"
+    ending += f": {output} ({stats.seconds:.1f} s, of which {stats.row_seconds:.1f} s for the rows)"
     if stats.escaped:
         ending += (
             f"\na ' was put before cells that a spreadsheet would run as formulas "
@@ -28,12 +28,20 @@ def summary(stats: JobStats, output: Path) -> str:
         )
     if stats.left:
         ending += f"\nrun it without --limit for the other {_rows(stats.left)}"
-        ending += f", in about {duration(stats.seconds_for(stats.left))}" if stats.seconds else ""
+        if stats.row_seconds:
+            ending += f", in about {duration(stats.seconds_for(stats.left))}"
     return "\n\n".join([*parts, ending])
 
 
 def _accuracy(accuracy: Accuracy) -> list[str]:
     heading = headline(accuracy)
+    if accuracy.majority:
+        heading += (
+            f"\nAlways answering {brief(accuracy.majority)} would get {accuracy.baseline:.1%}. "
+            f"The labels' mean recall is {accuracy.mean_recall:.1%}"
+        )
+        if accuracy.score <= accuracy.baseline and accuracy.right < accuracy.rows:
+            heading += "\nThis is no better than guessing: add examples, or try a larger model"
     if accuracy.foreign:
         heading += (
             f"\n{_rows(accuracy.foreign)} left out, whose truth is none of the labels, such as "
@@ -44,7 +52,11 @@ def _accuracy(accuracy: Accuracy) -> list[str]:
         | {key: f"{row[key]:.1%}" for key in ("share", "accuracy")}
         for row in accuracy.by_confidence
     ]
-    return [heading, *(table(rows) for rows in (levels, accuracy.confusions) if rows)]
+    by_label = [
+        row | {key: f"{row[key]:.1%}" for key in ("recall", "precision") if row[key] is not None}
+        for row in accuracy.by_label
+    ]
+    return [heading, *(table(rows) for rows in (by_label, levels, accuracy.confusions) if rows)]
 
 
 def _rows(count: int) -> str:

@@ -31,7 +31,12 @@ def job_progress() -> Iterator[Callable[[JobStats], None]]:
         fresh, rest = stats.done - stats.resumed, stats.rows - stats.done
         if not fresh and stats.first_prompt and rest:
             log.info("the first prompt, as the model sees it:\n%s", _excerpt(stats.first_prompt))
-        if rest and not estimated and fresh >= _ESTIMATE_ROWS and stats.seconds > _ESTIMATE_SECONDS:
+        if (
+            rest
+            and not estimated
+            and fresh >= _ESTIMATE_ROWS
+            and stats.row_seconds > _ESTIMATE_SECONDS
+        ):
             estimated = True
             if console.is_terminal:
                 bar.stop()  # or it would be drawn over the line
@@ -67,8 +72,8 @@ def _excerpt(prompt: str) -> str:
 
 def _describe(stats: JobStats) -> str:
     text = f"{stats.done:,}/{stats.rows:,} rows, {stats.failed:,} failed"
-    if not stats.seconds:
+    if not stats.row_seconds:
         return text
-    speed = (stats.prompt_tokens + stats.output_tokens) / stats.seconds
+    speed = (stats.prompt_tokens + stats.output_tokens) / stats.row_seconds
     left = duration(stats.seconds_for(stats.rows - stats.done))
     return f"{text}, {speed:,.0f} tokens/s, {left} left"

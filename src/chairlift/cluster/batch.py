@@ -15,7 +15,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from chairlift.batch.local import LocalRunner
-from chairlift.batch.tasks import Answer, Task, Work
+from chairlift.batch.tasks import METHOD, Answer, Task, Work
 from chairlift.cluster.connect import nodes, on_this_node
 from chairlift.config import EngineOptions
 from chairlift.errors import ChairliftError, EngineError, ModelError
@@ -37,12 +37,14 @@ class Worker:
         model: str,
         options: EngineOptions,
         names: Sequence[str],
+        embedder: str | None,
         work: Work,
         sample: Any,
         cpus: int,
     ) -> tuple[Object, str | None]:
-        self._runner = LocalRunner(model, on_this_node(options, cpus), names)
-        return self._runner.identity, self._runner.begin(work, sample)
+        self._runner = LocalRunner(model, on_this_node(options, cpus), names, embedder)
+        first_prompt = self._runner.begin(work, sample)
+        return self._runner.identity, first_prompt
 
     async def answer(self, request: Any) -> Answer:
         return await self._runner.answer_one(request)
@@ -61,9 +63,11 @@ class RayRunner:
     So the rows of a lost engine go to the others, and every node that appears gets an engine.
     """
 
-    def __init__(self, model: str, options: EngineOptions, names: Sequence[str]) -> None:
+    def __init__(
+        self, model: str, options: EngineOptions, names: Sequence[str], embedder: str | None = None
+    ) -> None:
         self.identity: Object = {}
-        self._arguments: tuple[Any, ...] = model, options, names
+        self._arguments: tuple[Any, ...] = model, options, names, embedder
         self._slots = options.slots
         self._first_prompt: str | None = None
         self._engines: dict[str, _Engine] = {}
@@ -150,7 +154,7 @@ class RayRunner:
 
     def _compare(self, engine: _Engine, identity: Object) -> None:
         other = [key for key, value in self.identity.items() if identity[key] != value]
-        if other == ["instruction set"]:
+        if other in (["instruction set"], ["instruction set", METHOD]):  # which follows from it
             log.warning(
                 "node %s has another instruction set than the rest, so a row's answer depends on "
                 "its node: with integer weights, the default, it would not",

@@ -63,6 +63,19 @@ class PoolingInputs:
                 requests.append(self._request(index, first + ids + closing, boundary))
         return requests
 
+    def to_embed_in_windows(self, text: str, most: int) -> list[PoolingRequest]:
+        """A text's first `most` tokens, in as few equal parts as fit the context."""
+        self._model.require("embed")
+        (opening, closing), prefix = self._frame, self._encode(self._model.head.default_prompt)
+        first = opening + prefix
+        room = max(self._model.max_model_len - len(first) - len(closing), 1)
+        ids = self._encode(self._tokenizer.clipped(text[:MAX_CHARACTERS], most))[:most]
+        count = max(-(-len(ids) // room), 1)
+        parts = (ids[i * len(ids) // count : (i + 1) * len(ids) // count] for i in range(count))
+        fitted = (self._fitted(part, len(first) + len(closing), None) for part in parts)
+        boundary = len(first) if prefix else 0
+        return [self._request(0, first + part + closing, boundary) for part in fitted]
+
     def to_rerank(
         self,
         query: Any,

@@ -1,1 +1,1 @@
-"""The library: `LLM`, `AsyncLLM`, and labelling."""
+"""The library: `LLM` and `AsyncLLM`."""

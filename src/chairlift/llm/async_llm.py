@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chairlift.chat.tools.functions import ToolChoice, Tools
+from chairlift.engine.rounds import await_one, together
 from chairlift.engine.session import AsyncSession, await_all
 from chairlift.engine.vectors import Ranked, checked_top_n, ranking_of, vectors_of
 from chairlift.inputs.pooling import Truncation
-from chairlift.llm.classify import Classification, Examples, Labels, classify_async
+from chairlift.labelling.method import Classification
+from chairlift.llm.classify import Call, Examples, Labels, Priors
 from chairlift.llm.llm import BaseLLM, RequestMaker
 from chairlift.llm.progress import progress_bar
 from chairlift.messages import EngineOutput, EngineRequest
@@ -86,9 +88,25 @@ class AsyncLLM(BaseLLM):
         return ranking_of(outputs, top_n, self.inputs.model.head.raw_scores)
 
     async def classify(
-        self, prompts: Iterable[str] | str, labels: Labels, *, examples: Examples | None = None
+        self,
+        prompts: Iterable[str] | str,
+        labels: Labels | None = None,
+        *,
+        examples: Examples | None = None,
+        priors: Priors | None = None,
+        multi_label: bool = False,
+        progress: bool = False,
     ) -> list[Classification]:
-        return await classify_async(self.engine, self.inputs, prompts, labels, examples)
+        """Each prompt's likeliest label, and every label's probability, as in `LLM.classify`."""
+        call = Call(prompts, labels, examples, priors, multi_label)
+        works, found = await await_one(self.engine, call.start(self._labelling_models)), []
+        slots = self.stats.slots
+        with progress_bar(progress, len(works), "prompt") as advance:
+            for first in range(0, len(works), slots):
+                for each in await await_one(self.engine, together(works[first : first + slots])):
+                    found.append(each)
+                    advance()
+        return found
 
     async def _await_all(
         self, requests: Sequence[EngineRequest], progress: bool, unit: str

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import closing
@@ -15,13 +16,18 @@ from numpy.typing import NDArray
 from chairlift.chat.tools.functions import ToolChoice, Tools, read_tools, with_plain_calls
 from chairlift.config import ENGINE_OPTIONS, EngineOptions, default_model
 from chairlift.engine.engine import Engine
+from chairlift.engine.rounds import run_each, run_one
 from chairlift.engine.session import Session, run_all
 from chairlift.engine.stats import Stats
 from chairlift.engine.vectors import Ranked, checked_top_n, ranking_of, vectors_of
 from chairlift.environment import check_environment
-from chairlift.errors import RequestError, blaming
+from chairlift.errors import ChairliftError, RequestError, blaming
 from chairlift.inputs.pooling import Truncation
-from chairlift.llm.classify import Classification, Examples, Labels, classify
+from chairlift.inputs.processor import InputProcessor
+from chairlift.labelling.defaults import default_models, load_embedder, pins_model
+from chairlift.labelling.method import Classification
+from chairlift.labelling.problem import Problem
+from chairlift.llm.classify import Call, Examples, Labels, Priors
 from chairlift.llm.keywords import EngineKeywords
 from chairlift.llm.progress import progress_bar
 from chairlift.loading.loader import load, open_model
@@ -46,11 +52,14 @@ class BaseLLM:
         CHAIRLIFT_<NAME>, or else has its default.
         """
         check_environment()
-        model = default_model() if model is None else model
         resolved = EngineOptions.resolve(options)
+        self._picks_models = model is None and not pins_model(resolved)
+        model = default_model() if model is None else model
         self.loaded = load(open_model(model, resolved), resolved)
         self.inputs = self.loaded.inputs
         self.engine = Engine([self.loaded.runner])
+        self._embedders: dict[str, InputProcessor] = {}  # loaded when labels first need them
+        self._loading = threading.Lock()
         self._finalizer = weakref.finalize(self, self.engine.close)
 
     @property
@@ -73,6 +82,17 @@ class BaseLLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _labelling_models(self, problem: Problem, sample: Sequence[str]) -> list[InputProcessor]:
+        if not self._picks_models:
+            return [self.inputs]
+        *language, name = default_models(problem, sample)
+        with self._loading:
+            if name not in self._embedders:
+                loaded = load_embedder(name, self.loaded)
+                self.engine.add(loaded.runner)
+                self._embedders[name] = loaded.inputs
+        return [self.inputs, self._embedders[name]] if language else [self._embedders[name]]
 
     def _request_maker(
         self,
@@ -203,10 +223,31 @@ class LLM(BaseLLM):
         return ranking_of(outputs, top_n, self.inputs.model.head.raw_scores)
 
     def classify(
-        self, prompts: Iterable[str] | str, labels: Labels, *, examples: Examples | None = None
+        self,
+        prompts: Iterable[str] | str,
+        labels: Labels | None = None,
+        *,
+        examples: Examples | None = None,
+        priors: Priors | None = None,
+        multi_label: bool = False,
+        progress: bool = False,
     ) -> list[Classification]:
-        """Each prompt's likeliest label, and every label's probability."""
-        return classify(self.engine, self.inputs, prompts, labels, examples)
+        """Each prompt's likeliest label, and every label's probability.
+
+        `labels` is a list, or a mapping to their descriptions. `examples` are pairs of a text and
+        its label, or a table with `text` and `label`. `priors` are the labels' shares of the
+        prompts, which are otherwise estimated. With `multi_label`, any number of labels may fit.
+        If this LLM was given no model, an embedder helps it.
+        """
+        call = Call(prompts, labels, examples, priors, multi_label)
+        works, found = run_one(self.engine, call.start(self._labelling_models)), {}
+        with progress_bar(progress, len(works), "prompt") as advance:
+            for index, outcome in run_each(self.engine, enumerate(works), self.stats.slots):
+                if isinstance(outcome, ChairliftError):
+                    raise outcome
+                found[index] = outcome
+                advance()
+        return [found[index] for index in range(len(works))]
 
     def _deltas(self, request: GenerationRequest) -> Generator[Delta, None, None]:
         with closing(Session(self.engine)) as session:

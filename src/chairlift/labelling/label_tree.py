@@ -91,10 +91,9 @@ class Evidence:
             shares |= {(path, way): logprob - total for way, logprob in scores.items()}
         return shares
 
-    def probabilities(self, bias: dict[Edge, float]) -> NDArray[np.float64]:
-        """Without `bias`. A fork that has not been visited favours none of its labels."""
+    def scores(self, bias: dict[Edge, float]) -> NDArray[np.float64]:
+        """Logits, without `bias`. A fork that has not been visited favours none of its labels."""
         scores = np.zeros(self.tree.size)
         for (path, way), share in sorted(self.shares().items()):
             scores[self.tree.forks[path][way]] += share - bias.get((path, way), 0.0)
-        weights = np.exp(scores - scores.max())
-        return weights / weights.sum()
+        return scores

@@ -1,0 +1,1 @@
+"""Labels for texts, from an embedder, a language model or both."""
