@@ -121,6 +121,19 @@ def test_losing_idle_workers_and_the_fork_server_fails_nothing(pool, tmp_path):
         assert under_way.result() == "done"
 
 
+def test_a_fork_server_that_hangs_is_replaced(monkeypatch):
+    with closing(WorkerPool("calls")) as pool:
+        pool.start("state")
+        worker = psutil.Process(pool.run(calls.echo)[2])
+        worker.parent().suspend()
+        worker.kill()
+        eventually(lambda: is_gone(worker))
+        with monkeypatch.context() as patch, pytest.raises(WorkerError, match="hung"):
+            patch.setattr("chairlift.workers.fork_server.START_SECONDS", 0.1)
+            pool.run(calls.echo)
+        assert pool.run(calls.echo)[0] == "state"
+
+
 # It has no main guard.
 SCRIPT = """
 import sys

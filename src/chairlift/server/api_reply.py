@@ -179,8 +179,7 @@ class ApiReply(Reply):
                 raise self._service.fault(writer.model.name) or error from None
             finally:
                 if self._session:
-                    await self._close(self._session)
-                    self._account(writer.model.name)
+                    await self._close(self._session, writer.model.name)
                 self._release()  # so that a slow reader keeps no model loaded
 
     async def _outputs(self, session: AsyncSession) -> list[EngineOutput]:
@@ -190,7 +189,7 @@ class ApiReply(Reply):
         self._ended += (output for output in outputs if output.last)
         return outputs
 
-    async def _close(self, session: AsyncSession) -> None:
+    async def _close(self, session: AsyncSession, model: str) -> None:
         """What was done for a client that left is spent all the same, so its usage is awaited."""
         try:
             session.abort()
@@ -198,6 +197,7 @@ class ApiReply(Reply):
                 await self._outputs(session)
         finally:
             session.close()
+            self._account(model)
 
     def _account(self, model: str) -> None:
         ended, entry = self._ended, self._entry

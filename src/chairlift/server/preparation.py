@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from chairlift.checkpoint.downloads import LocalModel
 from chairlift.errors import ChairliftError
@@ -33,6 +33,7 @@ MAX_WORKERS_PER_CLIENT = 16
 _TURN_SECONDS = 0.02
 _COMPILERS_PER_CLIENT = 2  # threads of the server, which take cores from the engine
 
+T = TypeVar("T")
 Outcome = ReplyWriter | KeepLoaded | Pull | bytes  # the last is a whole reply
 
 
@@ -42,7 +43,7 @@ class _Share:
     def __init__(self) -> None:
         self.turn = asyncio.Lock()
         self.workers = asyncio.Semaphore(MAX_WORKERS_PER_CLIENT)
-        self.compilers = threading.Semaphore(_COMPILERS_PER_CLIENT)
+        self.compilers = asyncio.Semaphore(_COMPILERS_PER_CLIENT)
 
 
 class Preparation:
@@ -83,22 +84,42 @@ class Preparation:
         share, abandoned = self._shares[client.name], threading.Event()
         work = partial(self._on_a_thread, route, body, client, running, abandoned)
 
-        def ended(future: asyncio.Future[Any]) -> None:
-            share.workers.release()
-            future.exception()  # or one that nobody waits for would be logged
-
         try:
             async with share.turn:
-                await share.workers.acquire()
-                future = asyncio.get_running_loop().run_in_executor(self._threads, work)
-                future.add_done_callback(ended)
+                future = await self._start(work, share.workers)
                 await asyncio.wait([future], timeout=_TURN_SECONDS)
-            return await asyncio.shield(future)
+            outcome = await asyncio.shield(future)
         finally:
             abandoned.set()
+        if isinstance(outcome, ReplyWriter):
+            await self._check_grammar(outcome, share)
+        return outcome
 
     def close(self) -> None:
         self._pool.close()
+
+    async def _check_grammar(self, writer: ReplyWriter, share: _Share) -> None:
+        """Compiled, it could not come from a worker. A bad one is refused before a reply begins."""
+        first = writer.requests[0]  # all of them have its grammar
+        if isinstance(first, GenerationRequest) and first.grammar:
+            check = partial(self.models.resolve(writer.name).inputs.check, first)
+            await asyncio.shield(await self._start(check, share.compilers))
+
+    async def _start(self, work: Callable[[], T], permits: asyncio.Semaphore) -> asyncio.Future[T]:
+        """On a thread, which holds a permit until it ends, even if nobody waits for it."""
+
+        def ended(future: asyncio.Future[T]) -> None:
+            permits.release()
+            future.exception()  # or one that nobody waits for would be logged
+
+        await permits.acquire()
+        try:
+            future = asyncio.get_running_loop().run_in_executor(self._threads, work)
+        except RuntimeError:  # no thread can start
+            permits.release()
+            raise
+        future.add_done_callback(ended)
+        return future
 
     def _on_a_thread(
         self,
@@ -113,12 +134,6 @@ class Preparation:
         )
         if not isinstance(prepared, Prepared):
             return prepared
-        first = prepared.requests[0]  # all of them have its grammar
-        if isinstance(first, GenerationRequest) and first.grammar:
-            # Compiled, it could not come from a worker. A bad one is refused before a reply begins.
-            with self._shares[client.name].compilers:
-                if not abandoned.is_set():
-                    self.models.resolve(prepared.name).inputs.check(first)
         return prepared.writer(Context(self.models, client, History(self._store, client.name)))
 
     def _use_store(self, method: str, *arguments: str) -> str | None:

@@ -12,7 +12,7 @@ from typing import Any
 from chairlift.workers.channel import CHANGE, FORK, Channel
 
 _MAIN = "import sys, chairlift.workers.child as child; child.serve_forks(*sys.argv[1:])"
-_START_SECONDS = 60
+START_SECONDS = 60
 # A process with threads cannot fork safely, and these libraries would start some.
 _NO_THREADS = {
     "OMP_NUM_THREADS": "1",
@@ -61,7 +61,7 @@ class ForkServer:
         try:
             with theirs:
                 socket.send_fds(self._control, [order], [theirs.fileno()])
-            ours.settimeout(_START_SECONDS)
+            ours.settimeout(START_SECONDS)
             if call:
                 channel.send("call", call)
             _, answer = channel.receive()
@@ -70,6 +70,7 @@ class ForkServer:
             channel.close()
             if isinstance(error, TimeoutError):  # it hangs, so it is to be replaced
                 self._process.kill()
+                self._process.wait()
             raise
         return channel, answer
 

@@ -178,7 +178,7 @@ class WorkerPool(Generic[S]):
                     self._servers[-1].load(self.state)
                 return _Worker(*self._servers[-1].fork(), self._changes)
             except (OSError, EOFError, psutil.Error) as error:
-                cause = getattr(error, "strerror", None) or "it ended at once"
+                cause = getattr(error, "strerror", None) or "it ended or hung"
                 raise WorkerError(f"no process could start to prepare requests: {cause}") from None
 
     def _end(self, call: _Call, reusable: bool) -> None:
