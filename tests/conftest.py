@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import inspect
 import os
@@ -19,6 +20,9 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 for name in [name for name in os.environ if name.startswith("CHAIRLIFT_")]:
     del os.environ[name]
 os.environ["CHAIRLIFT_CACHE_DIR"] = "off"  # or one test's learned costs would steer the next
+
+# Or the garbage collector would walk all of torch and transformers again and again.
+gc.set_threshold(200_000)
 
 # A shell starts background jobs deaf to Ctrl-C, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -75,6 +75,7 @@ def test_serve_locally_and_at_a_url(bench, tiny, monkeypatch):
         assert "--url" in chairlift("bench", "serve", *flags, "--slots", 2, status=1).stderr
 
 
+@pytest.mark.slow  # it starts twelve processes
 def test_chunked_prefill_keeps_its_record(bench):
     report = bench("chunked-prefill", "--repeat", 2)
     text = json.dumps(report["token_ids"], separators=(",", ":"))

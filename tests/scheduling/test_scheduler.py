@@ -51,9 +51,7 @@ class Unreliable:
         return covered
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@settings(max_examples=100)
-@given(
+any_setup = given(
     seed=st.integers(0, 2**32),
     blocks=st.integers(1, 12),
     scratch=st.sampled_from([0, 3, 100]),
@@ -69,7 +67,20 @@ class Unreliable:
         }
     ),
 )
-def test_every_request_ends_once_and_no_block_leaks(layout, seed, blocks, scratch, options):
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("examples", [20, pytest.param(100, marks=pytest.mark.slow)])
+def test_every_request_ends_once_and_no_block_leaks(layout, examples):
+    @settings(max_examples=examples)
+    @any_setup
+    def check(seed, blocks, scratch, options):
+        run_at_random(layout, seed, blocks, scratch, options)
+
+    check()
+
+
+def run_at_random(layout, seed, blocks, scratch, options):
     rng = random.Random(seed)
     gap = rng.choice([0, 5, 40]) if options["policy"] == "continuous" else 0
     stem, stored = [rng.randrange(3) for _ in range(blocks * BLOCK)], ()
