@@ -17,7 +17,7 @@ import pytest
 import tokenizers
 import torch
 from checkpoints import SMOL
-from helpers import ROOT, chairlift, command, greedy, random_prompts
+from helpers import SAMPLES, chairlift, command, greedy, random_prompts
 
 from chairlift import LLM, ModelError
 from chairlift.backends.fusion import fuse
@@ -237,6 +237,6 @@ def test_a_terminal_gets_a_bar_and_a_second_start_does_not(tmp_path):
 @pytest.mark.slow
 def test_real_weights_keep_their_quality():
     model = load_model(SMOL)
-    tokens = model.tokenizer.encode((ROOT / "docs" / "scheduling.md").read_text())
+    tokens = model.tokenizer.encode((SAMPLES / "prose.txt").read_text())
     found = divergences(model, tokens[-1024:], "int8", "int7", "int5", "int4")
     assert all(kl < bound for kl, bound in zip(found, [0.002, 0.007, 0.04, 0.1], strict=True))

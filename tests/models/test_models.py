@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import GRANITE_1B, GRANITE_4, VARIANTS, edited, random_model, save
-from helpers import ROOT, greedy, random_prompts
+from helpers import SAMPLES, greedy, random_prompts
 from oracles import BACKENDS, assert_matches, rewrite
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
@@ -71,7 +71,7 @@ def test_the_real_granite():
     assert_matches(GRANITE_1B, oracle, TEXTS)
     del oracle
     # Not a text that it knows by heart: there a few tokens hang on one route, even in bf16.
-    text = (ROOT / "docs" / "scheduling.md").read_text()
+    text = (SAMPLES / "prose.txt").read_text()
     assert (
         divergences(GRANITE_1B, load_model(GRANITE_1B).tokenizer.encode(text)[:512], "int8")[0]
         < 0.01
