@@ -1,6 +1,6 @@
 FROM python:3.13-bookworm AS build
 COPY . /src
-RUN python -m venv /opt/chairlift && /opt/chairlift/bin/pip install --no-cache-dir /src
+RUN python -m venv /opt/chairlift && /opt/chairlift/bin/pip install --no-cache-dir "/src[images]"
 
 FROM python:3.13-slim-bookworm
 COPY --from=build /opt/chairlift /opt/chairlift

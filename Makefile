@@ -39,7 +39,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.built: pyproject.toml $(NATIVE) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[plot,tables]'
+	$(BIN)/pip install --quiet --editable '.[images,plot,tables]'
 	touch $@
 
 .venv/.test: pyproject.toml | $(BIN)/pip

@@ -57,6 +57,7 @@ std::vector<Row> Slots::lay_out(const Batch& batch) {
   }
   require(rows.size() == batch.tokens.size(), "the batch has tokens of no chunk");
   attach_masks(batch, rows);
+  attach_pictures(batch, rows);
   return rows;
 }
 
@@ -110,6 +111,35 @@ void Slots::attach_masks(const Batch& batch, std::vector<Row>& rows) const {
     require(row != rows.end() && row->sampled, "masks belong to sampled rows, in order");
     require(8 * entry.second.size() >= size_t(vocabulary_), "a mask is too short");
     row->mask = entry.second;
+  }
+}
+
+void Slots::attach_pictures(const Batch& batch, std::vector<Row>& rows) const {
+  const auto within = [&](int first, size_t count) {
+    require(first >= 0 && count > 0 && first + count <= rows.size(), "the step has no such rows");
+    return rows.begin() + first;
+  };
+  for (const auto& [first, coordinates] : batch.coordinates) {
+    auto row = within(first, coordinates.size());
+    for (const Coordinates& own : coordinates) row++->coordinates = own;
+  }
+  for (const FeatureRows& tile : batch.features) {
+    const auto top = within(tile.first, tile.count);
+    require(top->index + tile.count <= top->length, "a tile's rows lie in one chunk");
+    check_tokens({tile.stand_in});
+    const int ahead = tile.last_seen - top[tile.count - 1].position;
+    require(ahead <= 0 || top->index + tile.count == top->length,
+            "a row sees no further than those after it");
+    for (size_t g = 0; g < groups_.size(); ++g) {
+      const Ids& table = top->slot->tables[g];
+      for (int i = top->position / kBlock; !groups_[g].recurrent && i <= tile.last_seen / kBlock;
+           ++i)
+        require(size_t(i) < table.size() && table[i] >= 0, "too few blocks");
+    }
+    for (int r = 0; r < tile.count; ++r) {
+      top[r].tile = &tile;
+      top[r].features = tile.values.data() + size_t(r) * tile.width;
+    }
   }
 }
 

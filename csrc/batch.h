@@ -1,6 +1,7 @@
 // What goes into a step and what comes out: flat arrays, and the state that each slot keeps.
 #pragma once
 
+#include <array>
 #include <set>
 #include <string>
 #include <vector>
@@ -13,6 +14,16 @@ using Ids = std::vector<int32_t>;
 
 constexpr int kMaxPosition = 1 << 24;  // where float32 stops counting exactly
 
+// A run of a step's rows that belongs to one tile of a picture.
+struct FeatureRows {
+  int first, count, width;
+  std::vector<float> values;
+  int stand_in;   // the token at which tables are read for them
+  int last_seen;  // the position up to which they look ahead, in the layers that let them
+};
+
+using Coordinates = std::array<int32_t, 3>;  // a time, a row and a column, for RoPE
+
 // The new tokens of all sequences, one row each, with no padding. A chunk is one sequence's run of
 // rows. Its last rows give output: `scored` of them the logprob of the token that follows, and then
 // `sampled` of them a new token.
@@ -21,6 +32,9 @@ struct Batch {
   Ids lengths, starts, slots, scored, sampled;  // for each chunk
   Ids edits;  // to block tables, in fours: slot, group, index, block
   std::vector<std::pair<int, std::string>> masks;  // for an output, a bit for each allowed token
+  std::vector<FeatureRows> features = {};
+  // Of the rows from some row on. Any other row's are all its position.
+  std::vector<std::pair<int, std::vector<Coordinates>>> coordinates = {};
 };
 
 struct Outcome {
@@ -55,8 +69,11 @@ struct Row {
   bool sampled;
   bool waits;  // its chunk starts from a recurrent state that an earlier one writes
   std::string_view mask;
+  Coordinates coordinates = {position, position, position};
+  const FeatureRows* tile = nullptr;
+  const float* features = nullptr;  // its own, among the tile's
 
-  int token() const { return slot->tokens[position]; }
+  int token() const { return tile ? tile->stand_in : slot->tokens[position]; }
   int in_second_part() const { return position >= slot->boundary; }
 };
 
@@ -79,6 +96,7 @@ class Slots {
   void edit_tables(const Ids& edits);
   bool check_blocks(Slot& slot, int start, int end, Written& written) const;
   void attach_masks(const Batch& batch, std::vector<Row>& rows) const;
+  void attach_pictures(const Batch& batch, std::vector<Row>& rows) const;
 
   int vocabulary_;
   std::vector<Layers> groups_;

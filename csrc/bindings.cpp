@@ -4,6 +4,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "ops/operands.h"
@@ -108,13 +109,27 @@ void make_up(Adapters::Up* place, Packed lines, Ids firsts, bool bf16) {
 }
 
 using Masks = std::vector<std::pair<int, nb::bytes>>;
+using Features = std::vector<std::tuple<int, Rows, int, int>>;
+using Places =
+    std::vector<std::pair<int, nb::ndarray<const int32_t, nb::shape<-1, 3>, nb::device::cpu>>>;
 
 void make_batch(Batch* place, Ids tokens, Ids lengths, Ids starts, Ids slots, Ids scored,
-                Ids sampled, Ids edits, const Masks& masks) {
+                Ids sampled, Ids edits, const Masks& masks, const Features& features,
+                const Places& coordinates) {
   new (place) Batch{std::move(tokens), std::move(lengths), std::move(starts), std::move(slots),
                     std::move(scored), std::move(sampled), std::move(edits),  {}};
   for (const auto& [output, mask] : masks)
     place->masks.emplace_back(output, std::string(mask.c_str(), mask.size()));
+  for (const auto& [first, rows, stand_in, last_seen] : features) {
+    require(rows.shape(0) <= 1 << 20 && rows.shape(1) <= 1 << 22, "the features are too many");
+    place->features.push_back({first, int(rows.shape(0)), int(rows.shape(1)),
+                               Floats(rows.data(), rows.data() + rows.size()), stand_in,
+                               last_seen});
+  }
+  for (const auto& [first, rows] : coordinates) {
+    auto& own = place->coordinates.emplace_back(first, rows.shape(0)).second;
+    for (size_t r = 0; r < own.size(); ++r) own[r] = {rows(r, 0), rows(r, 1), rows(r, 2)};
+  }
 }
 
 // Runs a step or a part of one without the GIL. None if the step is unfinished.
@@ -145,6 +160,10 @@ nb::object step(Program& program, const Batch& batch, double budget, bool keep_l
 
 nb::object resume(Program& program, double budget) {
   return run_step([&] { return program.resume(budget); });
+}
+
+nb::object band(Program& program, const Batch& batch, size_t first, size_t end) {
+  return run_step([&] { return program.band(batch, first, end); });
 }
 
 // A method that appends an op to a program.
@@ -263,8 +282,9 @@ NB_MODULE(_native, m) {
                                   "window"_a = 0, "recurrent"_a = false);
   nb::class_<Place>(m, "Place").def(nb::init<int, size_t>(), "group"_a, "offset"_a);
   nb::class_<KvLayer>(m, "KvLayer")
-      .def(nb::init<Place, KvFormat, int, int, int, bool, int>(), "place"_a, "format"_a, "heads"_a,
-           "head_dim"_a, "rope"_a, "causal"_a = true, "reach"_a = kMaxPosition);
+      .def(nb::init<Place, KvFormat, int, int, int, bool, int, bool>(), "place"_a, "format"_a,
+           "heads"_a, "head_dim"_a, "rope"_a, "causal"_a = true, "reach"_a = kMaxPosition,
+           "two_way"_a = false);
   nb::class_<Router>(m, "Router")
       .def(nb::init<Floats, bool, bool, Floats, Floats, Floats>(), "weights"_a, "renormalise"_a,
            "sigmoid"_a = false, "bias"_a = Floats{}, "preference"_a = Floats{},
@@ -284,16 +304,20 @@ NB_MODULE(_native, m) {
            "logprobs"_a, "prompt_logprobs"_a, "sequence_bias"_a = nb::list());
   nb::class_<Batch>(m, "Batch")
       .def("__init__", make_batch, "tokens"_a, "lengths"_a, "starts"_a, "slots"_a, "scored"_a,
-           "sampled"_a, "edits"_a, "masks"_a);
+           "sampled"_a, "edits"_a, "masks"_a, "features"_a = nb::list(),
+           "coordinates"_a = nb::list());
 
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Device>, int, std::vector<Pool>>(), "device"_a, "vocabulary"_a,
            "pools"_a)
       .def("buffer", [](Program& p, int width) { return p.workspace.add_buffer(width); })
-      .def("rope",
-           [](Program& p, Floats frequencies, float amplitude) {
-             return p.workspace.add_rope(std::move(frequencies), amplitude);
-           })
+      .def("keep", [](Program& p, int buffer, int rows) { p.workspace.keep(buffer, rows); })
+      .def(
+          "rope",
+          [](Program& p, Floats frequencies, float amplitude, Ids axes) {
+            return p.workspace.add_rope(std::move(frequencies), amplitude, std::move(axes));
+          },
+          "frequencies"_a, "amplitude"_a, "axes"_a = Ids{})
       .def("embed", recording(embed), "table"_a, "column"_a, "scale"_a, "out"_a,
            "index"_a = Index::kToken)
       .def("lookup", record_lookup, "source"_a, "rows"_a, "leads"_a, "scale"_a, "out"_a,
@@ -311,6 +335,12 @@ NB_MODULE(_native, m) {
       .def("keep_output_rows", recording(keep_output_rows))
       .def("logits", recording(logits))
       .def("pool_rows", recording(pool_rows))
+      .def("features", recording(features), "input"_a.none(), "column"_a, "adds"_a, "out"_a)
+      .def("merge_rows", recording(merge_rows))
+      .def("merge", recording(merge))
+      .def("concat", recording(concat))
+      .def("clamp", recording(clamp))
+      .def("store_kv", recording(store_kv))
       .def("vectors", recording(vectors))
       .def("open",
            [](Program& p, int slot, const Sampling& sampling, uint64_t seed, Ids tokens,
@@ -318,6 +348,7 @@ NB_MODULE(_native, m) {
              p.slots.open(slot, sampling, seed, std::move(tokens), adapter, boundary);
            })
       .def("step", step, "batch"_a, "budget"_a = HUGE_VAL, "keep_logits"_a = false)
+      .def("band", band, "batch"_a, "first"_a, "end"_a)
       .def("resume", resume, "budget"_a)
       .def("begin", &Program::begin, "batch"_a, "keep_logits"_a = false,
            nb::call_guard<nb::gil_scoped_release>())

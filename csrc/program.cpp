@@ -52,6 +52,18 @@ std::optional<Outcome> Program::resume(double budget) {
   return std::move(workspace.outcome);
 }
 
+Outcome Program::band(Batch batch, size_t first, size_t end) {
+  require(batch.lengths.size() == 1 && end <= ops_.size(), "a band is one chunk, in known ops");
+  begin(std::move(batch));
+  std::lock_guard lock(workspace.device->busy);
+  const DefaultArithmetic arithmetic;
+  next_op_ = kNoStep;
+  workspace.set_band(batch_.starts[0], batch_.lengths[0]);
+  for (size_t op = first; op < end; ++op) ops_[op]();
+  workspace.set_band(0, 0);
+  return std::move(workspace.outcome);
+}
+
 void Program::catch_up() {
   std::lock_guard lock(workspace.device->busy);
   const DefaultArithmetic arithmetic;

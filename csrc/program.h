@@ -22,6 +22,9 @@ class Program {
   void begin(Batch batch, bool keep_logits = false);
   std::optional<Outcome> resume(double budget);
 
+  // A tower's step: one chunk, a band of a tile's rows, through the ops from `first` up to `end`.
+  Outcome band(Batch batch, size_t first, size_t end);
+
   // For fitting each matrix to its inputs, a step can begin while the program is being recorded.
   // This runs the ops recorded since it was last called, and drops them.
   void catch_up();

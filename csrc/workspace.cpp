@@ -31,9 +31,16 @@ int Workspace::add_buffer(int width) {
   return buffers_.size() - 1;
 }
 
-int Workspace::add_rope(Floats frequencies, float amplitude) {
-  ropes_.push_back({std::move(frequencies), amplitude, {}});
+int Workspace::add_rope(Floats frequencies, float amplitude, Ids axes) {
+  require(axes.empty() || axes.size() == frequencies.size(), "each pair has one axis");
+  for (int axis : axes) require(axis >= 0 && axis < 3, "no such axis");
+  ropes_.push_back({std::move(frequencies), amplitude, std::move(axes), {}});
   return ropes_.size() - 1;
+}
+
+void Workspace::keep(int id, int rows) {
+  require(buffer(id).kept_rows == 0 && rows > 0, "a buffer is kept once, with some rows");
+  buffers_[id].reserve(buffers_[id].kept_rows = rows);
 }
 
 const Buffer& Workspace::buffer(int id) const {
@@ -56,6 +63,12 @@ State Workspace::state(Place place, size_t bytes, bool recurrent) const {
   return {caches[place.group].data() + place.offset, group, place.group};
 }
 
+void Workspace::set_band(int top, int count) {
+  for (const Buffer& buffer : buffers_)
+    require(!buffer.kept_rows || size_t(top) + count <= buffer.kept_rows, "the tile is too large");
+  for (Buffer& buffer : buffers_) buffer.top = buffer.kept_rows ? top : 0;
+}
+
 void Workspace::set_rows(std::vector<Row> step_rows) {
   rows = std::move(step_rows);
   for (Rope& rope : ropes_) rope.angles.clear();
@@ -70,7 +83,8 @@ void Workspace::make_room() {
     rope.angles.resize(rows.size() * 2 * pairs);
     each_row(rows.size(), [&](int r, int) {
       for (size_t i = 0; i < pairs; ++i) {
-        const double angle = float(rows[r].position) * rope.frequencies[i];  // as models train
+        const int place = rope.axes.empty() ? rows[r].position : rows[r].coordinates[rope.axes[i]];
+        const double angle = float(place) * rope.frequencies[i];  // as models train
         rope.angles[2 * pairs * r + i] = std::cos(angle) * rope.amplitude;
         rope.angles[2 * pairs * r + pairs + i] = std::sin(angle) * rope.amplitude;
       }

@@ -19,16 +19,21 @@ struct Buffer {
   explicit Buffer(int width) : width(width), stride(round_up(width, kStrip) + kPanel) {}
 
   void reserve(size_t rows) { pages.reserve(rows * stride * sizeof(float)); }
-  float* row(int index) const { return reinterpret_cast<float*>(pages.data()) + index * stride; }
+  float* row(int index) const {
+    return reinterpret_cast<float*>(pages.data()) + (top + index) * stride;
+  }
 
   int width;
   size_t stride;  // an odd number of lines, which spreads rows over cache sets
   Pages pages;
+  // One that outlasts a band has rows for a whole tile, and the band's own begin at `top`.
+  size_t kept_rows = 0, top = 0;
 };
 
 struct Rope {
   Floats frequencies;
   float amplitude;
+  Ids axes;       // for each pair the coordinate that turns it, or none for the position
   Floats angles;  // of this step's rows
 };
 
@@ -57,12 +62,14 @@ class Workspace {
 
   // While recording.
   int add_buffer(int width);
-  int add_rope(Floats frequencies, float amplitude);
+  int add_rope(Floats frequencies, float amplitude, Ids axes = {});
+  void keep(int buffer, int rows);
   const Buffer& buffer(int id) const;
   const Rope& rope(int id) const;
   State state(Place place, size_t bytes, bool recurrent) const;
 
   // While replaying.
+  void set_band(int top, int count);
   void set_rows(std::vector<Row> step_rows);
   void make_room();  // for the same rows, in the buffers and ropes that were added since
   void check_interrupt() const;
@@ -87,6 +94,8 @@ class Workspace {
 
   std::vector<Row> rows;
   bool rows_dropped = false;  // by an op recorded so far
+  int merged_run = 0;         // likewise: how many became one
+  size_t rows_before_merge = 0;
   Outcome outcome;
   // Where each thread's weights began, for each product of this step or else of an earlier one.
   std::vector<const char*> first_strips;

@@ -10,6 +10,7 @@ from importlib.metadata import version
 import checkpoints
 import encoders
 import pytest
+import seeing
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
@@ -66,7 +67,7 @@ def stored(pytestconfig, tmp_path_factory):
 
     pytest's cache keeps it between runs, so most tests never wait for transformers' import.
     """
-    sources = [inspect.getsource(module) for module in (checkpoints, encoders)]
+    sources = [inspect.getsource(module) for module in (checkpoints, encoders, seeing)]
     versions = [version(name) for name in ("torch", "transformers", "sentence-transformers")]
     root = pytestconfig.cache.mkdir(hashlib.sha256(repr((sources, versions)).encode()).hexdigest())
 
@@ -78,6 +79,8 @@ def stored(pytestconfig, tmp_path_factory):
                 return shutil.copytree(root / name, folder, dirs_exist_ok=True)
             if name in checkpoints.VARIANTS:
                 checkpoints.save(checkpoints.random_model(*checkpoints.VARIANTS[name]), folder)
+            elif name in seeing.SEEING:
+                seeing.make(name, folder)
             else:
                 encoders.make(name, folder)
             shutil.copytree(folder, root / "partial" / name, dirs_exist_ok=True).rename(root / name)

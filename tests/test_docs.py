@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from checkpoints import SMOL, edited
 from helpers import ROOT
+from seeing import SMOLVLM
 from servers import serving
 
 from chairlift.cli import build_parser, main
@@ -113,6 +114,9 @@ def follow(tiny, tmp_path, monkeypatch, smol_folder):
         real = page.name in ("README.md", "batch.md", "library.md", "server.md", "embeddings.md")
         real = real or page.name in ("moving.md", "ollama.md")
         model = SMOL if real else edited(tiny, tmp_path / "model", max_position_embeddings=8192)
+        if page.name == "pictures.md":
+            model = SMOLVLM
+            monkeypatch.setenv("CHAIRLIFT_MAX_IMAGE_TOKENS", "64")
         shutil.copytree(root / "examples", tmp_path / "examples")
         shutil.copy(ROOT / "LICENSE", tmp_path)
         monkeypatch.chdir(tmp_path)

@@ -9,26 +9,12 @@
 namespace chairlift {
 namespace {
 
-struct Attention {
+// One layer's part of the cache.
+struct Cached {
   Workspace& space;
-  Reader queries;
-  std::optional<Reader> keys, values;
   KvLayer layer;
   State state;
   const Rope* rope;
-  float scale;
-  Floats sinks;
-  const Buffer& out;
-  Floats biases;
-  int farthest;  // distance that has a bias
-
-  void operator()() const {
-    if (!biases.empty())
-      for (const Row& row : space.rows)
-        require(row.position <= farthest, "a text is longer than the biases reach");
-    if (keys) store_kv();
-    attend();
-  }
 
   HeadCache cache(int row, int head) const {
     return {state.base + head * head_block_bytes(layer.head_dim, layer.format),
@@ -42,28 +28,70 @@ struct Attention {
     return {heads.head_norm(), rope->angles.data() + size_t(row) * 2 * pairs, pairs};
   }
 
-  const float* biases_by_position(int row, int head) const {
-    if (biases.empty()) return nullptr;
-    return &biases[size_t(head) * (2 * farthest + 1) + farthest - space.rows[row].position];
+  Reader reader(const Input& input, int heads) const {
+    const Reader made(space, input);
+    const int dim = layer.head_dim;
+    require(made.width == heads * dim && (!made.norm_size || made.norm_size == dim) &&
+                made.activation == Activation::kNone,
+            "the buffers do not fit the heads");
+    return made;
   }
+};
+
+Cached cached(Workspace& space, const KvLayer& layer) {
+  const int dim = layer.head_dim;
+  require(dim > 0 && dim <= kMaxHeadDim, "a head has at most 512 dimensions");
+  require(layer.heads > 0, "a layer has KV heads");
+  const Rope* rope = layer.rope == -1 ? nullptr : &space.rope(layer.rope);
+  require(!rope || 2 * rope->frequencies.size() <= size_t(dim),
+          "more frequencies than a head has pairs");
+  const size_t bytes = layer.heads * head_block_bytes(dim, layer.format);
+  return {space, layer, space.state(layer.place, bytes, false), rope};
+}
+
+struct Store : Cached {
+  Reader keys, values;
 
   // Head by head, so that two threads seldom write to one cache line.
-  void store_kv() const {
+  void operator()() const {
     const int rows = space.rows.size(), bands = ceil_div(rows, kBlock);
     space.threads.run(layer.heads * bands, [&](int task, int) {
       const int head = task / bands, top = task % bands * kBlock;
       const int end = std::min(rows, top + kBlock), column = head * layer.head_dim;
       for (int r = top; r < end; ++r) {
         for (int i = 0; i < layer.head_dim; i += kPanel) {
-          __builtin_prefetch(keys->raw(r) + column + i);
-          __builtin_prefetch(values->raw(r) + column + i);
+          __builtin_prefetch(keys.raw(r) + column + i);
+          __builtin_prefetch(values.raw(r) + column + i);
         }
       }
       for (int r = top; r < end; ++r)
-        space.kernels.store_kv(cache(r, head), rotary(r, *keys), values->head_norm(),
-                               space.rows[r].position, keys->raw(r) + column,
-                               values->raw(r) + column);
+        space.kernels.store_kv(cache(r, head), rotary(r, keys), values.head_norm(),
+                               space.rows[r].position, keys.raw(r) + column,
+                               values.raw(r) + column);
     });
+  }
+};
+
+struct Attention : Cached {
+  Reader queries;
+  Op store;  // or none
+  float scale;
+  Floats sinks;
+  const Buffer& out;
+  Floats biases;
+  int farthest;  // distance that has a bias
+
+  void operator()() const {
+    if (!biases.empty())
+      for (const Row& row : space.rows)
+        require(row.position <= farthest, "a text is longer than the biases reach");
+    if (store) store();
+    attend();
+  }
+
+  const float* biases_by_position(int row, int head) const {
+    if (biases.empty()) return nullptr;
+    return &biases[size_t(head) * (2 * farthest + 1) + farthest - space.rows[row].position];
   }
 
   // Only a decode reads its blocks too few times to hide the wait for them.
@@ -142,38 +170,26 @@ struct Attention {
 
 }  // namespace
 
+Op store_kv(Workspace& space, Input keys, Input values, KvLayer layer) {
+  require(!space.rows_dropped, "keys and values need every row");
+  const Cached kv = cached(space, layer);
+  return Store{kv, kv.reader(keys, layer.heads), kv.reader(values, layer.heads)};
+}
+
 Op attention(Workspace& space, Input queries, std::optional<std::pair<Input, Input>> fresh,
              KvLayer layer, float scale, Floats sinks, int out, Floats biases) {
-  const int dim = layer.head_dim;
-  require(dim > 0 && dim <= kMaxHeadDim, "a head has at most 512 dimensions");
-  const auto reader = [&](const Input& input, int heads) {
-    const Reader made(space, input);
-    require(made.width == heads * dim && (!made.norm_size || made.norm_size == dim) &&
-                made.activation == Activation::kNone,
-            "the buffers do not fit the heads");
-    return made;
-  };
-  const int heads = Reader(space, queries).width / dim;
-  require(layer.heads > 0 && heads % layer.heads == 0 && heads / layer.heads <= kMaxQueries,
+  const Cached kv = cached(space, layer);
+  const int heads = Reader(space, queries).width / layer.head_dim;
+  require(heads % layer.heads == 0 && heads / layer.heads <= kMaxQueries,
           "each KV head serves the same number of query heads, 64 at most");
-  const Reader q = reader(queries, heads);
-  std::optional<Reader> k, v;
-  if (fresh) {
-    require(!space.rows_dropped, "keys and values need every row");
-    k.emplace(reader(fresh->first, layer.heads));
-    v.emplace(reader(fresh->second, layer.heads));
-  }
-  const Rope* rope = layer.rope == -1 ? nullptr : &space.rope(layer.rope);
-  require(!rope || 2 * rope->frequencies.size() <= size_t(dim),
-          "more frequencies than a head has pairs");
+  const Reader q = kv.reader(queries, heads);
+  const Op store = fresh ? store_kv(space, fresh->first, fresh->second, layer) : nullptr;
   const Buffer& buffer = space.buffer(out);
   require(buffer.width == q.width && out != queries.buffer,
           "attention needs an output of its own, as wide as its queries");
   sinks =
       sinks.empty() ? Floats(heads, -std::numeric_limits<float>::infinity()) : padded(sinks, heads);
-  const State state =
-      space.state(layer.place, layer.heads * head_block_bytes(dim, layer.format), false);
-  require(layer.causal || (fresh && state.pool.window == kMaxPosition),
+  require(layer.causal || (fresh && kv.state.pool.window == kMaxPosition),
           "attention in both directions has keys of its own, and keeps them all");
   require(layer.reach > 0, "a query sees its own position");
   const int distances = biases.size() / heads;
@@ -182,7 +198,7 @@ Op attention(Workspace& space, Input queries, std::optional<std::pair<Input, Inp
             "biases are for attention in both directions, an odd number for each head");
     biases.resize(biases.size() + kBlock);  // whole blocks are read
   }
-  return Attention{space, q, k, v, layer, state, rope, scale, sinks, buffer, biases, distances / 2};
+  return Attention{kv, q, store, scale, sinks, buffer, biases, distances / 2};
 }
 
 }  // namespace chairlift

@@ -39,6 +39,7 @@ class AttentionTasks {
       : splits(rows.size()),
         rows_(rows),
         causal_(layer.causal),
+        two_way_(layer.two_way),
         table_(state.group),
         window_(layer.causal ? state.pool.window : layer.reach),
         most_(std::max(kQueries / group, 1)) {
@@ -56,6 +57,7 @@ class AttentionTasks {
 
   int last_seen(int row) const {
     const Row& own = rows_[row];
+    if (two_way_ && own.tile) return std::max(own.position, own.tile->last_seen);
     return own.position + (causal_ ? 0 : std::min(own.length - own.index, window_) - 1);
   }
 
@@ -120,7 +122,7 @@ class AttentionTasks {
   }
 
   const std::vector<Row>& rows_;
-  const bool causal_;
+  const bool causal_, two_way_;
   const int table_, window_, most_;              // rows in a task
   std::unordered_map<int32_t, size_t> sharing_;  // a span's latest task, by its last block
 };

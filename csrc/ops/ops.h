@@ -72,6 +72,7 @@ struct KvLayer {
   int heads, head_dim, rope;
   bool causal = true;        // or else each chunk is a whole text, and its queries see all of it
   int reach = kMaxPosition;  // or only the positions that are less than this far from their own
+  bool two_way = false;      // a tile's rows look ahead, as far as the batch says
 };
 
 struct alignas(kLine) Line {
@@ -106,6 +107,8 @@ Op linear(Workspace&, Input, Weights, Floats bias, Activation gate, Output,
 // Whatever no matrix product absorbed: the activated input, times a factor as wide or of one value.
 Op elementwise(Workspace&, Input, Activation, std::optional<Input> factor, Output);
 
+Op store_kv(Workspace&, Input keys, Input values, KvLayer);
+
 // With no keys and values, it reads those that an earlier op has stored.
 // `biases` has a row for each head, with what is added to a score for each distance from the query
 // to the key: 0 is in the middle.
@@ -135,6 +138,19 @@ Op keep_output_rows(Workspace&, std::vector<int> buffers);
 
 // Leaves one row for each chunk with output. It may leave out the first part of each text.
 Op pool_rows(Workspace&, std::vector<int> buffers, Pooling, bool second_part);
+
+// A picture's rows take their features from `column` on, in place of the input or added to it. The
+// other rows take the input, so without one every row has to have features.
+Op features(Workspace&, std::optional<Input>, int column, bool adds, int out);
+
+// From here on the step has one row for each run of so many. Only `merge` reads the earlier ones.
+Op merge_rows(Workspace&, int run);
+
+// Each such run's rows side by side, or their mean.
+Op merge(Workspace&, Input, int run, bool mean, int out);
+
+Op concat(Workspace&, Input, Input, int out);
+Op clamp(Workspace&, Input, float low, float high, int out);
 
 // Gives out the rows that are left, in place of picks.
 Op vectors(Workspace&, Input);

@@ -83,6 +83,12 @@ class EngineOptions:
     kv_cache_dtype: str = option(
         "auto", "precision of the KV pool; int8 halves its size", choices=("auto", "int8")
     )
+    max_image_tokens: int | None = option(
+        None,
+        "most tokens for one picture, which is shrunk to fit (default: the model's, up to 1120)",
+        least=1,
+        most=16384,
+    )
     prefix_cache: bool = option(True, "reuse the KV of prefixes seen before")
     prefix_cache_tokens: int = option(
         32768, "most tokens that a client keeps cached for no running request", most=_MOST

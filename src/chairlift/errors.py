@@ -44,6 +44,10 @@ class RequestError(ChairliftError, ValueError):
         self.index = index
 
 
+class PictureError(RequestError):
+    """A picture or a PDF cannot be used. The message goes on from its name: "is damaged"."""
+
+
 class ContextError(RequestError):
     """A prompt is too long. Where it is far too long, `tokens` is an estimate."""
 

@@ -22,6 +22,11 @@ def for_client(salt: bytes, work: Callable[[], T]) -> T:
         _salt.reset(token)
 
 
+def client_salt() -> bytes:
+    """For the key of a cache that is bounded in some other way."""
+    return _salt.get()
+
+
 def client_cache(maxsize: int) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Like `lru_cache`."""
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from chairlift.chat.answer import Sets
 from chairlift.chat.reply_form import RAW, ReplyForm
 from chairlift.errors import ChairliftError
+from chairlift.pictures.tile import Tile
 from chairlift.request import Delta, Result, SamplingParams, Timings
 from chairlift.scheduling.batch import SampledToken
 from chairlift.scheduling.client import ANYONE, Client
@@ -28,6 +29,7 @@ class GenerationRequest:
 
     model: str
     tokens: list[int]
+    tiles: tuple[Tile, ...] = ()  # of its pictures, each with the run of tokens that it fills
     params: SamplingParams  # with the model's defaults filled in
     client: Client = ANYONE  # whose share of the machine, and whose prefix cache
     index: int = 0  # the caller's number for it
@@ -57,6 +59,12 @@ class PoolingRequest:
 
 
 EngineRequest = GenerationRequest | PoolingRequest
+
+
+def pixel_bytes(requests: Iterable[EngineRequest]) -> int:
+    """What their pictures hold until they end."""
+    tiles = (each.tiles for each in requests if isinstance(each, GenerationRequest))
+    return sum(tile.pixels.nbytes for own in tiles for tile in own)
 
 
 class Usage(NamedTuple):

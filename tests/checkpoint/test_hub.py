@@ -42,7 +42,8 @@ def hub(published, tmp_path, monkeypatch):
 
 
 def downloaded(tmp_path):
-    return [path.name for path in tmp_path.glob("cache/*/snapshots/**/*.gguf")]
+    """Of the models' own files."""
+    return [path.name for path in tmp_path.glob("cache/*/snapshots/**/tiny*.gguf")]
 
 
 def stored_as(name, **options):

@@ -8,6 +8,7 @@ WITH_TESTS_OF_THEIR_OWN = (
     *("a prompt's text", "waiting choices", "live pages", "workers", "preparing a request"),
     *("a call's arguments", "[`cache_dir`", "a silent connection", "tokens in a text"),
     *("a namespace of tools", "the text that tells of tools", "validating an answer"),
+    *("a picture", "pictures", "a PDF", "a folder"),  # in tests/pictures
 )
 
 

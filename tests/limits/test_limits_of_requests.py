@@ -111,7 +111,7 @@ REQUESTS = [
         2**18,
         "262,144",
     ),
-    ("a request's body", padded, 2**23, 2**23 + 1, "8 MiB"),
+    ("a request's body", padded, 96 * 2**20, 96 * 2**20 + 1, "96 MiB"),
     (
         "items in a field",
         lambda n: {"stream_options": dict.fromkeys(range(n))},

@@ -429,7 +429,7 @@ def test_text_inside_a_wrapper_reaches_the_model(qwen, path):
         assert qwen.prompt(path, [user(part, "Hi")]) == qwen.prompt(H, [user(plain, "Hi")])
         assert qwen.prompt(path, in_a_result(path, part)) == qwen.prompt(H, in_a_result(H, plain))
     for content in (b"%PDF-1.4 plain", b"\x89PNG", "a".encode("utf-16-le")):
-        with pytest.raises(RequestError, match="'input_file', and only text"):
+        with pytest.raises(RequestError, match=r"'input_file', and only text|PDF that is damaged"):
             qwen.prompt(path, [user({"type": "input_file", "file_data": encoded(content)})])
 
 

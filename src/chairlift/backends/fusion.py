@@ -13,10 +13,12 @@ from chairlift.graph.ops import (
     Activate,
     Add,
     Attention,
+    Clamp,
     Conv,
     Experts,
     Linear,
     Logits,
+    Merge,
     Multiply,
     Norm,
     Op,
@@ -112,7 +114,7 @@ def _core(op: Op) -> Call:
             return call(*(Input.of(x, size) for x in op.inputs))
         case Experts(x, routes):
             return call(Input.of(x), Input(routes), activation=op.activation)
-        case Route(x) | Logits(x) | Vector(x):
+        case Route(x) | Logits(x) | Vector(x) | Merge(x) | Clamp(x):
             return call(Input.of(x))
     return call(*map(Input, op.inputs))
 

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 
 from chairlift.batch.accuracy import Accuracy, accuracy, labels_in
 from chairlift.batch.fields import Fields
+from chairlift.batch.folder import Folder, FolderInput
 from chairlift.batch.inputs import BatchInput, TableInput
 from chairlift.batch.journal import Journal
 from chairlift.batch.labelling import Labelling
@@ -92,7 +93,7 @@ def run_job(
     `start` is told what a resumed job has recorded, and any models that have been picked.
     """
     with ExitStack() as stack:
-        source = stack.enter_context(Source(path, snapshot=name.parent))
+        source = stack.enter_context(_open(path, name))
         output = Output(name, how.escape)
         manifest = stack.enter_context(closing(Manifest(output.path, output.rows, how.overwrite)))
         reader = Reader(Reading(how.encoding, how.sheet, how.multiline), manifest.recorded)
@@ -153,12 +154,21 @@ def run_job(
     return stats
 
 
+def _open(path: str, output: Path) -> AbstractContextManager[Source | Folder]:
+    return Folder(path, output) if Path(path).is_dir() else Source(path, snapshot=output.parent)
+
+
 def _read(
-    source: Source, spec: JobSpec, how: RunOptions, reader: Reader
+    source: Source | Folder, spec: JobSpec, how: RunOptions, reader: Reader
 ) -> BatchInput | TableInput:
-    if spec.prompt is None:
+    if isinstance(source, Folder):
+        if spec.prompt is None:
+            raise OptionError(f"{source.name} needs --prompt, as in --prompt '{{image}}'")
+        given: TableInput = FolderInput(source, spec.prompt, reader.given)
+    elif spec.prompt is None:
         return BatchInput(source, spec, reader.of_input(source))
-    given = TableInput(source, spec.prompt, reader.of_input(source))
+    else:
+        given = TableInput(source, spec.prompt, reader.of_input(source))
     if not given.count:
         raise OptionError(f"{source.name} has no rows")
     if not how.truth:

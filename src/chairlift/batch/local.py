@@ -48,6 +48,7 @@ class LocalRunner:
             "kv_cache_dtype": options.kv_cache_dtype,
             "adapters": {name: d.hex() for name, d in described.adapters.items()} or None,
             "control_tokens_in_messages": options.control_tokens_in_messages or None,
+            "max_image_tokens": options.max_image_tokens,
             "arithmetic": footprint.arithmetic,
             "instruction set": _instruction_set(footprint),
         }
@@ -98,7 +99,7 @@ class LocalRunner:
             if self._answerer.shown:
                 return self._answerer.shown(prepared)
             with closing(self._rounds(prepared)) as rounds:
-                return self._inputs.model.tokenizer.decode(next(rounds)[0].tokens)
+                return self._inputs.shown(next(rounds)[0])
         except Exception:  # which the row will report
             return None
 

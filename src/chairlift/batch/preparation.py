@@ -1,7 +1,7 @@
 """Prepares rows in a worker process, so that none can hang a job or take all its memory."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import groupby, islice
 from threading import Lock
 from typing import Any
 
@@ -25,9 +25,9 @@ class RowPreparation:
         self._pool.start(prepare)
 
     def of_tasks(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Any]]:
-        rest = iter(tasks)
-        while some := list(islice(rest, _ROWS_AT_ONCE)):
-            yield from zip(some, self._of_several([task.request for task in some]), strict=True)
+        for is_large, run in groupby(tasks, lambda task: task.is_large):
+            while some := list(islice(run, 1 if is_large else _ROWS_AT_ONCE)):
+                yield from zip(some, self._of_several([each.request for each in some]), strict=True)
 
     def of_one(self, request: Any) -> Any:
         return self._of_several([request])[0]

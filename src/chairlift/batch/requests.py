@@ -30,8 +30,11 @@ class Requests:
         return ()
 
     def request(self, text: str, ordinal: int) -> tuple[str, Object]:
+        return self._asking(text, ordinal)
+
+    def _asking(self, content: str | list[Object], ordinal: int) -> tuple[str, Object]:
         system = [{"role": "system", "content": self._spec.system}] if self._spec.system else []
-        body = {"messages": [*system, {"role": "user", "content": text}]}
+        body = {"messages": [*system, {"role": "user", "content": content}]}
         return chat.PATH, self._spec.complete(body, ordinal)
 
     def start(self, loaded: Sequence[InputProcessor], models: Models) -> Rounds[Answerer]:
@@ -62,6 +65,10 @@ class Generation(Requests):
     @property
     def columns(self) -> Sequence[str]:
         return "answer", *self._fields.columns, "finish_reason"
+
+    def request_showing(self, parts: list[Object], ordinal: int) -> tuple[str, Object]:
+        """For a prompt with pictures."""
+        return self._asking(parts, ordinal)
 
     def _trial(self) -> tuple[str, Object]:
         url, body = self.request("Hi", 0)

@@ -20,6 +20,7 @@ class Task:
     values: Object = field(default_factory=dict)  # what comes back beside the answer
     request: Any = None
     problem: str | None = None  # why it cannot even be sent
+    is_large: bool = False  # it has pictures, which take long to prepare and much memory
 
 
 class Answer(NamedTuple):

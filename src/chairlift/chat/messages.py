@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 
 from pydantic_core import from_json
 
+from chairlift.chat.gallery import Gallery
+from chairlift.chat.marks import join_parts
 from chairlift.chat.parts import PartReader, absent, media_in, refuse_unread
 from chairlift.chat.tools.history import REASONING, Message, Messages, joined
 from chairlift.errors import RequestError
@@ -19,7 +21,9 @@ MAX_MESSAGES = 8192
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 
-def normalise(conversation: Conversation, keep_developer: bool = False) -> Messages:
+def normalise(
+    conversation: Conversation, keep_developer: bool = False, gallery: Gallery | None = None
+) -> Messages:
     """Brings OpenAI's forms of a message to the one that templates expect.
 
     Templates drop what they do not know without a word: a list as content, or an unusual role.
@@ -37,7 +41,7 @@ def normalise(conversation: Conversation, keep_developer: bool = False) -> Messa
         message = {key: value for key, value in given.items() if not absent(value)}
         if message["role"] == "developer" and not keep_developer:
             message["role"] = "system"
-        _read_content(message, reader := PartReader(where))
+        _read_content(message, reader := PartReader(where, gallery))
         check_unicode(message["content"], where)
         # Before there were tools, a turn had one call, with no id.
         if "function_call" in message and "tool_calls" not in message:
@@ -71,8 +75,7 @@ def _read_content(message: Message, reader: PartReader) -> None:
     """Leaves it one text as content, and its reasoning under both names that templates read."""
     texts, thoughts = [], []
     for name in media_in(message):
-        texts.append(reader.note(name, f"has the field {name}, and only text is supported"))
-        message.pop(name, None)
+        texts.append(reader.field(name, message.pop(name, None)))
     if message.get("refusal") and not message.get("content"):  # OpenAI sets it apart
         message["content"] = message["refusal"]
     if "content" not in message and message["role"] == "user" and not texts:
@@ -85,7 +88,7 @@ def _read_content(message: Message, reader: PartReader) -> None:
                 pass
             case _:
                 texts.append(reader.part(part))
-    message["content"] = "\n".join(texts)
+    message["content"] = join_parts(texts)
     named = (text for name in REASONING if isinstance(text := message.get(name), str) and text)
     if reasoning := next(named, joined(*thoughts)):
         message["reasoning"] = message["reasoning_content"] = reasoning

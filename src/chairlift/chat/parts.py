@@ -1,17 +1,22 @@
 """The text in a message's parts, whichever API's form they have.
 
-Text inside a wrapper is taken out. A part that holds none, such as a picture, becomes a note.
+Text inside a wrapper is taken out, and a picture goes to the gallery and leaves its mark. A part
+that the model cannot take becomes a note.
 """
 
 import json
 import re
-from base64 import b64decode
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from typing import Any
-from urllib.parse import unquote_to_bytes
 
+from chairlift.chat.gallery import Gallery
+from chairlift.chat.marks import join_parts
 from chairlift.chat.tools.history import SYSTEM_ROLES, joined
-from chairlift.errors import RequestError, brief
+from chairlift.errors import PictureError, RequestError, brief
+from chairlift.pictures.decoding import is_picture
+from chairlift.pictures.pdf import is_pdf, pages_of
+from chairlift.pictures.sources import bytes_of
 
 # What a note calls each type of part, so that one conversation is one prompt in every API.
 _MEDIA = {
@@ -25,18 +30,22 @@ _MEDIA = {
     for name in names.split()
 }
 _DATA_URL = re.compile(r"data:(\w+)/[^,]{0,99};base64,")
+# Under which the APIs and libraries put a picture, or what holds it.
+_HOLDERS = ("image_url", "image", "image_pil", "source", "url", "data", "path")
 _OPAQUE = ("type", "id", "file_id", "cache_control", "signature", "fingerprint")
 
 
 class PartReader:
     """Reads one message. `problem` names the first thing that it could not read."""
 
-    def __init__(self, where: str) -> None:
+    def __init__(self, where: str, gallery: Gallery | None = None) -> None:
         self.where = where
+        self._gallery = gallery or Gallery()
+        self._sees = bool(self._gallery.viewer.tiling)
         self.problem: str | None = None
 
     def text(self, content: Any) -> str:
-        return "\n".join(map(self.part, self.parts(content)))
+        return join_parts(map(self.part, self.parts(content)))
 
     def parts(self, content: Any) -> list[Any]:
         if isinstance(content, str):
@@ -59,16 +68,24 @@ class PartReader:
                 return _titled(self.text(content), part.get("title"), part.get("context"))
             case {"type": "document", "source": {"type": "base64", "data": str(data)}}:
                 return self._file(part["type"], data, part.get("title"), part.get("context"))
-            case {"type": "input_file", "file_data": str(data)}:
+            case {"type": "document", "source": {"type": "url", "url": str(data)}}:
+                return self._file(part["type"], data, part.get("title"), part.get("context"))
+            case {"type": "input_file", "file_data": str(data)} | {
+                "type": "input_file",
+                "file_url": str(data),
+            }:
                 return self._file(part["type"], data, part.get("filename"))
-            case {"type": "file", "file": {"file_data": str(data)} as file}:
+            case {
+                "type": "file",
+                "file": {"file_data": str() | bytes() | PathLike() as data} as file,
+            }:
                 return self._file(part["type"], data, file.get("filename"))
             case {"type": "resource", "resource": {"text": str(text)} as resource}:  # MCP's
                 return _titled(text, resource.get("uri"))
             case {"type": "text", "text": str(text)} if media := media_in(part):
-                return joined(text, self.note(media[0]), gap="\n")
+                return joined(text, self._medium(media[0], part), gap="\n")
             case Mapping() if media := media_in(part):
-                return self.note(media[0])
+                return self._medium(media[0], part)
             case {"text": str(text)}:
                 return text
             case {"type": str(kind)} if not kind.endswith("text"):
@@ -79,8 +96,20 @@ class PartReader:
                 return ""
         return part if isinstance(part, str) else json.dumps(part, ensure_ascii=False, default=str)
 
-    def note(self, kind: str, problem: str | None = None) -> str:
-        self.problem = self.problem or problem or _no_text(kind)
+    def field(self, name: str, value: Any) -> str:
+        """Of a message, beside its content. Ollama's pictures are one."""
+        if not self._sees or _MEDIA[name] != "image":
+            return self.note(name, f"has the field {name}")
+        sources = value if isinstance(value, list | tuple) else [value]
+        return join_parts(self._picture(source) for source in sources)
+
+    def note(self, kind: str, what: str | None = None) -> str:
+        what = what or f"has a part of type {brief(kind)}"
+        if self._sees:
+            self.problem = self.problem or f"{what}, which is not supported"
+            return f"[{_MEDIA[kind]} left out: this model cannot read it]"
+        why = self._gallery.viewer.why_blind
+        self.problem = self.problem or joined(f"{what}, and only text is supported", why, gap=": ")
         return f"[{_MEDIA[kind]} left out: this model reads only text]"
 
     def unknown(self, record: Mapping[str, Any], problem: str) -> str:
@@ -111,9 +140,55 @@ class PartReader:
                 return "\n".join(f"{name}: {text}" for name, text in texts if text)
         return str(value)
 
-    def _file(self, kind: str, data: str, *titles: Any) -> str:
-        text = _file_text(data)
-        return self.note(kind) if text is None else _titled(text, *titles)
+    def _medium(self, kind: str, part: Mapping[str, Any]) -> str:
+        if not self._sees or _MEDIA[kind] != "image":
+            return self.note(kind)
+        source, detail = part, None
+        while isinstance(source, Mapping):
+            detail = source.get("detail", detail)
+            keys = (key for key in _HOLDERS if not absent(source.get(key)))
+            if not (key := next(keys, None)):
+                return self.note(kind, f"has a part of type {brief(kind)} with no data or URL")
+            source = source[key]
+        return self._picture(source, detail)
+
+    def _picture(self, source: Any, detail: Any = None) -> str:
+        try:
+            return self._gallery.add(source, detail)
+        except PictureError as error:
+            return self._unusable("picture", error)
+
+    def _file(self, kind: str, source: Any, *titles: Any) -> str:
+        """By what it holds, whatever it is said to be."""
+        try:
+            data = bytes_of(source, self._gallery.viewer.fetches)
+        except PictureError as error:
+            return self._unusable("file", error) if self._sees else self.note(kind)
+        if is_pdf(data):
+            return _titled(self._pdf(kind, data), *titles)
+        if is_picture(data):
+            return self._picture(data) if self._sees else self.note(kind)
+        try:
+            text = data.decode("utf-8-sig")
+        except ValueError:
+            return self.note(kind)
+        return self.note(kind) if "\0" in text else _titled(text, *titles)
+
+    def _pdf(self, kind: str, data: bytes) -> str:
+        try:
+            pages = [
+                self._gallery.add(page.draw()) if page.is_scan and self._sees else page.text
+                for page in pages_of(data)
+            ]
+        except PictureError as error:
+            return self._unusable("PDF", error)
+        if not any(pages):
+            return self.note(kind, f"has a part of type {brief(kind)} with a PDF that has no text")
+        return joined(*(page or "[a page with no text is left out]" for page in pages))
+
+    def _unusable(self, what: str, error: PictureError) -> str:
+        self.problem = self.problem or f"has a {what} that {error}"
+        return f"[a {what} is left out: it cannot be read]"
 
 
 def refuse_unread(messages: Sequence[tuple[str, PartReader | None]]) -> None:
@@ -156,15 +231,3 @@ def _no_text(kind: str) -> str:
 
 def _titled(text: str, *titles: Any) -> str:
     return joined(*(title for title in titles if isinstance(title, str)), text, gap="\n")
-
-
-def _file_text(data: str) -> str | None:
-    """Of a file in base64 or in a data URL, if it is UTF-8 text."""
-    header, _, payload = data.partition(",") if data.startswith("data:") else (";base64", "", data)
-    try:
-        content = b64decode(payload) if header.endswith(";base64") else unquote_to_bytes(payload)
-        text = content.decode("utf-8-sig")
-    except ValueError:
-        return None
-    is_pdf = text.startswith("%PDF") or "application/pdf" in header
-    return None if is_pdf or "\0" in text else text

@@ -17,6 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from chairlift.chat.effort import Effort, efforts_in, nearest
 from chairlift.chat.messages import each_text, normalise
 from chairlift.chat.template_caps import TemplateCaps
+from chairlift.chat.template_parts import PartsRenderer
 from chairlift.chat.tools.definitions import checked_tools
 from chairlift.chat.tools.dialect import Dialect
 from chairlift.chat.tools.dialects import FALLBACK, dialect_of, takes_tools
@@ -69,12 +70,15 @@ _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now().strftime(p
 class _Program:
     """One template, and what is known about it."""
 
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], placeholder: str) -> None:
         tree = _ENVIRONMENT.parse(source)
         read = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
         self._template = _ENVIRONMENT.from_string(tree)
         self._source = source
         self._defaults = {"add_generation_prompt": True, "documents": None, **special_tokens}
+        self.run: Callable[[dict[str, Any]], str] = self._run
+        if placeholder:
+            self.run = PartsRenderer(self._run, self._defaults, placeholder).render
         self.caps = TemplateCaps(self._probe)
         self.dialect = dialect_of(source) or FALLBACK
         self.efforts = self.dialect.efforts or efforts_in(source, read)
@@ -128,7 +132,7 @@ class _Program:
         messages = caps.with_roles_kept(messages)
         return {**self._defaults, **variables, "messages": messages, "tools": tools}
 
-    def run(self, context: dict[str, Any]) -> str:
+    def _run(self, context: dict[str, Any]) -> str:
         try:
             return self._template.render(context)
         except Exception as error:  # a template is a program, and can raise anything
@@ -171,13 +175,19 @@ class _Program:
 
 
 class ChatTemplate:
-    """`sources` maps names to templates: "default", and perhaps "tool_use"."""
+    """`sources` maps names to templates: "default", and perhaps "tool_use".
 
-    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+    In a model that sees, they write the `placeholder` for a picture.
+    """
+
+    def __init__(
+        self, sources: Mapping[str, str], special_tokens: Mapping[str, str], placeholder: str = ""
+    ) -> None:
+        self.placeholder = placeholder
         self.sources = sources
         self.special_tokens = special_tokens
         try:
-            self._programs = {s: _Program(s, special_tokens) for s in sources.values()}
+            self._programs = {s: _Program(s, special_tokens, placeholder) for s in sources.values()}
         except jinja2.TemplateSyntaxError as error:
             raise ModelError(
                 f"the chat template has an error on line {error.lineno}: {error.message}"
@@ -189,7 +199,7 @@ class ChatTemplate:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A compiled template cannot be pickled."""
-        return ChatTemplate, (self.sources, self.special_tokens)
+        return ChatTemplate, (self.sources, self.special_tokens, self.placeholder)
 
     def dialect(self, variables: Mapping[str, Any]) -> Dialect:
         return self._program(variables).dialect

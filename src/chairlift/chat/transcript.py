@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from chairlift.chat.gallery import BLIND, Gallery, Viewer
 from chairlift.chat.parts import PartReader, refuse_unread
 from chairlift.chat.tools.history import Message, Messages, joined
 
@@ -32,7 +33,8 @@ class _Turn:
 class Transcript:
     """Neighbours of one role become one turn: split turns teach a model to stop before a call."""
 
-    def __init__(self) -> None:
+    def __init__(self, viewer: Viewer = BLIND) -> None:
+        self._gallery = Gallery(viewer)
         self._turns: list[_Turn] = []
         self._readers: list[tuple[str, PartReader | None]] = []
         self._assistant: _Turn | None = None  # its last turn
@@ -43,6 +45,9 @@ class Transcript:
     @property
     def answered(self) -> bool:
         return self._assistant is not None
+
+    def reader(self, where: str) -> PartReader:
+        return PartReader(where, self._gallery)
 
     def say(self, role: str, text: str, reader: PartReader | None = None) -> None:
         """`reader` has read the text from a message's parts, and knows what it left out."""
@@ -98,7 +103,8 @@ class Transcript:
 
     def messages(self) -> Messages:
         refuse_unread(self._readers)
-        return [message for turn in self._turns for message in turn.messages()]
+        messages = (message for turn in self._turns for message in turn.messages())
+        return [m | {"content": self._gallery.as_parts(m["content"])} for m in messages]
 
     def _report(self, name: str, text: str) -> None:
         if not self._turns or self._turns[-1].role == "system":

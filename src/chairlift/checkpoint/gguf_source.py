@@ -73,12 +73,19 @@ class GgufSource:
 
     def fetch_rest(self) -> None:
         if self.remote:
+            for projector in self._projectors():  # first, since a cached model asks for no more
+                self._download(projector)
             self._paths, self.remote = [self._download(path) for path in self._paths], False
 
     def bytes_to_fetch(self) -> int:
         """As far as the hub tells."""
-        remote = self._paths if self.remote else []
+        remote = self._paths + self._projectors() if self.remote else []
         return sum(self._repository.size_of(path.as_posix()) or 0 for path in remote)
+
+    def _projectors(self) -> list[Path]:
+        """The one that comes with the model, if the hub lists any."""
+        name = tags.projector_for(self._paths[0].as_posix(), self._listed)
+        return [Path(name)] if name else []
 
     def _download(self, path: Path) -> Path:
         if found := self._repository.download(path.as_posix()):
@@ -114,6 +121,15 @@ class GgufSource:
         if others := tags.supported_tags(set(tags.models_among(self._listed)) - set(chosen)):
             return f"use one of its tags {', '.join(others)}"
         return f"use a file with a tag such as {', '.join(tags.COMMON)}"
+
+
+def projector_of(model: Path) -> Path | None:
+    """Its mmproj file: beside it, or beside the folder that a split set has for its tag."""
+    folder = model.parent
+    for each in [folder, folder.parent] if tags.tag_of(model.name) == folder.name else [folder]:
+        if name := tags.projector_for(model.name, [path.name for path in each.glob("*.gguf")]):
+            return each / name
+    return None
 
 
 def whole_models(folder: Path | None) -> list[str]:

@@ -13,9 +13,13 @@ _LAYOUTS = {
     "": "",
     "language_model.model.": "language_model.",
     "model.language_model.": "",
+    "model.text_model.": "",
 }
 # These cannot change what the decoder makes of text.
-TOWERS = r"visual|vision_embedder|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector"
+TOWERS = (
+    r"visual|vision_(embedder|model)|(vision|audio)_tower|embed_(vision|audio)"
+    r"|multi_modal_projector|connector"
+)
 _UNUSED = re.compile(rf"\.inv_freq$|^(model\.)?({TOWERS}|mtp)\.")
 
 

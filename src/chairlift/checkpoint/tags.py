@@ -11,6 +11,8 @@ _UNSUPPORTED = re.compile(r"IQ[12]|TQ|Q1|Q2_0|Q4_0_\d|NVFP4", re.I)
 _NOT_A_MODEL = re.compile(
     r"mmproj|(^|[._-])imatrix\.gguf$|^imatrix|^(mtp|dflash|eagle3|dspark)-", re.I
 )
+_PROJECTOR = re.compile("mmproj", re.I)
+_FAITHFUL = ("BF16", "F16", "F32")  # the towers that lose nothing, the smallest first
 
 COMMON = ("BF16", "F16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "IQ4_XS", "Q3_K_M", "Q2_K")
 
@@ -24,6 +26,23 @@ def models_among(files: Iterable[str]) -> list[str]:
 def tag_of(file: str) -> str:
     tags = [match[0].upper() for match in _TAG.finditer(file)]
     return tags[-1] if tags else file
+
+
+def projector_for(model: str, files: Iterable[str]) -> str | None:
+    """The mmproj file that is named after the model, or else after none if it is the only one."""
+    files = [file for file in files if file.endswith(".gguf")]
+    found = [file for file in files if _PROJECTOR.search(PurePosixPath(file).name)]
+    alone = {_stem(each) for each in models_among(files)} <= {_stem(model)}
+    named = [file for file in found if _stem(file) == _stem(model)]
+    fitting = named or [file for file in found if alone and _stem(file) in ("", "model")]
+    order = {tag: rank for rank, tag in enumerate(_FAITHFUL)}
+    return min(fitting, key=lambda f: (order.get(tag_of(f), len(order)), f), default=None)
+
+
+def _stem(file: str) -> str:
+    """What the files of one model have in common."""
+    name = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", PurePosixPath(file).name)
+    return re.sub(r"[\W_]", "", _TAG.sub("", _PROJECTOR.sub("", name))).lower()
 
 
 def tagged(files: Iterable[str], tag: str) -> list[str]:

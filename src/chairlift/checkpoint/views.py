@@ -1,6 +1,7 @@
 """Tensors that a checkpoint holds in another order or code. Their rows are made when asked for."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,35 @@ def unpaired(tensor: Tensor, run: int) -> Tensor:
         return tensor.raw()[runs * run + 2 * pair + odd]
 
     return _view(tensor, tensor.shape, rows)
+
+
+def reordered(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """Each run of as many rows as `order` has, in that order."""
+
+    def rows(first: int, count: int) -> NDArray[Any]:
+        runs, within = np.divmod(np.arange(first, first + count), len(order))
+        return tensor.raw()[runs * len(order) + np.take(order, within)]
+
+    return _view(tensor, tensor.shape, rows)
+
+
+def reshaped(tensor: Tensor, *shape: int) -> Tensor:
+    """One size may be -1."""
+    rest = math.prod(tensor.shape) // abs(math.prod(shape))
+    shape = tuple(rest if size < 0 else size for size in shape)
+    if not isinstance(tensor, View):
+        return replace(tensor, shape=shape)
+    return _view(tensor, shape, lambda at, count: tensor.raw().reshape(shape)[at : at + count])
+
+
+def summed(tensor: Tensor, axis: int) -> Tensor:
+    """Over one axis but the first, and then as a matrix."""
+
+    def rows(first: int, count: int) -> NDArray[Any]:
+        return tensor.part(first, count).read().sum(axis).reshape(count, -1)
+
+    shape = len(tensor), math.prod(tensor.shape[1:]) // tensor.shape[axis]
+    return View(tensor.path, "F32", shape, 0, rows, name=tensor.name)
 
 
 def computed(tensor: Tensor, function: Callable[[NDArray[np.float32]], NDArray[Any]]) -> Tensor:

@@ -58,7 +58,11 @@ _NEEDS = dict.fromkeys(
 def add_flags(parser: Parser) -> None:
     add = parser.add_argument
     tables = "CSV, TSV, JSONL, Excel or Parquet"
-    add("input", metavar="INPUT", help=f"OpenAI's Batch JSONL; with --prompt any {tables}")
+    add(
+        "input",
+        metavar="INPUT",
+        help=f"OpenAI's Batch JSONL; with --prompt a folder, or any {tables}",
+    )
     add("-o", "--output", type=Path, required=True, help=f"a .jsonl; with --prompt any {tables}")
     add("--prompt", help="with columns in braces, as in 'Classify: {text}'")
     add("--system", metavar="TEXT", help="a system prompt to go with --prompt")

@@ -12,6 +12,7 @@ from chairlift.cli.flags import (
     Flags,
     Parser,
     add_engine,
+    add_image,
     add_model,
     add_sampling,
     add_thinking,
@@ -26,7 +27,7 @@ from chairlift.errors import RequestError
 from chairlift.llm.llm import LLM
 from chairlift.request import SamplingParams
 
-Message = dict[str, str]
+Message = dict[str, Any]
 
 _HELP = "Ctrl-C stops an answer, /clear starts again, and Ctrl-D or /exit leaves."
 _DIM = "\x1b[2m{}\x1b[0m"
@@ -34,6 +35,7 @@ _DIM = "\x1b[2m{}\x1b[0m"
 
 def add_flags(parser: Parser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="the system message")
+    add_image(parser, "the first message")
     add_thinking(parser)
     add_model(parser)
     add_sampling(parser)
@@ -47,6 +49,8 @@ def run(flags: Flags) -> int:
     opening = [{"role": "system", "content": flags.system}] if flags.system else []
     with LLM(flags.model, **engine_given(flags)) as llm:
         llm.inputs.model.require("generate")
+        if flags.image:  # so that one which cannot be used is refused before anything is typed
+            llm.tokenize([{"role": "user", "content": flags.image}])
         _note(_HELP)
         messages = list(opening)
         while (line := _read()) != "/exit":
@@ -55,7 +59,9 @@ def run(flags: Flags) -> int:
             elif line in ("/help", "/?"):
                 _note(_HELP)
             elif line:
-                asked = [*messages, {"role": "user", "content": line}]
+                is_first = len(messages) == len(opening)
+                content = [*flags.image, line] if flags.image and is_first else line
+                asked = [*messages, {"role": "user", "content": content}]
                 try:
                     messages = [*asked, _answer(llm, asked, params, thinking_given(flags))]
                 except RequestError as error:

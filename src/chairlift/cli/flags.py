@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar, get_origin
 
 from chairlift import validation
 from chairlift.config import DEFAULT_MODEL, ENGINE_OPTIONS, MODEL_FORMS, default_model
-from chairlift.errors import OptionError
+from chairlift.errors import OptionError, brief
 from chairlift.options import Option, options_of
 from chairlift.request import SamplingParams
 
@@ -166,6 +166,19 @@ def only_adapter(flags: Flags) -> str | None:
     if len(names) > 1:
         raise OptionError("these prompts all take the same adapter, so give only one with --lora")
     return names[0]
+
+
+def add_image(parser: Parser, goes_with: str) -> None:
+    text = f"a picture or a PDF, shown before {goes_with}; repeatable"
+    parser.add_argument(
+        "--image", action="append", default=[], type=_file, metavar="FILE", help=text
+    )
+
+
+def _file(name: str) -> Path:
+    if not (path := Path(name).expanduser()).exists():
+        raise argparse.ArgumentTypeError(f"there is no file {brief(name)}")
+    return path
 
 
 def add_thinking(parser: Parser, default: str = "the model's") -> None:

@@ -6,6 +6,7 @@ import stat
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from chairlift.cli import demo
@@ -13,6 +14,7 @@ from chairlift.cli.flags import (
     Flags,
     Parser,
     add_engine,
+    add_image,
     add_json,
     add_model,
     add_sampling,
@@ -40,6 +42,7 @@ def add_flags(parser: Parser) -> None:
         "-f", "--file", help="one prompt a line, or JSON lines in a .jsonl; - for standard input"
     )
     parser.add_argument("--raw", action="store_true", help="do not use the chat template")
+    add_image(parser, "each prompt")
     add_thinking(parser)
     add_model(parser)
     add_json(parser)
@@ -50,9 +53,13 @@ def add_flags(parser: Parser) -> None:
 def run(flags: Flags) -> int:
     if flags.raw and flags.thinking is not None:
         raise OptionError("--thinking needs the chat template, which --raw leaves out")
+    if flags.raw and flags.image:
+        raise OptionError("--image needs the chat template, which --raw leaves out")
     options, sampling = engine_given(flags), sampling_given(flags)
     sampling["lora"] = only_adapter(flags)
     params, prompts = SamplingParams(**sampling), _prompts(flags)
+    if flags.image and not prompts:
+        prompts = ["Describe this picture."]
     if prompts:
         _, summary = _generate(flags, prompts, params, options)
     else:
@@ -87,7 +94,7 @@ def _generate(
     with LLM(flags.model, **options) as llm, _watched(llm, len(prompts)) as pause:
         llm.inputs.model.require("generate")
         began = clock()
-        sent = prompts if flags.raw else list(map(as_conversation, prompts))
+        sent = prompts if flags.raw else [_asking(each, flags.image) for each in prompts]
         try:
             for result in llm.as_completed(sent, params, **thinking_given(flags)):
                 results.append(result)
@@ -103,6 +110,14 @@ def _generate(
     if shown:
         print(_SUMMARY.format(**summary), file=sys.stderr)
     return results, summary
+
+
+def _asking(prompt: Any, images: list[Path]) -> Any:
+    if not images:
+        return as_conversation(prompt)
+    if not isinstance(prompt, str):
+        raise OptionError("--image goes with prompts that are text")
+    return [{"role": "user", "content": [*images, prompt]}]
 
 
 def _watched(llm: LLM, total: int) -> AbstractContextManager[Any]:

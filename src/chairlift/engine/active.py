@@ -82,6 +82,7 @@ def _choices(
             namespace=namespace,
             client=request.client,
             guide=guide,
+            tiles=request.tiles,
         )
         for choice, guide in enumerate(guides)
     ]

@@ -244,6 +244,8 @@ class ModelRunner:
 
 
 def _cause_of_failure(sequence: Sequence) -> ChairliftError:
+    if isinstance(sequence.fault, ModelError):
+        return sequence.fault
     if sequence.fault:
         return unforeseen(sequence.fault)
     if cause := sequence.guide and sequence.guide.failure:

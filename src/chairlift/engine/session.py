@@ -9,9 +9,10 @@ from weakref import WeakValueDictionary
 
 from chairlift.engine.engine import Engine
 from chairlift.errors import ChairliftError, EngineError, RequestError
-from chairlift.messages import EngineOutput, EngineRequest
+from chairlift.messages import EngineOutput, EngineRequest, pixel_bytes
 
 _WAKE_SECONDS = 0.2  # a Ctrl-C that comes just before a wait is seen only after it
+_PIXELS_AHEAD = 2**27  # bytes
 
 
 class Session:
@@ -21,17 +22,20 @@ class Session:
         self._engine = engine
         self._pending: SimpleQueue[list[EngineOutput]] = SimpleQueue()
         self._open: set[EngineRequest] = set()
+        self._pixels = 0  # the bytes that their pictures hold
 
     def submit(self, requests: Sequence[EngineRequest]) -> None:
         self._engine.submit(requests, self._pending.put)
         self._open.update(requests)
+        self._pixels += pixel_bytes(requests)
 
     def outputs(self, keep: int = 0) -> Iterator[EngineOutput]:
         """All that have come, waiting for more while over `keep` requests are open.
 
-        The failure of the model is no request's own, so it is raised.
+        It also waits while their pictures hold too much memory. The failure of the model is no
+        request's own, so it is raised.
         """
-        while len(self._open) > keep or not self._pending.empty():
+        while len(self._open) > keep or self._pixels > _PIXELS_AHEAD or not self._pending.empty():
             try:
                 outputs = self._pending.get(timeout=_WAKE_SECONDS)
             except Empty:
@@ -39,6 +43,7 @@ class Session:
             for output in outputs:
                 if output.last:
                     self._open.discard(output.request)
+                    self._pixels -= pixel_bytes([output.request])
                 if isinstance(output.error, EngineError):
                     raise EngineError(str(output.error))
                 yield output

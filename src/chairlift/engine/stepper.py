@@ -95,6 +95,8 @@ class Stepper:
     def _commit(self, planned: _Planned, outcome: Outcome, end: float) -> Step:
         scheduler, plan = self.scheduler, planned.plan
         outcome.seconds = planned.seconds - outcome.move_seconds
+        if outcome.encoded:
+            outcome.seconds -= outcome.encoded.seconds
         kv_usage = scheduler.kv_usage
         progress = scheduler.commit(plan, outcome)
         self._slot_steps += len([chunk for chunk in plan.chunks if chunk.slot is not None])
@@ -115,3 +117,6 @@ def work_in(plan: Plan) -> Iterator[tuple[Sequence, int | None, WorkKind, int, i
         if chunk.decode:
             kind = "speculation" if len(chunk.tokens) > 1 else "decode"
         yield chunk.sequence, chunk.slot, kind, chunk.start, len(chunk.tokens)
+    encoded = plan.encodes_for
+    if encoded and not any(chunk.sequence is encoded for chunk in plan.chunks):
+        yield encoded, encoded.slot, "prefill", 0, 0  # the tower's work comes before any token

@@ -9,7 +9,7 @@ import numpy as np
 from chairlift.checkpoint.inventory import Inventory
 from chairlift.checkpoint.tensor import Tensor
 from chairlift.checkpoint.views import alternating, constant
-from chairlift.graph.ops import Linear, Norm, Op, Origin, Precision
+from chairlift.graph.ops import Linear, Norm, Op, Origin, Precision, WithFeatures
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Builder:
     epsilon: float  # of every norm
     gain_offset: float = 0.0  # added to every norm's weights
     layer: int = 0
+    feature_parts: int = 0  # that the model's tower gives each of a picture's tokens
 
     def __getitem__(self, name: str) -> "Builder":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -38,6 +39,9 @@ class Builder:
     def pass_over(self, *names: str) -> None:
         """Parts that a checkpoint may have, and the model does not use."""
         self.inventory.pass_over(*(self[name].prefix for name in names))
+
+    def with_features(self, x: Op, part: int = 0) -> Op:
+        return WithFeatures(x, part) if part < self.feature_parts else x
 
     def norm(self, name: str, x: Op, size: int | None = None) -> Op:
         gain = self.tensor(f"{name}.weight", size or x.width)

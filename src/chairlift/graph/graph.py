@@ -27,7 +27,7 @@ class Graph:
         self.ops = _inputs_first(output)
         tables = [op.table for op in self.each(Embed)]
         tables += [op.table for op in self.each(Lookup) if op.by == "token"]
-        self.vocabulary = len(tables[0])
+        self.vocabulary = len(tables[0]) if tables else 1
         self.pool = pool = next(iter(self.each(Pool)), None)
         causal = all(op.causal for op in self.each(Attention))
         self.needs_whole_texts = not causal or (pool is not None and pool.how != "last")

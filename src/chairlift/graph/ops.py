@@ -72,6 +72,70 @@ class Lookup(Op):
         return len(self.columns)
 
 
+class WithFeatures(Op):
+    """`x`, but for a picture's rows. Those take a part of its features, as wide as `x`.
+
+    The first part stands in place of `x`, and any other is added to it.
+    """
+
+    x: Op
+    part: int
+
+
+class Patches(Op):
+    """The pixels of a tower's row: (level / 255 - mean) / deviation."""
+
+    size: int
+    mean: tuple[float, ...]  # for each channel
+    deviation: tuple[float, ...]
+    channels_first: bool = True  # or else each pixel's channels are neighbours
+
+    @cached_property
+    def width(self) -> int:
+        return 3 * self.size**2
+
+
+class Positions(Op):
+    """What a tower has learned of where a patch lies.
+
+    One table is a square grid, which is stretched to the tile. Of two, the first is read at the
+    patch's column and the second at its row, and those are added.
+    """
+
+    tables: tuple[Tensor, ...]
+
+    @cached_property
+    def width(self) -> int:
+        return self.tables[0].shape[1]
+
+
+class Merge(Op):
+    """One row for each square of patches: their rows side by side, or their mean."""
+
+    x: Op
+    side: int
+    mean: bool = False
+
+    @cached_property
+    def width(self) -> int:
+        return self.x.width if self.mean else self.x.width * self.side**2
+
+
+class Concat(Op):
+    a: Op
+    b: Op
+
+    @cached_property
+    def width(self) -> int:
+        return self.a.width + self.b.width
+
+
+class Clamp(Op):
+    x: Op
+    low: Tensor  # of one value, as is the other
+    high: Tensor
+
+
 class Norm(Op):
     """An RMS norm of each run of `size` values: the whole row, or a head."""
 
@@ -143,6 +207,7 @@ class Attention(Op):
     owner: "Attention | None" = None  # an earlier op that has cached the same keys and values
     causal: bool = True  # or else a text is computed whole, and nothing outlasts the op
     biases: Tensor | None = None  # of scores: head, key's position less query's (0 in the middle)
+    two_way: bool = False  # the rows of a picture's tile all see each other
 
     @cached_property
     def inputs(self) -> tuple[Op, ...]:
@@ -238,7 +303,7 @@ class Pool(Op):
 
 
 class Vector(Op):
-    """The output of a model that embeds or scores."""
+    """The output of a model that embeds or scores, or of a tower."""
 
     x: Op
 

@@ -9,11 +9,14 @@ from numpy.typing import NDArray
 
 from chairlift.errors import ModelError, brief
 
+TIME, ROW, COLUMN = range(3)  # a row's coordinates. In text, all three are its position
+
 
 @dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]  # one for each pair of rotated dimensions
     amplitude: float = 1.0
+    axes: tuple[int, ...] = ()  # for each pair, the coordinate that turns it
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class RopeSpec:
     dims: int
     settings: dict[str, Any]  # in the form of transformers 5's rope_parameters
     max_positions: int
+    axes: tuple[int, ...] = ()
 
     @property
     def kind(self) -> str:
@@ -55,6 +59,8 @@ class RopeSpec:
                 turning = int(self.settings["partial_rotary_factor"] * self.dims // 2)
                 frequencies[turning:] = 0
                 frequencies = frequencies / self.settings.get("factor", 1)
+            case "axial":  # each half of the pairs has the frequencies of a head half as large
+                frequencies = np.tile(frequencies[::2], 2)
             case "llama3":
                 low, high = self.settings["low_freq_factor"], self.settings["high_freq_factor"]
                 turns = self.original * frequencies / (2 * math.pi)
@@ -76,7 +82,7 @@ class RopeSpec:
         if divisors := self.settings.get("frequency_divisors"):  # GGUF's form of some types
             frequencies = frequencies / np.array(divisors, np.float32).reshape(frequencies.shape)
         amplitude = self.settings.get("attention_factor") or amplitude
-        return Rope(tuple(frequencies.astype(np.float32).tolist()), amplitude)
+        return Rope(tuple(frequencies.astype(np.float32).tolist()), amplitude, self.axes)
 
     def _stretch(self, frequencies: NDArray[Any], share: NDArray[Any]) -> NDArray[Any]:
         """Slows each frequency by the factor, to the extent of its share."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
+from chairlift.chat.gallery import BLIND, Viewer
 from chairlift.chat.template import ChatTemplate
 from chairlift.errors import RequestError, brief
 from chairlift.request import Task
@@ -40,6 +41,7 @@ class ModelOutline:
     vocabulary: int
     chat_template: str | None
     thinks: bool
+    sees: bool
 
     @property
     def parameter_size(self) -> str:
@@ -66,6 +68,7 @@ class ModelDescription:
     adapters: Mapping[str, bytes]  # the digest of each
     adapter_templates: Mapping[str, ChatTemplate]
     head: HeadDescription
+    viewer: Viewer = BLIND
 
     # What its makers want of every answer.
     eos_ids: frozenset[int]

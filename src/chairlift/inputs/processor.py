@@ -1,9 +1,11 @@
 """From a caller's prompt to a request for the engine. Every check of the prompt is made here."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from chairlift.chat.gallery import Gallery
 from chairlift.chat.messages import normalise
 from chairlift.chat.reply_form import RAW, ReplyForm
 from chairlift.chat.tools.calling import NO_CALLS, Calling
@@ -13,6 +15,7 @@ from chairlift.inputs.description import ModelDescription
 from chairlift.inputs.pooling import PoolingInputs
 from chairlift.memo import client_cache
 from chairlift.messages import EngineRequest, GenerationRequest
+from chairlift.pictures.tile import Tile
 from chairlift.request import Prompt, SamplingParams, altered, listed
 from chairlift.scheduling.client import ANYONE, Client
 from chairlift.text.reasoning import thinking_after, thinking_within
@@ -23,7 +26,12 @@ _CHARACTERS_PER_TOKEN = 4  # of real text
 
 Variables = Mapping[str, Any]
 _Encode = Callable[[str, bool], list[int]]
-_Read = tuple[list[int], ReplyForm]  # a prompt, and what is to follow it
+
+
+class _Read(NamedTuple):
+    tokens: list[int]
+    form: ReplyForm = RAW  # of what is to follow them
+    tiles: tuple[Tile, ...] = ()
 
 
 class InputProcessor:
@@ -64,7 +72,7 @@ class InputProcessor:
         read = self._read(
             prompt, variables, calling, params.lora, partial(self.encode, params=params)
         )
-        tokens, form = self._truncated(*read, params)
+        tokens, form = self._truncated(read, params)
         length = len(tokens)
         if not length:
             raise RequestError("the prompt is empty", param="prompt")
@@ -77,6 +85,7 @@ class InputProcessor:
         request = GenerationRequest(
             model=self.model.name,
             tokens=tokens,
+            tiles=read.tiles,
             params=params,
             client=client,
             index=index,
@@ -109,12 +118,20 @@ class InputProcessor:
         lora: str | None = None,
     ) -> list[int]:
         """The tokens that `request` would run, even where the context could not hold them."""
-        return self._read(prompt, variables or {}, calling, lora, self.encode)[0]
+        return self._read(prompt, variables or {}, calling, lora, self.encode).tokens
 
     def detokenize(self, ids: Iterable[int]) -> str:
         if not isinstance(ids, Iterable) or isinstance(ids, str | bytes | Mapping):
             raise RequestError(f"tokens must be a list of ids, not {brief(ids)}", param="tokens")
         return self.model.tokenizer.decode(self.model.checked_ids(ids, "tokens"))
+
+    def shown(self, request: EngineRequest) -> str:
+        """Its prompt for a person to read, with a few words in place of each tile."""
+        decode, pieces, end = self.model.tokenizer.decode, list[str](), 0
+        for tile in request.tiles if isinstance(request, GenerationRequest) else ():
+            pieces += decode(request.tokens[end : tile.start]), f"[{tile.tokens} image tokens]"
+            end = tile.end
+        return "".join([*pieces, decode(request.tokens[end:])])
 
     def _read(
         self, prompt: Any, variables: Variables, calling: Calling, lora: str | None, encode: _Encode
@@ -132,10 +149,10 @@ class InputProcessor:
                 raise RequestError(f"{name} needs a list of messages as the prompt", param=name)
         if isinstance(prompt, str):
             special = switch(variables, "add_special_tokens", bool(prompt))
-            return encode(prompt, special), RAW
+            return _Read(encode(prompt, special))
         if len(items) > self._most_characters:
             raise self._too_long(f"{len(items)} tokens", len(items))
-        return self.model.checked_ids(items, "prompt"), RAW
+        return _Read(self.model.checked_ids(items, "prompt"))
 
     def _read_conversation(
         self,
@@ -153,10 +170,14 @@ class InputProcessor:
                 raise self._too_long(f"over {size} characters", size // _CHARACTERS_PER_TOKEN)
             return self.model.quote(text, by_model)
 
+        gallery = Gallery(self.model.viewer)
+        if gallery.viewer.tiling or gallery.viewer.why_blind or gallery.viewer.fetches:
+            messages = normalise(messages, keep_developer=True, gallery=gallery)
         if calling.tools:
             messages, variables = template.with_readable_tools(messages, variables)
         text = template.render(messages, variables, quote)
-        tokens = encode(text, switch(variables, "add_special_tokens"))
+        special = switch(variables, "add_special_tokens")
+        tokens, tiles = self._with_tiles(gallery.expand(text), special, encode)
         dialect, markers = template.dialect(variables), template.markers(variables)
         reasons = template.reasons(variables, self.model.tokenizer.added)
         if continued := switch(variables, "continue_final_message"):
@@ -164,7 +185,20 @@ class InputProcessor:
         else:
             thinking = thinking_after(text, markers, reasons)
         marks = template.turn_marks(variables)
-        return tokens, ReplyForm(dialect, markers, reasons, thinking, continued, calling, marks)
+        form = ReplyForm(dialect, markers, reasons, thinking, continued, calling, marks)
+        return _Read(tokens, form, tiles)
+
+    def _with_tiles(
+        self, pieces: list[str | Tile], special: bool, encode: _Encode
+    ) -> tuple[list[int], tuple[Tile, ...]]:
+        tokens, tiles = list[int](), []
+        for index, piece in enumerate(pieces):
+            if isinstance(piece, Tile):
+                tiles.append(replace(piece, start=len(tokens)))
+                tokens += [self.model.viewer.token] * piece.tokens
+            else:
+                tokens += encode(piece, special and not index)
+        return tokens, tuple(tiles)
 
     def _ends_of_turn(self, between: str, within: str) -> frozenset[int]:
         """With the special tokens that a template writes between two turns, and not within one."""
@@ -179,8 +213,8 @@ class InputProcessor:
         runs = (self.model.tokenizer.encode(text, add_special_tokens=False) for text in texts)
         return *self.model.banned_runs, *map(tuple, runs)
 
-    def _truncated(self, tokens: list[int], form: ReplyForm, params: SamplingParams) -> _Read:
-        keep = params.truncate_prompt_tokens
+    def _truncated(self, read: _Read, params: SamplingParams) -> tuple[list[int], ReplyForm]:
+        (tokens, form, tiles), keep = read, params.truncate_prompt_tokens
         if keep == -1:
             answer = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
             if (keep := self.model.max_model_len - answer) < 1:
@@ -191,6 +225,11 @@ class InputProcessor:
                 )
         if keep is None or keep >= len(tokens):
             return tokens, form
+        if tiles:
+            raise RequestError(
+                f"a prompt with pictures cannot be truncated, and this has {len(tokens)} tokens",
+                param="truncate_prompt_tokens",
+            )
         if params.truncation_side == "right":  # what the template wrote last is gone
             return tokens[:keep], ReplyForm(form.dialect, calling=form.calling, continued=True)
         if keep > 1 and tokens[:1] == self._bos:  # without which some models are much worse

@@ -27,6 +27,8 @@ class EngineKeywords(TypedDict, total=False):
     """Size of the shared KV pool. By default, up to half of the free memory."""
     kv_cache_dtype: Literal["auto", "int8"]
     """Precision of the KV pool. `int8` halves its size."""
+    max_image_tokens: int | None
+    """Most tokens for one picture, which is shrunk to fit. By default the model's, up to 1120."""
     prefix_cache: bool
     """Whether to reuse the KV of prefixes seen before."""
     prefix_cache_tokens: int

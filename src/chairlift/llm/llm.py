@@ -29,6 +29,7 @@ from chairlift.labelling.method import Classification
 from chairlift.labelling.problem import Problem
 from chairlift.llm.classify import Call, Examples, Labels, Priors
 from chairlift.llm.keywords import EngineKeywords
+from chairlift.llm.pictures import with_local_files
 from chairlift.llm.progress import progress_bar
 from chairlift.loading.loader import load, open_model
 from chairlift.messages import EngineOutput, EngineRequest, GenerationRequest
@@ -68,6 +69,8 @@ class BaseLLM:
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """The ids that the model would get. A list of messages goes through the chat template."""
+        if isinstance(prompt, list | tuple):
+            prompt = list(map(with_local_files, prompt))
         return self.inputs.tokenize(prompt)
 
     def detokenize(self, ids: Iterable[int]) -> str:
@@ -106,7 +109,7 @@ class BaseLLM:
 
         def make(prompt: Prompt, params: Any, index: int) -> GenerationRequest:
             if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-                prompt = list(map(with_plain_calls, prompt))
+                prompt = [with_local_files(with_plain_calls(message)) for message in prompt]
             return self.inputs.request(
                 prompt, params, variables, calling, index=index, stream=stream
             )

@@ -9,8 +9,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from chairlift import machine
-from chairlift.backends.base import ModelBackend
+from chairlift.backends.base import Backend, ModelBackend
 from chairlift.backends.prefixes import PrefixBackend
+from chairlift.backends.seeing import SeeingBackend
 from chairlift.backends.swap import HostBackend
 from chairlift.config import BLOCK, EngineOptions
 from chairlift.engine.guides import GuideMaker
@@ -20,7 +21,7 @@ from chairlift.engine.stepper import Stepper, clock
 from chairlift.errors import ModelError, OptionError
 from chairlift.files.store import DiskStore
 from chairlift.graph.graph import Graph
-from chairlift.graph.work import structure_of
+from chairlift.graph.work import count_work, structure_of
 from chairlift.inputs.processor import InputProcessor
 from chairlift.loading.calibration import guess_costs, warm_up
 from chairlift.loading.describing import describe
@@ -29,10 +30,12 @@ from chairlift.loading.loaded import HeldResources, LoadedModel, profile_of
 from chairlift.loading.memory import BACKENDS, MemoryUse, plan_memory, spare_for
 from chairlift.loading.sizing import Size
 from chairlift.loading.stores import model_store, prefix_store
+from chairlift.loading.towers import start_encoder
 from chairlift.loading.weight_cache import WeightCache
 from chairlift.models.model import Model, load_model
 from chairlift.scheduling.cost import CostModel
 from chairlift.scheduling.pacing import streaming_gap
+from chairlift.scheduling.pictures import BLIND
 from chairlift.scheduling.scheduler import Scheduler
 from chairlift.speculation.drafter import Drafter
 
@@ -72,14 +75,26 @@ def plan_load(
     name: str | None = None,
     memory: int | None = None,
     most_kv_tokens: int | None = None,
+    fetches: bool = False,
 ) -> LoadPlan:
     """Beside other models, it has a share of the `memory`. Options override `most_kv_tokens`."""
     model, suited = _with_adapters(model, options), _suited(options, model)
+    if model.vision and options.backend == "cuda":
+        model = model.blinded("backend=cuda runs no vision tower")
     kind, store = BACKENDS[options.backend], model_store(options.cache_dir)
     weights = WeightCache(store, model, kind.footprint(model.graph, suited))
     memory = memory or machine.available_memory()
     use, draft = plan_memory(weights, store, suited, memory, most_kv_tokens)
-    described = describe(model, use.size.max_model_len, name, options.control_tokens_in_messages)
+    if model.vision and not use.tower:
+        model = model.blinded("the model's vision tower does not fit in memory beside it")
+    described = describe(
+        model,
+        use.size.max_model_len,
+        name,
+        options.control_tokens_in_messages,
+        options.max_image_tokens,
+        fetches,
+    )
     guides = GuideMaker(described)
     inputs = InputProcessor(described, guides.compile)
     return LoadPlan(options, suited, use, weights, draft, guides, inputs)
@@ -88,12 +103,14 @@ def plan_load(
 def carry_out(plan: LoadPlan, serving: bool = False, device: Any = None) -> LoadedModel:
     """Beside other models, it is given their `device`."""
     options, suited, use, weights, draft, guides, inputs = plan
-    model = weights.model
+    model, tower = weights.model, use.tower
     prefix_files = _prefix_files(suited)
 
     with ExitStack() as cleanup:
         size, graph = use.size, model.graph
         identity = weights.keys.prefixes(size.max_model_len) if prefix_files else b""
+        if prefix_files and tower:
+            identity += tower.weights.keys.weights
         calibrate = bool(serving or suited.max_gap_ms or draft) and not graph.pool
         backend, cost = _start(suited, cleanup, device, weights, size, calibrate)
         backends: list[ModelBackend] = [backend]
@@ -111,14 +128,20 @@ def carry_out(plan: LoadPlan, serving: bool = False, device: Any = None) -> Load
         if serving and suited.max_gap_ms is None and suited.policy == "continuous":
             suited = replace(suited, max_gap_ms=1000 * streaming_gap(cost))
         kv, whole = size.cache(suited), graph.needs_whole_texts
-        scheduler = Scheduler(suited, kv, cost, size.scratch_blocks, stored, whole)
-        stepper = Stepper(scheduler, prefixes or backend, clock, drafter)
+        sight = tower.sight if tower else BLIND
+        scheduler = Scheduler(suited, kv, cost, size.scratch_blocks, stored, whole, sight)
+        stepped: Backend = prefixes or backend
+        if tower:
+            cost.tower = cost.costs.row / count_work(graph.body).dense  # the kernels are the same
+            encoder = start_encoder(model, tower, suited, backend.device, cleanup)
+            stepped = SeeingBackend(stepped, encoder)
+        stepper = Stepper(scheduler, stepped, clock, drafter)
         cleanup.callback(stepper.masker.close)
         _keep_records(model, use, stepper, cleanup)
 
         if suited.max_gap_ms and not serving:  # a server waits for a pause in its traffic
             guides.prepare()
-        caches = [weights, draft] if draft else [weights]
+        caches = [cache for cache in (weights, draft, tower and tower.weights) if cache]
         held = HeldResources(
             use.footprint, size.blocks * BLOCK, backends, caches, cleanup.pop_all()
         )

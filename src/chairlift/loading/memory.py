@@ -18,6 +18,7 @@ from chairlift.loading.sizing import (
     longest_context,
     spare_memory,
 )
+from chairlift.loading.towers import TowerPlan, plan_tower
 from chairlift.loading.weight_cache import WeightCache
 from chairlift.models.model import Model, load_model
 
@@ -31,7 +32,8 @@ class MemoryUse(NamedTuple):
     footprint: Footprint
     size: Size
     spare: int  # what the weights left for KV
-    extra: int  # what it takes beyond its own weights: KV, adapters and a draft
+    extra: int  # what it takes beyond its own weights: KV, adapters, a draft and a tower
+    tower: TowerPlan | None = None  # if the model has one, and there is room for it
 
     @property
     def bytes(self) -> int:
@@ -54,12 +56,16 @@ def plan_memory(
         draft = WeightCache(store, small, BACKENDS[options.backend].footprint(small.graph, auto))
         spare = _spare_beside(small, draft.footprint, footprint, spare)
     longest = longest_context(graph, options)
+    tower = plan_tower(cache.model, footprint, options, store)
+    whole_texts, whole_rows = graph.needs_whole_texts, tower.whole_rows if tower else 0
     size = choose_size(
-        options, longest, footprint.layout, spare, graph.needs_whole_texts, most_kv_tokens
+        options, longest, footprint.layout, spare, whole_texts, most_kv_tokens, whole_rows
     )
     extra = footprint.adapter_bytes + footprint.layout.capacity(size.blocks)
     if draft:
         extra += draft.footprint.weight_bytes + draft.footprint.layout.capacity(size.blocks)
+    if tower and tower.bytes <= spare - footprint.layout.capacity(size.blocks):
+        return MemoryUse(footprint, size, spare, extra + tower.bytes, tower), draft
     return MemoryUse(footprint, size, spare, extra), draft
 
 

@@ -15,7 +15,7 @@ from chairlift.inputs.description import ModelOutline
 from chairlift.models.gguf.graph import graph_of
 from chairlift.models.gguf.tokenizer import templates, vocabulary_of
 from chairlift.models.head import Head
-from chairlift.models.model import graph_in_folder
+from chairlift.models.model import graph_in_folder, vision_for_gguf
 from chairlift.models.sentence_transformers import read_head
 from chairlift.models.tokenizer_files import TokenizerFiles
 
@@ -25,19 +25,26 @@ def read_outline(local: LocalModel, chat_template: str | None = None) -> ModelOu
     if local.path.is_dir():
         config, files = read_json(local.path / "config.json"), TokenizerFiles(local.path)
         head = read_head(local.name, config, local.path.joinpath)
-        graph, head = graph_in_folder(local.path, config, head, files.settings())
-        sources = files.chat_templates()
+        graph, head, (vision, _) = graph_in_folder(
+            local.path, config, head, files.settings(), local.path.joinpath
+        )
+        sources, sees = files.chat_templates(), bool(vision)
     else:
         header = read_header([path for path, _, _ in local.files])
         graph, config, head = graph_of(header)
         vocabulary_of(header.metadata)
-        sources = templates(header.metadata)
+        sources, sees = templates(header.metadata), bool(vision_for_gguf(header)[0])
     template = ChatTemplate({"default": chat_template} if chat_template else sources, {})
-    return outline_of(local.name, config, graph, head, template)
+    return outline_of(local.name, config, graph, head, template, sees)
 
 
 def outline_of(
-    name: str, config: Mapping[str, Any], graph: Graph, head: Head | None, template: ChatTemplate
+    name: str,
+    config: Mapping[str, Any],
+    graph: Graph,
+    head: Head | None,
+    template: ChatTemplate,
+    sees: bool,
 ) -> ModelOutline:
     linears = graph.each(Linear)
     paths = sorted({op.weight.path for op in linears})
@@ -60,4 +67,5 @@ def outline_of(
         vocabulary=graph.vocabulary,
         chat_template=source,
         thinks=bool(source) and template.reasons({}, template.markup),
+        sees=sees,
     )

@@ -29,10 +29,11 @@ class Size(NamedTuple):
     scratch_blocks: int = 0
     layout: Layout = Layout((Group(1),))
     whole_texts: bool = False  # whether a step has to take all of a prompt
+    whole_rows: int = 0  # the longest tile that a step has to take all of
 
     def cache(self, options: EngineOptions) -> Cache:
         caching = options.prefix_cache, options.prefix_cache_tokens
-        chunk = self.max_model_len if self.whole_texts else _longest_chunk(options)
+        chunk = self.max_model_len if self.whole_texts else _longest_chunk(options, self.whole_rows)
         return Cache(self.layout, self.blocks, chunk, *caching)
 
 
@@ -103,9 +104,10 @@ def choose_size(
     spare: int,
     whole_texts: bool = False,
     most_tokens: int | None = None,
+    whole_rows: int = 0,
 ) -> Size:
     wanted = options.max_model_len or context
-    chunk = wanted if whole_texts else _longest_chunk(options)
+    chunk = wanted if whole_texts else _longest_chunk(options, whole_rows)
     if wanted > context:
         raise OptionError(f"max_model_len is {wanted:,}, but the model's context is {context:,}")
 
@@ -130,12 +132,12 @@ def choose_size(
     if options.max_model_len and wanted > longest:
         raise OptionError(f"max_model_len is {wanted:,}, but kv_cache_tokens is only {longest:,}")
     scratch = options.swap_space_mb * 2**20 // layout.swap_bytes
-    return Size(blocks, min(wanted, longest), scratch, layout, whole_texts)
+    return Size(blocks, min(wanted, longest), scratch, layout, whole_texts, whole_rows)
 
 
-def _longest_chunk(options: EngineOptions) -> int:
+def _longest_chunk(options: EngineOptions, whole_rows: int) -> int:
     """A draft model may guess on from the end of a whole budget."""
-    return (options.prefill_budget or THROUGHPUT_BUDGET) + MAX_DRAFT
+    return max(options.prefill_budget or THROUGHPUT_BUDGET, whole_rows) + MAX_DRAFT
 
 
 def _gib(size: int) -> str:

@@ -22,7 +22,9 @@ def check_shared_options(each: Sequence[EngineOptions]) -> None:
 
 
 def load_together(
-    models: Sequence[tuple[Model, EngineOptions, str]], memory: int | None = None
+    models: Sequence[tuple[Model, EngineOptions, str]],
+    memory: int | None = None,
+    fetches: bool = False,
 ) -> list[LoadedModel]:
     """For serving, each under its name.
 
@@ -30,7 +32,7 @@ def load_together(
     """
     if len(models) == 1:
         ((model, options, name),) = models
-        return [carry_out(plan_load(model, options, name, memory), serving=True)]
+        return [carry_out(plan_load(model, options, name, memory, fetches=fetches), serving=True)]
     check_shared_options([options for _, options, _ in models])
     for name, count in Counter(name for _, _, name in models).items():
         if count > 1:
@@ -51,7 +53,9 @@ def load_together(
         for index in order:
             model, options, name = models[index]
             share = needs[index] + free // (len(models) - len(loaded))
-            latest = carry_out(plan_load(model, options, name, share), serving=True, device=device)
+            latest = carry_out(
+                plan_load(model, options, name, share, fetches=fetches), serving=True, device=device
+            )
             cleanup.callback(latest.runner.resources.close)
             free -= latest.memory.extra
             loaded[index], device = latest, latest.backend.device

@@ -19,11 +19,12 @@ def pre_norm_decoder(
 ) -> Logits:
     """Llama's outline, which most families fill with branches of their own."""
     embedding, head = tables(b, c)
-    x: Op = Embed(embedding)
+    x = b.with_features(Embed(embedding))
     for layer in b.layers(c.num_hidden_layers):
         mixer = "linear_attn" if c.layer_type(layer.layer) == "linear_attention" else "self_attn"
         x += attend(layer[mixer], layer.norm("input_layernorm", x))
         x += feed_forward(layer[mlp], layer.norm("post_attention_layernorm", x))
+        x = b.with_features(x, layer.layer + 1)
     return Logits(b.norm("norm", x), head)
 
 
@@ -66,7 +67,10 @@ def project(b: Builder, x: Op, c: Config, names: str, bias: bool | None = False)
 
 def attend(b: Builder, c: Config, q: Op, k: Op, v: Op) -> Attention:
     rope, window = c.rope(b.layer), c.window(b.layer)
-    return Attention(q, k, v, c.head_size, c.attention_scale, rope, window, causal=c.causal)
+    two_way = b.feature_parts > 0 and c.two_way(b.layer)
+    return Attention(
+        q, k, v, c.head_size, c.attention_scale, rope, window, causal=c.causal, two_way=two_way
+    )
 
 
 def gated_mlp(

@@ -1,12 +1,13 @@
 """What config.json says of a decoder. A family adds its own keys, with transformers' defaults."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from chairlift.errors import ModelError, brief
 from chairlift.graph.ops import Activation
-from chairlift.graph.rope import RopeSpec
+from chairlift.graph.rope import TIME, RopeSpec
 
 Size = Annotated[int, Field(ge=1, le=2**17)]
 Vocabulary = Annotated[int, Field(ge=1, le=2**22)]
@@ -40,11 +41,17 @@ def _check_rope(settings: dict[str, Any]) -> None:
                 raise ModelError(f"RoPE's {key} must be a positive number, not {brief(each)}")
 
 
+def _interleaved(sections: Sequence[int], pairs: int) -> tuple[int, ...]:
+    """M-RoPE: pairs take the three coordinates in turn, each for as many as its section says."""
+    return tuple(pair % 3 if pair // 3 < sections[pair % 3] else TIME for pair in range(pairs))
+
+
 class Config(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, defer_build=True)
 
     LAYER_TYPES: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
     ROPE_EXTRAS: ClassVar[tuple[str, ...]] = ()  # keys beside RoPE's that this family reads
+    ROPE_SECTIONS: ClassVar[tuple[int, ...]] = ()  # the default mrope_section, if it has M-RoPE
 
     vocab_size: Vocabulary
     hidden_size: Size
@@ -137,6 +144,10 @@ class Config(BaseModel):
         size = min(self.sliding_window, 2**24)
         return size if self.causal else size // 2 + 1  # half on each side
 
+    def two_way(self, layer: int) -> bool:
+        """Whether a picture's tokens all see each other there."""
+        return False
+
     def rope_settings(self, layer: int) -> dict[str, Any]:
         parameters = self.rope_parameters or {}
         return self.rope_scaling or parameters.get(self.layer_type(layer), parameters)
@@ -155,7 +166,9 @@ class Config(BaseModel):
         theta = settings["rope_theta"]
         if dims % 2 or not 0 < dims <= self.head_size or not theta > 1:
             raise ValueError(f"RoPE over {dims} of {self.head_size} dimensions, at {theta}")
-        spec = RopeSpec(dims, settings, self.max_position_embeddings)
+        sections = self.ROPE_SECTIONS and (settings.get("mrope_section") or self.ROPE_SECTIONS)
+        axes = _interleaved(sections, dims // 2) if sections else ()
+        spec = RopeSpec(dims, settings, self.max_position_embeddings, axes)
         for length in (1, spec.reach):  # any fault shows now, before the weights are fetched
             spec.build(length)
         return spec

@@ -1,6 +1,7 @@
 """A family of models: the config that it reads, and the function that builds its graph."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -35,7 +36,13 @@ _ENDINGS = (
     *("ForSequenceClassification", "ForMaskedLM", "ForPreTraining"),
 )
 # Models that see, whose text_config names its own family. With the one that is meant otherwise.
-_AROUND_ANY_DECODER = {"mistral3": "mistral", "lfm2_vl": "lfm2", "lfm3_vl": "lfm3"}
+_AROUND_ANY_DECODER = {
+    "mistral3": "mistral",
+    "lfm2_vl": "lfm2",
+    "lfm3_vl": "lfm3",
+    "idefics3": "llama",
+    "smolvlm": "llama",
+}
 
 
 @dataclass(frozen=True)
@@ -56,9 +63,11 @@ def family(model_type: str, architecture: str, config: type[Config]) -> Callable
     return register
 
 
-def build_graph(given: Mapping[str, Any], inventory: Inventory, head: Head | None = None) -> Graph:
+def build_graph(
+    given: Mapping[str, Any], inventory: Inventory, head: Head | None = None, feature_parts: int = 0
+) -> Graph:
     """Without a `head`, a decoder generates and an encoder takes the mean."""
-    try:
+    with explaining_config():
         found, settings = _identify(given)
         if classifies(given.get("architectures")):
             head = head or Head(task="rerank")
@@ -75,7 +84,9 @@ def build_graph(given: Mapping[str, Any], inventory: Inventory, head: Head | Non
                     f"config.json sets {key}, which chairlift does not implement. "
                     + suggestion(given)
                 )
-        builder = Builder(inventory, inventory.decoder_prefix, config.rms_norm_eps)
+        builder = Builder(
+            inventory, inventory.decoder_prefix, config.rms_norm_eps, feature_parts=feature_parts
+        )
         output = found.build(builder, config)
         if head or not isinstance(output, Logits):
             output = (head or Head(task="embed")).build(builder, output)
@@ -87,6 +98,15 @@ def build_graph(given: Mapping[str, Any], inventory: Inventory, head: Head | Non
         causal = any(op.causal for op in graph.each(Attention))
         if causal and any(place.get("is_causal") is False for place in (given, settings)):
             raise ModelError("config.json turns is_causal off, which chairlift does not implement")
+    inventory.refuse_leftovers()
+    return graph
+
+
+@contextmanager
+def explaining_config() -> Iterator[None]:
+    """Whatever a family raises as it reads its config becomes an error that names the key."""
+    try:
+        yield
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"])) or "text_config"
@@ -98,8 +118,6 @@ def build_graph(given: Mapping[str, Any], inventory: Inventory, head: Head | Non
         raise ModelError(f"config.json has no {error.args[0]}") from None
     except (TypeError, ValueError, IndexError, AttributeError, ArithmeticError) as error:
         raise ModelError(f"config.json has a value that makes no sense: {error}") from None
-    inventory.refuse_leftovers()
-    return graph
 
 
 def _labels(config: Mapping[str, Any]) -> int:

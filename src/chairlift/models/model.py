@@ -14,7 +14,8 @@ import chairlift.models.families  # noqa: F401  (they register themselves)
 from chairlift.chat.template import ChatTemplate
 from chairlift.checkpoint.folder import FolderSource, read_json, read_text
 from chairlift.checkpoint.fp8 import is_fp8, widened
-from chairlift.checkpoint.gguf_source import GgufSource, locate
+from chairlift.checkpoint.gguf import GgufHeader
+from chairlift.checkpoint.gguf_source import GgufSource, locate, projector_of
 from chairlift.checkpoint.inventory import Inventory, Placeholders
 from chairlift.checkpoint.safetensors import list_tensors
 from chairlift.errors import ModelError, RequestError
@@ -22,12 +23,14 @@ from chairlift.graph.graph import Graph
 from chairlift.models.family import build_graph
 from chairlift.models.generation import Rules, rules_of, sampling_defaults
 from chairlift.models.gguf.config import sampling_of
-from chairlift.models.gguf.graph import graph_of
+from chairlift.models.gguf.graph import generates, graph_of
 from chairlift.models.gguf.tokenizer import templates, vocabulary_of
 from chairlift.models.head import Head
 from chairlift.models.lora import load_adapter
+from chairlift.models.seeing import Found, lacking_token, vision_in_folder
 from chairlift.models.sentence_transformers import read_head
 from chairlift.models.tokenizer_files import TokenizerFiles
+from chairlift.models.towers.vision import Vision
 from chairlift.models.turn_ends import turn_ends
 from chairlift.request import Task
 from chairlift.text.tokenizer import Tokenizer
@@ -49,6 +52,8 @@ class Model:
     rules: Rules = field(default_factory=Rules)
     keeps_template: bool = False  # the user gave it, so no adapter's replaces it
     adapter_templates: Mapping[str, ChatTemplate] = field(default_factory=dict)
+    vision: Vision | None = None
+    why_blind: str = ""  # if it was made to see, and has no `vision`
 
     @property
     def task(self) -> Task:
@@ -60,6 +65,14 @@ class Model:
                 f"{self.name} cannot {task}: it is a model to {self.task} with", param="model"
             )
 
+    def blinded(self, why: str) -> "Model":
+        return replace(self, vision=None, why_blind=why)
+
+    def as_tower(self) -> "Model":
+        """For keeping the tower's packed weights as a model's are kept."""
+        assert self.vision
+        return replace(self, graph=self.vision.tower)
+
     def with_adapters(self, sources: Mapping[str, str]) -> "Model":
         """`sources` has the folder or the hub id of each, by name."""
         loaded = {name: load_adapter(name, source, self.graph) for name, source in sources.items()}
@@ -68,7 +81,7 @@ class Model:
             files = TokenizerFiles(folder)
             if not self.keeps_template and (found := files.chat_templates()):
                 special = {**self.template.special_tokens, **files.special_tokens()}
-                templates[name] = ChatTemplate(found, special)
+                templates[name] = ChatTemplate(found, special, self.template.placeholder)
         markup = {token for template in templates.values() for token in template.markup}
         return replace(
             self,
@@ -108,24 +121,40 @@ def _from_gguf(source: GgufSource, chat_template: str | None, check: Check | Non
     source.fetch_rest()
     header = source.header()
     with _blaming(source.name):
-        graph, config, head = graph_of(header)
+        vision, why_blind = vision_for_gguf(header)
+        graph, config, head = graph_of(header, feature_parts=vision.feature_parts if vision else 0)
         vocabulary = vocabulary_of(header.metadata)
         sources = {"default": chat_template} if chat_template else templates(header.metadata)
-        template = ChatTemplate(sources, vocabulary.special_tokens())
+        placeholder = vision.tiling.placeholder if vision else ""
+        template = ChatTemplate(sources, vocabulary.special_tokens(), placeholder)
         corrected = vocabulary.corrected(sources.values())
         definition = (corrected or vocabulary).definition()
+        tokenizer = Tokenizer(definition, template.markup)
+        if vision and (lacking := lacking_token(vision, tokenizer)):
+            vision, why_blind = None, lacking
         return Model(
             source.name,
             json.dumps(config, sort_keys=True),
             graph,
-            Tokenizer(definition, template.markup),
+            tokenizer,
             template,
             frozenset(i for i in vocabulary.stop_ids() if i < graph.vocabulary),
             sampling_defaults(source.name, sampling_of(header.metadata), graph.vocabulary),
             partial(_stored_vocabulary, source) if corrected else partial(str, definition),
             head,
             keeps_template=bool(chat_template),
+            vision=vision,
+            why_blind=why_blind,
         )
+
+
+def vision_for_gguf(header: GgufHeader) -> Found:
+    table = header.tensors.get("token_embd.weight")
+    if not (projector := table and projector_of(table.path)) or not generates(header):
+        return None, ""
+    from chairlift.models.gguf.mmproj import vision_beside
+
+    return vision_beside(header, projector)
 
 
 def _stored_vocabulary(source: GgufSource) -> str:
@@ -156,10 +185,10 @@ def _from_folder(source: FolderSource, chat_template: str | None, check: Check |
     generation = read_json(folder / "generation_config.json", optional=True)
     files = TokenizerFiles(folder, source.tokenizer_config)
     settings = files.settings()
-    graph, head = graph_in_folder(folder, config, head, settings)
+    graph, head, (vision, why_blind) = graph_in_folder(folder, config, head, settings, source.file)
     special, definition = files.special_tokens(), read_text(folder / "tokenizer.json")
     sources = {"default": chat_template} if chat_template else files.chat_templates()
-    template = ChatTemplate(sources, special)
+    template = ChatTemplate(sources, special, vision.tiling.placeholder if vision else "")
     tokenizer = Tokenizer(definition, template.markup, settings, bool(head and head.lowercase))
 
     named = tokenizer.token_id(special["eos_token"]) if "eos_token" in special else None
@@ -168,6 +197,8 @@ def _from_folder(source: FolderSource, chat_template: str | None, check: Check |
         eos += ids if isinstance(ids := part.get("eos_token_id"), list) else [ids]
     eos_ids = frozenset(i for i in eos if isinstance(i, int) and 0 <= i < graph.vocabulary)
     rules = rules_of(generation, graph.vocabulary, eos_ids)
+    if vision and (lacking := lacking_token(vision, tokenizer)):
+        vision, why_blind = None, lacking
     return Model(
         source.name,
         json.dumps(config, sort_keys=True),
@@ -180,23 +211,31 @@ def _from_folder(source: FolderSource, chat_template: str | None, check: Check |
         head,
         rules,
         keeps_template=bool(chat_template),
+        vision=vision,
+        why_blind=why_blind,
     )
 
 
 def graph_in_folder(
-    folder: Path, config: dict[str, Any], head: Head | None, tokenizer_settings: Mapping[str, Any]
-) -> tuple[Graph, Head | None]:
-    """With its `head`, as far as the other files add to it."""
+    folder: Path,
+    config: dict[str, Any],
+    head: Head | None,
+    tokenizer_settings: Mapping[str, Any],
+    file: Callable[[str], Path],
+) -> tuple[Graph, Head | None, Found]:
+    """With its `head`, as far as the other files add to it, and any tower."""
     stated = tokenizer_settings.get("model_max_length")
     if head and not head.max_length and type(stated) is int:
         head = replace(head, max_length=max(stated, 0))
     tensors = list_tensors(folder)
     if is_fp8(config):
         tensors = widened(tensors, _stored_as(config))
-    graph = build_graph(_unquantised(config), Inventory(tensors, folder), head)
+    found = (None, "") if head else vision_in_folder(folder, file, config, tensors)
+    parts = found[0].feature_parts if found[0] else 0
+    graph = build_graph(_unquantised(config), Inventory(tensors, folder), head, parts)
     if graph.pool and not head:  # an encoder with no modules.json
-        return graph_in_folder(folder, config, Head(task="embed"), tokenizer_settings)
-    return graph, head
+        return graph_in_folder(folder, config, Head(task="embed"), tokenizer_settings, file)
+    return graph, head, found
 
 
 def _unquantised(config: dict[str, Any]) -> dict[str, Any]:

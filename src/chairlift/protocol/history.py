@@ -1,6 +1,7 @@
 """Earlier responses, for requests that name one in place of sending it again."""
 
 import json
+import re
 from collections import defaultdict
 from contextlib import suppress
 from functools import cache
@@ -17,7 +18,9 @@ from chairlift.protocol.schemas import Object
 
 MAX_STORED = 1024  # responses for each key
 MAX_STORED_BYTES = 64 * 2**20  # for each key
-MAX_CONVERSATION = 8 * 2**20  # bytes, so that naming items gives no more than sending them
+MAX_CONVERSATION = 8 * 2**20  # bytes of text that a request recalls
+
+_INLINE_FILE = re.compile(r';base64,[^"]*')
 
 
 class Store(Protocol):
@@ -66,7 +69,7 @@ class History:
         self._store, self._owner = store, owner
         self._output = cache(self._read_output)
         self._input = cache(self._read_input)
-        self._recalled = 0
+        self._recalled = self._recalled_text = 0
 
     def save(self, response: Object, items: Encoded) -> None:
         lines: list[Any] = [response["output"], items, response | {"output": []}]
@@ -120,10 +123,13 @@ class History:
         return json.loads(text[: text.index("\n")]) if text else []
 
     def _counted(self, item: Object) -> Object:
-        self._recalled += len(to_json(item))
-        if self._recalled > MAX_CONVERSATION:
+        self._recalled += len(text := to_json(item))
+        self._recalled_text += len(_INLINE_FILE.sub("", text))
+        if self._recalled_text > MAX_CONVERSATION or self._recalled > MAX_STORED_BYTES:
             raise RequestError(
-                f"the stored items come to over {MAX_CONVERSATION >> 20} MiB", param="input"
+                f"the stored items come to over {MAX_CONVERSATION >> 20} MiB, or to over "
+                f"{MAX_STORED_BYTES >> 20} MiB with their files",
+                param="input",
             )
         return item
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from chairlift.cache.layout import Layout, blocks_for
+from chairlift.pictures.tile import Tile
 from chairlift.request import SamplingParams
 from chairlift.scheduling.shape import Shape
 
@@ -43,6 +44,30 @@ class Read:
     blocks: list[Keyed]
 
 
+class FeatureRows(NamedTuple):
+    """A run of a step's rows that belongs to one tile."""
+
+    first: int
+    values: Any  # a row of floats for each
+    stand_in: int  # the token at which tables are read for them
+    last_seen: int  # the position up to which they look ahead, in the layers that let them
+
+
+class Encoding(NamedTuple):
+    """The tower works on a tile after the pass of the model, `until` the step has taken so long."""
+
+    tile: Tile
+    until: float
+    rate: float  # the seconds that a multiply-add is expected to take
+
+
+class Encoded(NamedTuple):
+    features: Any  # once the tile is done: a row of floats for each token
+    seconds: float
+    rate: float  # as it turned out
+    error: Exception | None = None
+
+
 @dataclass(slots=True)
 class Batch:
     """Swaps out, discards, swaps in, and then makes one pass over all the tokens.
@@ -69,6 +94,9 @@ class Batch:
     cancelled: list[Read] = field(default_factory=list)
     saves: list[Keyed] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)
+    features: list[FeatureRows] = field(default_factory=list)
+    coordinates: list[tuple[int, Any]] = field(default_factory=list)  # for RoPE, from a row on
+    encoding: Encoding | None = None
 
     def add(self, slot: int, start: int, tokens: list[int], scored: int, sampled: int) -> None:
         self.tokens += tokens
@@ -82,12 +110,13 @@ class Batch:
 @dataclass
 class Outcome:
     picks: list[SampledToken]  # one for each row with output
-    seconds: float  # apart from the moves
+    seconds: float  # apart from the moves and the tower
     move_seconds: float = 0.0
     failed_moves: list[SwapOp] = field(default_factory=list)
     touched: float | None = None  # the share of the experts that was read
     reads: dict[Read, float | None] = field(default_factory=dict)  # ended: seconds, or it failed
     vectors: Iterable[Any] = ()  # in place of picks, from a model that does not generate
+    encoded: Encoded | None = None
 
 
 def trial_batch(

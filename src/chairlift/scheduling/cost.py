@@ -88,6 +88,7 @@ class CostModel:
         self.empty = Shape(structure)  # the step from which all others are built
         self.slowdown = 1.0
         self.move = 1e-3  # seconds to write or read one block of the scratch file
+        self.tower = 1e-11  # seconds for a multiply-add of a vision tower
         self.errors: deque[float] = deque(maxlen=1024)  # log(actual / predicted)
         self._state = np.zeros(len(costs) + 1)  # relative to the prior, so that a cost of 0 stays 0
         self._covariance = np.diag([prior_std**2] * len(costs) + [_SPEED_DRIFT])
@@ -120,6 +121,10 @@ class CostModel:
             + costs.sequence
             + costs.state
         )
+
+    def rows_in(self, seconds: float) -> int:
+        """How many rows of a prompt take so long."""
+        return round(seconds / (self.costs.row + self.costs.routed))
 
     @property
     def lone_decode(self) -> Shape:
@@ -166,6 +171,9 @@ class CostModel:
         structure = self.empty.structure
         spread = structure.spread + _SPREAD_RATE * (touched - structure.touched(rows))
         self.empty = Shape(structure._replace(spread=min(max(spread, 0.1), 1.0)))
+
+    def observe_tower(self, rate: float) -> None:
+        self.tower *= math.sqrt(rate / self.tower)
 
     def observe_moves(self, blocks: int, seconds: float) -> None:
         self.move += (seconds / blocks - self.move) * blocks / (blocks + 16)

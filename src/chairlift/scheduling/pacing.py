@@ -84,6 +84,18 @@ class Pacer:
         rows = bisect_right(range(1, most), allowance, key=seconds)
         return rows if taken else max(rows, 1)  # prefill always advances
 
+    def time_with_tower(self, step: Shape, taken: int) -> float | None:
+        """How long a step may take if a tower gets the rest of it. None if nothing is left.
+
+        The rest is the time of the rows that `prefill_rows` could still add.
+        """
+        until = self.cost.predict(step.plus(0, self.budget - taken, 0))
+        if self.max_gap and step.rows > taken:
+            until = min(until, self.allowance)
+        if taken and (taken >= self.budget or until <= self.cost.predict(step)):
+            return None
+        return until
+
 
 def streaming_gap(cost: CostModel) -> float:
     """A server's target in seconds when none is given: quicker than reading, yet cheap to hold."""

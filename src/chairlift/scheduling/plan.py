@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from chairlift.cache.groups import Cache
-from chairlift.scheduling.batch import Batch, NewSequence, SampledToken, SwapOp
+from chairlift.scheduling.batch import Batch, Encoding, NewSequence, SampledToken, SwapOp
 from chairlift.scheduling.sequence import Sequence
 from chairlift.scheduling.shape import Shape
 
@@ -41,6 +41,8 @@ class Plan:
     swap_out: dict[Sequence, SwapOp] = field(default_factory=dict)
     swap_in: dict[Sequence, SwapOp] = field(default_factory=dict)
     preempted: dict[Sequence, int | None] = field(default_factory=dict)  # with the slots they left
+    encoding: Encoding | None = None
+    encodes_for: Sequence | None = None
 
     def add_decodes(self, decoding: list[Sequence], drafts: Drafts, cache: Cache) -> None:
         self.shape = self.shape.plus_decodes([len(sequence.tokens) for sequence in decoding])
@@ -87,7 +89,7 @@ class Progress(NamedTuple):
 def flatten(plan: Plan, cache: Cache, spare_slot: int) -> Batch:
     """The plan as a backend sees it. A prompt that runs ahead of a free slot takes the spare."""
     batch = Batch(plan.shape, swap_out=[*plan.swap_out.values()], swap_in=[*plan.swap_in.values()])
-    batch.discards, outputs = cache.discards(), 0
+    batch.discards, batch.encoding, outputs = cache.discards(), plan.encoding, 0
     for chunk in plan.chunks:
         sequence = chunk.sequence
         slot = spare_slot if chunk.slot is None else chunk.slot

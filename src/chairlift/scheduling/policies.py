@@ -45,6 +45,8 @@ class Continuous(Policy):
 
 
 def _is_long(sequence: Sequence) -> bool:
+    if sequence.tiles and sequence.cached < sequence.tiles[-1].start:  # the tower has work to do
+        return True
     return len(sequence.tokens) - sequence.cached >= SHORT_PROMPT
 
 

@@ -73,6 +73,10 @@ class RequestQueue:
         self.work += plan.shape.rows
         self.shares.charge(plan.chunks, seconds)
 
+    def charge_tower(self, sequence: Sequence, seconds: float) -> None:
+        self.work += self._pacer.cost.rows_in(seconds)
+        self.shares.charge_alone(sequence, seconds)
+
     def begin_step(self) -> None:
         """Forgets the last step's victims, and now and then raises those that have waited long."""
         self._fair_slots, self._memory_victims = None, []

@@ -15,6 +15,7 @@ from chairlift.scheduling.cost import CostModel
 from chairlift.scheduling.counters import Counters
 from chairlift.scheduling.headroom import Headroom
 from chairlift.scheduling.pacing import Pacer
+from chairlift.scheduling.pictures import BLIND, Pictures, Sight
 from chairlift.scheduling.plan import NO_DRAFTS, Drafts, Plan, Progress, flatten
 from chairlift.scheduling.policies import POLICIES
 from chairlift.scheduling.preemption import Preemptor
@@ -32,6 +33,7 @@ class Scheduler:
         scratch_blocks: int = 0,
         stored: Stored = (),
         whole_prompts: bool = False,
+        sight: Sight = BLIND,
     ) -> None:
         self.options, self.cache, self.cost = options, cache, cost
         self.counters = Counters()
@@ -39,6 +41,7 @@ class Scheduler:
         self.pacer = Pacer(cost, options.prefill_budget, options.max_gap_ms, whole_prompts)
         self.preemptor = Preemptor(options.preemption, cache, scratch_blocks, cost, self.counters)
         self.prefixes = Prefixes(stored, cache, cost, self.counters)
+        self.pictures = Pictures(sight, self.pacer, options.prefix_cache)
         self.queue = RequestQueue(self.policy, self.pacer, self.preemptor)
         self.running, self.waiting = self.queue.running, self.queue.waiting
         self.on_end: list[Callable[[Sequence], None]] = []
@@ -55,7 +58,8 @@ class Scheduler:
             due = parent.rank.due
         else:
             cached = self.cache.longest_hit(sequence.hashes, sequence.reusable)
-            due = self.queue.work + self.policy.delay(sequence.pending - cached)
+            uncached = sequence.pending - cached + self.pictures.as_rows(sequence, cached)
+            due = self.queue.work + self.policy.delay(uncached)
         self.queue.add(sequence, due, choices)
 
     def abort(self, sequence: Sequence, reason: str = "abort") -> None:
@@ -91,12 +95,15 @@ class Scheduler:
             if self.prefixes.waits_for_disk(sequence):
                 break
             rows = self.pacer.prefill_rows(plan.shape, plan.prefill_rows, sequence)
+            rows = self.pictures.rows(sequence, rows, first=not plan.prefill_rows)
             if rows:
                 plan.add_prefill(sequence, rows, self.cache)
-            if rows < sequence.pending:  # the step is full
+            if rows < sequence.pending:  # the step is full, or the tower gets the rest of it
+                self.pictures.encode(plan, sequence, rows)
                 break
 
         batch = flatten(plan, self.cache, spare_slot=self.options.slots)
+        self.pictures.attach(batch, plan.chunks)
         self.prefixes.add_transfers(batch, plan.chunks, paced=bool(decoding and self.pacer.max_gap))
         return plan, batch
 
@@ -107,8 +114,23 @@ class Scheduler:
         if outcome.touched is not None:
             plan.shape = plan.shape._replace(touched=outcome.touched)
             self.cost.observe_routing(plan.shape.rows, outcome.touched)
-        if not plan.chunks:
-            return []
+        failed = self._commit_tower(plan, outcome)
+        news = self._commit_rows(plan, outcome) if plan.chunks else []
+        if failed and not failed.finish_reason:
+            self.abort(failed, "error")
+            news.append(Progress(failed, [], []))
+        return news
+
+    def _commit_tower(self, plan: Plan, outcome: Outcome) -> Sequence | None:
+        """Gives the sequence that it worked for, if it has failed."""
+        if not (encoded := outcome.encoded) or not (sequence := plan.encodes_for):
+            return None
+        self.pictures.commit(encoded)
+        self.queue.charge_tower(sequence, encoded.seconds)
+        sequence.fault = sequence.fault or encoded.error
+        return sequence if encoded.error else None
+
+    def _commit_rows(self, plan: Plan, outcome: Outcome) -> list[Progress]:
         self.pacer.observe(plan.shape, outcome.seconds)
         self.queue.charge(plan, outcome.seconds)
 
@@ -197,6 +219,7 @@ class Scheduler:
     def _retire(self, sequence: Sequence) -> None:
         self.prefixes.forget(sequence)
         self.preemptor.forget(sequence)
+        self.pictures.forget(sequence)
         self.cache.release(sequence.hashes)
         self._free_slot(sequence)
         self.queue.remove(sequence)

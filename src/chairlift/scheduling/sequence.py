@@ -4,6 +4,7 @@ from dataclasses import InitVar, dataclass, field
 from typing import NamedTuple, Protocol
 
 from chairlift.cache.hashes import BlockHashes
+from chairlift.pictures.tile import Tile
 from chairlift.request import SamplingParams
 from chairlift.scheduling.batch import SampledToken
 from chairlift.scheduling.client import ANYONE, Client
@@ -55,6 +56,7 @@ class Sequence:
     namespace: InitVar[bytes] = b""  # of its cached state
     client: Client = ANYONE
     boundary: int = 0  # where a pair's second text begins, or what follows an embedder's prompt
+    tiles: tuple[Tile, ...] = ()  # of the prompt's pictures, in order
     prompt_length: int = field(init=False)
     hashes: BlockHashes = field(init=False)
 
@@ -63,7 +65,7 @@ class Sequence:
     unscored: int = 0  # prompt logprobs still owed
     masks: list[bytes] | None = None  # from its guide: for its next token, and then for its draft
     finish_reason: str | None = None
-    fault: BaseException | None = None  # of its guide, which ends it alone
+    fault: BaseException | None = None  # of its guide or the tower, which ends it alone
 
     # Where it is.
     rank: Rank = field(init=False)
@@ -78,7 +80,8 @@ class Sequence:
 
     def __post_init__(self, namespace: bytes) -> None:
         self.prompt_length = len(self.tokens)
-        self.hashes = BlockHashes(self.tokens, namespace + self.client.salt, self.client.salt)
+        salt = self.client.salt
+        self.hashes = BlockHashes(self.tokens, namespace + salt, salt, self.tiles)
         if self.params.prompt_logprobs is not None:
             self.unscored = self.prompt_length - 1
 

@@ -63,6 +63,11 @@ class Shares:
             self.charge_to(chunks[0].sequence, seconds)
             self._level = self.of(chunks[0].sequence).spent
 
+    def charge_alone(self, sequence: Sequence, seconds: float) -> None:
+        """For a part of a step that served no other."""
+        self.charge_to(sequence, seconds)
+        self._raise_level()
+
     def charge_to(self, sequence: Sequence, seconds: float) -> None:
         if client := self.clients.get(sequence.client.name):
             client.spent += seconds / client.weight

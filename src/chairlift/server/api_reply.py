@@ -12,7 +12,7 @@ from chairlift.engine.session import AsyncSession
 from chairlift.engine.stepper import clock
 from chairlift.errors import EngineError
 from chairlift.loading.loaded import LoadedModel
-from chairlift.messages import EngineOutput, total_usage
+from chairlift.messages import EngineOutput, pixel_bytes, total_usage
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.models import NotLoaded
 from chairlift.protocol.ollama import reply as ollama
@@ -171,7 +171,10 @@ class ApiReply(Reply):
         self._service.check_open()
         assert self._lease
         queue = self._lease.served.queue
-        with queue.reserve(self._key, writer.places(queue.capacity)):
+        with (
+            queue.reserve(self._key, writer.places(queue.capacity)),
+            self._service.pixels.reserve(self._key, pixel_bytes(writer.requests)),
+        ):
             try:
                 self._session = AsyncSession(self._service.engine, writer.requests, UNREAD_CHUNKS)
                 yield self._session

@@ -91,7 +91,8 @@ def create_app(service: Service, report: logs.Report = logs.report) -> Starlette
 
 
 async def _answer(service: Service, route: Route, request: Request) -> Response:
-    body = await read_body(request)  # on any route, or it would pass for the client's leaving
+    # On any route, or it would pass for the client's leaving.
+    body = await read_body(request, service.unread)
     if not route.body:
         body = to_json({**request.query_params, **request.path_params}).encode()
     return ApiReply(service, request.scope, route, body)

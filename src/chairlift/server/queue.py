@@ -24,7 +24,7 @@ class Queue:
         """Holds room, or refuses at once."""
         if places > self.capacity:
             raise ApiError(400, f"{places} choices are more than the queue holds ({self.capacity})")
-        within_share = self._held[key] + places <= self._shares[key]
+        within_share = not places or self._held[key] + places <= self._shares[key]
         if not within_share and self._held.total() + places > self.capacity:
             raise ApiError(429, "the queue is full: try again shortly", code="queue_full")
         self._held[key] += places

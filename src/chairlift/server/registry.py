@@ -179,7 +179,7 @@ class Registry:
         for_tokenizer = tokenizer_bytes(served.offer.outline.vocabulary)
         memory = max(self._ledger.capacity - for_tokenizer, 1)
         await self._set_aside(served, min(for_tokenizer, self._ledger.capacity))
-        plan = await asyncio.to_thread(_plan, served.offer, memory)
+        plan = await asyncio.to_thread(_plan, served.offer, memory, self._settings.fetch_images)
         packing = 0 if plan.weights.has_weights else plan.memory.footprint.fitting_bytes
         await self._set_aside(served, for_tokenizer + min(plan.memory.bytes + packing, memory))
         announcing = asyncio.create_task(self._preparation.change(Models.with_loaded, plan.inputs))
@@ -286,9 +286,9 @@ class Registry:
         task.add_done_callback(self._tasks.discard)
 
 
-def _plan(offer: Offer, memory: int) -> LoadPlan:
+def _plan(offer: Offer, memory: int, fetches: bool) -> LoadPlan:
     spec = offer.spec
     if not files_of(spec):  # or opening it would download it again
         raise ModelError("its files have been removed")
     model = open_model(spec.model, spec.options, spec.chat_template)
-    return plan_load(model, spec.options, spec.name, memory, KV_TOKENS)
+    return plan_load(model, spec.options, spec.name, memory, KV_TOKENS, fetches)

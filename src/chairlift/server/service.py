@@ -31,6 +31,7 @@ from chairlift.server.settings import ModelSpec, Settings
 log = logging.getLogger("chairlift")
 
 MAX_UNREAD = 2**29  # bytes of bodies that wait for a worker
+MAX_PIXEL_BYTES = 2**30  # of requests that wait or run: a small file can be a large picture
 
 _REPORT_EVERY = 10.0
 _QUIET_AFTER = 0.5  # seconds with no request
@@ -55,6 +56,7 @@ class Service:
         self.clients = settings.clients
         self.operators = settings.operators
         self.unread = Queue(MAX_UNREAD, settings.weights)
+        self.pixels = Queue(MAX_PIXEL_BYTES, settings.weights)
         self.puller = Puller(settings.allow_pull)
         self.replies: set[Interruptible] = set()
         self.watchers = Counter[str]()  # each client's live pages
@@ -84,7 +86,7 @@ class Service:
         if self.settings.memory_limit:
             tokenizers = sum(tokenizer_bytes(model.graph.vocabulary) for model, _, _ in opened)
             memory = max(ledger.capacity - tokenizers, 1)
-        models = load_together(opened, memory)
+        models = load_together(opened, memory, self.settings.fetch_images)
         self.registry = self._registry(ledger)
         for loaded in models:
             self.engine.add(loaded.runner)

@@ -120,6 +120,7 @@ class Settings:
     )
     log_requests: bool = option(True, "a line for each request")
     embed_token_ids: bool = option(False, "take ids in /v1/embeddings")
+    fetch_images: bool = option(False, "read pictures at URLs, on public addresses only")
     truncate_embeddings: bool = option(False, "cut a text that is too long to embed or rerank")
     on_demand: bool = option(False, "offer every downloaded model, and load each when asked for")
     unload_after: float = option(

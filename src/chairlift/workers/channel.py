@@ -2,6 +2,7 @@
 
 import pickle
 import socket
+from types import SimpleNamespace
 from typing import Any, Literal
 
 # The parent sends a call. The worker may log and ask, and ends with a value or an error.
@@ -17,7 +18,11 @@ class Channel:
         self._reader = connection.makefile("rb")
 
     def send(self, kind: Kind, content: Any) -> None:
-        self.socket.sendall(pickle.dumps((kind, content), pickle.HIGHEST_PROTOCOL))
+        """To a file, pickle hands a large body as it is, where a copy would hold the GIL."""
+        parts: list[bytes] = []
+        pickle.dump((kind, content), SimpleNamespace(write=parts.append), pickle.HIGHEST_PROTOCOL)
+        for part in parts:
+            self.socket.sendall(part)
 
     def receive(self) -> tuple[Kind, Any]:
         """Raises EOFError once the other side has gone.

@@ -161,6 +161,5 @@ def open_slot(
 
 
 def native_batch(b: Batch) -> Any:
-    return native.Batch(
-        b.tokens, b.lengths, b.starts, b.slots, b.scored, b.sampled, b.edits, b.masks
-    )
+    chunks = b.lengths, b.starts, b.slots, b.scored, b.sampled
+    return native.Batch(b.tokens, *chunks, b.edits, b.masks, b.features, b.coordinates)

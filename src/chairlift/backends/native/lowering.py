@@ -18,16 +18,20 @@ from chairlift.checkpoint.tensor import Tensor
 from chairlift.graph.graph import Graph
 from chairlift.graph.ops import (
     Attention,
+    Clamp,
+    Concat,
     Conv,
     DeltaRule,
     Embed,
     Experts,
     Logits,
     Lookup,
+    Merge,
     Norm,
     Op,
     Route,
     Vector,
+    WithFeatures,
 )
 
 
@@ -160,6 +164,14 @@ class Lowering:
                 source = native.Source[table.dtype]
                 leads = columns.start == 0 and op.width < table.shape[1]
                 program.lookup(source, rows, leads, op.scale, out, native.Index[op.by])
+            case WithFeatures(_, part):
+                program.features(x, part * op.width, part > 0, out)
+            case Merge(_, side, mean):
+                program.merge(x, side**2, mean, out)
+            case Concat():
+                program.concat(x, second, out)
+            case Clamp(_, low, high):
+                program.clamp(x, low.read().item(), high.read().item(), out)
             case Attention():
                 self._attention(op, call.inputs, out)
             case Conv(_, taps, bias):
@@ -191,14 +203,14 @@ class Lowering:
 
     def _attention(self, op: Attention, inputs: tuple[Input, ...], out: int) -> None:
         queries, *fresh = map(self.input, inputs)
-        angles = op.rope and op.rope.build(self._context)
-        rope = self._rope(angles.frequencies, angles.amplitude) if angles else -1
-        reach = op.window or self._context
-        layer = native.KvLayer(
-            self._places[op], self._kv, op.kv_heads, op.head_dim, rope, op.causal, reach
-        )
-        sinks, biases = _floats(op.sinks), _floats(op.biases)
+        layer, sinks, biases = self._kv_layer(op), _floats(op.sinks), _floats(op.biases)
         self.program.attention(queries, fresh or None, layer, op.scale, sinks, out, biases)
+
+    def _kv_layer(self, op: Attention) -> Any:
+        angles = op.rope and op.rope.build(self._context)
+        rope = self._rope(angles.frequencies, angles.amplitude, angles.axes) if angles else -1
+        seen = op.causal, op.window or self._context, op.two_way
+        return native.KvLayer(self._places[op], self._kv, op.kv_heads, op.head_dim, rope, *seen)
 
     def _delta_rule(self, op: DeltaRule, inputs: tuple[Input, ...], out: int) -> None:
         """Scaling a head to length 1 is an RMS norm with a constant gain."""

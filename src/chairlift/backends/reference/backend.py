@@ -11,7 +11,7 @@ from chairlift import machine
 from chairlift.backends.base import Footprint
 from chairlift.backends.noise import uniform
 from chairlift.backends.reference.cache import Array, BatchingKvCache, KvCache
-from chairlift.backends.reference.interpreter import Interpreter
+from chairlift.backends.reference.interpreter import Interpreter, PictureRows
 from chairlift.backends.reference.sampling import adjust, draw, restrict, score
 from chairlift.backends.swap import HostBackend
 from chairlift.config import BLOCK, EngineOptions
@@ -46,6 +46,7 @@ class _Chunk(NamedTuple):
     tokens: list[int]
     scored: int
     sampled: int
+    row: int  # its first, in the batch
 
 
 class ReferenceBackend(HostBackend):
@@ -91,6 +92,7 @@ class ReferenceBackend(HostBackend):
         self._interpreter = Interpreter(graph, max_model_len)
         self._adapters = {adapter.name: adapter for adapter in graph.adapters}
         self._gives_vectors = bool(graph.pool)
+        self._pictures: tuple[PictureRows, Array] | None = None  # of the step in progress
         self._slots: dict[int, _Slot] = {}
         self._kept: dict[Op, _Kept] = {}
         for op in graph.writers:
@@ -106,6 +108,7 @@ class ReferenceBackend(HostBackend):
     def run(self, batch: Batch, seconds: float) -> Outcome:
         """A dense batch has one length: one-token decodes go together, and all else goes alone."""
         chunks, masks = self._unpack(batch), dict(batch.masks)
+        self._pictures = _picture_rows(batch) if batch.features or batch.coordinates else None
         picks: list[SampledToken] = []
         vectors = []
         with np.errstate(invalid="ignore", over="ignore"):  # shows as logits that are not finite
@@ -128,7 +131,7 @@ class ReferenceBackend(HostBackend):
         for i, (start, length) in enumerate(zip(batch.starts, batch.lengths, strict=True)):
             own, tokens = self._slots[batch.slots[i]], batch.tokens[first : first + length]
             own.opening.tokens[start : start + length] = tokens
-            chunks.append(_Chunk(own, start, tokens, batch.scored[i], batch.sampled[i]))
+            chunks.append(_Chunk(own, start, tokens, batch.scored[i], batch.sampled[i], first))
             first += length
         return chunks
 
@@ -144,7 +147,7 @@ class ReferenceBackend(HostBackend):
             if slot.tables[g].get(start + i, -1) >= 0
         }
         pieces = [
-            self._pass([c._replace(start=c.start + a, tokens=c.tokens[a:b]) for c in chunks])
+            self._pass([_part(c, a, b) for c in chunks])
             for a, b in pairwise(sorted({0, *saves, length}))
         ]
         return list(zip(chunks, np.concatenate(pieces, 1), strict=True))
@@ -169,7 +172,15 @@ class ReferenceBackend(HostBackend):
         tokens, starts = np.array([c.tokens for c in chunks]), np.array([c.start for c in chunks])
         adapters = [self._adapters.get(chunk.slot.opening.params.lora or "") for chunk in chunks]
         boundary = chunks[0].slot.opening.boundary
-        hidden = self._interpreter.forward(tokens, starts, batched, states, adapters, boundary)
+        pictures = None
+        if self._pictures:
+            whole, stand_ins = self._pictures
+            rows = np.array([c.row + np.arange(len(c.tokens)) for c in chunks])
+            pictures = PictureRows(*(each[rows] for each in whole))
+            tokens = np.where(pictures.in_tile, stand_ins[rows], tokens)
+        hidden = self._interpreter.forward(
+            tokens, starts, batched, states, adapters, boundary, pictures
+        )
         for kept, caches in zip(layers.values(), own, strict=True):
             for chunk, cache in zip(chunks, caches, strict=True):
                 _scatter(kept, chunk, cache)
@@ -192,6 +203,27 @@ class ReferenceBackend(HostBackend):
             allowed = restrict(adjusted, masks.get(len(picks), b""))
             token = draw(allowed, params, uniform(seed, position))
             picks.append(score(logits, token, params.logprobs))
+
+
+def _part(chunk: _Chunk, first: int, end: int) -> _Chunk:
+    tokens = chunk.tokens[first:end]
+    return chunk._replace(start=chunk.start + first, tokens=tokens, row=chunk.row + first)
+
+
+def _picture_rows(batch: Batch) -> tuple[PictureRows, Array]:
+    """For all of a batch's rows, with the token at which each of a tile's reads tables."""
+    chunks = zip(batch.starts, batch.lengths, strict=True)
+    positions = np.concatenate([np.arange(start, start + length) for start, length in chunks])
+    coordinates = np.repeat(positions[:, None], 3, 1)
+    for first, given in batch.coordinates:
+        coordinates[first : first + len(given)] = given
+    width = max((rows.values.shape[1] for rows in batch.features), default=0)
+    features = np.zeros((len(positions), width), np.float32)
+    stand_ins, last_seen = np.full_like(positions, -1), np.zeros_like(positions)
+    for first, values, stand_in, last in batch.features:
+        own = slice(first, first + len(values))
+        features[own], stand_ins[own], last_seen[own] = values, stand_in, last
+    return PictureRows(coordinates, last_seen, stand_ins >= 0, features), stand_ins
 
 
 def _is_decode(chunk: _Chunk) -> bool:

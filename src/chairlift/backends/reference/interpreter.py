@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
+from chairlift.backends.patches import column_of
 from chairlift.backends.reference.cache import Array, BatchingKvCache
 from chairlift.backends.reference.maths import (
     activate,
@@ -12,6 +14,7 @@ from chairlift.backends.reference.maths import (
     convolve,
     delta_rule,
     gated,
+    look_ahead,
     narrow,
     normalise,
     pool,
@@ -22,8 +25,18 @@ from chairlift.checkpoint.tensor import Tensor
 from chairlift.graph import ops
 from chairlift.graph.adapter import Adapter
 from chairlift.graph.graph import Graph
+from chairlift.graph.tower import Tower
 
 States = Mapping[ops.Op, Array]  # for each recurrent op, `B, floats`
+
+
+class PictureRows(NamedTuple):
+    """What pictures make of each row. All of these begin with `B, L`."""
+
+    coordinates: Array
+    last_seen: Array  # in two-way layers, where that is past its own position
+    in_tile: Array
+    features: Array
 
 
 class Interpreter:
@@ -45,6 +58,7 @@ class Interpreter:
         states: States | None = None,
         adapters: Sequence[Adapter | None] = (),
         boundary: int = 0,
+        pictures: PictureRows | None = None,
     ) -> Array:
         """From `B, L` token ids, with one cache for each layer, to `B, L, hidden` states.
 
@@ -62,9 +76,11 @@ class Interpreter:
                 case ops.Lookup(table, columns, scale, by):
                     chosen = np.minimum(indices[by], len(table) - 1).flat
                     rows = [table[index].read()[columns] for index in chosen]
-                    results[op] = np.reshape(rows, (*tokens.shape, -1)) * scale
+                    results[op] = np.reshape(rows, (*indices[by].shape, -1)) * scale
                 case ops.Attention():
-                    results[op] = self._attention(op, inputs, offsets, caches, fetched)
+                    results[op] = self._attention(op, inputs, offsets, caches, fetched, pictures)
+                case ops.WithFeatures() | ops.Patches() | ops.Positions():
+                    results[op] = self._features(op, pictures, *inputs)
                 case ops.Pool(_, how, second_part):
                     first = min(boundary, tokens.shape[1] - 1) if second_part else 0
                     results[op] = pool(inputs[0][:, first:], how)[:, None]
@@ -75,6 +91,8 @@ class Interpreter:
                     results[op] = np.array([self._recurrent(op, *own) for own in each])
                 case _:
                     results[op] = self._stateless(op, *inputs)
+            if isinstance(op, ops.Merge):  # the rows are fewer from here on
+                indices = {by: index[:, : results[op].shape[1]] for by, index in indices.items()}
             for index, adapter in enumerate(adapters):
                 if adapter and (term := adapter.terms.get(op)):
                     results[op][index] += (
@@ -105,11 +123,27 @@ class Interpreter:
                 return x * others[0]
             case ops.Add():
                 return x + others[0]
+            case ops.Merge(_, side, mean):
+                runs = x.reshape(len(x), -1, side**2, x.shape[-1])
+                return runs.mean(2) if mean else runs.reshape(len(x), -1, op.width)
+            case ops.Concat():
+                return np.concatenate([x, *others], -1)
+            case ops.Clamp(_, low, high):
+                return x.clip(self._read(low), self._read(high))
             case ops.Route():
                 return self._route(op, x)
             case ops.Experts():
                 return self._experts(op, x, others[0])
         raise NotImplementedError(type(op).__name__)
+
+    def _features(self, op: ops.Op, pictures: PictureRows | None, *inputs: Array) -> Array:
+        if not pictures or not pictures.in_tile.any():
+            return inputs[0]
+        if not isinstance(op, ops.WithFeatures):
+            assert isinstance(self._graph, Tower)
+            return pictures.features[..., column_of(op, self._graph) :][..., : op.width]
+        own = pictures.features[..., op.part * op.width :][..., : op.width]
+        return np.where(pictures.in_tile[..., None], inputs[0] + own if op.part else own, inputs[0])
 
     def _attention(
         self,
@@ -118,11 +152,13 @@ class Interpreter:
         offsets: Array,
         caches: list[BatchingKvCache],
         fetched: dict[ops.Op, tuple[Array, Array, Array]],
+        pictures: PictureRows | None,
     ) -> Array:
         batch, length, _ = inputs[0].shape
         heads = [x.reshape(batch, length, -1, op.head_dim).swapaxes(1, 2) for x in inputs]
         if rope := self._ropes.get(op):
-            heads[:2] = (rotate(x, offsets, rope) for x in heads[:2])
+            coordinates = pictures.coordinates if pictures else None
+            heads[:2] = (rotate(x, offsets, rope, coordinates) for x in heads[:2])
         if op.owner:
             keys, values, mask = fetched[op.owner]
         else:
@@ -135,6 +171,8 @@ class Interpreter:
             mask = np.zeros_like(mask)
         if op.window:
             mask = narrow(mask, op.window)
+        if op.two_way and pictures:
+            mask = look_ahead(mask, pictures.last_seen - offsets[:, None] - np.arange(length))
         sinks = self._read(op.sinks) if op.sinks else None
         biases = self._read(op.biases) if op.biases else None
         attended = attend(heads[0], keys, values, mask, op.scale, sinks, biases)

@@ -12,10 +12,15 @@ from chairlift.backends.reference.cache import Array
 from chairlift.graph.rope import Rope
 
 
-def rotate(x: Array, offsets: Array, rope: Rope) -> Array:
-    """RoPE on `B, H, L, D`. Each batch element starts at a position of its own."""
-    positions = (offsets[:, None] + np.arange(x.shape[2])).astype(np.float32)
-    angles = positions[:, None, :, None] * np.array(rope.frequencies, np.float32)
+def rotate(x: Array, offsets: Array, rope: Rope, coordinates: Array | None = None) -> Array:
+    """RoPE on `B, H, L, D`. Each batch element starts at a position of its own.
+
+    A RoPE with axes turns by the `B, L, 3` coordinates instead, if there are any.
+    """
+    positions = (offsets[:, None] + np.arange(x.shape[2]))[..., None]
+    if rope.axes and coordinates is not None:
+        positions = coordinates[..., rope.axes]
+    angles = positions[:, None].astype(np.float32) * np.array(rope.frequencies, np.float32)
     cos, sin = np.cos(angles) * rope.amplitude, np.sin(angles) * rope.amplitude
     pairs = len(rope.frequencies)
     first, second, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
@@ -48,6 +53,12 @@ def attend(
 def narrow(mask: Array, window: int) -> Array:
     """Hides the positions that are `window` or more away from a query's own."""
     return np.where(np.abs(_distances(mask)) < window, mask, np.float32(-np.inf))
+
+
+def look_ahead(mask: Array, reach: Array) -> Array:
+    """Also shows each query so many of the positions after its own. `reach` is `B, L`."""
+    distances = _distances(mask)
+    return np.where((distances > 0) & (distances <= reach[:, None, :, None]), np.float32(0), mask)
 
 
 def _distances(mask: Array) -> Array:

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from chairlift.chat.marks import join_parts
+
 Message = dict[str, Any]
 Messages = list[Message]
 
@@ -98,4 +100,4 @@ def with_one_system_message(messages: Messages) -> Messages:
 
 
 def joined(*texts: str, gap: str = "\n\n") -> str:
-    return gap.join(filter(None, texts))
+    return join_parts(filter(None, texts), gap)

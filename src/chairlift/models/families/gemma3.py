@@ -43,6 +43,9 @@ class Gemma3(Config):
     def slides(self, layer: int) -> bool:
         return (layer + 1) % (self.sliding_window_pattern or 6) != 0
 
+    def two_way(self, layer: int) -> bool:
+        return True
+
     def rope_settings(self, layer: int) -> dict[str, Any]:
         if (kind := self.layer_type(layer)) == "full_attention":
             return super().rope_settings(layer)
@@ -56,7 +59,7 @@ class Gemma3(Config):
 def build(b: Builder, c: Gemma3) -> Op:
     b = replace(b, gain_offset=1.0)
     embedding, head = tables(b, c)
-    x: Op = Embed(embedding, scale=c.hidden_size**0.5)
+    x = b.with_features(Embed(embedding, scale=c.hidden_size**0.5))
     for layer in b.layers(c.num_hidden_layers):
         h = layer.norm("input_layernorm", x)
         x += layer.norm("post_attention_layernorm", normed_attention(layer["self_attn"], h, c))

@@ -56,6 +56,9 @@ class Gemma4(Config):
             "full_attention" if layer == self.num_hidden_layers - 1 else super().layer_type(layer)
         )
 
+    def two_way(self, layer: int) -> bool:
+        return self.use_bidirectional_attention == "vision" and bool(self.window(layer))
+
     def rope_settings(self, layer: int) -> dict[str, Any]:
         return (self.rope_parameters or _ROPES)[self.layer_type(layer)]
 
@@ -147,7 +150,7 @@ def layer_inputs(b: Builder, embedded: Op, c: Gemma4) -> list[Op]:
 @family("gemma4_unified_text", "Gemma4UnifiedForCausalLM", Gemma4Unified)
 def build(b: Builder, c: Gemma4) -> Logits:
     embedding, head = tables(b, c)
-    x: Op = Embed(embedding, scale=c.hidden_size**0.5)
+    x = b.with_features(Embed(embedding, scale=c.hidden_size**0.5))
     inputs, latest = layer_inputs(b, x, c), dict[str, Attention]()
     for index, layer in enumerate(b.layers(c.num_hidden_layers)):
         h = attention(

@@ -15,6 +15,7 @@ HeadSize = Annotated[int, Field(ge=1, le=256)]
 
 class Qwen35(Config):
     LAYER_TYPES = ("full_attention", "linear_attention")
+    ROPE_SECTIONS = (11, 11, 10)
 
     num_key_value_heads: Count | None = 4
     head_dim: Count | None = 256

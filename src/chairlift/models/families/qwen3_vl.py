@@ -1,4 +1,4 @@
-"""The text part. Text has one position in all of its RoPE's sections, so that is Qwen3's."""
+"""The text part, which is Qwen3 with M-RoPE."""
 
 from chairlift.models.config import Count, Factor, Positions, Size, Switch
 from chairlift.models.families import qwen3, qwen3_moe
@@ -6,11 +6,15 @@ from chairlift.models.family import family
 
 
 class Qwen3Vl(qwen3.Qwen3):
+    ROPE_SECTIONS = (24, 20, 20)
+
     max_position_embeddings: Positions = 128000
     rope_theta: Factor | None = 5e5
 
 
 class Qwen3VlMoe(qwen3_moe.Qwen3Moe):
+    ROPE_SECTIONS = (24, 20, 20)
+
     num_key_value_heads: Count | None = 16
     max_position_embeddings: Positions = 128000
     rope_theta: Factor | None = 5e5

@@ -7,6 +7,7 @@ from chairlift.graph.ops import Pooling
 from chairlift.models.family import build_graph
 from chairlift.models.gguf.config import architecture_of, config_of
 from chairlift.models.gguf.hyperparameters import Hyperparameters, Settings
+from chairlift.models.gguf.metadata import Keys
 from chairlift.models.gguf.refusals import refuse_incomplete_embedder, refuse_ollamas_own
 from chairlift.models.gguf.tensors import tensors_of
 from chairlift.models.gguf.tokenizer import templates
@@ -16,7 +17,9 @@ _POOLINGS: dict[int, Pooling] = {1: "mean", 2: "first", 3: "last"}
 _RANK = 4
 
 
-def graph_of(header: GgufHeader, outline: bool = False) -> tuple[Graph, Settings, Head | None]:
+def graph_of(
+    header: GgufHeader, outline: bool = False, feature_parts: int = 0
+) -> tuple[Graph, Settings, Head | None]:
     """With the config and any head behind it. An `outline` reads nothing past the header."""
     refuse_ollamas_own(header)
     stated = Hyperparameters(header, architecture_of(header.metadata), outline)
@@ -24,7 +27,23 @@ def graph_of(header: GgufHeader, outline: bool = False) -> tuple[Graph, Settings
         refuse_incomplete_embedder(header)
     config, path = config_of(stated), header.tensors["token_embd.weight"].path
     inventory = Inventory(tensors_of(stated), path, quantised=True)
-    return build_graph(config, inventory, head), config, head
+    built = config | _for_pictures(header, stated.architecture, config) if feature_parts else config
+    return build_graph(built, inventory, head, feature_parts), config, head
+
+
+def generates(header: GgufHeader) -> bool:
+    return not _head_of(Hyperparameters(header, architecture_of(header.metadata), True), header)
+
+
+def _for_pictures(header: GgufHeader, architecture: str, config: Settings) -> Settings:
+    """What changes nothing for text, and so is no part of the config that names a batch job."""
+    if architecture == "gemma4" and not config.get("hidden_size_per_layer_input"):
+        return {"use_bidirectional_attention": "vision"}  # a file has no key for it
+    keys = Keys(header.metadata, architecture)
+    if "rope.dimension_sections" not in keys:
+        return {}
+    sections = keys.array("rope.dimension_sections", int, 4)[:3]
+    return {"rope_parameters": config["rope_parameters"] | {"mrope_section": sections}}
 
 
 def _head_of(h: Hyperparameters, header: GgufHeader) -> Head | None:

@@ -5,6 +5,8 @@ A hosted tool, which another provider ran, is shown as a function with its resul
 
 from typing import Any
 
+from chairlift.chat.gallery import Viewer
+from chairlift.chat.marks import join_parts
 from chairlift.chat.parts import PartReader, refusal
 from chairlift.chat.tools.history import joined
 from chairlift.chat.transcript import Transcript
@@ -20,8 +22,8 @@ _PASSED_OVER = ("redacted_thinking", "fallback", "mcp_tool_listing", "compaction
 class Conversation:
     """`effort` is the last that a system message has set."""
 
-    def __init__(self, toolbox: MessagesToolbox) -> None:
-        self.transcript, self.toolbox = Transcript(), toolbox
+    def __init__(self, toolbox: MessagesToolbox, viewer: Viewer) -> None:
+        self.transcript, self.toolbox = Transcript(viewer), toolbox
         self.effort: Any = None
 
     def read(self, messages: list[Object]) -> None:
@@ -60,7 +62,7 @@ class Conversation:
         match message:
             case {"output_config": {"effort": str(effort)}}:
                 self.effort = effort
-        reader, texts = PartReader(where), []
+        reader, texts = self.transcript.reader(where), []
         for block in reader.parts(message.get("content") or []):
             if (change := self._change_tools(block, where)) is not None:
                 texts.append(change)
@@ -70,7 +72,7 @@ class Conversation:
             self.transcript.instruct(text, reader)
 
     def _add(self, role: str, blocks: list[Any], where: str) -> None:
-        transcript, reader = self.transcript, PartReader(where)
+        transcript, reader = self.transcript, self.transcript.reader(where)
         texts: list[str] = []
         # A cited answer is split into blocks in mid-sentence.
         cited = any(isinstance(block, dict) and block.get("citations") for block in blocks)
@@ -78,7 +80,7 @@ class Conversation:
 
         def say() -> None:
             if texts:
-                transcript.say(role, gap.join(texts), reader)
+                transcript.say(role, join_parts(texts, gap), reader)
                 texts.clear()
 
         for block in blocks:
@@ -109,7 +111,7 @@ class Conversation:
         say()
 
     def _result(self, block: Object, where: str) -> str:
-        reader = PartReader(where)
+        reader = self.transcript.reader(where)
 
         def text(part: Any) -> str:
             match part:
@@ -119,7 +121,7 @@ class Conversation:
                     return "\n".join(map(text, references))
             return reader.part(part) if block["type"] == "tool_result" else reader.fields(part)
 
-        said = "\n".join(map(text, reader.parts(block.get("content") or "")))
+        said = join_parts(map(text, reader.parts(block.get("content") or "")))
         return f"Error: {said}" if block.get("is_error") else said
 
     def _change_tools(self, block: Any, where: str) -> str | None:

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from chairlift.chat.effort import Effort
-from chairlift.chat.parts import PartReader
 from chairlift.chat.request import ChatRequest
+from chairlift.chat.tools.history import joined
 from chairlift.errors import RequestError
 from chairlift.protocol.messages.blocks import Conversation
 from chairlift.protocol.messages.tools import MessagesToolbox
@@ -65,10 +65,11 @@ class MessagesBody(CountBody):
 
 
 def chat_request(target: Target, body: CountBody) -> ChatRequest:
-    conversation = Conversation(toolbox := MessagesToolbox(body.tools, body.tool_choice))
-    reader = PartReader("system")
+    toolbox = MessagesToolbox(body.tools, body.tool_choice)
+    conversation = Conversation(toolbox, target.inputs.model.viewer)
+    reader = conversation.transcript.reader("system")
     system = (_BILLING.sub("", reader.part(part)) for part in reader.parts(body.system))
-    if instructions := "\n".join(filter(None, system)):
+    if instructions := joined(*system, gap="\n"):
         conversation.transcript.instruct(instructions, reader)
     conversation.read(body.messages)
 

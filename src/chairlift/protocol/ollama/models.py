@@ -100,6 +100,8 @@ def _about(outline: ModelOutline) -> Object:
         capabilities.append("tools")
     if outline.thinks:
         capabilities.append("thinking")
+    if outline.sees:
+        capabilities.append("vision")
     modified = datetime.fromtimestamp(outline.modified, UTC)
     return {"modified_at": modified.isoformat(), "capabilities": capabilities}
 

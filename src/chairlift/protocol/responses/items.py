@@ -6,6 +6,7 @@ holds for the hosted tools too, which another provider ran and this server canno
 
 from typing import Any
 
+from chairlift.chat.gallery import Viewer
 from chairlift.chat.parts import PartReader, refusal
 from chairlift.chat.tools.dialect import to_text
 from chairlift.chat.tools.history import joined
@@ -52,8 +53,8 @@ _NEEDS = {
 class Conversation:
     """`settings` are those that an update among the items has changed."""
 
-    def __init__(self, toolbox: ResponsesToolbox, history: History) -> None:
-        self.transcript, self.toolbox = Transcript(), toolbox
+    def __init__(self, toolbox: ResponsesToolbox, history: History, viewer: Viewer) -> None:
+        self.transcript, self.toolbox = Transcript(viewer), toolbox
         self.settings: Object = {}
         self.items: list[Object] = []
         self._history = history
@@ -75,7 +76,7 @@ class Conversation:
         transcript, kind = self.transcript, item.get("type") or "message"
         if not isinstance(kind, str):
             raise refusal(where, f"has the type {brief(kind)}, which is not text")
-        reader = PartReader(f"{where}.content" if kind == "message" else where)
+        reader = self.transcript.reader(f"{where}.content" if kind == "message" else where)
         match kind, item:
             case "message", {"role": "system" | "developer", "content": content}:
                 transcript.instruct(reader.text(content), reader)
@@ -145,7 +146,7 @@ class Conversation:
     def _hosted_result(
         self, identity: str, item: Object, fields: tuple[str, ...], where: str
     ) -> None:
-        reader = PartReader(where)
+        reader = self.transcript.reader(where)
         text = reader.fields([item.get(field) for field in fields])
         if item["type"] == "image_generation_call" and item.get("result"):
             text = reader.note("image")
@@ -154,7 +155,7 @@ class Conversation:
 
     def _output(self, kind: str, item: Object, where: str) -> bool:
         """Whether the item was a call's output."""
-        transcript, reader = self.transcript, PartReader(f"{where}.output")
+        transcript, reader = self.transcript, self.transcript.reader(f"{where}.output")
         identity, name = item.get("call_id"), kind.removesuffix("_output").removesuffix("_call")
         match kind, item:
             case "function_call_output" | "custom_tool_call_output", {"output": output}:

@@ -76,7 +76,8 @@ def chat_request(
 ) -> tuple[ChatRequest, Conversation]:
     if "message.output_text.logprobs" in body.include:
         raise RequestError("logprobs come only with chat completions", param="include")
-    conversation = Conversation(ResponsesToolbox(body.tools, body.tool_choice), history)
+    toolbox = ResponsesToolbox(body.tools, body.tool_choice)
+    conversation = Conversation(toolbox, history, target.inputs.model.viewer)
     if body.instructions:
         conversation.transcript.instruct(body.instructions)
     conversation.read(_items(body, history))
