@@ -58,7 +58,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with _without_collections() if arguments is None else nullcontext():  # a caller's are its own
         parser = build_parser([word for word in words if word in COMMANDS][:1])
     flags = parser.parse_args(words)
-    flags.began = began
+    if "began" in flags:  # a command that reports its whole time, with its imports
+        flags.began = began
     if flags.version:
         from importlib.metadata import version
 

@@ -56,6 +56,7 @@ _NEEDS = dict.fromkeys(
 
 
 def add_flags(parser: Parser) -> None:
+    parser.set_defaults(began=None)
     add = parser.add_argument
     tables = "CSV, TSV, JSONL, Excel or Parquet"
     add(
