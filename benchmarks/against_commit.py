@@ -1,12 +1,14 @@
 """This checkout's server beside another's: workloads, a short request's first token, and memory.
 
     python benchmarks/against_commit.py OTHER_CHECKOUT/.venv/bin/python
+    python benchmarks/against_commit.py OTHER_CHECKOUT/.venv/bin/python --theirs="--weights int8"
 
 Both servers stay up, and take turns.
 """
 
 import argparse
 import asyncio
+import shlex
 import socket
 import sys
 import time
@@ -28,7 +30,7 @@ from chairlift.config import DEFAULT_MODEL
 from chairlift.errors import OptionError
 from chairlift.simulate.workload import named
 
-ROUNDS = {"chat": 12, "single": 10, "documents": 2, "shared-prefix": 4}
+ROUNDS = "chat=8,single=10,documents=4,shared-prefix=6"
 
 
 class Server(NamedTuple):
@@ -38,11 +40,11 @@ class Server(NamedTuple):
 
 
 @contextmanager
-def server(python: str, model: str) -> Iterator[Server]:
+def server(python: str, model: str, more: str) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = ["--speculate", "off", "--max-gap-ms", 0, "--cache-dir", "off", "--port", port]
-    with process([python, "-m", "chairlift", "serve", model, *flags]) as child:
+    with process([python, "-m", "chairlift", "serve", model, *flags, *shlex.split(more)]) as child:
         while child.poll() is None:
             with suppress(OptionError):
                 remote = Remote(f"http://127.0.0.1:{port}")
@@ -62,7 +64,7 @@ def first_token(side: Server, turn: int) -> Row:
     return {"value": 1000 * (time.perf_counter() - began)}
 
 
-def measure(sides: list[Server]) -> Iterator[Row]:
+def measure(sides: list[Server], workloads: str) -> Iterator[Row]:
     def row(figure: str, ours: Row, theirs: Row) -> Row:
         pairs = [
             (a["value"], b["value"]) for a, b in zip(ours["runs"], theirs["runs"], strict=True)
@@ -73,14 +75,14 @@ def measure(sides: list[Server]) -> Iterator[Row]:
     def memory(side: Server, _: int) -> Row:
         return {"value": Held.by(side.process).memory}
 
-    for name, rounds in ROUNDS.items():
+    for name, rounds in (each.split("=") for each in workloads.split(",")):
 
         def speed(side: Server, turn: int, name: str = name) -> Row:
             traffic = play(named(name, seed=100 * len(name) + turn), side.remote)
             assert not traffic.errors, traffic.errors
             return {"value": traffic.figures()["output_tokens_per_s"]}
 
-        yield row(f"{name}, output tokens/s", *alternate(sides, rounds, speed))
+        yield row(f"{name}, output tokens/s", *alternate(sides, int(rounds), speed))
         if name == "chat":
             yield row("memory after chat (PSS), MiB", *alternate(sides, 1, memory))
     yield row("a short request's first token, ms", *alternate(sides, 100, first_token))
@@ -90,12 +92,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python", help="that has the other checkout's package")
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--ours", default="", help="more flags for this checkout's server")
+    parser.add_argument("--theirs", default="", help="more flags for the other's")
+    parser.add_argument("--rounds", default=ROUNDS, help="of each workload")
     parser.add_argument("--out", type=Path)
     flags = parser.parse_args()
     with ExitStack() as stack:
-        pythons = sys.executable, flags.python
-        sides = [stack.enter_context(server(python, flags.model)) for python in pythons]
-        report(list(measure(sides)), flags.out)
+        commands = (sys.executable, flags.ours), (flags.python, flags.theirs)
+        sides = [
+            stack.enter_context(server(python, flags.model, more)) for python, more in commands
+        ]
+        report(list(measure(sides, flags.rounds)), flags.out)
 
 
 if __name__ == "__main__":

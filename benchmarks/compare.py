@@ -16,7 +16,9 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import truediv
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from chairlift import machine
@@ -165,18 +167,26 @@ def has_model(engine: str, weights: str, folder: Path) -> bool:
     return engine not in FILES or (folder / FILES[engine].get(weights, "none")).exists()
 
 
-def side_by_side(rows: list[Row]) -> list[Row]:
-    """A row for each workload and precision, with every engine's output tokens a second."""
-    cases: dict[tuple[str, str], Row] = {}
-    for row in rows:
-        case = cases.setdefault((row["workload"], row["weights"]), {})
-        case[row["engine"]] = row["output_tokens_per_s"]
-    for case in cases.values():
-        if peers := [speed for engine, speed in case.items() if engine in FILES]:
-            case["against_peers"] = case["chairlift"] / max(peers)
+def side_by_side(sides: list[Row]) -> list[Row]:
+    """A row for each workload and precision, with every engine's output tokens a second.
+
+    A ratio is the median of each round's own, since a machine's speed drifts between rounds.
+    """
+    cases: dict[tuple[str, str], dict[str, list[float]]] = {}
+    for side in sides:
+        speeds = [run["output_tokens_per_s"] for run in side["runs"]]
+        cases.setdefault((side["workload"], side["weights"]), {})[side["engine"]] = speeds
+    rows = []
+    for (workload, weights), case in cases.items():
+        row = {"workload": workload, "weights": weights}
+        row |= {engine: median(speeds) for engine, speeds in case.items()}
+        ratios = {name: median(map(truediv, case["chairlift"], case[name])) for name in case}
+        if peers := [ratio for engine, ratio in ratios.items() if engine in FILES]:
+            row["against_peers"] = min(peers)
         if "baseline" in case:
-            case["against_baseline"] = case["chairlift"] / case["baseline"]
-    return [{"workload": name, "weights": kind} | case for (name, kind), case in cases.items()]
+            row["against_baseline"] = ratios["baseline"]
+        rows.append(row)
+    return rows
 
 
 def draw(rows: list[Row], path: Path) -> None:
