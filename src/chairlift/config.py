@@ -55,7 +55,7 @@ class EngineOptions:
         "precision of the weights; auto is int7 or int8, or a quantised file's own",
         choices=("auto", "float32", "bf16", "int8", "int7", "int6", "int5", "int4"),
     )
-    backend: str = option("native", "what runs the model", choices=("native", "reference", "cuda"))
+    backend: str = option("native", "what runs the model", choices=("native", "reference"))
     isa: str = option(
         "auto",
         "vector instructions",

@@ -13,7 +13,7 @@ Location = str | PathLike[str]
 class EngineKeywords(TypedDict, total=False):
     weights: Literal["auto", "float32", "bf16", "int8", "int7", "int6", "int5", "int4"]
     """Precision of the weights. `auto` is int7 or int8, or a quantised file's own."""
-    backend: Literal["native", "reference", "cuda"]
+    backend: Literal["native", "reference"]
     """What runs the model."""
     isa: Literal["auto", "avx512", "avx-vnni", "avx2", "neon", "portable"]
     """Vector instructions. By default, the best that the processor has."""

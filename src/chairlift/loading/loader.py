@@ -79,8 +79,6 @@ def plan_load(
 ) -> LoadPlan:
     """Beside other models, it has a share of the `memory`. Options override `most_kv_tokens`."""
     model, suited = _with_adapters(model, options), _suited(options, model)
-    if model.vision and options.backend == "cuda":
-        model = model.blinded("backend=cuda runs no vision tower")
     kind, store = BACKENDS[options.backend], model_store(options.cache_dir)
     weights = WeightCache(store, model, kind.footprint(model.graph, suited))
     memory = memory or machine.available_memory()
