@@ -204,7 +204,7 @@ def draw(rows: list[Row], path: Path) -> None:
         panel.set(title=name, yticks=[], ymargin=0.12)
         panel.tick_params(labelsize=9)
         panel.spines["left"].set_visible(False)
-    made.suptitle("Output tokens/s with 8-bit weights", x=0.01, ha="left", weight="bold")
+    made.suptitle("Output tokens/s, with weights of a byte each", x=0.01, ha="left", weight="bold")
     made.savefig(path)
 
 
