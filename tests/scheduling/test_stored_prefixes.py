@@ -6,6 +6,7 @@ import pytest
 from rigs import LAYOUTS, Ledger, Rig, saved_by_an_earlier_run
 
 from chairlift.config import BLOCK
+from chairlift.scheduling.client import Client
 
 
 def restarted(layout, prompt, pace=1000, **options):
@@ -43,6 +44,14 @@ def test_streams_and_short_prompts_go_on_during_a_read():
     assert short.finish_reason and long in rig.scheduler.prefixes.reading
     rig.run()
     assert long.cached > 3900 and max(b - a for a, b in pairwise(rig.times(stream))) <= 0.03
+
+
+def test_one_clients_read_holds_up_no_other_clients_prompt():
+    rig = restarted("full", [1] * 1000, pace=1)
+    reader, behind = (rig.add([1] * 1000, 1, client=Client("ann")) for _ in range(2))
+    other = rig.add(1000, 1, client=Client("bob"))
+    rig.run(6)
+    assert other.finish_reason and reader in rig.scheduler.prefixes.reading and not behind.computed
 
 
 def test_after_a_failed_read_only_a_chunk_from_the_bad_block_on_is_computed():

@@ -51,5 +51,5 @@ def test_in_short_steps_of_many_streams_every_repeating_text_is_still_found():
     rig = Rig(speculate="auto", slots=64, prefill_budget=8192, cost=cost)
     streams = [rig.add(8, 200) for _ in range(64)]
     rig.run(30)
-    drafted = [{c.sequence for c in step.plan.chunks if c.draft} for step in rig.steps]
+    drafted = [{c.sequence for c in step.plan.chunks if c.sampled > 1} for step in rig.steps]
     assert len(drafted[1]) <= 16 and set().union(*drafted) == set(streams)

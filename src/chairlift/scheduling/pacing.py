@@ -66,7 +66,7 @@ class Pacer:
             return True
         return self.cost.predict(decodes) <= _DECODE_SHARE * self._within(_AIM)
 
-    def prefill_rows(self, step: Shape, taken: int, sequence: Sequence) -> int:
+    def room_for(self, sequence: Sequence, step: Shape, taken: int) -> int:
         """How many of a sequence's pending tokens can join a step with `taken` rows of prompts."""
         most = min(sequence.pending, self.budget - taken)
         if self._whole_prompts:
@@ -87,7 +87,7 @@ class Pacer:
     def time_with_tower(self, step: Shape, taken: int) -> float | None:
         """How long a step may take if a tower gets the rest of it. None if nothing is left.
 
-        The rest is the time of the rows that `prefill_rows` could still add.
+        The rest is the time of the rows that `room_for` could still add.
         """
         until = self.cost.predict(step.plus(0, self.budget - taken, 0))
         if self.max_gap and step.rows > taken:

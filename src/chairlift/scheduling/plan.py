@@ -27,10 +27,6 @@ class Chunk:
     sampled: int  # rows after those, that give a new token
     decode: bool
 
-    @property
-    def draft(self) -> list[int]:
-        return self.tokens[1:] if self.decode else []
-
 
 @dataclass(slots=True)
 class Plan:

@@ -30,12 +30,29 @@ class Prefixes:
         sequence.computed = self._cache.adopt(sequence.hashes, sequence.reusable)
         self._count_cached(sequence, before)
 
-    def waits_for_disk(self, sequence: Sequence) -> bool:
-        """Whether a prefill has to wait: for its own read, or one ahead that it may gain from."""
+    def is_behind_a_read(self, sequence: Sequence) -> bool:
+        """An earlier prompt of its client's is being read, and may bring its prefix too."""
+        readers = (other for other in self.reading if other.client == sequence.client)
+        return any(other.rank < sequence.rank for other in readers)
+
+    def start_read(self, sequence: Sequence) -> bool:
+        """Starts to read its prefix from the disk, if that is quicker than computing it."""
         if not self._stored:
             return False
-        readers = (other for other in self.reading if other.client == sequence.client)
-        return any(other.rank < sequence.rank for other in readers) or self._read(sequence)
+        cache, hashes, start = self._cache, sequence.hashes, sequence.computed
+        if (length := cache.longest_hit(hashes, sequence.reusable, self._stored)) <= start:
+            return False
+        unfound = set(cache.unfound(hashes, length))
+        places = sum(cache.layout.places(group) for group, _ in unfound)
+        if not unfound or self._cost.move * places >= self._cost.recompute(start, length):
+            return False
+        if (entries := cache.restore(hashes, length, unfound)) is None:
+            return False
+        read = Read([Keyed(g, block, cache.key(hashes, g, i)) for (g, i), block in entries.items()])
+        self.reading[sequence] = read
+        self._begun.append(read)
+        sequence.computed, sequence.reached = length, max(sequence.reached, start)
+        return True
 
     def add_transfers(self, batch: Batch, chunks: list[Chunk], paced: bool) -> None:
         """Reads and saves come last: whatever the cache can find then is whole after the step."""
@@ -78,22 +95,6 @@ class Prefixes:
         if not sequence.preemptions and sequence.computed > before:
             sequence.cached += sequence.computed - before
             self._counters.cached_tokens += sequence.computed - before
-
-    def _read(self, sequence: Sequence) -> bool:
-        cache, hashes, start = self._cache, sequence.hashes, sequence.computed
-        if (length := cache.longest_hit(hashes, sequence.reusable, self._stored)) <= start:
-            return False
-        unfound = set(cache.unfound(hashes, length))
-        places = sum(cache.layout.places(group) for group, _ in unfound)
-        if not unfound or self._cost.move * places >= self._cost.recompute(start, length):
-            return False
-        if (entries := cache.restore(hashes, length, unfound)) is None:
-            return False
-        read = Read([Keyed(g, block, cache.key(hashes, g, i)) for (g, i), block in entries.items()])
-        self.reading[sequence] = read
-        self._begun.append(read)
-        sequence.computed, sequence.reached = length, max(sequence.reached, start)
-        return True
 
     def _offer(self, sequence: Sequence, end: int) -> None:
         """An answer is saved only once a later prompt has repeated it."""

@@ -83,29 +83,27 @@ class Scheduler:
                 sequence.slot = heapq.heappop(self._free_slots)
 
     def plan(self, drafts: Drafts = NO_DRAFTS) -> tuple[Plan, Batch]:
-        """A step has every decode, and then as much of the prompts as it has room for."""
+        """Fills the plan that `admit` began: with decodes, and then prompts until it is full."""
         plan = self._plan
-        decoding, prefilling = self.queue.order(self.ready())
-        if self.options.lora:  # rows that share an adapter are multiplied together
+        decoding, prefilling = self.queue.order(self.ready())  # some may have to sit this step out
+        if self.options.lora:  # a namespace starts with the adapter, whose rows are to be together
             decoding.sort(key=lambda sequence: sequence.hashes.namespace)
         plan.add_decodes(decoding, drafts, self.cache)
 
         for sequence in prefilling:
-            self.prefixes.take_cached(sequence)  # perhaps from an earlier chunk of this very step
-            if self.prefixes.waits_for_disk(sequence):
-                break
-            rows = self.pacer.prefill_rows(plan.shape, plan.prefill_rows, sequence)
-            rows = self.pictures.rows(sequence, rows, first=not plan.prefill_rows)
+            self.prefixes.take_cached(sequence)  # even what an earlier chunk of this plan computes
+            if self.prefixes.is_behind_a_read(sequence) or self.prefixes.start_read(sequence):
+                continue  # it waits for the disk
+            pending = sequence.pending
+            room = self.pacer.room_for(sequence, plan.shape, taken=plan.prefill_rows)
+            rows = self.pictures.rows(sequence, room, first=not plan.prefill_rows)
             if rows:
                 plan.add_prefill(sequence, rows, self.cache)
-            if rows < sequence.pending:  # the step is full, or the tower gets the rest of it
+            if rows < pending:  # the step is full, or the rest of it goes to encoding a picture
                 self.pictures.encode(plan, sequence, rows)
                 break
 
-        batch = flatten(plan, self.cache, spare_slot=self.options.slots)
-        self.pictures.attach(batch, plan.chunks)
-        self.prefixes.add_transfers(batch, plan.chunks, paced=bool(decoding and self.pacer.max_gap))
-        return plan, batch
+        return plan, self._batch(plan, has_streams=bool(decoding))
 
     def commit(self, plan: Plan, outcome: Outcome) -> list[Progress]:
         """Gives the sequences that have news: tokens, logprobs or their end."""
@@ -172,6 +170,14 @@ class Scheduler:
     @property
     def kv_usage(self) -> float:
         return 1 - self.cache.available / self.cache.capacity
+
+    def _batch(self, plan: Plan, has_streams: bool) -> Batch:
+        """The plan as the backend gets it. Beside streams, it saves few prefixes to disk."""
+        batch = flatten(plan, self.cache, spare_slot=self.options.slots)
+        self.pictures.attach(batch, plan.chunks)
+        paced = has_streams and self.pacer.max_gap > 0
+        self.prefixes.add_transfers(batch, plan.chunks, paced)
+        return batch
 
     def _grow_running(self) -> None:
         """Gives each the memory for its next token. When that runs out, somebody is preempted."""
