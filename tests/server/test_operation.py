@@ -1,5 +1,6 @@
 """What an operator sets and sees: flags, variables, keys, the log, metrics and a proxy."""
 
+import io
 import json
 import os
 import pickle
@@ -164,8 +165,9 @@ def has_keys(settings, secrets):
 def started(monkeypatch):
     """What a command line would have served."""
     calls = []
-    monkeypatch.setattr("chairlift.cli.serve.serve", lambda *given: calls.append(given))
-    monkeypatch.setattr("chairlift.cli.serve.format_log", lambda form: None)
+    monkeypatch.setattr("chairlift.workers.pool.ForkServer", lambda module: io.StringIO())
+    monkeypatch.setattr("chairlift.server.run.serve", lambda *given: calls.append(given[:2]))
+    monkeypatch.setattr("chairlift.server.logs.format_log", lambda form: None)
     monkeypatch.setattr(os, "environ", dict(os.environ))
 
     def start(line, **variables):

@@ -46,6 +46,16 @@ def test_calls_one_after_another_share_one_worker(pool):
     assert (state, value) == ("state", large) and pid == again != os.getpid()
 
 
+def test_a_change_of_the_state_reaches_every_later_call():
+    with closing(WorkerPool("calls")) as pool:
+        pool.start("a")
+        pool.change(operator.add, "b")
+        with pytest.raises(TypeError):  # which also ends the fork server
+            pool.change(operator.add, 1)
+        pool.change(operator.add, "c")
+        assert pool.run(calls.echo)[0] == pool.state == "abc"
+
+
 def test_errors_logs_and_questions_reach_the_parent(pool, caplog):
     with pytest.raises(RequestError, match="no") as refused:
         pool.run(calls.refuse)

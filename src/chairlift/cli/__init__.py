@@ -3,16 +3,16 @@
 Each command is a module with `add_flags` and `run`, and only the one that runs is imported.
 """
 
-import gc
 import logging
 import os
 import sys
 import time
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 
+from chairlift import machine
 from chairlift.cli.flags import Flags, Parser, engine_value
 from chairlift.config import ENGINE_OPTIONS
 from chairlift.environment import check_environment
@@ -55,7 +55,9 @@ def build_parser(chosen: Collection[str] = tuple(COMMANDS)) -> Parser:
 def main(arguments: Sequence[str] | None = None) -> int:
     began = time.perf_counter()
     words = sys.argv[1:] if arguments is None else arguments
-    with _without_collections() if arguments is None else nullcontext():  # a caller's are its own
+    with (
+        machine.without_collections() if arguments is None else nullcontext()
+    ):  # a caller's are its own
         parser = build_parser([word for word in words if word in COMMANDS][:1])
     flags = parser.parse_args(words)
     if "began" in flags:  # a command that reports its whole time, with its imports
@@ -85,17 +87,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("chairlift: interrupted", file=sys.stderr)
         return 130
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Imports make many objects and no garbage, and looking for some is a tenth of a start."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _check_paths(flags: Flags) -> None:

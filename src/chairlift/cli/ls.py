@@ -7,7 +7,7 @@ from chairlift.checkpoint.downloads import LocalModel, downloads
 from chairlift.cli.flags import Flags, Parser, add_engine, add_json, engine_value
 from chairlift.cli.output import printable, size_text, table
 from chairlift.config import DEFAULT_MODEL
-from chairlift.errors import ModelError
+from chairlift.errors import ChairliftError
 from chairlift.loading.disk_use import packed_entries
 from chairlift.loading.outlining import read_outline
 from chairlift.loading.stores import model_store
@@ -38,7 +38,7 @@ def _row(local: LocalModel) -> dict[str, Any]:
     row = {"model": local.name, "download": local.bytes}
     try:
         outline = read_outline(local)
-    except ModelError as error:
+    except ChairliftError as error:
         return row | {"problem": str(error)}
     return row | {"task": outline.task, "parameters": outline.parameter_size}
 

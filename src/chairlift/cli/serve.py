@@ -1,7 +1,10 @@
 """`chairlift serve`."""
 
 import os
+from contextlib import closing
+from typing import Any
 
+from chairlift import machine
 from chairlift.cli import vllm
 from chairlift.cli.flags import (
     MODEL_HELP,
@@ -18,10 +21,15 @@ from chairlift.config import default_model
 from chairlift.errors import OptionError
 from chairlift.options import options_of, with_environment
 from chairlift.server.keys import check_access, read_keys
-from chairlift.server.logs import format_log
 from chairlift.server.model_specs import options_for_downloads, read_specs
-from chairlift.server.run import serve
-from chairlift.server.settings import SERVER_OPTIONS, ModelSpec, Settings, StartOptions
+from chairlift.server.settings import (
+    SERVER_OPTIONS,
+    WORKER_MODULE,
+    ModelSpec,
+    Settings,
+    StartOptions,
+)
+from chairlift.workers.pool import WorkerPool
 
 _KEY_REMEDY = "give the models first, or repeat --api-key for each key"
 
@@ -55,15 +63,26 @@ def run(flags: Flags) -> int:
     for_downloads = options_for_downloads(engine_given(flags), alone=not models)
     settings = Settings(keys=keys, for_downloads=for_downloads, **chosen)
     check_access(settings)
-    format_log(start.log_format)
-    vllm.report_idle(flags)
     if flags.ray:
+        _start_log(flags, start)
         _serve_on_ray(flags, specs, settings)
     elif flags.replicas:
         raise OptionError("--replicas goes with --ray")
     else:
-        serve(specs, settings)
+        # The workers' imports take as long as our own, so they begin first, on another core.
+        with closing(WorkerPool[Any](WORKER_MODULE)) as workers:
+            with machine.without_collections():
+                from chairlift.server.run import serve
+            _start_log(flags, start)
+            serve(specs, settings, workers)
     return 0
+
+
+def _start_log(flags: Flags, start: StartOptions) -> None:
+    from chairlift.server.logs import format_log
+
+    format_log(start.log_format)
+    vllm.report_idle(flags)
 
 
 def _serve_on_ray(flags: Flags, specs: list[ModelSpec], settings: Settings) -> None:

@@ -32,12 +32,13 @@ from chairlift.loading.sizing import Size
 from chairlift.loading.stores import model_store, prefix_store
 from chairlift.loading.towers import start_encoder
 from chairlift.loading.weight_cache import WeightCache
-from chairlift.models.model import Model, load_model
+from chairlift.models.model import MakeTokenizer, Model, load_model
 from chairlift.scheduling.cost import CostModel
 from chairlift.scheduling.pacing import streaming_gap
 from chairlift.scheduling.pictures import BLIND
 from chairlift.scheduling.scheduler import Scheduler
 from chairlift.speculation.drafter import Drafter
+from chairlift.text.tokenizer import Tokenizer
 
 log = logging.getLogger("chairlift")
 
@@ -45,11 +46,14 @@ _LEARNED = 32  # steps after which costs are worth keeping
 
 
 def open_model(
-    name: str | os.PathLike[str], options: EngineOptions, chat_template: str | None = None
+    name: str | os.PathLike[str],
+    options: EngineOptions,
+    chat_template: str | None = None,
+    make_tokenizer: MakeTokenizer = Tokenizer,
 ) -> Model:
     """A model that will not fit in memory is refused before its weights are downloaded."""
     check = partial(spare_for, options=options, memory=machine.available_memory())
-    return load_model(name, chat_template, check, options.revision)
+    return load_model(name, chat_template, check, options.revision, make_tokenizer)
 
 
 class LoadPlan(NamedTuple):

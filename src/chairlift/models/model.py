@@ -36,6 +36,7 @@ from chairlift.request import Task
 from chairlift.text.tokenizer import Tokenizer
 
 Check = Callable[[Graph], object]
+MakeTokenizer = Callable[..., Tokenizer]  # from the arguments of `Tokenizer`
 
 
 @dataclass(frozen=True)
@@ -103,15 +104,21 @@ def load_model(
     chat_template: str | None = None,
     check: Check | None = None,
     revision: str | None = None,
+    make_tokenizer: MakeTokenizer = Tokenizer,
 ) -> Model:
     """`check` sees a graph without weights before any are downloaded, and may raise."""
     source = locate(model, revision)
     if isinstance(source, GgufSource):
-        return _from_gguf(source, chat_template, check)
-    return _from_folder(source, chat_template, check)
+        return _from_gguf(source, chat_template, check, make_tokenizer)
+    return _from_folder(source, chat_template, check, make_tokenizer)
 
 
-def _from_gguf(source: GgufSource, chat_template: str | None, check: Check | None) -> Model:
+def _from_gguf(
+    source: GgufSource,
+    chat_template: str | None,
+    check: Check | None,
+    make_tokenizer: MakeTokenizer,
+) -> Model:
     if source.remote and (header := source.preview()):
         with _blaming(source.name):
             outline = graph_of(header, outline=True)[0]
@@ -129,7 +136,7 @@ def _from_gguf(source: GgufSource, chat_template: str | None, check: Check | Non
         template = ChatTemplate(sources, vocabulary.special_tokens(), placeholder)
         corrected = vocabulary.corrected(sources.values())
         definition = (corrected or vocabulary).definition()
-        tokenizer = Tokenizer(definition, template.markup)
+        tokenizer = make_tokenizer(definition, template.markup)
         if vision and (lacking := lacking_token(vision, tokenizer)):
             vision, why_blind = None, lacking
         return Model(
@@ -172,7 +179,12 @@ def _blaming(name: str) -> Iterator[None]:
         raise ModelError(f"{name}: {fault.replace('tokenizer.json', 'the vocabulary')}") from None
 
 
-def _from_folder(source: FolderSource, chat_template: str | None, check: Check | None) -> Model:
+def _from_folder(
+    source: FolderSource,
+    chat_template: str | None,
+    check: Check | None,
+    make_tokenizer: MakeTokenizer,
+) -> Model:
     folder = source.folder
     config = read_json(folder / "config.json")
     outline = build_graph(_unquantised(config), Placeholders(_stored_as(config)))
@@ -189,7 +201,7 @@ def _from_folder(source: FolderSource, chat_template: str | None, check: Check |
     special, definition = files.special_tokens(), read_text(folder / "tokenizer.json")
     sources = {"default": chat_template} if chat_template else files.chat_templates()
     template = ChatTemplate(sources, special, vision.tiling.placeholder if vision else "")
-    tokenizer = Tokenizer(definition, template.markup, settings, bool(head and head.lowercase))
+    tokenizer = make_tokenizer(definition, template.markup, settings, bool(head and head.lowercase))
 
     named = tokenizer.token_id(special["eos_token"]) if "eos_token" in special else None
     eos: list[Any] = [named] if named is not None and named < tokenizer.stored_size else []

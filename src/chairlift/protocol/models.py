@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from chairlift.checkpoint.names import naming_advice, plain_name
 from chairlift.errors import ChairliftError, OptionError, RequestError, brief
@@ -12,6 +12,7 @@ from chairlift.inputs.processor import InputProcessor
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.schemas import Object
 from chairlift.request import Task
+from chairlift.text.tokenizer import Tokenizer, shared_tokenizer
 
 _MOST_NAMED = 8  # models in a message
 
@@ -40,7 +41,7 @@ class NotLoaded(ChairliftError):
 
 
 class Models:
-    """It can be pickled, and never changes: `offering`, `with_loaded` and `without` make copies."""
+    """It can be pickled, and never changes: `offering`, `with_loaded` and the like make copies."""
 
     def __init__(
         self,
@@ -56,10 +57,16 @@ class Models:
             for inputs, names in loaded.items()
         ]
         self._offer(listings)
+        self._tokenizers: dict[str, Tokenizer] = {}  # by model, from the start of its load on
         self._loaded = {each.name: inputs for each, inputs in zip(listings, loaded, strict=True)}
 
     def offering(self, listings: Iterable[Listing]) -> Self:
         (other := copy(self))._offer(listings)
+        return other
+
+    def with_tokenizer(self, name: str, *source: Any) -> Self:
+        """It only keeps the tokenizer, for the model to find when it has been loaded."""
+        (other := copy(self))._tokenizers = self._tokenizers | {name: shared_tokenizer(*source)}
         return other
 
     def with_loaded(self, inputs: InputProcessor) -> Self:
@@ -68,7 +75,9 @@ class Models:
 
     def without(self, name: str) -> Self:
         """It stays on offer."""
-        (other := copy(self))._loaded = {n: each for n, each in self._loaded.items() if n != name}
+        other = copy(self)
+        other._loaded = {n: each for n, each in self._loaded.items() if n != name}
+        other._tokenizers = {n: each for n, each in self._tokenizers.items() if n != name}
         return other
 
     def find(self, name: str | None, task: Task | None = None) -> tuple[Listing, str | None]:

@@ -119,7 +119,7 @@ def example(body: Object) -> ConfigDict:
 
 
 class Body(BaseModel):
-    model_config = ConfigDict(strict=True, extra="ignore")
+    model_config = ConfigDict(strict=True, extra="ignore", defer_build=True)  # a quicker start
     not_honoured: ClassVar[Neutral] = _NOT_HONOURED
 
     model: str | None = Field(None, description="may be left out")

@@ -1,12 +1,13 @@
 """API keys, as flags and the environment give them. No message here may quote one."""
 
+import ipaddress
 import os
 import re
+import socket
 from collections.abc import Sequence
 
-from chairlift.errors import OptionError
+from chairlift.errors import OptionError, brief
 from chairlift.scheduling.client import WEIGHTS
-from chairlift.server.origins import is_loopback
 from chairlift.server.settings import Key, Settings, digest
 from chairlift.validation import number
 
@@ -55,6 +56,15 @@ def check_access(settings: Settings) -> None:
             f"anyone who can reach {settings.host} could use this server: set CHAIRLIFT_API_KEY "
             "or --api-key, or pass --no-auth if that is what you want"
         )
+
+
+def is_loopback(host: str) -> bool:
+    """Whether all of its addresses are."""
+    try:
+        found = socket.getaddrinfo(host, None)
+    except (OSError, UnicodeError) as error:
+        raise OptionError(f"cannot listen on {brief(host)} ({error}): change --host") from None
+    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
 
 
 def _digest(secret: str) -> bytes:

@@ -1,15 +1,15 @@
 """With no key, what keeps web pages from using the server through a visitor's browser."""
 
 import ipaddress
-import socket
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from chairlift.errors import OptionError, brief
+from chairlift.errors import brief
 from chairlift.protocol.errors import ApiError
 from chairlift.server.http import error_response
+from chairlift.server.keys import is_loopback
 from chairlift.server.request_log import RequestLog
 from chairlift.server.settings import ANONYMOUS, Settings
 
@@ -51,15 +51,6 @@ class OriginCheck:
             return bool(ipaddress.ip_address(name))
         except ValueError:
             return name in self._hosts or name.rpartition(".")[2] == "localhost"
-
-
-def is_loopback(host: str) -> bool:
-    """Whether all of its addresses are."""
-    try:
-        found = socket.getaddrinfo(host, None)
-    except (OSError, UnicodeError) as error:
-        raise OptionError(f"cannot listen on {brief(host)} ({error}): change --host") from None
-    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
 
 
 def _hostname(host: str) -> str:

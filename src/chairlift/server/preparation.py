@@ -5,25 +5,23 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from chairlift.checkpoint.downloads import LocalModel
-from chairlift.errors import ChairliftError
 from chairlift.files.json import parse_json, to_json
 from chairlift.inputs.description import ModelOutline
 from chairlift.memo import for_client
 from chairlift.messages import GenerationRequest
-from chairlift.protocol import chat
-from chairlift.protocol.api import prepare, prepare_row
+from chairlift.protocol.api import prepare
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.history import History, Store
-from chairlift.protocol.models import Listing, Models
+from chairlift.protocol.models import Models
 from chairlift.protocol.route import Context, KeepLoaded, Pull, Route, Running
-from chairlift.protocol.schemas import HELLO
 from chairlift.protocol.writer import Prepared, ReplyWriter
 from chairlift.scheduling.client import Client
+from chairlift.server.settings import WORKER_MODULE
+from chairlift.text.tokenizer import Tokenizer, shared_tokenizer
 from chairlift.workers.child import ask_parent
 from chairlift.workers.pool import WorkerPool
 
@@ -52,27 +50,28 @@ class Preparation:
     A body that outlasts its turn goes on beside the next, which then gets another worker.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, workers: WorkerPool[Models] | None = None) -> None:
+        """`workers` are a pool that was made earlier, to have its imports done by now."""
         self._store = store
-        self._pool = WorkerPool[Models](__name__)
+        self._pool = workers or WorkerPool[Models](WORKER_MODULE)
         self._threads = ThreadPoolExecutor(MAX_WORKERS, "chairlift-preparation")
         self._shares: dict[str, _Share] = defaultdict(_Share)
 
     def start(self, models: Models) -> None:
         self._pool.start(models)
-        with suppress(ChairliftError):  # as where no model chats
-            self._pool.run(_warm_up)
 
     @property
     def models(self) -> Models:
         return self._pool.state
 
-    async def change(self, method: Callable[..., Models], *arguments: Any) -> None:
-        """The models become what this method of theirs gives, for the workers too."""
-        await asyncio.to_thread(self._pool.change, method, *arguments)
+    def change(self, function: Callable[..., Models], *arguments: Any) -> None:
+        """The models become `function(models, *arguments)`, for the workers too. It waits."""
+        self._pool.change(function, *arguments)
 
-    def offer(self, listings: Sequence[Listing]) -> None:
-        self._pool.change(Models.offering, listings)
+    def make_tokenizer(self, model: str, *source: Any) -> Tokenizer:
+        """It is the longest part of a load, so the workers' copy is made beside ours."""
+        self.change(Models.with_tokenizer, model, *source)
+        return shared_tokenizer(*source)
 
     def read_outline(self, local: LocalModel, chat_template: str | None) -> ModelOutline:
         return self._pool.run(_read_outline, local, chat_template)
@@ -149,11 +148,6 @@ class _ParentsStore:
 
     def delete(self, owner: str, name: str) -> None:
         ask_parent("delete", owner, name)
-
-
-def _warm_up(models: Models) -> None:
-    """So that the first request is as quick as the rest."""
-    prepare_row(models, (chat.PATH, {"messages": HELLO}))
 
 
 def _read_outline(models: Models, local: LocalModel, chat_template: str | None) -> ModelOutline:

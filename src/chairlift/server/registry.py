@@ -15,10 +15,11 @@ in any other state than ready waits for the next load.
 import asyncio
 import logging
 import math
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from chairlift import machine
@@ -35,7 +36,7 @@ from chairlift.server.ledger import Ledger, tokenizer_bytes
 from chairlift.server.metrics import Metrics
 from chairlift.server.preparation import Preparation
 from chairlift.server.queue import Queue
-from chairlift.server.settings import Settings
+from chairlift.server.settings import ModelSpec, Settings
 
 log = logging.getLogger("chairlift")
 
@@ -179,14 +180,21 @@ class Registry:
         for_tokenizer = tokenizer_bytes(served.offer.outline.vocabulary)
         memory = max(self._ledger.capacity - for_tokenizer, 1)
         await self._set_aside(served, min(for_tokenizer, self._ledger.capacity))
-        plan = await asyncio.to_thread(_plan, served.offer, memory, self._settings.fetch_images)
+        plan = await asyncio.to_thread(self._plan, served.offer.spec, memory)
         packing = 0 if plan.weights.has_weights else plan.memory.footprint.fitting_bytes
         await self._set_aside(served, for_tokenizer + min(plan.memory.bytes + packing, memory))
-        announcing = asyncio.create_task(self._preparation.change(Models.with_loaded, plan.inputs))
+        announcing = asyncio.create_task(self._tell_workers(Models.with_loaded, plan.inputs))
         try:
             return await asyncio.to_thread(self._carry_out, plan)
         finally:
             await announcing
+
+    def _plan(self, spec: ModelSpec, memory: int) -> LoadPlan:
+        if not files_of(spec):  # or opening it would download it again
+            raise ModelError("its files have been removed")
+        make_tokenizer = partial(self._preparation.make_tokenizer, spec.name)
+        model = open_model(spec.model, spec.options, spec.chat_template, make_tokenizer)
+        return plan_load(model, spec.options, spec.name, memory, KV_TOKENS)
 
     def _carry_out(self, plan: LoadPlan) -> LoadedModel:
         loaded = carry_out(plan, serving=True, device=self._device)
@@ -260,10 +268,13 @@ class Registry:
             self._load_if_wanted(served)
 
     async def _forget(self, served: Served) -> None:
-        await self._preparation.change(Models.without, served.name)
+        await self._tell_workers(Models.without, served.name)
         await asyncio.to_thread(machine.release_memory)
         self._ledger.held.pop(served.name, None)
         self._changed.set()
+
+    async def _tell_workers(self, change: Callable[..., Models], argument: object) -> None:
+        await asyncio.to_thread(self._preparation.change, change, argument)
 
     def _seconds_left(self, served: Served) -> float:
         return served.keep_alive - (0.0 if served.users else clock() - served.last_used)
@@ -284,11 +295,3 @@ class Registry:
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
-
-
-def _plan(offer: Offer, memory: int, fetches: bool) -> LoadPlan:
-    spec = offer.spec
-    if not files_of(spec):  # or opening it would download it again
-        raise ModelError("its files have been removed")
-    model = open_model(spec.model, spec.options, spec.chat_template)
-    return plan_load(model, spec.options, spec.name, memory, KV_TOKENS, fetches)

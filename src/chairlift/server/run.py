@@ -16,10 +16,12 @@ import uvicorn
 
 from chairlift.engine.stepper import clock
 from chairlift.errors import EngineError, OptionError
+from chairlift.protocol.models import Models
 from chairlift.server.app import create_app
 from chairlift.server.service import Service
 from chairlift.server.settings import ModelSpec, Settings
 from chairlift.server.silence import Silence
+from chairlift.workers.pool import WorkerPool
 
 log = logging.getLogger("chairlift")
 
@@ -27,9 +29,9 @@ _TICK_SECONDS = 0.25
 _WARNING_SECONDS = 60
 
 
-def serve(specs: Sequence[ModelSpec], settings: Settings) -> None:
+def serve(specs: Sequence[ModelSpec], settings: Settings, workers: WorkerPool[Models]) -> None:
     with _bind(settings) as listener:  # first, so that a port in use shows before a long load
-        service = Service(specs, settings)
+        service = Service(specs, settings, workers=workers)
         with closing(service):
             prepare_process()
             config = uvicorn.Config(

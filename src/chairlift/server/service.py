@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Protocol
 
 from chairlift import machine
@@ -13,13 +14,12 @@ from chairlift.engine.engine import Engine
 from chairlift.engine.stats import Stats
 from chairlift.engine.stepper import clock
 from chairlift.errors import EngineError
-from chairlift.inputs.processor import InputProcessor
 from chairlift.loading.loader import open_model
 from chairlift.loading.together import load_together
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.history import LocalStore, Store
 from chairlift.protocol.models import Models
-from chairlift.server.catalog import Catalog
+from chairlift.server.catalog import Catalog, Offer
 from chairlift.server.ledger import Ledger, tokenizer_bytes
 from chairlift.server.metrics import Metrics
 from chairlift.server.preparation import Preparation
@@ -27,6 +27,7 @@ from chairlift.server.pulling import Puller
 from chairlift.server.queue import Queue
 from chairlift.server.registry import Registry
 from chairlift.server.settings import ModelSpec, Settings
+from chairlift.workers.pool import WorkerPool
 
 log = logging.getLogger("chairlift")
 
@@ -50,6 +51,7 @@ class Service:
         settings: Settings,
         store: Store | None = None,
         replica: str | None = None,
+        workers: WorkerPool[Models] | None = None,
     ) -> None:
         self.settings = settings
         self.metrics = Metrics(settings.weights, replica)
@@ -66,8 +68,11 @@ class Service:
         self._reported: tuple[float, dict[str, Stats]] = clock(), {}
         self._step: tuple[float | None, float] = None, 0.0  # its start, and how long it has lasted
         with ExitStack() as cleanup:
-            self.preparation = Preparation(store or LocalStore())  # it starts while models load
+            self.preparation = Preparation(store or LocalStore(), workers)
             cleanup.callback(self.preparation.close)
+            self.preparation.start(
+                Models({}, settings.embed_token_ids, settings.truncate_embeddings)
+            )
             self.engine = Engine()
             cleanup.callback(self.engine.close)
             if settings.on_demand:
@@ -78,37 +83,34 @@ class Service:
         self._busy_at = clock()
 
     def _start_with(self, specs: Sequence[ModelSpec]) -> None:
-        ledger = Ledger(self.settings.memory_limit)
-        opened = [
-            (open_model(s.model, s.options, s.chat_template), s.options, s.name) for s in specs
-        ]
+        ledger, opened = Ledger(self.settings.memory_limit), []
+        for spec in specs:
+            make_tokenizer = partial(self.preparation.make_tokenizer, spec.name)
+            model = open_model(spec.model, spec.options, spec.chat_template, make_tokenizer)
+            opened.append((model, spec.options, spec.name))
         memory = None
         if self.settings.memory_limit:
             tokenizers = sum(tokenizer_bytes(model.graph.vocabulary) for model, _, _ in opened)
             memory = max(ledger.capacity - tokenizers, 1)
         models = load_together(opened, memory, self.settings.fetch_images)
-        self.registry = self._registry(ledger)
-        for loaded in models:
+        self.registry, listings = self._registry(ledger), []
+        for loaded, spec in zip(models, specs, strict=True):
             self.engine.add(loaded.runner)
             self.registry.keep(loaded)
-        self._start_workers({m.inputs: s.names for m, s in zip(models, specs, strict=True)})
+            self.preparation.change(Models.with_loaded, loaded.inputs)
+            listings.append(Offer(spec, loaded.inputs.model.outline).listing)
+        self.preparation.change(Models.offering, listings)
 
     def _start_on_demand(self, specs: Sequence[ModelSpec]) -> None:
-        self._start_workers({})
         self._catalog = Catalog(specs, self.settings.for_downloads, self.preparation.read_outline)
         offers = self._catalog.scan()
-        self.preparation.offer([offer.listing for offer in offers])
+        self.preparation.change(Models.offering, [offer.listing for offer in offers])
         machine.release_memory()
         self.registry = self._registry(ledger := Ledger(self.settings.memory_limit))
         self.registry.offer(offers)
         log.info("%d models on offer, within %.1f GiB", len(offers), ledger.limit / 2**30)
         if not offers:
             log.info("download one with `chairlift pull %s`", DEFAULT_MODEL)
-
-    def _start_workers(self, loaded: Mapping[InputProcessor, Sequence[str]]) -> None:
-        settings = self.settings
-        models = Models(loaded, settings.embed_token_ids, settings.truncate_embeddings)
-        self.preparation.start(models)
 
     def _registry(self, ledger: Ledger) -> Registry:
         return Registry(self.engine, ledger, self.preparation, self.metrics, self.settings)
@@ -128,7 +130,7 @@ class Service:
             began, offers = clock(), await asyncio.to_thread(self._catalog.scan)
             self.registry.offer(offers)
             if (listings := [offer.listing for offer in offers]) != self.models.listings:
-                await asyncio.to_thread(self.preparation.offer, listings)
+                await asyncio.to_thread(self.preparation.change, Models.offering, listings)
             self._scanned_at = began
 
     def close(self) -> None:

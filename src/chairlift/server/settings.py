@@ -14,6 +14,7 @@ from chairlift.scheduling.client import Client
 
 ANONYMOUS = "anonymous"  # the name of every client of a server with no keys
 UNLOAD_AFTER = 300.0
+WORKER_MODULE = "chairlift.server.warming"
 
 _MOST = 2**31
 _USUAL_PORTS = {"http": ":80", "https": ":443"}

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 import tokenizers
 from tokenizers import normalizers
@@ -68,7 +69,7 @@ class Tokenizer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         definition, settings, lowercase = self._source
-        return Tokenizer, (definition, self._markup, settings, lowercase)
+        return shared_tokenizer, (definition, self._markup, settings, lowercase)
 
     def with_markup(self, more: Collection[str]) -> "Tokenizer":
         """A copy for which these tokens too have to reach the parsers."""
@@ -189,6 +190,22 @@ class Tokenizer:
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(byte[1])
         return self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :].encode()
+
+
+_in_use: WeakValueDictionary[str, Tokenizer] = WeakValueDictionary()  # by definition
+
+
+def shared_tokenizer(
+    definition: str,
+    markup: Collection[str] = (),
+    settings: Mapping[str, Any] = {},
+    lowercase: bool = False,
+) -> Tokenizer:
+    """An equal one that this process has already, or else a new one, which is slow to make."""
+    known = _in_use.get(definition)
+    if not known or (known._source[1:], known._markup) != ((settings, lowercase), set(markup)):
+        known = _in_use[definition] = Tokenizer(definition, markup, settings, lowercase)
+    return known
 
 
 def _compiled(loaded: Any) -> Any:

@@ -36,7 +36,8 @@ def serve_forks(control_descriptor: str, module: str) -> None:
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no worker stays as a zombie
     control = socket.socket(fileno=int(control_descriptor))
-    import_module(module)
+    with machine.without_collections():
+        import_module(module)
     try:
         state = pickle.load(sys.stdin.buffer)
     except (EOFError, pickle.UnpicklingError):  # the parent has ended first
@@ -56,10 +57,11 @@ def serve_forks(control_descriptor: str, module: str) -> None:
 
 
 def _changed(parent: Channel, state: Any) -> Any:
-    """An error ends the fork server, and the parent starts another with the new state."""
+    """An unforeseen error ends the fork server, and the parent starts another."""
     _, (function, arguments) = parent.receive()
-    state = function(state, *arguments)
-    parent.send("value", None)
+    with suppress(ChairliftError):  # the parent meets it too, and keeps its state
+        state = function(state, *arguments)
+    parent.send("value", True)
     return state
 
 

@@ -5,8 +5,8 @@ import pickle
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from chairlift.workers.channel import CHANGE, FORK, Channel
@@ -45,34 +45,50 @@ class ForkServer:
 
     def fork(self) -> tuple[Channel, int]:
         """A new worker's channel and process id. Raises OSError or EOFError if none came."""
-        return self._order(FORK)
+        channel = self._order(FORK)
+        return channel, self._answer(channel)
 
-    def change(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        """Later workers have `function(state, *arguments)`. If that fails, this server ends."""
+    @contextmanager
+    def changing(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Iterator[None]:
+        """Meanwhile its state becomes `function(state, *arguments)`. If it cannot, it is ended."""
+        channel, changed = None, False
+        with suppress(OSError):
+            channel = self._order(CHANGE)
+            channel.send("call", (function, arguments))
         try:
-            self._order(CHANGE, (function, arguments))[0].close()
-        except (OSError, EOFError):
-            self._process.kill()
-            self._process.wait()
+            yield
+        finally:
+            with suppress(OSError, EOFError):
+                if channel and self._answer(channel):
+                    channel.close()
+                    changed = True
+            if not changed:
+                self._process.kill()
+                self._process.wait()
 
-    def _order(self, order: bytes, call: Any = None) -> tuple[Channel, Any]:
+    def _order(self, order: bytes) -> Channel:
         ours, theirs = socket.socketpair()
         channel = Channel(ours)
         try:
             with theirs:
                 socket.send_fds(self._control, [order], [theirs.fileno()])
-            ours.settimeout(START_SECONDS)
-            if call:
-                channel.send("call", call)
+        except BaseException:
+            channel.close()
+            raise
+        ours.settimeout(START_SECONDS)
+        return channel
+
+    def _answer(self, channel: Channel) -> Any:
+        try:
             _, answer = channel.receive()
-            ours.settimeout(None)
+            channel.socket.settimeout(None)
         except BaseException as error:
             channel.close()
             if isinstance(error, TimeoutError):  # it hangs, so it is to be replaced
                 self._process.kill()
                 self._process.wait()
             raise
-        return channel, answer
+        return answer
 
     @property
     def has_ended(self) -> bool:

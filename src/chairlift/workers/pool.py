@@ -143,8 +143,8 @@ class WorkerPool(Generic[S]):
     def change(self, function: Callable[..., S], *arguments: Any) -> None:
         """The state becomes `function(state, *arguments)`, here and for all later calls."""
         with self._forking:
-            changed = function(self.state, *arguments)
-            self._servers[-1].change(function, arguments)
+            with self._servers[-1].changing(function, arguments):
+                changed = function(self.state, *arguments)
             with self._lock:
                 self.state = changed
                 self._changes += 1
