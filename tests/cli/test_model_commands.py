@@ -86,6 +86,8 @@ def test_one_tag_goes_and_the_others_stay(hub, run, tmp_path):
     for tag in ("Q8_0", "Q4_0"):
         run("pull", f"owner/gguf:{tag}")
     assert [*listed(run)] == ["owner/gguf:Q4_0", "owner/gguf:Q8_0"]
+    for loose in ("owner/gguf:", "owner/gguf:Q4"):
+        assert "is not here" in run("rm", loose, "--yes", status=1)
     run("rm", "owner/gguf:q4_0", "--yes")
     assert [*listed(run)] == ["owner/gguf:Q8_0"]
     (blob,) = tmp_path.glob("cache/*/blobs/*")

@@ -4,12 +4,14 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import ollama
 import pytest
 from checkpoints import edited
 from helpers import SAMPLES, chairlift, eventually
 from hubs import mock_hub
+from huggingface_hub import constants
 from ollama_shapes import shapes
 from servers import HI, SLOW, C, H, serving
 
@@ -106,6 +108,7 @@ def test_the_set_up_of_home_servers_loads_and_downloads_nothing(server, hub):
     assert "Llama-3.2" in server.post("/api/chat", 404, model="llama3.2", messages=HI)["error"]
     server.post(H, 404, model="owner/later", messages=HI)
     assert "chairlift rm" in server.http.delete("/api/delete").json()["error"]
+    assert server.http.get("/tokenizer_info", params={"model": B}).status_code == 400
     assert (client.ps().models, hub.requests) == ([], [])
 
 
@@ -151,21 +154,18 @@ def test_a_busy_model_is_drained_and_its_latecomers_wait(server):
 
 
 @pytest.mark.slow
-def test_a_waiter_that_leaves_is_not_loaded_for(server):
-    before = loads(server, EMBEDDER)
+def test_a_drain_is_called_off_when_nobody_waits_for_it(server):
     with ExitStack() as streams:
         for name in (A, B):
             streams.enter_context(server.connect(C, model=name, max_tokens=1000, **GREEDY))
             eventually(
                 lambda n=name: n in loaded(server) and server.metric("num_requests_running", n)
             )
-        streams.enter_context(server.connect(C, model=D, **GREEDY))
-        eventually(lambda: len(loaded(server)) == 1)
-        left = server.log.count("status=499")
-        with server.connect("/api/embed", model=EMBEDDER, input="a"):
-            server.post("/api/show", model=A)  # which takes its turn after that
-        eventually(lambda: server.log.count("status=499") > left)
-    assert text_of(server, D) and loads(server, EMBEDDER) == before
+        before = [loads(server, name) for name in (A, B, D)]
+        with server.connect(C, model=D, **GREEDY):
+            eventually(lambda: len(loaded(server)) == 1)
+        assert text_of(server, A) == text_of(server, B)
+        assert [loads(server, name) for name in (A, B, D)] == before
 
 
 def test_keep_alive_works_in_every_api(server):
@@ -188,7 +188,11 @@ def test_a_model_that_fails_is_loaded_again(server):
 @pytest.mark.slow
 def test_downloads_come_and_go_while_it_runs(server, hub):
     chairlift("pull", "owner/later")
-    assert text_of(server, "owner/later", keep_alive=0)
+    (main_branch,) = Path(constants.HF_HUB_CACHE).glob("*--later/refs/main")
+    main_branch.write_text("f" * 40)  # as when another program asks for one file of a new commit
+    hub.requests.clear()
+    assert text_of(server, "owner/later", keep_alive=0) and hub.requests == []
+    main_branch.write_text(next(main_branch.parent.parent.glob("snapshots/*")).name)
     chairlift("rm", "owner/later", "--yes")
     hub.requests.clear()
     assert (

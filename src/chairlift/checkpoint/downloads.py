@@ -1,5 +1,6 @@
 """The models that are on this machine. Nothing here uses the network."""
 
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,9 @@ class LocalModel(NamedTuple):
 
     name: str
     path: Path  # a folder, or the first GGUF file
+    commit: str | None  # of a download
     files: tuple[tuple[Path, int, int], ...]  # each with its size and its time of change
+    beside: frozenset[Path]  # all that their folder has, such as a template
 
     @property
     def bytes(self) -> int:
@@ -27,7 +30,7 @@ def downloads() -> list[LocalModel]:
     """Those in the hub's cache that have all their files, whichever program fetched them."""
     found = []
     for repository in cached_repositories():
-        ggufs = whole_models(repository.snapshot())
+        ggufs = sorted({file for each in repository.snapshots() for file in whole_models(each)})
         names = [repository.name, *(f"{repository.name}:{_tag(file, ggufs)}" for file in ggufs)]
         found += [model for name in names if (model := _downloaded(name, None))]
     return found
@@ -36,30 +39,32 @@ def downloads() -> list[LocalModel]:
 def find(name: str, revision: str | None = None) -> LocalModel | None:
     """A folder, a file or a download."""
     path = Path(name).expanduser()
-    return _at(name, path) if path.exists() else _downloaded(name, revision)
+    return _at(name, path, None) if path.exists() else _downloaded(name, revision)
 
 
 def _downloaded(name: str, revision: str | None) -> LocalModel | None:
     tagged = TAGGED.fullmatch(name)
-    if not (snapshot := Repository(tagged[1] if tagged else name, revision).snapshot()):
-        return None
+    snapshots = Repository(tagged[1] if tagged else name, revision).snapshots()
     if not tagged:
-        return _at(name, snapshot)
-    ggufs = whole_models(snapshot)
-    files = tags.tagged(ggufs, tagged[2]) or tags.mentioning(ggufs, tagged[2])
-    return _at(name, snapshot / files[0]) if len(files) == 1 else None
+        return next(filter(None, (_at(name, each, each.name) for each in snapshots)), None)
+    for matching, snapshot in product((tags.tagged, tags.mentioning), snapshots):
+        if len(files := matching(whole_models(snapshot), tagged[2])) == 1:
+            return _at(name, snapshot / files[0], snapshot.name)
+    return None
 
 
-def _at(name: str, path: Path) -> LocalModel | None:
+def _at(name: str, path: Path, commit: str | None) -> LocalModel | None:
     try:
         if path.is_dir():
             paths = [path / file for file in files_needed(path)]
         else:
             paths = [path.with_name(file) for file in split_set(path.name)]
         statuses = [(each, each.stat()) for each in paths]
+        beside = frozenset(paths[0].parent.iterdir())
     except (OSError, ModelError):
         return None
-    return LocalModel(name, path, tuple((p, s.st_size, s.st_mtime_ns) for p, s in statuses))
+    files = tuple((each, status.st_size, status.st_mtime_ns) for each, status in statuses)
+    return LocalModel(name, path, commit, files, beside)
 
 
 def _tag(file: str, beside: list[str]) -> str:

@@ -58,6 +58,12 @@ class Repository:
         commit = reference.read_text().strip() if reference.is_file() else revision
         return folder if commit and (folder := root / "snapshots" / commit).is_dir() else None
 
+    def snapshots(self) -> list[Path]:
+        """With no revision, older ones too: any fetch can move `main` on, away from our files."""
+        older = [] if self.revision else [*self.cache.glob("snapshots/*/")]
+        older.sort(key=lambda folder: folder.stat().st_mtime, reverse=True)
+        return [*dict.fromkeys(filter(None, [self.snapshot(), *older]))]
+
     def files(self) -> list[str]:
         from huggingface_hub import HfApi
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from chairlift.checkpoint.gguf import split_set
+from chairlift.checkpoint.names import plain_name
 
 _TAG = re.compile(r"(?<![a-z\d])(UD-)?([IT]?Q\d\w*|B?FP?(16|32)|(MX|NV)FP4\w*)(?![a-z\d])", re.I)
 _UNSUPPORTED = re.compile(r"IQ[12]|TQ|Q1|Q2_0|Q4_0_\d|NVFP4", re.I)
@@ -43,6 +44,12 @@ def _stem(file: str) -> str:
     """What the files of one model have in common."""
     name = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", PurePosixPath(file).name)
     return re.sub(r"[\W_]", "", _TAG.sub("", _PROJECTOR.sub("", name))).lower()
+
+
+def usual_spelling(name: str) -> str:
+    """The same for all the names that one download is asked for by, such as its file's."""
+    repository, colon, tag = plain_name(name).partition(":")
+    return f"{repository}{colon}{tag_of(tag).removeprefix('UD-')}".lower()
 
 
 def tagged(files: Iterable[str], tag: str) -> list[str]:

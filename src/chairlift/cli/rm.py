@@ -3,6 +3,7 @@
 import sys
 
 from chairlift.checkpoint.names import naming_advice, plain_name
+from chairlift.checkpoint.tags import usual_spelling
 from chairlift.cli.flags import Flags, Parser, add_engine, engine_value
 from chairlift.cli.output import printable, size_text
 from chairlift.errors import OptionError, brief
@@ -20,12 +21,10 @@ def run(flags: Flags) -> int:
     """A model's own folder or file is never touched."""
     name = plain_name(flags.name)
     by_model = packed_entries(model_store(engine_value(flags, "cache_dir")))
-    packed = [
-        e
-        for model, own in by_model.items()
-        if name in (model, model.partition(":")[0])
-        for e in own
-    ]
+    packed = []
+    for model, entries in by_model.items():
+        if name in (model, model.partition(":")[0]) or _same_tag(name, model):
+            packed += entries
     download = removal_of(name)
     if not (download or packed):
         advice = naming_advice(name) or "`chairlift list` shows what is"
@@ -44,8 +43,12 @@ def run(flags: Flags) -> int:
 
 def _confirmed(download: Removal) -> bool:
     question = (
-        f"Delete {size_text(download.bytes)} from {download.folder}? Other programs that use "
-        "Hugging Face's cache would have to download it again. [y/N] "
+        f"Delete {', '.join(download.models)} ({size_text(download.bytes)}) from Hugging Face's "
+        "cache? Other programs that use it would have to download it again. [y/N] "
     )
     print(printable(question), end="", file=sys.stderr, flush=True)
     return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _same_tag(name: str, other: str) -> bool:
+    return ":" in name and usual_spelling(name) == usual_spelling(other)

@@ -20,6 +20,7 @@ from chairlift.speculation.guesses import MAX_DRAFT
 
 WORKING_MEMORY = 100 * 2**20  # activations, logits and a slab of the checkpoint
 _LATER_MAPPINGS = 256 * 2**20  # other threads' stacks and heaps, mostly never touched
+SHORT_CONTEXT = 8192  # tokens, which most apps count on
 _SMALLER = ("bf16", *reversed(INTEGERS))
 
 
@@ -119,7 +120,9 @@ def choose_size(
         blocks = blocks_for(options.kv_cache_tokens)
     else:
         enough = blocks_in(options.slots * layout.capacity(blocks_for(wanted)))
-        blocks = min(enough, room // 2, blocks_for(most_tokens) if most_tokens else 2**24)
+        blocks = min(enough, room // 2, 2**24)
+        if most_tokens:  # other models are to fit beside it, so it takes less than half if it can
+            blocks = min(blocks, blocks_for(most_tokens), max(room // 4, blocks_for(SHORT_CONTEXT)))
         blocks = max(blocks, blocks_in(layout.most_bytes(options.max_model_len or 1, chunk)))
     if blocks > room:
         raise OptionError(

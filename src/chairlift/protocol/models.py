@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from typing import Any, NamedTuple, Self
 
-from chairlift.checkpoint.names import naming_advice, plain_name
+from chairlift.checkpoint.names import naming_advice
+from chairlift.checkpoint.tags import usual_spelling
 from chairlift.errors import ChairliftError, OptionError, RequestError, brief
 from chairlift.inputs.description import ModelOutline
 from chairlift.inputs.processor import InputProcessor
@@ -86,7 +87,7 @@ class Models:
         With neither a name nor a task it is the model of completions, where tokens will be sent.
         """
         name = name or next(iter(self._able_to(task or "generate") or self.names), "")
-        known = name if name in self._by_name else self._spellings.get(_spelling(name))
+        known = name if name in self._by_name else self._spellings.get(usual_spelling(name))
         if known is None:
             message = f"the model {brief(name)} is not served here: {self._remedy(task)}"
             if all("/" in own for own in self.names) and (advice := naming_advice(name)):
@@ -134,7 +135,7 @@ class Models:
                     raise OptionError(f"{name} names two models: add ,name=NAME after one of them")
                 self._by_name[name] = listing
         self.names = list(self._by_name)
-        self._spellings = {_spelling(name): name for name in reversed(self.names)}
+        self._spellings = {usual_spelling(name): name for name in reversed(self.names)}
 
     def _able_to(self, task: Task | None) -> list[str]:
         return [each.name for each in self.listings if task in (None, each.outline.task)]
@@ -144,7 +145,3 @@ class Models:
             return f"no model here can {task or 'answer'}"
         more = " or another that /v1/models lists" if len(able) > _MOST_NAMED else ""
         return f"use {' or '.join(able[:_MOST_NAMED])}{more}"
-
-
-def _spelling(name: str) -> str:
-    return plain_name(name).lower()

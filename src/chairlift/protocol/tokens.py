@@ -4,6 +4,7 @@ from typing import Any
 
 from chairlift.errors import RequestError
 from chairlift.protocol.chat import chat_request
+from chairlift.protocol.models import NotLoaded
 from chairlift.protocol.prompt import ChatPrompt
 from chairlift.protocol.route import Context, Route
 from chairlift.protocol.schemas import ChatBody, DetokenizeBody, Object, TokenizeBody
@@ -27,7 +28,10 @@ def detokenize(context: Context, given: Any) -> Object:
 
 
 def tokenizer_info(context: Context, given: Any) -> Object:
-    template = context.models.resolve(given.get("model")).inputs.model.template
+    try:
+        template = context.models.resolve(given.get("model")).inputs.model.template
+    except NotLoaded as model:  # any web page can send a GET, so that must load nothing
+        raise RequestError(f"{model} is not loaded", param="model") from None
     return {**template.special_tokens, "chat_template": template.sources.get("default")}
 
 

@@ -5,13 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from chairlift.checkpoint.downloads import LocalModel, downloads, find
+from chairlift.checkpoint.gguf_source import locate
 from chairlift.config import EngineOptions
 from chairlift.errors import ChairliftError, ModelError, WorkerError
 from chairlift.inputs.description import ModelOutline
-from chairlift.loading.loader import open_model
+from chairlift.loading.loader import open_model, plan_load
 from chairlift.loading.together import check_shared_options
 from chairlift.protocol.models import Listing
 from chairlift.server.settings import ModelSpec
+from chairlift.workers.pool import OverLimit
 
 log = logging.getLogger("chairlift")
 
@@ -34,13 +36,14 @@ class Catalog:
     def __init__(
         self, named: Sequence[ModelSpec], options: EngineOptions, read_outline: ReadOutline
     ) -> None:
-        """Downloads the `named` models, and refuses one that cannot run. The rest get `options`."""
+        """Downloads all that the `named` models need, or refuses. The rest get `options`."""
         check_shared_options([options, *(spec.options for spec in named)])
         self._named, self._options, self._read_outline = named, options, read_outline
         self._outlines: dict[tuple[LocalModel, str | None], ModelOutline | None] = {}
         for spec in named:
-            if not files_of(spec):
-                open_model(spec.model, spec.options, spec.chat_template)
+            others = spec.options.draft_model or spec.options.lora
+            if others or locate(spec.model, spec.options.revision).remote:
+                plan_load(open_model(spec.model, spec.options, spec.chat_template), spec.options)
             if not (local := files_of(spec)):
                 raise ModelError(f"the files of {spec.model} cannot be found")
             self._outlines[local, spec.chat_template] = read_outline(local, spec.chat_template)
@@ -59,7 +62,7 @@ class Catalog:
         if (local, template) not in self._outlines:
             try:
                 self._outlines[local, template] = self._read_outline(local, template)
-            except WorkerError:  # which may pass, so the next scan tries again
+            except (WorkerError, OverLimit):  # which may pass, so the next scan tries again
                 return None
             except ChairliftError:
                 log.info("%s is not offered: `chairlift list` says why", local.name)

@@ -17,7 +17,7 @@ import logging
 import math
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -28,6 +28,7 @@ from chairlift.engine.stepper import clock
 from chairlift.errors import ChairliftError, ModelError
 from chairlift.loading.loaded import LoadedModel
 from chairlift.loading.loader import LoadPlan, carry_out, open_model, plan_load
+from chairlift.loading.sizing import SHORT_CONTEXT
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.models import Models
 from chairlift.protocol.route import Running
@@ -42,7 +43,12 @@ log = logging.getLogger("chairlift")
 
 KV_TOKENS = 32768  # in the pool of a model that is loaded on demand, unless options say otherwise
 
-_RETRY_SECONDS = 5.0  # for which a failed load answers for the next
+# A failed load answers for the next ones, since each try may unload other models.
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 5.0, 600.0
+
+
+class _Unwanted(Exception):
+    """Nobody waits for the load any more."""
 
 
 class State(Enum):
@@ -68,6 +74,8 @@ class Served:
     keep_alive: float = math.inf
     indexed: bool = False  # whether its vocabulary is ready for grammars
     error: ApiError | None = None
+    retry_after: float = 0.0  # seconds
+    unloading: asyncio.Task[None] | None = None
 
 
 @dataclass(eq=False)
@@ -120,7 +128,7 @@ class Registry:
         served = self._served[name]
         lease = Lease(served, asyncio.get_running_loop().create_future())
         self._retire_if_failed(served)
-        if served.state is State.FAILED and clock() > served.last_used + _RETRY_SECONDS:
+        if served.state is State.FAILED and clock() > served.last_used + served.retry_after:
             served.state = State.KNOWN
         if served.state is State.FAILED:
             lease.granted.set_result(served.error)
@@ -135,10 +143,10 @@ class Registry:
     def release(self, lease: Lease) -> None:
         served = lease.served
         served.waiters.discard(lease)
+        self._changed.set()
         if lease in served.users:
             served.users.remove(lease)
             served.last_used = clock()
-            self._changed.set()
             self._retire_if_due(served)
 
     def set_keep_alive(self, name: str, seconds: float | None) -> None:
@@ -155,7 +163,8 @@ class Registry:
         for served in self._in(State.READY):
             if quiet and served.loaded and not served.indexed:
                 served.indexed = True
-                return self._start(asyncio.to_thread(served.loaded.runner.guides.prepare))
+                self._start(asyncio.to_thread(served.loaded.runner.guides.prepare))
+                return
 
     # Loading
 
@@ -171,6 +180,11 @@ class Registry:
                 return
             try:
                 self._make_ready(served, await self._loaded(served))
+            except _Unwanted:
+                self._stop_draining()
+                await self._forget(served)
+                served.state = State.KNOWN
+                self._load_if_wanted(served)
             except Exception as error:
                 await self._fail(served, error)
 
@@ -190,11 +204,13 @@ class Registry:
             await announcing
 
     def _plan(self, spec: ModelSpec, memory: int) -> LoadPlan:
-        if not files_of(spec):  # or opening it would download it again
+        if not (local := files_of(spec)):  # or opening it would download it again
             raise ModelError("its files have been removed")
         make_tokenizer = partial(self._preparation.make_tokenizer, spec.name)
-        model = open_model(spec.model, spec.options, spec.chat_template, make_tokenizer)
-        return plan_load(model, spec.options, spec.name, memory, KV_TOKENS)
+        options = replace(spec.options, revision=local.commit)
+        model = open_model(spec.model, options, spec.chat_template, make_tokenizer)
+        kv_tokens = KV_TOKENS if model.task == "generate" else SHORT_CONTEXT
+        return plan_load(model, options, spec.name, memory, kv_tokens, self._settings.fetch_images)
 
     def _carry_out(self, plan: LoadPlan) -> LoadedModel:
         loaded = carry_out(plan, serving=True, device=self._device)
@@ -206,6 +222,8 @@ class Registry:
         """Makes room first. Idle models go before busy ones, the least recently used first."""
         held = self._ledger.held
         while (lacking := size - held.get(served.name, 0) - self._ledger.free) > 0:
+            if not served.waiters:
+                raise _Unwanted
             lacking -= sum(held[each.name] for each in self._in(State.DRAINING))
             for victim in sorted(self._in(State.READY), key=lambda s: (bool(s.users), s.last_used)):
                 if lacking > 0:
@@ -219,6 +237,7 @@ class Registry:
         self._ledger.held[served.name] = size
         self._metrics.watch(self._engine, served.name).bytes = size
         served.state, served.loaded, served.indexed = State.READY, loaded, False
+        served.retry_after = 0.0
         served.last_used = clock()
         if served.offer:
             seconds = self._settings.unload_after
@@ -232,6 +251,8 @@ class Registry:
         log.error("%s", message)
         await self._forget(served)
         served.state, served.last_used = State.FAILED, clock()
+        seconds = 2 * served.retry_after or _FIRST_RETRY_SECONDS
+        served.retry_after = min(seconds, _LONGEST_RETRY_SECONDS)
         served.error = ApiError(503, message, param="model", code="model_not_loaded")
         self._answer_waiters(served, served.error)
 
@@ -253,7 +274,16 @@ class Registry:
 
     def _retire(self, served: Served, why: str) -> None:
         served.state = State.DRAINING
-        self._start(self._unload(served, why))
+        served.unloading = self._start(self._unload(served, why))
+
+    def _stop_draining(self) -> None:
+        """The models that still have requests are ready again."""
+        for served in self._in(State.DRAINING):
+            if served.unloading and served.users and not self._engine.failure(served.name):
+                served.unloading.cancel()
+                served.state = State.READY
+                served.users |= served.waiters
+                self._answer_waiters(served, None)
 
     async def _unload(self, served: Served, why: str) -> None:
         while served.users:
@@ -292,6 +322,7 @@ class Registry:
         self._changed.clear()
         await self._changed.wait()
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
+        return task
