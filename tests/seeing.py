@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from checkpoints import GEMMA4, QWEN3_5, SIZES, VARIANTS, randomise, rope, save
 from tokenizers import Tokenizer
 
@@ -186,6 +187,12 @@ def oracle_answer(name, folder, model, parts, count):
     tokens = made.sequences[0, len(prompt) :].tolist()
     scores = zip(made.logits, tokens, strict=True)
     return prompt, tokens, [logits[0].log_softmax(-1)[token].item() for logits, token in scores]
+
+
+def one_quick(names):
+    """Only the first is among the quick tests."""
+    first, *rest = names
+    return [first, *(pytest.param(name, marks=pytest.mark.slow) for name in rest)]
 
 
 def asking(*parts):

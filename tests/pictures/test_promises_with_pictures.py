@@ -1,5 +1,6 @@
 """What the engine promises of text holds for pictures."""
 
+import shutil
 import threading
 from contextlib import closing
 
@@ -8,7 +9,7 @@ from checkpoints import edited
 from drawings import photo
 from helpers import answer, greedy, make_guesses_cheap, random_prompts
 from oracles import rewrite
-from seeing import IMAGE, asking, encodings, spelling
+from seeing import IMAGE, asking, encodings, one_quick, spelling
 
 from chairlift import LLM, RequestError
 from chairlift.engine.session import Session, run_all
@@ -24,7 +25,7 @@ def request(llm, parts, params=PARAMS, **more):
     return llm.inputs.request(asking(*parts), params, **more)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", one_quick(FAMILIES))
 def test_the_same_bits_under_any_load(stored, name):
     prompts = [
         asking(A, "one " * 9),
@@ -155,6 +156,21 @@ def test_a_damaged_tower_fails_only_pictures_and_only_once_one_comes(stored, tmp
         assert llm.chat("Hello", greedy(2))[0].token_ids
         with pytest.raises(RequestError, match=r"only text is supported: .*no tensor .*fc1.weight"):
             llm.chat([asking(A)])
+
+
+def test_a_tower_whose_file_has_gone_or_changed_fails_only_pictures(stored, tmp_path):
+    folder = shutil.copytree(stored("smolvlm"), tmp_path / "copy")
+    file = folder / "model.safetensors"
+    with LLM(folder) as llm:
+        content = file.read_bytes()
+        for change, why in [
+            (file.unlink, "not be read"),
+            (lambda: file.write_bytes(content), "changed"),
+        ]:
+            change()
+            results = llm.as_completed([asking(A), [1, 2, 3]], greedy(2))
+            errors = {result.index: result.error for result in results}
+            assert why in errors[0] and not errors[1]
 
 
 @pytest.mark.parametrize("control", [False, True])

@@ -18,7 +18,7 @@ MESSAGES = [
 ]
 
 
-@pytest.mark.parametrize("name", SEEING)
+@pytest.mark.parametrize("name", seeing.one_quick(SEEING))
 def test_answers_match_with_one_picture_and_with_several(tmp_path, name):
     model = seeing.make(name, tmp_path)
     expected = [oracle_answer(name, tmp_path, model, parts, 6) for parts in MESSAGES]

@@ -101,6 +101,7 @@ def test_a_stored_response_keeps_its_picture(api):
     padded = {"type": "input_image", "image_url": data_url(PNG + bytes(7 * 2**20))}
     writer = api.open(RESPONSES, {"input": asking(padded)})
     (request,) = writer.requests
+    assert writer.held_bytes > 7 * 2**20
     writer.absorb(scripted(request, writer.model.tokenizer, [65, 256]))
     tiles = prompt(api, RESPONSES, "And?", previous_response_id=writer.reply()["id"])[1]
     assert tiles == [(tile.start, tile.digest) for tile in request.tiles]
@@ -115,6 +116,32 @@ def test_a_pdf_gives_its_text_to_any_model_and_its_scans_to_one_that_sees(api, t
         assert len(prompt(api, path, asking(part, TEXT))[1]) == 2
         with pytest.raises(RequestError, match="a PDF that has no text, and only text is"):
             prompt(blind, path, asking(part, TEXT))
+
+
+def test_a_pdf_gives_what_is_filled_into_it(api):
+    entries = [
+        "/Subtype /Widget /FT /Tx /T (f1) /TU (Total) /V (12.50)",
+        "/Subtype /Widget /FT /Tx /T (Name) /V (Ada)",
+        "/Subtype /Widget /FT /Tx /T (Empty)",
+        "/Subtype /FreeText /Contents (Paid)",
+    ]
+    for printed in ("Invoice", ""):
+        part = file_parts(typeset(printed, annotations=entries))[CHAT]
+        expected = f"{printed}\nTotal: 12.50\nName: Ada\nPaid\nWhat?".lstrip()
+        assert expected in text(api, CHAT, asking(part, TEXT))
+
+
+def test_a_scanners_stamp_is_not_taken_for_the_page(api, tiny):
+    messages = asking(file_parts(typeset("Scanned by us", over_picture=True))[CHAT], TEXT)
+    assert len(prompt(api, CHAT, messages)[1]) == 1
+    with pytest.raises(RequestError, match="a PDF that has no text"):
+        prompt(api_of(tiny), CHAT, messages)
+
+
+def test_low_detail_never_raises_a_models_limit(stored):
+    api, low = api_of(stored("gemma4-vision")), {"url": URL, "detail": "low"}
+    expected = prompt(api, CHAT, asking(CHAT_PART))
+    assert prompt(api, CHAT, asking(CHAT_PART | {"image_url": low})) == expected
 
 
 def test_a_bad_picture_is_refused_when_asked_about_and_a_note_afterwards(api, tmp_path):

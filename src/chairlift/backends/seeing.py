@@ -1,5 +1,6 @@
 """Gives a tower the part of each step that the model's own rows leave."""
 
+import logging
 import time
 from typing import Any, Protocol
 
@@ -7,6 +8,8 @@ from chairlift.backends.base import Backend
 from chairlift.errors import ModelError
 from chairlift.pictures.tile import Tile
 from chairlift.scheduling.batch import Batch, Encoded, Outcome
+
+log = logging.getLogger("chairlift")
 
 
 class Encoder(Protocol):
@@ -40,5 +43,8 @@ class SeeingBackend(Backend):
             error = self._fault = fault
         except MemoryError:
             error = ModelError("the system refused the memory for the vision tower")
+        except (OSError, RuntimeError, ValueError) as cause:  # its files are opened only now
+            log.error("the vision tower failed: %s", cause)
+            error = ModelError("the vision tower could not be read or started: the log says why")
         outcome.encoded = Encoded(features, time.perf_counter() - passed, rate, error)
         return outcome

@@ -102,19 +102,19 @@ class Folder:
         for path in paths:
             if path.name.startswith((".", "~$")) or path.name in _NOT_THE_USERS:
                 continue
-            if path.is_dir() and not path.is_symlink():
-                self._list(path)
-            elif path.resolve() not in self._own:
-                self._add_file(path)
+            try:
+                if path.is_dir() and not path.is_symlink():
+                    self._list(path)
+                elif Path(os.path.realpath(path)) not in self._own:  # resolve() raises at a loop
+                    self._add_file(path)
+            except OSError as error:
+                self._add(path, problem=f"it cannot be read: {error.strerror}")
 
     def _add_file(self, path: Path) -> None:
         if not path.is_file():
             return self._add(path, problem="it is not a regular file")
-        try:
-            with path.open("rb") as file:
-                self._add(path, hashlib.file_digest(file, "sha256").digest())
-        except OSError as error:
-            self._add(path, problem=f"it cannot be read: {error.strerror}")
+        with path.open("rb") as file:
+            self._add(path, hashlib.file_digest(file, "sha256").digest())
 
     def _add(self, path: Path, digest: bytes = b"", problem: str | None = None) -> None:
         if len(self._files) == MAX_FILES:
@@ -188,10 +188,11 @@ def _text_in(path: Path, encoding: str | None) -> str:
 
 
 def _text_of_pdf(state: None, data: bytes, sees: bool) -> str:
-    """Nothing, if its pages have to be seen."""
-    texts = []
+    """Nothing, if its pages have to be seen, or all are scans."""
+    texts, is_read = [], False
     for page in pages_of(data):
         if page.is_scan and sees:
             return ""
         texts.append(page.text)
-    return "\n\n".join(filter(None, texts))
+        is_read |= not page.is_scan
+    return "\n\n".join(filter(None, texts)) if is_read else ""

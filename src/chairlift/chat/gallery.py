@@ -65,13 +65,14 @@ class Gallery:
         """Gives the marks of a picture's pages. Raises PictureError if it is at fault."""
         if isinstance(source, Picture):
             return self._hang(source)
-        most = self.viewer.most_tokens
-        if detail == "low":
+        most, tiling = self.viewer.most_tokens, self.viewer.tiling
+        assert tiling
+        if detail == "low" and tiling.largest_tile(_LOW_DETAIL) <= tiling.largest_tile(most):
             most = min(most or _LOW_DETAIL, _LOW_DETAIL)
         if is_pillows(source):
             return "".join(self._cut([upright_rgb(source)], most))
         data = bytes_of(source, self.viewer.fetches)
-        key = client_salt(), hashlib.sha256(data).digest(), self.viewer.tiling, most
+        key = client_salt(), hashlib.sha256(data).digest(), tiling, most
         with _lock:
             pages = _remembered.get(key)
         if pages:

@@ -15,7 +15,7 @@ from chairlift.chat.marks import join_parts
 from chairlift.chat.tools.history import SYSTEM_ROLES, joined
 from chairlift.errors import PictureError, RequestError, brief
 from chairlift.pictures.decoding import is_picture
-from chairlift.pictures.pdf import is_pdf, pages_of
+from chairlift.pictures.pdf import Page, is_pdf, pages_of
 from chairlift.pictures.sources import bytes_of
 
 # What a note calls each type of part, so that one conversation is one prompt in every API.
@@ -175,16 +175,23 @@ class PartReader:
         return self.note(kind) if "\0" in text else _titled(text, *titles)
 
     def _pdf(self, kind: str, data: bytes) -> str:
+        pages, is_read = [], False
         try:
-            pages = [
-                self._gallery.add(page.draw()) if page.is_scan and self._sees else page.text
-                for page in pages_of(data)
-            ]
+            for page in pages_of(data):
+                is_read |= self._sees or not page.is_scan
+                pages.append(self._page(page))
         except PictureError as error:
             return self._unusable("PDF", error)
-        if not any(pages):
+        if not is_read:
             return self.note(kind, f"has a part of type {brief(kind)} with a PDF that has no text")
-        return joined(*(page or "[a page with no text is left out]" for page in pages))
+        return joined(*pages)
+
+    def _page(self, page: Page) -> str:
+        if not page.is_scan:
+            return page.text
+        if self._sees:
+            return self._gallery.add(page.draw())
+        return f"{page.text}\n[a scanned page is left out]".lstrip()
 
     def _unusable(self, what: str, error: PictureError) -> str:
         self.problem = self.problem or f"has a {what} that {error}"

@@ -37,7 +37,7 @@ class CacheKeys:
     def current(self) -> bool:
         """Whether the files are still as they were."""
         try:
-            return all(_version(path) == version for path, version in self._files.items())
+            return all(file_stamp(path) == version for path, version in self._files.items())
         except OSError:
             return False
 
@@ -64,7 +64,7 @@ class CacheKeys:
     def _described(self, value: object) -> object:
         """In terms that are the same in every process."""
         if isinstance(value, Path):
-            return self._files.get(value) or self._files.setdefault(value, _version(value))
+            return self._files.get(value) or self._files.setdefault(value, file_stamp(value))
         if isinstance(value, Op):
             return self._numbers.get(value)
         if isinstance(value, tuple | list):
@@ -77,7 +77,7 @@ class CacheKeys:
         return value
 
 
-def _version(path: Path) -> tuple[int, ...]:
+def file_stamp(path: Path) -> tuple[int, ...]:
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

@@ -88,7 +88,7 @@ def plan_load(
     memory = memory or machine.available_memory()
     use, draft = plan_memory(weights, store, suited, memory, most_kv_tokens)
     if model.vision and not use.tower:
-        model = model.blinded("the model's vision tower does not fit in memory beside it")
+        model = model.blinded("the vision tower does not fit in memory: lower kv_cache_tokens")
     described = describe(
         model,
         use.size.max_model_len,

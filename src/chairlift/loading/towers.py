@@ -7,8 +7,10 @@ from chairlift.backends.base import Footprint
 from chairlift.backends.native.tower import NativeEncoder, tower_footprint
 from chairlift.backends.seeing import Encoder
 from chairlift.config import EngineOptions
+from chairlift.errors import ModelError
 from chairlift.files.store import DiskStore
-from chairlift.graph.ops import Attention
+from chairlift.graph.ops import Attention, Linear
+from chairlift.loading.cache_keys import file_stamp
 from chairlift.loading.weight_cache import WeightCache
 from chairlift.models.model import Model
 from chairlift.scheduling.pictures import KEPT_FEATURE_BYTES, Sight
@@ -53,10 +55,16 @@ def start_encoder(
         from chairlift.backends.reference.tower import ReferenceEncoder
 
         return ReferenceEncoder(tower)
+    paths = {op.weight.path for op in tower.each(Linear)}
+    stamps = {path: file_stamp(path)[:3] for path in paths}  # a new owner or link is no change
+
+    def stored() -> memoryview | None:
+        if any(file_stamp(path)[:3] != stamp for path, stamp in stamps.items()):
+            raise ModelError("the model's files have changed since it started: start it again")
+        return cache.weights()
+
     patches = plan.tile_tokens * tower.side**2
-    encoder = NativeEncoder(
-        tower, cache.footprint, patches, device, cache.weights, cache.keep_weights
-    )
+    encoder = NativeEncoder(tower, cache.footprint, patches, device, stored, cache.keep_weights)
     cleanup.callback(cache.close)
     cleanup.callback(encoder.close)
     return encoder

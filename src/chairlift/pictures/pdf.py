@@ -1,5 +1,6 @@
 """A PDF's pages: the text of each, or its picture where it is a scan."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -44,9 +45,11 @@ def pages_of(data: bytes) -> Iterator[Page]:
         for index in range(count):
             with _reading():
                 text = _text_of(page := document[index])
-                is_blank = not text and next(page.get_objects(), None) is None
-                is_scan = not text or (len(text) < _STAMP and _is_mostly_picture(page))
-            if not is_blank:
+                is_scan = len(text) < _STAMP and (
+                    _is_mostly_picture(page) if text else next(page.get_objects(), None) is not None
+                )
+                text = "\n".join(filter(None, [text, *_entries(page)]))
+            if text or is_scan:
                 yield Page(text, is_scan, partial(_drawn, page))
             with _reading():
                 page.close()
@@ -58,6 +61,30 @@ def pages_of(data: bytes) -> Iterator[Page]:
 def _text_of(page: Any) -> str:
     text = page.get_textpage().get_text_bounded().replace("\r\n", "\n")
     return text.replace("\x02", "").replace("\ufffe", "").strip()  # hyphens at the ends of lines
+
+
+def _entries(page: Any) -> Iterator[str]:
+    """What has been filled into a form or typed onto the page, which is no part of its text."""
+    raw = from_extra("pypdfium2.raw")
+    for index in range(raw.FPDFPage_GetAnnotCount(page)):
+        annotation = raw.FPDFPage_GetAnnot(page, index)
+        try:
+            kind = raw.FPDFAnnot_GetSubtype(annotation)
+            if kind == raw.FPDF_ANNOT_FREETEXT:
+                yield _string(raw.FPDFAnnot_GetStringValue, annotation, b"Contents")
+            elif kind == raw.FPDF_ANNOT_WIDGET and page.formenv:
+                field = page.formenv, annotation
+                if (value := _string(raw.FPDFAnnot_GetFormFieldValue, *field)) not in ("", "Off"):
+                    name = _string(raw.FPDFAnnot_GetFormFieldAlternateName, *field)
+                    yield f"{name or _string(raw.FPDFAnnot_GetFormFieldName, *field)}: {value}"
+        finally:
+            raw.FPDFPage_CloseAnnot(annotation)
+
+
+def _string(read: Callable[..., int], *arguments: Any) -> str:
+    size = read(*arguments, None, 0)
+    read(*arguments, buffer := (ctypes.c_ushort * (size // 2))(), size)
+    return bytes(buffer).decode("utf-16-le", "replace").rstrip("\0").strip()
 
 
 def _drawn(page: Any) -> "Image":

@@ -6,7 +6,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 from chairlift.files.json import to_json
-from chairlift.messages import EngineOutput, EngineRequest, GenerationRequest, Usage, total_usage
+from chairlift.messages import (
+    EngineOutput,
+    EngineRequest,
+    GenerationRequest,
+    Usage,
+    pixel_bytes,
+    total_usage,
+)
 from chairlift.protocol.encoding import encode, joined_json
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.models import Target
@@ -57,6 +64,11 @@ class ReplyWriter(ABC):
         self.load_seconds = 0.0  # for which it waited for its model
         self.model = context.models.resolve(self.name).inputs.model
         self.ended: dict[EngineRequest, EngineOutput] = {}
+
+    @property
+    def held_bytes(self) -> int:
+        """What pictures may make large, for as long as the request waits and runs."""
+        return pixel_bytes(self.requests)
 
     def absorb(self, outputs: Iterable[EngineOutput]) -> None:
         """Raises if a request has failed."""

@@ -12,7 +12,7 @@ from chairlift.engine.session import AsyncSession
 from chairlift.engine.stepper import clock
 from chairlift.errors import EngineError
 from chairlift.loading.loaded import LoadedModel
-from chairlift.messages import EngineOutput, pixel_bytes, total_usage
+from chairlift.messages import EngineOutput, total_usage
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.models import NotLoaded
 from chairlift.protocol.ollama import reply as ollama
@@ -173,7 +173,7 @@ class ApiReply(Reply):
         queue = self._lease.served.queue
         with (
             queue.reserve(self._key, writer.places(queue.capacity)),
-            self._service.pixels.reserve(self._key, pixel_bytes(writer.requests)),
+            self._service.pixels.reserve(self._key, writer.held_bytes),
         ):
             try:
                 self._session = AsyncSession(self._service.engine, writer.requests, UNREAD_CHUNKS)

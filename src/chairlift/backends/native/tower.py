@@ -88,9 +88,10 @@ class NativeEncoder:
         if not (lowering := self._lowering):
             self._load_until(began + seconds)
             return None, rate
-        if not self._progress or self._progress.tile is not tile:
-            self._progress = _Progress(tile)
-        progress, unit = self._progress, self._tower.side**2
+        progress, self._progress = self._progress, None  # so that a failure leaves none
+        if not progress or progress.tile is not tile:
+            progress = _Progress(tile)
+        unit = self._tower.side**2
         patches, done = tile.tokens * unit, 0.0
         while progress.at_pass < len(lowering.passes):
             _, dense, pair = lowering.passes[progress.at_pass]
@@ -104,8 +105,8 @@ class NativeEncoder:
             done += rows * row_work
             rate = (time.perf_counter() - began) / done
         if progress.at_pass < len(lowering.passes):
+            self._progress = progress
             return None, rate
-        self._progress = None
         return np.concatenate(progress.features).reshape(tile.tokens, -1), rate
 
     def close(self) -> None:

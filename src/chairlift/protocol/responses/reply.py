@@ -57,6 +57,10 @@ class ResponsesWriter(BlocksWriter):
             "usage": None,
         }
 
+    @property
+    def held_bytes(self) -> int:
+        return super().held_bytes + (len(self._items_to_store.text) if self._items_to_store else 0)
+
     def _first_chunks(self) -> list[Object]:
         return [_event(name, response=self._response) for name in ("created", "in_progress")]
 
