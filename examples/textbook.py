@@ -8,6 +8,7 @@ The idea comes from the tiny-llm course. The model here is chairlift's NumPy int
 
 import sys
 import time
+from itertools import count
 
 import numpy as np
 
@@ -17,8 +18,8 @@ from chairlift.models.model import load_model
 
 QUESTIONS = [
     "What is the capital of France?",
-    "Name three things to pack for a day of skiing.",
-    "Summarise this in one sentence: " + "The lift stopped, the wind rose, and we waited. " * 6,
+    "Name one thing to pack for a day of skiing, in five words.",
+    "Summarise this in one sentence: " + "The lift stopped, the wind rose, and we waited. " * 2,
     "What is 2 + 2?",
     "Say hello in Spanish.",
 ]
@@ -69,10 +70,14 @@ def generate(name, prompts, batch_size=3, max_seq_len=128, prefill_step=32):
             for layer, own in zip(batch, request.caches, strict=True):
                 layer.add_request(own, slot)
 
+    steps = count(1)
     while waiting or any(slots):
         # Only the first in line is prefilled, a chunk at a time, so no decode waits for long.
         if waiting and not waiting[0].output:
-            waiting[0].try_prefill(network, prefill_step)
+            first, start = waiting[0], waiting[0].offset
+            first.try_prefill(network, prefill_step)
+            done = f"tokens {start + 1} to {first.offset} of {len(first.prompt)}"
+            print(f"step {next(steps):>2}: prefill request {first.index}, {done}")
             if waiting[0].output and finished(waiting[0]):
                 waiting.pop(0)
         fill_a_slot()
@@ -86,7 +91,8 @@ def generate(name, prompts, batch_size=3, max_seq_len=128, prefill_step=32):
         chosen = network.logits(network.forward(tokens, offsets, batch)[:, 0]).argmax(-1)
         now = time.perf_counter()
         longest_gap, last_decode = max(longest_gap, now - (last_decode or now)), now
-        print("slots:", *(request.index if request else "." for request in slots))
+        held = (request.index if request else "." for request in slots)
+        print(f"step {next(steps):>2}: decode", *held)
 
         for request in sorted(filter(None, slots), key=lambda request: request.index):
             request.output.append(int(chosen[slot := slots.index(request)]))
@@ -105,5 +111,6 @@ def encode(model, conversation) -> list[int]:
 
 if __name__ == "__main__":
     name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
-    for index, text in generate(name, [[{"role": "user", "content": q}] for q in QUESTIONS]):
+    prompts = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    for index, text in generate(name, prompts, max_seq_len=80):
         print(f"{index}: {text!r}")

@@ -35,9 +35,10 @@ def test_the_textbook_loop_is_batch_generates_schedule(variant, seed):
 def test_the_textbook_loop_answers_with_a_real_model():
     lines = subprocess.check_output([sys.executable, TEXTBOOK], text=True).splitlines()
     prompts = conversations(textbook["QUESTIONS"])
-    expected = batch_generate(SMOL, prompts, batch_size=3, max_seq_len=128, prefill_step=32)
+    expected = batch_generate(SMOL, prompts, batch_size=3, max_seq_len=80, prefill_step=32)
     assert lines[-5:] == [f"{index}: {text!r}" for index, text in expected]
-    assert lines[0] == "slots: 0 . ." and lines[-6].startswith("longest decode gap: ")
+    assert lines[0].startswith("step  1: prefill request 0, tokens 1 to 32 of ")
+    assert lines[2] == "step  3: decode 0 . ." and lines[-6].startswith("longest decode gap: ")
 
 
 def test_a_question_is_answered_from_a_folder(tmp_path):

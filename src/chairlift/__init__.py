@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from chairlift.labelling.method import Classification
     from chairlift.llm.async_llm import AsyncLLM
     from chairlift.llm.llm import LLM, batch_generate
+    from chairlift.scheduling.policies import Policy
     from chairlift.simulate.equal_cost import simulate_continuous, simulate_static, with_arrivals
+    from chairlift.simulate.library import simulate_workload
 
 __all__ = [
     "LLM",
@@ -28,12 +30,14 @@ __all__ = [
     "KvCache",
     "ModelError",
     "OptionError",
+    "Policy",
     "RequestError",
     "Result",
     "SamplingParams",
     "batch_generate",
     "simulate_continuous",
     "simulate_static",
+    "simulate_workload",
     "with_arrivals",
 ]
 
@@ -47,6 +51,8 @@ _HOMES = {
     "BatchingKvCache": "backends.reference.cache",
     "simulate_continuous": "simulate.equal_cost",
     "simulate_static": "simulate.equal_cost",
+    "simulate_workload": "simulate.library",
+    "Policy": "scheduling.policies",
     "with_arrivals": "simulate.equal_cost",
 }
 

@@ -48,6 +48,14 @@ def _adapters(value: Any) -> dict[str, str]:
     return named
 
 
+def _policy(value: object) -> object:
+    """The scheduler checks a class, or imports it."""
+    names = "continuous", "interleaved", "static"
+    if isinstance(value, str) and value not in names and ":" not in value:
+        raise ValueError(f"must be one of {', '.join(names)}, or module:Class, not {brief(value)}")
+    return value
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     weights: str = option(
@@ -93,8 +101,11 @@ class EngineOptions:
     prefix_cache_tokens: int = option(
         32768, "most tokens that a client keeps cached for no running request", most=_MOST
     )
-    policy: str = option(
-        "continuous", "batching policy", choices=("continuous", "interleaved", "static")
+    policy: object = option(
+        "continuous",
+        "continuous, interleaved, static, or a subclass of chairlift.Policy as module:Class",
+        convert=_policy,
+        metavar="NAME",
     )
     prefill_budget: int | None = option(
         None,
@@ -147,7 +158,7 @@ class EngineOptions:
         for name, declared in ENGINE_OPTIONS.items():
             if (value := getattr(self, name)) is not declared.default:
                 object.__setattr__(self, name, declared.parse(value))
-        if self.max_gap_ms and self.policy != "continuous":
+        if self.max_gap_ms and not self.takes_gap_target:
             raise OptionError(f"max_gap_ms needs the continuous policy, not {self.policy}")
         if self.draft_model is not None and self.speculate == "off":
             raise OptionError("draft_model makes guesses, which speculate=off forbids")
@@ -155,6 +166,11 @@ class EngineOptions:
             object.__setattr__(self, "prefix_cache_dir", None)
         if self.prefix_cache_dir and not self.prefix_cache:
             raise OptionError("prefix_cache_dir keeps prefixes, which prefix_cache=off forbids")
+
+    @property
+    def takes_gap_target(self) -> bool:
+        """These two policies keep prompts and decodes in separate steps."""
+        return self.policy not in ("interleaved", "static")
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any], unset: Collection[str] = ()) -> "EngineOptions":

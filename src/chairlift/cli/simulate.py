@@ -66,20 +66,20 @@ def _at_equal_cost(flags: Flags) -> Comparison:
     changed = {
         name for name, value in vars(flags).items() if value not in (flags.default_of(name), False)
     }
-    usable = {"lengths", "arrivals", "slots", "json", "run"}
+    usable = {"lengths", "arrivals", "slots", "policy", "json", "run"}
     if flags.prompts:
         usable |= {"prompts", "prefill_budget"}
     if not flags.lengths or changed - usable:
         raise OptionError(
-            "equal-cost tables take --lengths, and beside it only --arrivals, --slots, --json, "
-            "and --prompts with its --prefill-budget"
+            "equal-cost tables take --lengths, and beside it only --arrivals, --slots, --policy, "
+            "--json, and --prompts with its --prefill-budget"
         )
     options, width = EngineOptions.resolve(engine_given(flags)), get_terminal_size().columns
     if not flags.prompts:
-        return compare_policies(flags.lengths, flags.arrivals, options.slots, width)
+        return compare_policies(flags.lengths, flags.arrivals, options.slots, width, options.policy)
     budget = options.prefill_budget or THROUGHPUT_BUDGET
     return compare_chunking(
-        flags.lengths, flags.arrivals, flags.prompts, options.slots, budget, width
+        flags.lengths, flags.arrivals, flags.prompts, options.slots, budget, width, options.policy
     )
 
 

@@ -11,19 +11,10 @@ from chairlift.config import ENGINE_OPTIONS, default_model
 from chairlift.errors import OptionError
 from chairlift.loading.profile import Profile
 from chairlift.options import options_of
+from chairlift.simulate.run import FIXED_BY_PROFILE, NEED_A_MODEL, NOT_SIMULATED
 from chairlift.simulate.traffic_options import TrafficOptions
 
-_FIXED_BY_PROFILE = ("weights", "kv_cache_dtype", "backend", "isa", "threads", "revision")
-_NEED_A_MODEL = (
-    "speculate",
-    "draft_model",
-    "lora",
-    "save_profile",
-    "cache_dir",
-    "prefix_cache_dir",
-    "control_tokens_in_messages",
-)
-SIMULATED = tuple(name for name in ENGINE_OPTIONS if name not in _NEED_A_MODEL)
+SIMULATED = tuple(name for name in ENGINE_OPTIONS if name not in NEED_A_MODEL)
 
 
 def add_traffic(parser: Parser) -> None:
@@ -67,9 +58,9 @@ def variations(flags: Flags) -> list[dict[str, Any]]:
 
 
 def profile(flags: Flags) -> Profile:
-    fixed = {name: value for name in _FIXED_BY_PROFILE if (value := getattr(flags, name))}
+    fixed = {name: value for name in FIXED_BY_PROFILE if (value := getattr(flags, name))}
     for name, _ in getattr(flags, "compare", ()):
-        if name in (*_NEED_A_MODEL, *_FIXED_BY_PROFILE):
+        if name in NOT_SIMULATED:
             raise OptionError(f"a simulation cannot vary {name}")
     if flags.profile:
         for name in fixed:

@@ -12,6 +12,7 @@ from chairlift.files.formats import check_stamp, stamp
 from chairlift.files.json import parse_json, to_json
 from chairlift.files.text import TextFile
 from chairlift.scheduling.client import ANYONE, WEIGHTS
+from chairlift.scheduling.custom_policy import policy_name
 from chairlift.scheduling.plan import WorkKind
 from chairlift.scheduling.sequence import Sequence
 from chairlift.validation import Rule, keyed
@@ -61,7 +62,8 @@ class Recorder:
         self._origin = stepper.clock()
         self._slots = (options := stepper.scheduler.options).slots
         self._write(
-            stamp("record") | {"model": model, "policy": options.policy, "slots": self._slots}
+            stamp("record")
+            | {"model": model, "policy": policy_name(options.policy), "slots": self._slots}
         )
         stepper.observers.append(
             lambda step: self._write(_step_entry(step, self._slots, self._origin))

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from os import PathLike
 from typing import Literal, TypedDict
 
+from chairlift.scheduling.policies import Policy
+
 Location = str | PathLike[str]
 
 
@@ -33,8 +35,8 @@ class EngineKeywords(TypedDict, total=False):
     """Whether to reuse the KV of prefixes seen before."""
     prefix_cache_tokens: int
     """Most tokens that stay cached for no running request."""
-    policy: Literal["continuous", "interleaved", "static"]
-    """The batching policy."""
+    policy: str | Policy | type[Policy]
+    """`continuous`, `interleaved`, `static`, or your own: a `Policy`, or its `module:Class`."""
     prefill_budget: int | None
     """Most prompt tokens in a step. By default 256, or what `max_gap_ms` allows."""
     max_gap_ms: float | None

@@ -34,6 +34,7 @@ from chairlift.loading.towers import start_encoder
 from chairlift.loading.weight_cache import WeightCache
 from chairlift.models.model import MakeTokenizer, Model, load_model
 from chairlift.scheduling.cost import CostModel
+from chairlift.scheduling.custom_policy import make_policy
 from chairlift.scheduling.pacing import streaming_gap
 from chairlift.scheduling.pictures import BLIND
 from chairlift.scheduling.scheduler import Scheduler
@@ -52,6 +53,7 @@ def open_model(
     make_tokenizer: MakeTokenizer = Tokenizer,
 ) -> Model:
     """A model that will not fit in memory is refused before its weights are downloaded."""
+    make_policy(options.policy)  # so is a policy that cannot be imported
     check = partial(spare_for, options=options, memory=machine.available_memory())
     return load_model(name, chat_template, check, options.revision, make_tokenizer)
 
@@ -127,7 +129,7 @@ def carry_out(plan: LoadPlan, serving: bool = False, device: Any = None) -> Load
             backends.append(draft_backend)
 
         stored = prefixes.stored if prefixes else ()
-        if serving and suited.max_gap_ms is None and suited.policy == "continuous":
+        if serving and suited.max_gap_ms is None and suited.takes_gap_target:
             suited = replace(suited, max_gap_ms=1000 * streaming_gap(cost))
         kv, whole = size.cache(suited), graph.needs_whole_texts
         sight = tower.sight if tower else BLIND

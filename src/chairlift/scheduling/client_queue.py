@@ -52,7 +52,7 @@ class ClientQueue:
         passed = self.waiting[bisect_right(self.waiting, served, key=_priority) :]
         passed += [sequence for sequence in prompts if _priority(sequence) > served]
         oldest = min(passed, key=attrgetter("rank.serial"), default=None)
-        if oldest is None or work < oldest.rank.added_at + patience:
+        if oldest is None or work < oldest.added_at + patience:
             return None
         self._next_raise = work + _SPACING * oldest.pending
         return oldest

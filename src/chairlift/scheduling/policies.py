@@ -8,12 +8,16 @@ Chosen = tuple[list[Sequence], list[Sequence]]  # those that decode, and those t
 
 
 class Policy:
-    """As it stands: in order of arrival, into any free slot, with everyone in every step."""
+    """As it stands: in order of arrival, into any free slot, with everyone in every step.
+
+    A subclass changes any of the three methods. It may read a sequence's `prompt_length`,
+    `max_tokens`, `generated`, `pending` and `decoding`, and changes nothing in it.
+    """
 
     displaces = False  # whether a waiting request may take a running one's place
 
-    def delay(self, uncached: int) -> int:
-        """For how many computed tokens a prompt of this length lets later arrivals pass."""
+    def rank(self, sequence: Sequence) -> float:
+        """Asked once, as it arrives. The lowest starts first, and equals keep their order."""
         return 0
 
     def admits(self, running: list[Sequence], slots: int, started: int) -> bool:
@@ -33,8 +37,10 @@ class Continuous(Policy):
     def __init__(self) -> None:
         self._short_first = False
 
-    def delay(self, uncached: int) -> int:
-        return 2 * (uncached - uncached % SHORT_PROMPT)
+    def rank(self, sequence: Sequence) -> float:
+        """Later arrivals pass a prompt until twice its length has been computed."""
+        length = sequence.prompt_work - sequence.prompt_work % SHORT_PROMPT
+        return sequence.added_at + 2 * length
 
     def choose(self, decoding: list[Sequence], prefilling: list[Sequence]) -> Chosen:
         """A long prompt whose turn has come still leaves every other step to short ones."""

@@ -94,11 +94,11 @@ class RequestQueue:
         if sequence.rank.effective_priority != FIRST:
             self._rerank(sequence, LAST if slow else sequence.priority)
 
-    def add(self, sequence: Sequence, due: int, choices: int) -> None:
+    def add(self, sequence: Sequence, by_policy: float, choices: int) -> None:
         priority = sequence.params.priority
         if choices > _BULK:
             priority += 1
-        sequence.rank = Rank(priority, due, next(self._serials), priority, self.work)
+        sequence.rank = Rank(priority, by_policy, next(self._serials), priority)
         self.shares.join(sequence.client)
         self._enter(sequence, running=False)
 

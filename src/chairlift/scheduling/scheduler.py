@@ -13,11 +13,11 @@ from chairlift.scheduling.batch import Batch, Outcome
 from chairlift.scheduling.client_queue import ClientQueue
 from chairlift.scheduling.cost import CostModel
 from chairlift.scheduling.counters import Counters
+from chairlift.scheduling.custom_policy import make_policy
 from chairlift.scheduling.headroom import Headroom
 from chairlift.scheduling.pacing import Pacer
 from chairlift.scheduling.pictures import BLIND, Pictures, Sight
 from chairlift.scheduling.plan import NO_DRAFTS, Drafts, Plan, Progress, flatten
-from chairlift.scheduling.policies import POLICIES
 from chairlift.scheduling.preemption import Preemptor
 from chairlift.scheduling.prefixes import Prefixes
 from chairlift.scheduling.queue import RequestQueue
@@ -37,7 +37,7 @@ class Scheduler:
     ) -> None:
         self.options, self.cache, self.cost = options, cache, cost
         self.counters = Counters()
-        self.policy = POLICIES[options.policy]()
+        self.policy = make_policy(options.policy)
         self.pacer = Pacer(cost, options.prefill_budget, options.max_gap_ms, whole_prompts)
         self.preemptor = Preemptor(options.preemption, cache, scratch_blocks, cost, self.counters)
         self.prefixes = Prefixes(stored, cache, cost, self.counters)
@@ -53,14 +53,16 @@ class Scheduler:
         longest = max(sequence.limit - 1, len(sequence.tokens))
         if self.cache.bytes_needed(sequence.hashes, longest) > self.cache.capacity:
             raise ValueError("the sequence could outgrow the whole KV pool")
+        sequence.added_at = self.queue.work
         if parent:
             sequence.hashes.learn_from(parent.hashes)
-            due = parent.rank.due
+            rank = parent.rank.by_policy
         else:
             cached = self.cache.longest_hit(sequence.hashes, sequence.reusable)
-            uncached = sequence.pending - cached + self.pictures.as_rows(sequence, cached)
-            due = self.queue.work + self.policy.delay(uncached)
-        self.queue.add(sequence, due, choices)
+            pictures = self.pictures.as_rows(sequence, cached)
+            sequence.prompt_work = sequence.pending - cached + pictures
+            rank = self.policy.rank(sequence)
+        self.queue.add(sequence, rank, choices)
 
     def abort(self, sequence: Sequence, reason: str = "abort") -> None:
         if sequence.finish_reason is None:

@@ -34,10 +34,9 @@ class Rank(NamedTuple):
     """A sequence's place in the queue. The lowest goes first, and no two have the same `serial`."""
 
     effective_priority: int  # `priority`, unless a long wait or a slow grammar has changed it
-    due: int  # from when nobody of its priority passes it, on the queue's clock of work
+    by_policy: float
     serial: int  # its number in order of arrival
     priority: int  # its request's, or one less urgent if that is a bulk request
-    added_at: int  # on the same clock
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -69,6 +68,8 @@ class Sequence:
 
     # Where it is.
     rank: Rank = field(init=False)
+    added_at: int = 0  # on the queue's clock of computed tokens
+    prompt_work: int = 0  # the rows that its prompt needed then: no cached ones, and its pictures
     slot: int | None = None
     opened_in: int | None = None  # the backend's slot that holds its state
 
@@ -92,6 +93,14 @@ class Sequence:
     @property
     def priority(self) -> int:
         return self.rank.priority
+
+    @property
+    def max_tokens(self) -> int:
+        return self.limit - self.prompt_length
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
 
     @property
     def mask_pending(self) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from operator import add
 from typing import Any
@@ -18,31 +18,33 @@ from chairlift.scheduling.plan import Chunk
 from chairlift.scheduling.scheduler import Scheduler
 from chairlift.scheduling.sequence import Sequence
 from chairlift.scheduling.shape import Structure
+from chairlift.simulate.table import MAX_COLUMNS
 
 MAX_TOKENS = 1_000_000
 MAX_PROMPT = 65536  # the largest prefill budget
 
 
-@dataclass(frozen=True)
+@dataclass
 class Schedule:
     slots: int
-    placements: list[tuple[int, range]]  # for each request its slot, and its iterations from 0
+    finish: list[int]  # each request's last iteration, counted from 1
+    active: int = 0  # pairs of a request and an iteration in which it ran
+    cells: dict[tuple[int, int], int] = field(default_factory=dict)  # by slot and early iteration
 
     def figures(self) -> dict[str, Any]:
-        finish = [iterations.stop for _, iterations in self.placements]
-        active = sum(len(iterations) for _, iterations in self.placements)
-        capacity = max(finish, default=0) * self.slots
+        iterations = max(self.finish, default=0)
+        capacity = iterations * self.slots
         return {
-            "iterations": max(finish, default=0),
-            "active": active,
+            "iterations": iterations,
+            "active": self.active,
             "capacity": capacity,
-            "utilization": active / capacity if capacity else 0.0,
-            "finish": finish,
+            "utilization": self.active / capacity if capacity else 0.0,
+            "finish": self.finish,
         }
 
 
 def steps(
-    policy: str,
+    policy: object,
     lengths: Iterable[int],
     arrivals: Iterable[int] | None,
     slots: int,
@@ -61,7 +63,7 @@ def steps(
     options = EngineOptions(
         policy=policy, slots=slots, prefill_budget=budget, prefix_cache=False, speculate="off"
     )
-    blocks = options.slots * (blocks_for(max(map(add, lengths, prompts), default=0)) + 1)
+    blocks = (options.slots + 1) * (blocks_for(max(map(add, lengths, prompts), default=0)) + 1)
     cost = KnownCosts(Costs(*[1.0] * len(Costs._fields)), Structure())
     scheduler = Scheduler(options, Size(blocks, blocks * BLOCK).cache(options), cost)
     backend = SimulatedBackend(lambda shape: 1.0)
@@ -78,15 +80,22 @@ def steps(
 
 
 def schedule(
-    policy: str, lengths: Iterable[int], arrivals: Iterable[int] | None, slots: int
+    policy: object, lengths: Iterable[int], arrivals: Iterable[int] | None, slots: int
 ) -> Schedule:
-    lengths, placements = list(lengths), {}
+    lengths = list(lengths)
+    made = Schedule(EngineOptions(slots=slots).slots, [0] * len(lengths))
     for now, chunks in steps(policy, lengths, arrivals, slots):
+        made.active += len(chunks)
         for chunk in chunks:
-            if not chunk.decode:
-                index = chunk.sequence.request_id
-                placements[index] = (chunk.slot or 0, range(now, now + int(lengths[index])))
-    return Schedule(int(slots), [placements[index] for index in sorted(placements)])
+            made.finish[chunk.sequence.request_id] = now + 1
+            if now < MAX_COLUMNS:
+                made.cells[row_of(chunk, slots), now] = chunk.sequence.request_id
+    return made
+
+
+def row_of(chunk: Chunk, slots: int) -> int:
+    """Its slot. A prompt that runs ahead of a free one is drawn below them all."""
+    return slots if chunk.slot is None else chunk.slot
 
 
 def simulate_static(lengths: Iterable[int], slots: int) -> dict[str, Any]:

@@ -19,6 +19,18 @@ from chairlift.simulate.clients import ShareMeter
 from chairlift.simulate.traffic import Targets, Traffic
 from chairlift.simulate.workload import Workload
 
+FIXED_BY_PROFILE = ("weights", "kv_cache_dtype", "backend", "isa", "threads", "revision")
+NEED_A_MODEL = (
+    "speculate",
+    "draft_model",
+    "lora",
+    "save_profile",
+    "cache_dir",
+    "prefix_cache_dir",
+    "control_tokens_in_messages",
+)
+NOT_SIMULATED = (*NEED_A_MODEL, *FIXED_BY_PROFILE)
+
 _VOCABULARY = 256  # small integers cost Python no memory
 
 

@@ -24,13 +24,16 @@ def slot_table(
     size = (
         max([len(str(shown.stop)), *(len(str(x)) for x in [*cells.values(), *totals.values()])]) + 1
     )
+    names = [f"slot {slot + 1}" for slot in range(slots)]
+    if any(slot == slots for slot, _ in cells):
+        names.append("no slot")
     across = max((width - 10) // size, 1)
 
     def block(columns: range) -> Iterator[str]:
         yield f"{'step':<10}" + "".join(f"{step + 1:>{size}}" for step in columns)
-        for slot in range(slots):
+        for slot, name in enumerate(names):
             row = "".join(f"{cells.get((slot, step), '.'):>{size}}" for step in columns)
-            yield f"{f'slot {slot + 1}':<10}{row}"
+            yield f"{name:<10}{row}"
         if totals:
             yield f"{'tokens':<10}" + "".join(f"{totals.get(step, 0):>{size}}" for step in columns)
 
