@@ -186,11 +186,11 @@ def start(flags: argparse.Namespace) -> list[Row]:
 
 
 def megabytes(process: psutil.Process) -> float:
-    """Of the server and its workers, with each page that they share counted once."""
-    total = 0
-    for each in (process, *process.children(recursive=True)):
+    """All that the server and its fork server have resident, and what each worker adds to that."""
+    total = sum(each.memory_info().rss for each in (process, *process.children()))
+    for worker in (worker for child in process.children() for worker in child.children()):
         with suppress(psutil.Error):
-            total += each.memory_full_info().pss
+            total += worker.memory_full_info().uss
     return total / MIB
 
 
@@ -218,10 +218,12 @@ def churn(flags: argparse.Namespace) -> list[Row]:
         before, sizes = megabytes(server.process), {}
         with ThreadPoolExecutor(5) as threads:
             peak = threads.submit(watch, server, ended, sizes)
-            alone = {job: answer(*job) for job in jobs}
-            clients = [threads.submit(client, seed) for seed in range(4)]
-            time.sleep(flags.seconds)
-            ended.set()
+            try:
+                alone = {job: answer(*job) for job in jobs}
+                clients = [threads.submit(client, seed) for seed in range(4)]
+                time.sleep(flags.seconds)
+            finally:
+                ended.set()
             for each in clients:
                 each.result()
         unload(http, *models)
