@@ -7,6 +7,7 @@ import shutil
 import signal
 
 import pytest
+from drawings import encoded, photo, saved
 from helpers import eventually
 from playwright.sync_api import expect, sync_playwright
 from servers import SLOW, C, serving
@@ -149,6 +150,18 @@ def test_one_question_shows_its_progress_its_cut_and_its_error(locked, page):
     press(page, "Stop")
     expect(card).to_contain_text("Stopped")
     eventually(locked.idle)
+
+
+@pytest.mark.slow
+def test_a_chosen_picture_goes_with_the_prompt(stored, page):
+    file = {"name": "a.png", "mimeType": "image/png", "buffer": saved(photo(60, 40))}
+    with serving(stored("smolvlm"), "--api-key", "k", key="k") as server:
+        enter(page, server.url)
+        page.get_by_label("Pictures").set_input_files(file)
+        with page.expect_response("**/chat/completions") as asked:
+            ask(page, 2)
+        assert asked.value.ok
+        assert encoded(file["buffer"]) in asked.value.request.post_data
 
 
 @pytest.mark.slow
