@@ -65,14 +65,6 @@ _GEMMA4 = {
     "v.std_scale": "std_scale",
     "mm.input_projection": "embedding_projection",
 }
-_GEMMA4_UNIFIED = {
-    "v.patch_embd": "patch_dense",
-    "v.patch_norm.1": "patch_ln1",
-    "v.patch_norm.2": "patch_ln2",
-    "v.patch_norm.3": "pos_norm",
-    "v.position_embd.weight": "pos_embedding",
-    "mm.input_projection": "embedding_projection",
-}
 _LAYER = re.compile(r"(?<=^v\.blk\.)\d+")
 _AUDIO = ("a.", "mm.a.")
 
@@ -181,30 +173,11 @@ def _gemma4(keys: Keys, tensors: Tensors) -> Described:
     return {"model_type": "gemma4", "vision_config": tower}, {}
 
 
-def _gemma4_unified(keys: Keys, tensors: Tensors) -> Described:
-    axes, places, width = (table := tensors["v.position_embd.weight"]).shape
-    tower = {
-        "patch_size": keys.get("patch_size", int),
-        "pooling_kernel_size": keys.get("projector.scale_factor", int, 3),
-        "mm_embed_dim": width,
-        "mm_posemb_size": places,
-    }
-    tensors["v.position_embd.weight"] = _made(
-        table, (places, axes, width), lambda at, n: table.read()[:, at : at + n].swapaxes(0, 1)
-    )
-    tensors["v.patch_embd.weight"] = _channels_last(tensors["v.patch_embd.weight"])
-    for name in ("v.patch_norm.1.weight", "v.patch_norm.1.bias"):
-        tensors[name] = computed(tensors[name], lambda values: values.reshape(3, -1).T.ravel())
-    _rename(tensors, _GEMMA4_UNIFIED)
-    return {"model_type": "gemma4_unified", "vision_config": tower}, {}
-
-
 _PROJECTORS: dict[str, tuple[tuple[str, ...], Callable[[Keys, Tensors], Described]]] = {
     "idefics3": (("llama",), _idefics3),
     "gemma3": (("gemma3",), _gemma3),
     "qwen3vl_merger": (("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"), _qwen),
     "gemma4v": (("gemma4",), _gemma4),
-    "gemma4uv": (("gemma4",), _gemma4_unified),
 }
 
 
