@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 
 ENOUGH_EXAMPLES = 16  # fewer say too little of how far a model can be trusted
+LEAST_WEIGHT = 0.05  # a model that a fit gives less is of no use
 
 _SPREAD = 0.5  # how far a weight or an offset is expected to be from its default
 _BIAS = 0.4  # how far a model's bias usually moves the log of a label's share

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache
 
 from chairlift.config import DEFAULT_MODEL, EngineOptions, model_in_environment
 from chairlift.errors import ModelError
@@ -33,7 +34,7 @@ def pins_model(options: EngineOptions) -> bool:
 
 def default_models(problem: Problem, sample: Sequence[str]) -> list[str]:
     """An embedder, after a language model if that can be of use."""
-    tokenizer = _open_embedder(ENGLISH_EMBEDDER).tokenizer
+    tokenizer = _english_tokenizer()
     foreign = sum(is_foreign(problem.surroundings.remove(each), tokenizer) for each in sample)
     embedder = MULTILINGUAL_EMBEDDER if foreign > _FOREIGN_SHARE * len(sample) else ENGLISH_EMBEDDER
     if FEW_LABELS < len(problem.labels) <= len(problem.examples):
@@ -45,6 +46,11 @@ def load_embedder(name: str, beside: LoadedModel) -> LoadedModel:
     """On the same threads."""
     plan = plan_load(_open_embedder(name), embedder_options(beside.options))
     return carry_out(plan, device=beside.backend.device)
+
+
+@cache
+def _english_tokenizer() -> Tokenizer:
+    return _open_embedder(ENGLISH_EMBEDDER).tokenizer
 
 
 def _open_embedder(name: str) -> Model:

@@ -1,5 +1,6 @@
 """Scores for labels, from an embedder's vectors."""
 
+import logging
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,6 +17,8 @@ from chairlift.labelling.problem import Problem, Surroundings
 from chairlift.labelling.sample import ENOUGH_ROWS
 from chairlift.labelling.vector_model import VectorModel, unit
 from chairlift.messages import PoolingRequest
+
+log = logging.getLogger("chairlift")
 
 Windows = Sequence[PoolingRequest]  # the parts of one text, each of which fits the context
 
@@ -110,6 +113,8 @@ class EmbeddingScorer:
     def _embed(self, texts: Sequence[str], what: str) -> Rounds[Floats]:
         vectors = np.zeros((len(texts), self._width))
         for first in range(0, len(texts), _AT_ONCE):
+            if first and first % (10 * _AT_ONCE) == 0:
+                log.info("%s of %s %ss are embedded", f"{first:,}", f"{len(texts):,}", what)
             some = []
             for index, text in enumerate(texts[first : first + _AT_ONCE], first):
                 with blaming(what, index):

@@ -7,7 +7,14 @@ import numpy as np
 
 from chairlift.engine.rounds import Rounds, together
 from chairlift.inputs.processor import InputProcessor
-from chairlift.labelling.calibration import ENOUGH_EXAMPLES, Floats, fit, sigmoid, softmax
+from chairlift.labelling.calibration import (
+    ENOUGH_EXAMPLES,
+    LEAST_WEIGHT,
+    Floats,
+    fit,
+    sigmoid,
+    softmax,
+)
 from chairlift.labelling.defaults import FEW_LABELS
 from chairlift.labelling.embedding import EmbeddingScorer, TextReader
 from chairlift.labelling.language import BLANKS, LanguageScorer
@@ -133,12 +140,12 @@ class MultiLabeller:
             middle = scores.mean()
             found = fit([np.stack([np.zeros_like(scores), scores - middle], 1)], [1.0], truths)
             no, yes = found.offsets + np.log(np.bincount(truths, minlength=2) + 1)
-            weight = max(found.weights[0], 0.05)
+            weight = max(found.weights[0], LEAST_WEIGHT)
             offsets += yes - no - weight * middle
             reason = "labelled by the embedder, as the examples combine the labels"
         elif single.sum() >= ENOUGH_EXAMPLES:
             found = fit([embedder.model.held_out[single]], [weight], marks[single].argmax(1))
-            weight, offsets = max(found.weights[0], 0.05), found.offsets
+            weight, offsets = max(found.weights[0], LEAST_WEIGHT), found.offsets
         return Method(embedder=round(float(weight), 3), offsets=rounded(offsets), reasons=[reason])
 
     def _prompts(self, inputs: InputProcessor) -> Encoder:

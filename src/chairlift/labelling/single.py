@@ -12,6 +12,7 @@ from chairlift.errors import ContextError, RequestError
 from chairlift.inputs.processor import InputProcessor
 from chairlift.labelling.calibration import (
     ENOUGH_EXAMPLES,
+    LEAST_WEIGHT,
     Fit,
     Floats,
     estimated_shares,
@@ -40,7 +41,6 @@ _TRIAL_CHARACTERS = 40_000
 
 _GOOD_ENOUGH = 0.9  # an embedder that gets so many of the examples right needs no help
 _WORTH_A_MODEL = 0.02  # the fall in loss for which the language model is asked too
-_LEAST_WEIGHT = 0.05
 _AMONG_MANY = 0.55  # the embedder's weight, which would be too sure of itself at 1
 _FOREIGN_WEIGHT = 0.25  # of its usual one, for a row that the embedder can hardly read
 
@@ -92,8 +92,8 @@ class SingleLabeller:
             self._language = LanguageScorer(language, problem, shown, drops_examples=True)
 
     def start(self, sample: list[str], begun: Method | None = None) -> Rounds[None]:
-        if embedder := self._embedder:
-            yield from embedder.fit([*map(self._problem.surroundings.remove, sample)])
+        if self._embedder and (not begun or begun.embedder):
+            yield from self._embedder.fit([*map(self._problem.surroundings.remove, sample)])
         if begun:
             return (yield from self._adopt(begun))
         method, calibrated = yield from self._weigh_models()
@@ -144,10 +144,8 @@ class SingleLabeller:
         if embedder and len(embedder.marks) >= ENOUGH_EXAMPLES:
             alone = fit([embedder.model.held_out], [1.0], embedder.marks.argmax(1))
             if not language or alone.accuracy >= _GOOD_ENOUGH:
-                why = (
-                    f"gets {alone.accuracy:.0%} of {len(embedder.marks):,} held-out examples right"
-                )
-                return _fitted(alone, "embedder", f"labelled by the embedder, which {why}"), True
+                reason = f"labelled by the embedder, {_right(alone, len(embedder.marks))}"
+                return _calibrated(alone.offsets, reason, embedder=alone.weights[0]), True
         if language and (tried := (yield from self._try_models(language, alone))):
             return tried, True
 
@@ -189,10 +187,8 @@ class SingleLabeller:
         truths = np.array([self._labels.index(self._examples[i].labels[0]) for i in prompts])
         of_language = fit([spoken], [1.0], truths)
         if not self._embedder or not alone:
-            why = f"gets {of_language.accuracy:.0%} of {len(truths)} held-out examples right"
-            return _fitted(
-                of_language, "language_model", f"labelled by the language model, which {why}"
-            )
+            reason = f"labelled by the language model, {_right(of_language, len(truths))}"
+            return _calibrated(of_language.offsets, reason, language_model=of_language.weights[0])
 
         embedded = self._embedder.model.held_out[[*prompts]]
         of_embedder = fit([embedded], alone.weights.tolist(), truths)
@@ -201,11 +197,15 @@ class SingleLabeller:
             f"of {len(truths)} held-out examples, the embedder gets {of_embedder.accuracy:.0%} "
             f"right, the language model {of_language.accuracy:.0%}, and both {both.accuracy:.0%}"
         )
-        if both.weights[1] < _LEAST_WEIGHT or of_embedder.loss < both.loss + _WORTH_A_MODEL:
-            return _fitted(alone, "embedder", f"labelled by the embedder: {why}")
-        if both.weights[0] < _LEAST_WEIGHT:
-            return _fitted(of_language, "language_model", f"labelled by the language model: {why}")
-        return _fitted(both, "embedder language_model", f"labelled by both models: {why}")
+        embedder, language_model = both.weights
+        if language_model < LEAST_WEIGHT or of_embedder.loss < both.loss + _WORTH_A_MODEL:
+            reason = f"labelled by the embedder: {why}"
+            return _calibrated(alone.offsets, reason, embedder=alone.weights[0])
+        if embedder < LEAST_WEIGHT:
+            reason = f"labelled by the language model: {why}"
+            return _calibrated(of_language.offsets, reason, language_model=of_language.weights[0])
+        reason = f"labelled by both models: {why}"
+        return _calibrated(both.offsets, reason, embedder=embedder, language_model=language_model)
 
     def _with_shares(self, sample: Sequence[str], calibrated: bool) -> Rounds[Method]:
         """A language model's bias looks like a skew, so only a calibrated one estimates shares."""
@@ -247,12 +247,15 @@ class SingleLabeller:
         return np.array((yield from together(map(self._score, rows))))
 
 
-def _fitted(found: Fit, models: str, reason: str) -> Method:
-    weights = rounded(np.maximum(found.weights, _LEAST_WEIGHT))
-    named = dict(zip(models.split(), weights, strict=True))
+def _calibrated(offsets: Floats, reason: str, **weights: float) -> Method:
+    least = {name: max(round(float(w), 3), LEAST_WEIGHT) for name, w in weights.items()}
     return Method(
-        embedder=named.get("embedder", 0.0),
-        language_model=named.get("language_model", 0.0),
-        offsets=rounded(found.offsets),
+        embedder=least.get("embedder", 0.0),
+        language_model=least.get("language_model", 0.0),
+        offsets=rounded(offsets),
         reasons=[reason, "the confidence is calibrated on those examples"],
     )
+
+
+def _right(found: Fit, examples: int) -> str:
+    return f"which gets {found.accuracy:.0%} of {examples:,} held-out examples right"
