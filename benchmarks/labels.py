@@ -6,7 +6,8 @@
     python benchmarks/labels.py others FOLDER       # see `other_tasks`
 
 The default is the command with no --model. Examples are drawn from the same texts as the rows, and
-left out of them. The methods were tuned on seeds below 100, and on the even rows of other data.
+left out of them. The methods were tuned on seeds below 100, which draw from the same texts of
+Banking77, and on the even rows of other data.
 """
 
 import argparse
@@ -109,8 +110,8 @@ def loaded(model: str, threads: int) -> LLM:
 
 
 def alone(model: str, task: Task, threads: int) -> float:
-    """The accuracy with a model named. The library gives the same answers, and loads it once."""
-    prompts = [task.prompt.format(text=text) for text, _ in task.rows]
+    """The accuracy with a model named. For bare texts the library answers as the command does."""
+    prompts = [text for text, _ in task.rows]
     found = loaded(model, threads).classify(prompts, task.labels, examples=task.examples)
     return fmean(each.label == truth for each, (_, truth) in zip(found, task.rows, strict=True))
 
@@ -232,8 +233,10 @@ def others(flags: argparse.Namespace) -> Iterable[Row]:
     for name, task in other_tasks(flags.data, flags.seed).items():
         if not flags.only or name in flags.only:
             run = judged(task, flags.threads)
-            run["embedder"] = alone(ENGLISH_EMBEDDER, task, flags.threads)
-            run["language_model"] = alone(DEFAULT_MODEL, task, flags.threads)
+            run["language_model"] = run["default"]
+            if run["weights"][0]:  # or else the default was the language model alone
+                stats, _ = command(task, flags.threads, "--model", DEFAULT_MODEL)
+                run["language_model"] = stats["accuracy"]["score"]
             yield averaged(name, [run])
 
 

@@ -104,8 +104,8 @@ def test_the_report_counts_what_it_says():
 
 
 def test_the_report_of_several_labels_a_row_has_their_f1():
-    cases = [("a; b", '["a"]'), ('["A"]', ["a", "c"]), ("[]", []), ("['b', 'a']", ["a", "b"])]
-    cases += [("a, z", ["a"]), ("", ["a"])]
+    cases = [("a; b", '["a"]'), ('["A"]', ["a", "c"]), ("", []), ("['b', 'a']", ["a", "b"])]
+    cases += [("a, z", ["a"])]
     done = [(Row(1, {"t": truth}), Written(1, False, {"answer": x})) for truth, x in cases]
     found = accuracy(done, "t", ["a", "b", "c"], multi_label=True)
     assert (found.rows, found.right, found.foreign) == (4, 2, 1)

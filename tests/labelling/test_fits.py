@@ -6,6 +6,7 @@ import pytest
 from chairlift.labelling import vector_model
 from chairlift.labelling.calibration import estimated_shares, fit, matching_offsets, softmax
 from chairlift.labelling.multi import parts_of
+from chairlift.labelling.problem import Surroundings
 from chairlift.labelling.sample import sample_of, sampled_positions
 from chairlift.labelling.vector_model import VectorModel, unit
 
@@ -76,6 +77,19 @@ def test_a_fit_undoes_a_scale_and_a_bias_and_gives_noise_no_weight():
     found = fit([4 * (scores + np.array([1, 0, -1])), noise], [1.0, 1.0], truths)
     assert found.weights == pytest.approx([0.25, 0], abs=0.06)
     assert found.offsets == pytest.approx([-1, 0, 1], abs=0.2)
+
+
+def test_guessing_the_commonest_label_has_a_low_recall():
+    scores, truths = scored([0.93, 0.07], lead=0.01)
+    found = fit([scores], [1.0], truths)
+    assert found.accuracy > 0.9 and found.recall == 0.5
+
+
+def test_the_words_that_prompts_share_are_found():
+    prompts = [f"Which city? Text: The {x}.\nAnswer:" for x in ("one", "other", "last", "first")]
+    assert Surroundings.shared_by(prompts) == ("Which city? Text: ", "\nAnswer:")
+    assert Surroundings.shared_by(prompts[:2]) == ("", "")
+    assert Surroundings.shared_by([f"I want {x}." for x in "abcd"]) == ("", "")
 
 
 def test_a_skew_is_found_and_a_small_bias_is_not_taken_for_one():

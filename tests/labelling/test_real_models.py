@@ -80,6 +80,12 @@ def test_an_embedder_labels_by_names_by_descriptions_or_by_examples(embedder):
     assert right(embedder, coded, [*described]) < 0.9
 
 
+def test_a_label_with_no_example_is_named_and_still_given(embedder, caplog):
+    caplog.set_level(logging.INFO, "chairlift")
+    assert right(embedder, rows(0, 0, 4), examples=rows(12, 12, 0)) >= 0.5
+    assert "no example has 'football'" in caplog.text and "taken to be equal" in caplog.text
+
+
 def test_an_embedder_reads_past_its_context(embedder):
     text = "It will snow and rain all day. " * 25 + "Fry the onions and simmer the soup. " * 100
     assert embedder.classify(text, TOPICS.keys())[0].label == "cooking"

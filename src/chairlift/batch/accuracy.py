@@ -52,10 +52,10 @@ def accuracy(
     spellings, counts = Spellings(labels), _Counts()
     foreign, first_foreign = 0, None
     for row, written in done:
-        given = ""
+        given = None
         with suppress(ValueError):  # a row of JSON lines may lack the column
             given = row.text(column)
-        if written.failed or not given:
+        if written.failed or given is None or not (given or multi_label):
             continue
         if (truth := spellings.labels_in(row, column, multi_label)) is None:
             foreign, first_foreign = foreign + 1, first_foreign or given

@@ -24,6 +24,7 @@ class Fit(NamedTuple):
     offsets: Floats  # of each label
     loss: float  # the mean of the examples' negative log-probabilities
     accuracy: float
+    recall: float  # the labels' mean, which guessing the commonest cannot raise
 
 
 def softmax(scores: Floats) -> Floats:
@@ -77,8 +78,11 @@ def fit(scores: Sequence[Floats], defaults: Sequence[float], truths: NDArray[np.
         values = values - step
         if np.abs(step).max() <= 1e-6:
             break
-    accuracy = float(np.mean(predicted(values).argmax(1) == truths))
-    return Fit(values[:models], values[models:], float(loss(values)) / rows, accuracy)
+    right = predicted(values).argmax(1) == truths
+    recall = float(np.mean([right[truths == label].mean() for label in np.unique(truths)]))
+    return Fit(
+        values[:models], values[models:], float(loss(values)) / rows, float(right.mean()), recall
+    )
 
 
 def estimated_shares(scores: Floats, shares: Floats, steps: int) -> Floats:

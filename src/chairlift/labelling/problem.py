@@ -1,11 +1,13 @@
 """What a caller says of the labels, checked."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
 from numbers import Real
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from chairlift.errors import RequestError, brief
@@ -15,6 +17,7 @@ MAX_LABELS = 1024
 MAX_EXAMPLES = 100_000
 
 _MARK = "\0"  # stands for a row's cells
+_ENOUGH_TO_COMPARE = 4  # prompts. Fewer may well begin alike by chance
 
 
 class Example(NamedTuple):
@@ -35,6 +38,15 @@ class Surroundings(NamedTuple):
     def add(self, text: str) -> str:
         return self.before + text + self.after
 
+    @classmethod
+    def shared_by(cls, prompts: Sequence[str]) -> "Surroundings":
+        """Their common start up to the end of a sentence or a colon, and their last lines."""
+        if len(set(prompts)) < _ENOUGH_TO_COMPARE:
+            return cls("", "")
+        before = re.match(r"(.*[:?.]\s+)?", commonprefix(prompts), re.DOTALL)  # noqa: RUF071
+        ending = commonprefix([prompt[::-1] for prompt in prompts])[::-1]  # noqa: RUF071
+        return cls(before[0] if before else "", "".join(ending.partition("\n")[1:]))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
@@ -44,6 +56,7 @@ class Problem:
     multi_label: bool = False
     system: str | None = None
     frame: Callable[[str], str] = str  # puts a text into the words that all prompts share
+    shared: Surroundings | None = None  # those words, if the prompts came with no frame
     lora: str | None = None
 
     @cached_property
@@ -65,7 +78,18 @@ class Problem:
     @cached_property
     def surroundings(self) -> Surroundings:
         parts = self.frame(_MARK).split(_MARK)
-        return Surroundings(parts[0], parts[-1])
+        return self.shared or Surroundings(parts[0], parts[-1])
+
+    @property
+    def instructs(self) -> bool:
+        """Whether the caller says how to label, which only a language model can follow."""
+        return bool(self.system) or "?" in "".join(self.surroundings)
+
+    @cached_property
+    def lacking(self) -> list[str]:
+        """The labels that have no example, if others have some."""
+        shown = {label for example in self.examples for label in example.labels}
+        return [label for label in self.labels if shown and label not in shown]
 
     def in_turns(self, repeats: bool = False) -> list[Example]:
         """The examples with their labels taking turns, so that the first few have them all.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from chairlift.engine.rounds import Rounds, together
-from chairlift.errors import ContextError, RequestError
+from chairlift.errors import ContextError, RequestError, brief
 from chairlift.inputs.processor import InputProcessor
 from chairlift.labelling.calibration import (
     ENOUGH_EXAMPLES,
@@ -39,9 +39,10 @@ _SHOWN_EXAMPLES = 8  # or two for each label, if that is more
 _TRIAL_ROWS = 96
 _TRIAL_CHARACTERS = 40_000
 
-_GOOD_ENOUGH = 0.9  # an embedder that gets so many of the examples right needs no help
+_GOOD_ENOUGH = 0.9  # an embedder that finds so many of each label's examples needs no help
 _WORTH_A_MODEL = 0.02  # the fall in loss for which the language model is asked too
 _AMONG_MANY = 0.55  # the embedder's weight, which would be too sure of itself at 1
+_BESIDE_INSTRUCTIONS = 0.3  # its most, where the task is one that it cannot read
 _FOREIGN_WEIGHT = 0.25  # of its usual one, for a row that the embedder can hardly read
 
 
@@ -89,7 +90,11 @@ class SingleLabeller:
             self._language = LanguageScorer(language, problem, self._examples)
         elif language:
             shown = self._examples[: self._to_show()]
-            self._language = LanguageScorer(language, problem, shown, drops_examples=True)
+            try:
+                self._language = LanguageScorer(language, problem, shown, drops_examples=True)
+            except ContextError:  # the labels alone are too many for it
+                if not embedder:
+                    raise
 
     def start(self, sample: list[str], begun: Method | None = None) -> Rounds[None]:
         if self._embedder and (not begun or begun.embedder):
@@ -97,6 +102,12 @@ class SingleLabeller:
         if begun:
             return (yield from self._adopt(begun))
         method, calibrated = yield from self._weigh_models()
+        if lacking := self._problem.lacking:
+            method.reasons.append(
+                f"no example has {brief(', '.join(lacking))}, which may be missed"
+            )
+        if self._problem.instructs and not method.language_model:
+            method.reasons.append("the embedder reads only the rows, and not the instructions")
         yield from self._adopt(method)
         self.method = yield from self._with_shares(sample, calibrated)
 
@@ -140,17 +151,20 @@ class SingleLabeller:
     def _weigh_models(self) -> Rounds[tuple[Method, bool]]:
         """And whether examples have calibrated the method."""
         embedder, language = self._embedder, self._language
-        alone = None
-        if embedder and len(embedder.marks) >= ENOUGH_EXAMPLES:
+        alone, many = None, len(self._labels) > FEW_LABELS
+        # A trial cannot show which of two models finds a label that no example has.
+        tries = not (self._problem.lacking and embedder and language)
+        if tries and embedder and len(embedder.marks) >= ENOUGH_EXAMPLES:
             alone = fit([embedder.model.held_out], [1.0], embedder.marks.argmax(1))
-            if not language or alone.accuracy >= _GOOD_ENOUGH:
+            if not language or alone.recall >= _GOOD_ENOUGH:
                 reason = f"labelled by the embedder, {_right(alone, len(embedder.marks))}"
                 return _calibrated(alone.offsets, reason, embedder=alone.weights[0]), True
-        if language and (tried := (yield from self._try_models(language, alone))):
+        if tries and language and (tried := (yield from self._try_models(language, alone))):
             return tried, True
 
         trust = embedder.trust if embedder else 0.0
-        many = len(self._labels) > FEW_LABELS
+        if self._problem.instructs and not self._examples and not many:
+            trust = min(trust, _BESIDE_INSTRUCTIONS)
         if not language or (many and trust == 1):
             weights, reason = (_AMONG_MANY if many else 1.0, 0.0), "labelled by the embedder"
             reason += ", which tells so many labels apart better" if language else ""
@@ -180,11 +194,11 @@ class SingleLabeller:
         for index, prompt in enumerate(unseen, language.shown):
             with suppress(RequestError):
                 prompts[index] = language.encode(prompt)
-        if len(prompts) < ENOUGH_EXAMPLES:
+        truths = np.array([self._labels.index(self._examples[i].labels[0]) for i in prompts])
+        if len(prompts) < ENOUGH_EXAMPLES or len(set(truths)) < 2:
             return None
         yield from language.calibrate()
         spoken = np.array((yield from together(map(language.score, prompts.values()))))
-        truths = np.array([self._labels.index(self._examples[i].labels[0]) for i in prompts])
         of_language = fit([spoken], [1.0], truths)
         if not self._embedder or not alone:
             reason = f"labelled by the language model, {_right(of_language, len(truths))}"
@@ -211,10 +225,10 @@ class SingleLabeller:
         """A language model's bias looks like a skew, so only a calibrated one estimates shares."""
         method, priors = self.method, self._problem.priors
         scores = None
-        if self._embedder and method.embedder >= method.language_model:
-            scores = method.embedder * self._embedder.model.scores(self._embedder.sample)
-        elif (priors or calibrated) and len(sample) >= ENOUGH_ROWS:
+        if method.language_model and (priors or calibrated) and len(sample) >= ENOUGH_ROWS:
             scores = yield from self._score_some(sample)
+        elif self._embedder and method.embedder >= method.language_model:
+            scores = method.embedder * self._embedder.model.scores(self._embedder.sample)
         if scores is not None:
             scores = scores + method.offsets if len(scores) >= ENOUGH_ROWS else None
 
@@ -222,7 +236,8 @@ class SingleLabeller:
             shares, source = np.array(priors), "are the priors that were given"
         else:
             counts = Counter(example.labels[0] for example in self._problem.examples)
-            shares = np.array([counts[label] + 2.0 for label in self._labels])
+            usual = counts.total() / max(len(counts), 1)  # for a label that has no example
+            shares = np.array([counts.get(label, usual) + 2.0 for label in self._labels])
             shares, source = shares / shares.sum(), "are taken from the examples"
             if scores is not None:
                 shares = estimated_shares(scores, shares, steps=3 if calibrated else 1)

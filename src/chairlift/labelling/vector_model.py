@@ -12,6 +12,7 @@ from chairlift.labelling.calibration import Floats, softmax
 _CENTRE_SCALE, _RIDGE_SCALE = 20.0, 12.0  # which make logits
 _NAME_WEIGHT = 1.5  # in a centre, where an example has 1
 _SAMPLE_WEIGHT = 0.3  # likewise, of a row that is surely the label's
+_SAMPLE_TOTAL = 12.0  # for each label, so that a large sample cannot drown what is known
 _CATCH_ALL_SHARE = 0.6  # of the usual cosine to the nearest label: any text has that to "other"
 _SHARPNESS = 1.5  # of the kernel
 _RIDGE = 0.1
@@ -101,9 +102,10 @@ class VectorModel:
         self._floors = np.full(len(names), -1.0)
         if len(sample):
             self._floors[catch_alls] = _CATCH_ALL_SHARE * np.median((sample @ unit(known).T).max(1))
+        weight = min(_SAMPLE_WEIGHT, _SAMPLE_TOTAL * len(names) / max(len(sample), 1))
         for _ in range(5):
             chances = softmax(self._by_centres(sample @ unit(self._sums).T) + ridge)
-            self._sums = known + _SAMPLE_WEIGHT * chances.T @ sample
+            self._sums = known + weight * chances.T @ sample
         self._centres = unit(self._sums)
 
 

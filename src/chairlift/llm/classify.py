@@ -1,7 +1,9 @@
 """`classify`, from a caller's arguments to rounds of requests."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -16,6 +18,7 @@ from chairlift.labelling.problem import (
     MAX_EXAMPLES,
     Example,
     Problem,
+    Surroundings,
     checked_labels,
     checked_priors,
     checked_prompt,
@@ -65,6 +68,7 @@ class Call(NamedTuple):
         if not prompts:
             return []
         sample = sample_of(prompts[index] for index in sampled_positions(len(prompts)))
+        problem = replace(problem, shared=Surroundings.shared_by(sample))
         labeller = labeller_for(problem, models_for(problem, sample))
         yield from labeller.start(sample)
         log.info("%s", "\n".join(labeller.method.reasons))
@@ -119,11 +123,19 @@ def _example(pair: Any, multi_label: bool) -> Example | None:
     """A table's labels are often whole numbers or booleans, which are taken as their text."""
     match pair.tolist() if isinstance(pair, np.ndarray) else pair:
         case [str(text), given] if text.strip():
-            several = multi_label and isinstance(given, Iterable) and not isinstance(given, str)
-            labels = list(given) if several else [given]
+            labels = _several(given) if multi_label else [given]
             if all(isinstance(label, str | Integral | np.bool_) for label in labels):
                 return Example(text, tuple(sorted(set(map(str, labels)))))
     return None
+
+
+def _several(cell: Any) -> list[Any]:
+    """From a list, or as a table that was read from a file has them."""
+    if isinstance(cell, str):
+        return [*filter(None, map(str.strip, cell.split(";")))]
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return []
+    return list(cell) if isinstance(cell, Iterable) else [cell]
 
 
 def _pairs_in(frame: Frame) -> Iterable[tuple[Any, Any]]:
