@@ -59,7 +59,8 @@ class RopeSpec:
                 turning = int(self.settings["partial_rotary_factor"] * self.dims // 2)
                 frequencies[turning:] = 0
                 frequencies = frequencies / self.settings.get("factor", 1)
-            case "axial":  # each half of the pairs has the frequencies of a head half as large
+            case "axial" if set(self.axes) == {ROW, COLUMN}:  # only a tower's
+                # Each half of the pairs has the frequencies of a head half as large.
                 frequencies = np.tile(frequencies[::2], 2)
             case "llama3":
                 low, high = self.settings["low_freq_factor"], self.settings["high_freq_factor"]
