@@ -9,8 +9,6 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from chairlift.errors import PictureError
 
 if TYPE_CHECKING:
@@ -80,7 +78,7 @@ def upright_rgb(image: "Image") -> "Image":
         with suppress(Exception):  # damaged EXIF says nothing, and the pixels are still good
             turn = _UNDOING.get(image.getexif().get(_ORIENTATION, 1))
         if image.mode.startswith(("I", "F")):
-            image = pillow.fromarray(_as_bytes(np.asarray(image)))
+            image = pillow.fromarray(_as_bytes(image))
         if image.has_transparency_data:  # what lies under it may be anything
             white = pillow.new("RGBA", image.size, "white")
             image = pillow.alpha_composite(white, image.convert("RGBA"))
@@ -89,8 +87,11 @@ def upright_rgb(image: "Image") -> "Image":
         return image.transpose(pillow.Transpose[turn]) if turn else image
 
 
-def _as_bytes(grey: Any) -> Any:
+def _as_bytes(image: Any) -> Any:
     """Pillow's own conversion makes every level above 255 white."""
+    import numpy as np  # which a worker that gets only text does without
+
+    grey = np.asarray(image)
     if grey.dtype.itemsize == 2:
         return (grey >> 8).astype(np.uint8)
     grey = np.nan_to_num(grey.astype(np.float32))

@@ -1,9 +1,11 @@
 """A picture as an engine gets it."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import NDArray
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,7 +15,7 @@ class Tile:
     They become a grid of tokens, which lie in the prompt row by row from `start` on.
     """
 
-    pixels: NDArray[np.uint8]  # y, x, RGB
+    pixels: "NDArray[np.uint8]"  # y, x, RGB
     rows: int
     columns: int
     digest: bytes  # of all the above

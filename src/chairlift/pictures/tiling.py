@@ -9,8 +9,6 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from chairlift.errors import PictureError
 from chairlift.pictures.tile import Pieces, Tile
 
@@ -47,6 +45,8 @@ class Tiling(ABC):
         return self.before, self._tile(resized), self.after
 
     def _tile(self, image: "Image") -> Tile:
+        import numpy as np  # which a worker that gets only text does without
+
         rows, columns = image.height // self.cell, image.width // self.cell
         pixels = np.ascontiguousarray(np.asarray(image)[: rows * self.cell, : columns * self.cell])
         digest = hashlib.sha256(repr(pixels.shape).encode())
