@@ -83,7 +83,8 @@ def ask(page, limit, prompt="Hi", button="Ask"):
     page.get_by_label("Prompt").fill(prompt)
     page.get_by_label("Token limit").fill(str(limit))
     press(page, button)
-    return page.locator("article")
+    cards = page.locator("article")
+    return cards.last if button == "Ask" else cards
 
 
 @pytest.mark.slow
@@ -195,8 +196,59 @@ def test_the_reader_chooses_among_models_and_sees_a_refusal_as_sent(locked, page
     expect(page.get_by_role("alert")).to_have_text("32 live pages are open")
     listed[2]["task"] = "rerank"
     page.get_by_label("Model").select_option("m")
-    expect(page.locator("#about")).to_contain_text("cannot be asked")
-    expect(page.get_by_role("button", name="Ask")).to_be_disabled()
+    expect(page.get_by_role("button", name="Compare")).to_be_enabled()
+    expect(page.get_by_role("button", name="Ask")).to_be_hidden()
+    expect(page.locator("article")).to_have_count(0)
+
+
+@pytest.mark.slow
+def test_a_follow_up_carries_the_turns_that_were_answered(locked, page):
+    def sent(prompt):
+        with page.expect_request("**/chat/completions") as request:
+            ask(page, 5, prompt)
+        expect(page.get_by_role("button", name="Ask")).to_be_enabled()
+        return [message["content"] for message in request.value.post_data_json["messages"]]
+
+    def reply(route):
+        if route.request.post_data_json["messages"][-1]["content"] == "refused":
+            return route.fulfill(status=400, json={"error": {"message": "no"}})
+        choice = {"index": 0, "delta": {"content": "Yes"}, "finish_reason": "stop"}
+        route.fulfill(body=f"data: {json.dumps({'choices': [choice]})}\n\n")
+
+    page.route("**/chat/completions", reply)
+    enter(page, locked.url)
+    assert (sent("<i>one"), sent("refused")) == (["<i>one"], ["<i>one", "Yes", "refused"])
+    assert sent("two") == ["<i>one", "Yes", "two"]
+    expect(page.locator("article h2")).to_have_text(["<i>one", "refused", "two"])
+    press(page, "New")
+    assert sent("three") == ["three"]
+    expect(page.locator("article")).to_have_count(1)
+
+
+@pytest.mark.slow
+def test_an_embedder_and_a_reranker_compare_texts(stored, page):
+    with serving(stored("bert-mean"), others=[stored("bert-pairs")]) as server:
+        names = [model["id"] for model in server.http.get("/v1/models").json()["data"]]
+        page.goto(server.url)
+        expect(page.locator("#loaded")).to_have_text(f"Loaded: {', '.join(names)}")
+        page.get_by_label("Texts").fill("a cab\n<b>other\n\na cab")
+        press(page, "Compare")
+        scores = page.locator("#scores li")
+        expect(scores).to_have_text(["1.000 · a cab", re.compile(r"\d · <b>other$")])
+        page.get_by_label("Model").select_option(names[1])
+        expect(scores).to_have_count(0)
+        with page.expect_response("**/v1/rerank") as reranked:
+            press(page, "Compare")
+        best = reranked.value.json()["results"][0]["relevance_score"]
+        expect(scores.first).to_contain_text(f"{best:.3f}")
+
+
+@pytest.mark.slow
+def test_the_key_prompt_notices_that_the_server_has_gone(tiny, page):
+    with serving(tiny, "--api-key", "k", key="k") as server:
+        enter(page, server.url, "x")
+        expect(page.get_by_role("alert")).to_have_text("That key is wrong.")
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from functools import partial
-from importlib.resources import files
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
@@ -23,6 +22,7 @@ from chairlift.server.auth import RequireKey
 from chairlift.server.http import error_response, json_response, read_body
 from chairlift.server.live import MAX_WATCHERS, feed
 from chairlift.server.origins import OriginCheck
+from chairlift.server.page import page_html
 from chairlift.server.request_log import RequestLog
 from chairlift.server.service import Service
 
@@ -61,8 +61,7 @@ def create_app(service: Service, report: logs.Report = logs.report) -> Starlette
         return HTMLResponse(openapi.PAGE)
 
     async def page(request: Request) -> Response:
-        html = files("chairlift.server").joinpath("page.html").read_bytes()
-        return HTMLResponse(html, headers={"Content-Security-Policy": _PAGE_POLICY})
+        return HTMLResponse(page_html(), headers={"Content-Security-Policy": _PAGE_POLICY})
 
     async def live(request: Request) -> Response:
         client = RequestLog.of(request.scope).client

@@ -51,6 +51,7 @@ async def feed(service: Service, client: str, model: str | None = None) -> Async
                 "about": _about(status.stats)
                 if status
                 else _UNLOADED[service.registry.state_of(name)],
+                "loaded": list(service.registry.loaded),
                 "slots": slots,
                 **(view.figures(status) if status else _NO_FIGURES),
                 "fault": fault and str(fault),
