@@ -13,7 +13,7 @@ import psutil
 import pytest
 from helpers import ROOT, chairlift, command, eventually
 
-from chairlift.batch.tasks import Answer, Task
+from chairlift.batch.tasks import Answer, Answerer, Task
 from chairlift.cluster.connect import connect
 from chairlift.config import EngineOptions
 
@@ -30,9 +30,9 @@ def test_faults_on_ray(tiny, tmp_path, scenario):
 class Faulty:
     rows_per_slot = 1
 
-    def start(self, inputs, api):
+    def start(self, loaded, models):
         yield from ()
-        return self.answer
+        return Answerer(str, self.answer, shown=str)
 
     def answer(self, request):
         yield from ()

@@ -59,7 +59,8 @@ def test_kernels(tmp_path, settings, runner, isas):
 @X86
 @pytest.mark.slow
 @pytest.mark.parametrize(("cpu", "isa"), [("Haswell", "avx2"), ("Nehalem", "portable")])
-def test_the_same_build_runs_on_older_processors(tiny, cpu, isa):
+def test_the_same_build_runs_on_older_processors(tiny, cpu, isa, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # NumPy has to see the emulated one
     flags = command(
         "generate", "Hi", "--model", tiny, "--weights", "int8", "--seed", 0, "--max-tokens", 9
     )
