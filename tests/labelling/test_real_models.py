@@ -139,6 +139,8 @@ def test_the_default_models_suit_the_language_and_the_labels():
     assert defaults.default_models(few, [*english, GERMAN[0]]) == [DEFAULT_MODEL, MINILM]
     for foreign in (GERMAN, ["¿Dónde está mi tarjeta nueva?"], ["Где моя карта?"], ["我的卡在哪"]):
         assert defaults.default_models(few, foreign)[1] == defaults.MULTILINGUAL_EMBEDDER
+    terse = ["Wifi dongle unresponsive", "VPN login timeout", "Nespresso descaling kit"]
+    assert defaults.default_models(few, terse)[1] == MINILM
     many = Problem(labels=many.labels, examples=[("a", ("0",))] * 17)
     assert defaults.default_models(many, english) == [MINILM]
 

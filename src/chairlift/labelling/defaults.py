@@ -18,6 +18,7 @@ EMBEDDERS = ENGLISH_EMBEDDER, MULTILINGUAL_EMBEDDER
 FEW_LABELS = 16  # with more, a small language model is slow and seldom right
 
 _FOREIGN_SHARE = 0.1  # of the rows, from which the multilingual embedder is the better one
+_TERSE = 6  # words. With fewer and no accent, English jargon and brands look like any language
 _WORDS = re.compile(r"[^\W\d_]+")
 _LAST_LATIN = "\u024f"
 # Common in English, and rare in the languages that share its letters.
@@ -74,6 +75,8 @@ def is_foreign(text: str, english: Tokenizer) -> bool:
     letters = "".join(words)
     if 3 * sum(letter > _LAST_LATIN for letter in letters) > len(letters):
         return True
+    if len(words) < _TERSE and letters.isascii():
+        return False
     joined = " ".join(words)
     if 10 * len(_ENGLISH.findall(joined)) >= len(words):
         return False
