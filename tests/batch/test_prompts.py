@@ -39,7 +39,7 @@ def prompts(tmp_path):
             content.encode() if isinstance(content, str) else content
         )
         with Source(path) as source:
-            tasks = TableInput(source, prompt, Reading()).tasks(Asking())
+            tasks = TableInput(source, prompt, Reading()).tasks(Asking(), None, ())
             return [task.request or task.problem for task in tasks]
 
     return read

@@ -79,6 +79,18 @@ def test_each_file_is_a_row_and_an_unreadable_one_fails_alone(
     assert "another input" in capsys.readouterr().err
 
 
+def test_a_file_that_is_done_is_not_parsed_again(tmp_path, tiny, monkeypatch):
+    prepare_rows_here(monkeypatch)
+    for name in "abc":
+        (tmp_path / name).write_text(name)
+    flags = ["--prompt", "{text}", "--max-tokens", 1, "--threads", 1]
+    run(tmp_path, tiny, *flags, "--limit", 2, status=0)
+    read = []
+    monkeypatch.setattr(folders, "read_file", lambda path: read.append(path) or path.read_bytes())
+    assert [*run(tmp_path, tiny, *flags, "--limit", 3, status=0)] == ["a", "b", "c"]
+    assert [path.name for path in read] == ["a", "c"]  # the first is shown as the first prompt
+
+
 def test_text_and_pictures_each_go_to_their_own_place(folder, stored, monkeypatch):
     bodies = prepare_rows_here(monkeypatch)
     run(folder, stored("smolvlm"), "--prompt", "<{image}|{text}>", "--max-tokens", 1, "--limit", 3)

@@ -5,15 +5,15 @@ import os
 import secrets
 from base64 import b64encode
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from chairlift.batch.inputs import TableInput
 from chairlift.batch.requests import Generation
-from chairlift.batch.tasks import Task, Work, cause_of
+from chairlift.batch.tasks import Task, Work
 from chairlift.batch.template import Template
-from chairlift.errors import ChairliftError, OptionError, PictureError
+from chairlift.errors import OptionError, PictureError
 from chairlift.files.readers import Opened
 from chairlift.files.source import Source
 from chairlift.files.table import Reading, Row, plain
@@ -39,15 +39,14 @@ class _File(NamedTuple):
 class Folder:
     """Its files and those of its subfolders, in order of name. It stands in for a `Source`.
 
-    Left out are hidden files, and those that the job itself writes beside its `output`.
+    Left out are hidden files, and the job's `outputs`.
     """
 
     kind = None
     names = columns = ["name"]  # noqa: RUF012  (a document is too long to repeat in the output)
 
-    def __init__(self, path: str, output: Path) -> None:
-        self.name, self._root = path, Path(path)
-        self._own = {Path(f"{output.resolve()}{end}") for end in ("", ".job", ".rows")}
+    def __init__(self, path: str, outputs: Collection[Path]) -> None:
+        self.name, self._root, self._outputs = path, Path(path), outputs
         self._files: list[_File] = []
         self._cleanup = ExitStack()
         self._workers: WorkerPool[None] | None = None
@@ -83,7 +82,7 @@ class Folder:
                 return self._pdf_text(data, sees) or data
         except PictureError as error:
             raise ValueError(f"it {error}") from None
-        return data if is_picture(data) else _text_in(path, encoding)
+        return data if is_picture(data) else _text_in(Source(path, content=data), encoding)
 
     def _pdf_text(self, data: bytes, sees: bool) -> str:
         """In a worker, since a PDF can hang its reader or crash it."""
@@ -105,7 +104,7 @@ class Folder:
             try:
                 if path.is_dir() and not path.is_symlink():
                     self._list(path)
-                elif Path(os.path.realpath(path)) not in self._own:  # resolve() raises at a loop
+                elif Path(os.path.realpath(path)) not in self._outputs:  # resolve() fails on loops
                     self._add_file(path)
             except OSError as error:
                 self._add(path, problem=f"it cannot be read: {error.strerror}")
@@ -135,38 +134,24 @@ class FolderInput(TableInput):
         self.table = Opened(folder, encoding=reading.encoding)
         self.count, self.columns = len(folder), folder.columns
 
-    def tasks(self, work: Work) -> Iterator[Task]:
-        for ordinal, row in enumerate(self._folder):
-            task = Task(row.line, row.values, problem=row.problem)
-            try:
-                if not row.problem:
-                    task.request = self._request(row, ordinal, work, task)
-            except ChairliftError as error:
-                task.problem = str(error)
-            except Exception as error:
-                task.problem = cause_of(error)
-            yield task
-
-    def prompts_at(self, ordinals: Collection[int]) -> Iterator[str]:
-        for ordinal, row in enumerate(self._folder):
-            if ordinal in ordinals and not row.problem:
-                with suppress(Exception):  # which its task will report
-                    if isinstance(content := self._content(row, sees=False), str):
-                        yield self._filled(row, content, "text")
-
-    def _request(self, row: Row, ordinal: int, work: Work, task: Task) -> object:
-        if isinstance(content := self._content(row, isinstance(work, Generation)), str):
-            return work.request(self._filled(row, content, "text"), ordinal)
+    def _task(self, row: Row, ordinal: int, work: Work) -> Task:
         if not isinstance(work, Generation):
-            raise ValueError(
-                "it has no text. To label pictures, use --fields 'label:a|b' and a model that sees"
-            )
-        task.is_large = True
+            return super()._task(row, ordinal, work)
+        if isinstance(content := self._content(row, sees=True), str):
+            prompt = self._filled(row, content, "text")
+            return Task(row.line, row.values, work.request(prompt, ordinal))
         file = {"type": "file", "file": {"file_data": b64encode(content).decode()}}
         parts: list[Object] = []
         for text in self._filled(row, _PICTURES, "image").split(_PICTURES):
             parts += [{"type": "text", "text": text}, file] if text else [file]
-        return work.request_showing(parts[:-1], ordinal)
+        return Task(row.line, row.values, work.request(parts[:-1], ordinal), is_large=True)
+
+    def _prompt(self, row: Row) -> str:
+        if isinstance(content := self._content(row, sees=False), str):
+            return self._filled(row, content, "text")
+        raise ValueError(
+            "it has no text. To label pictures, use --fields 'label:a|b' and a model that sees"
+        )
 
     def _content(self, row: Row, sees: bool) -> str | bytes:
         return self._folder.content(row, self._encoding, sees) if self._named else ""
@@ -177,11 +162,10 @@ class FolderInput(TableInput):
         return self.template.fill(Row(row.line, cells))
 
 
-def _text_in(path: Path, encoding: str | None) -> str:
-    with Source(path) as source:
-        if source.kind:
-            raise ValueError(f"it is {source.kind}, and not text, a picture or a PDF")
-        text = "".join(TextFile(source, encoding).lines())
+def _text_in(source: Source, encoding: str | None) -> str:
+    if source.kind:
+        raise ValueError(f"it is {source.kind}, and not text, a picture or a PDF")
+    text = "".join(TextFile(source, encoding).lines())
     if problem := flaw(text) or (not text.strip() and "it is empty"):
         raise ValueError(problem)
     return text

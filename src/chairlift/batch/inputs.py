@@ -2,8 +2,9 @@
 
 import json
 import sqlite3
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from itertools import islice
 from typing import Any
 
 from chairlift.batch.spec import JobSpec
@@ -43,7 +44,11 @@ class BatchInput:
                 f"--served-model-name to let {spec.names[0]} answer for it"
             )
 
-    def tasks(self, work: Work) -> Iterator[Task]:
+    def tasks(self, work: Work, limit: int | None, done: Container[int]) -> Iterator[Task]:
+        """A line that is `done` is still read, since a later one may repeat its custom_id."""
+        return (task for task in islice(self._all_tasks(), limit) if task.line not in done)
+
+    def _all_tasks(self) -> Iterator[Task]:
         with closing(sqlite3.connect("")) as seen:  # on disk, so memory stays flat
             seen.execute("PRAGMA cache_size = -1024")
             seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
@@ -85,19 +90,28 @@ class TableInput:
         template.bind(source.name, self.columns, strict=not reading.former)
         check_unambiguous(source.name, self.table.rows, template.columns)
 
-    def tasks(self, work: Work) -> Iterator[Task]:
-        for ordinal, row in enumerate(self.table.rows):
+    def tasks(self, work: Work, limit: int | None, done: Container[int]) -> Iterator[Task]:
+        """For the first `limit` rows, apart from those whose lines are `done`."""
+        for ordinal, row in enumerate(islice(self.table.rows, limit)):
+            if row.line in done:
+                continue
             task = Task(row.line, row.values, problem=row.problem)
             if not row.problem:
                 with _failing(task):
-                    task.request = work.request(self.template.fill(row), ordinal)
+                    task = self._task(row, ordinal, work)
             yield task
 
     def prompts_at(self, ordinals: Collection[int]) -> Iterator[str]:
         for ordinal, row in enumerate(self.table.rows):
             if ordinal in ordinals and not row.problem:
                 with suppress(Exception):  # which its task will report
-                    yield self.template.fill(row)
+                    yield self._prompt(row)
+
+    def _task(self, row: Row, ordinal: int, work: Work) -> Task:
+        return Task(row.line, row.values, work.request(self._prompt(row), ordinal))
+
+    def _prompt(self, row: Row) -> str:
+        return self.template.fill(row)
 
 
 @contextmanager

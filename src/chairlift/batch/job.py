@@ -93,8 +93,8 @@ def run_job(
     `start` is told what a resumed job has recorded, and any models that have been picked.
     """
     with ExitStack() as stack:
-        source = stack.enter_context(_open(path, name))
         output = Output(name, how.escape)
+        source = stack.enter_context(_open(path, output))
         manifest = stack.enter_context(closing(Manifest(output.path, output.rows, how.overwrite)))
         reader = Reader(Reading(how.encoding, how.sheet, how.multiline), manifest.recorded)
         given = _read(source, spec, how, reader)
@@ -103,23 +103,14 @@ def run_job(
             raise OptionError(f"--encoding is for text files, and {source.name} is {source.kind}")
         layout = output.layout(given, work.columns, reader.former)
         may_change = _REMEDIES if how.retry_failed else ()
-        stated = how.encoding and checked_encoding(how.encoding)
-        identity = {"input": source.sha256()} | spec.identity | chosen
-        identity |= {
-            "encoding": stated if reader.former else given.table.encoding,
-            "sheet": given.table.sheet,
-            "--multiline": how.multiline or None,
-            "escaping": how.escape,
-        }
+        identity = _files_identity(source, given, how, reader.former) | spec.identity | chosen
         manifest.check(identity, may_change)
         if not how.overwrite:
             output.check_unchanged(manifest)
 
-        def tasks() -> Iterator[Task]:
-            return islice(given.tasks(work), how.limit)
-
         with closing(start(manifest.recorded, chosen.get(_MODELS) or ())) as runner:
-            first_prompt = runner.begin(work, next((t.request for t in tasks() if t.request), None))
+            requests = (task.request for task in given.tasks(work, how.limit, done=()))
+            first_prompt = runner.begin(work, next(filter(None, requests), None))
             manifest.check(runner.identity, may_change)
             if how.overwrite:
                 output.discard()
@@ -127,12 +118,13 @@ def run_job(
             journal = stack.enter_context(closing(Journal(output.rows, layout, how.retry_failed)))
             done, rows = journal.written, given.count
             if how.limit:
-                rows = done + sum(not journal.has(task.line) for task in tasks())
+                first = islice(given.table.rows, how.limit)
+                rows = done + sum(row.line not in journal for row in first)
             stats = JobStats(rows, done, journal.failed, done, given.count - rows, first_prompt)
             stats.method = runner.identity.get(METHOD)
             for reason in stats.method["reasons"] if stats.method else ():
                 log.info("%s", reason)
-            _answer(tasks(), runner, journal, layout, stats, watch)
+            _answer(given.tasks(work, how.limit, journal), runner, journal, layout, stats, watch)
 
         harmed = output.finish(given.table.rows, journal, layout, manifest)
         stats.failed += len(harmed)
@@ -154,8 +146,24 @@ def run_job(
     return stats
 
 
-def _open(path: str, output: Path) -> AbstractContextManager[Source | Folder]:
-    return Folder(path, output) if Path(path).is_dir() else Source(path, snapshot=output.parent)
+def _open(path: str, output: Output) -> AbstractContextManager[Source | Folder]:
+    if Path(path).is_dir():
+        return Folder(path, output.files)
+    return Source(path, snapshot=output.path.parent)
+
+
+def _files_identity(
+    source: Source | Folder, given: BatchInput | TableInput, how: RunOptions, former: bool
+) -> Object:
+    """A job of version 1 or 2 recorded an encoding only if its user had stated one."""
+    stated = how.encoding and checked_encoding(how.encoding)
+    return {
+        "input": source.sha256(),
+        "encoding": stated if former else given.table.encoding,
+        "sheet": given.table.sheet,
+        "--multiline": how.multiline or None,
+        "escaping": how.escape,
+    }
 
 
 def _read(
@@ -185,7 +193,9 @@ def _read(
 def _choose_work(
     spec: JobSpec, given: BatchInput | TableInput, flags: LabelFlags, reader: Reader
 ) -> tuple[JobSpec, Work, Object]:
-    """And the spec, with what depends on the job's files and version, and more of its identity."""
+    """Returns the spec as the job's files and version complete it, the work, and any choices
+    that the job has to record.
+    """
     if isinstance(given, BatchInput):
         return spec, Requests(spec), {}
     if spec.embeds:
@@ -241,7 +251,7 @@ def _answer(
         watch(stats)
 
     def sendable() -> Iterator[Task]:
-        for task in (task for task in tasks if not journal.has(task.line)):
+        for task in tasks:
             if task.problem:
                 write(task, Answer({}, task.problem))
             else:

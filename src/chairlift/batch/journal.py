@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from xxhash import xxh3_64
 
@@ -41,7 +41,8 @@ class Journal:
             self.close()
             raise
 
-    def has(self, line: int) -> bool:
+    def __contains__(self, line: Any) -> bool:
+        """Whether this line of the input is done."""
         return line < len(self._offsets) and self._offsets[line] >= 0
 
     def add(self, line: int, row: bytes, failed: bool) -> None:
@@ -57,7 +58,7 @@ class Journal:
         with self._reading() as file:
             left = self.written
             for row in rows:
-                if self.has(row.line):
+                if row.line in self:
                     yield row, self._parsed(self._row_at(file, self._offsets[row.line]))
                     if not (left := left - 1):
                         return
@@ -99,8 +100,10 @@ class Journal:
         size, digest = len(self._layout.header), xxh3_64(self._layout.header)
         with self.writing(self.path), self._reading() as source, replacing(self.path) as target:
             target.write(self._layout.header)
-            for line in filter(self.has, range(len(offsets))):
-                row = self._row_at(source, self._offsets[line])
+            for line, offset in enumerate(self._offsets):
+                if offset < 0:
+                    continue
+                row = self._row_at(source, offset)
                 if keep_failed or not self._parsed(row).failed:
                     offsets[line] = size
                     size += target.write(row)
@@ -135,7 +138,7 @@ class Journal:
         self._count(header)
         for row in self._rows(file):
             line, failed, _ = self._layout.read(row)
-            if self.has(line) or not 0 < line < 2**31:
+            if not 0 < line < 2**31 or line in self:
                 raise ValueError
             self._note(line, self._count(row), failed)
 

@@ -123,7 +123,7 @@ class CsvColumns(Columns):
         added: Sequence[str],
         separator: str = ",",
         marked: bool = False,
-        needs_escape: Callable[[object], bool] = is_formula,
+        needs_escape: Callable[[str], bool] = is_formula,
     ) -> None:
         super().__init__(columns, added)
         csv.field_size_limit(max(csv.field_size_limit(), 8 * MAX_LINE))
@@ -152,10 +152,11 @@ class CsvColumns(Columns):
         return text.getvalue().encode(errors="backslashreplace")
 
     def _escaped(self, value: object) -> str:
-        if not self._needs_escape(value):
-            return as_text(value)
+        text = as_text(value)
+        if isinstance(value, float) or not self._needs_escape(text):
+            return text
         self.escaped += 1
-        return f"'{as_text(value)}"
+        return f"'{text}"
 
     def _unescaped(self, text: str) -> str:
         return text[1:] if text.startswith("'") and self._needs_escape(text[1:]) else text

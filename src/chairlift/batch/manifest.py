@@ -23,12 +23,16 @@ _TOLERATED = {
 }
 
 
+def manifest_path(output: Path) -> Path:
+    return Path(f"{output}.job")
+
+
 class Manifest:
     """`rows` is the file that it describes. With `fresh`, whatever is there counts for nothing."""
 
     def __init__(self, output: Path, rows: Path, fresh: bool = False) -> None:
         """Takes the lock, which the system lets go however this process ends."""
-        self._output, self._path = output, output.with_name(output.name + ".job")
+        self._output, self._path = output, manifest_path(output)
         self._file = os.fdopen(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0)
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)

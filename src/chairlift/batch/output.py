@@ -9,7 +9,7 @@ from typing import IO
 from chairlift.batch.inputs import BatchInput, TableInput
 from chairlift.batch.journal import Journal, disturbed, replacing
 from chairlift.batch.layouts import AddedColumns, BatchLines, CsvColumns, JsonColumns, Layout
-from chairlift.batch.manifest import Manifest
+from chairlift.batch.manifest import Manifest, manifest_path
 from chairlift.batch.tasks import cause_of
 from chairlift.errors import OptionError
 from chairlift.files.formulas import is_formula, was_formula
@@ -28,6 +28,7 @@ class Output:
         self._name, self._escape = name, escape
         self._exported = _EXPORTED.get(self._suffix)
         self.rows = Path(f"{self.path}.rows") if self._exported else self.path  # the journal's
+        self.files = {self.path, self.rows, manifest_path(self.path)}  # all that the job writes
         if self._suffix in _UNWRITABLE:
             raise OptionError(
                 f"{self._suffix} files cannot be written: use .csv, .tsv, .jsonl, .xlsx or .parquet"
@@ -52,7 +53,7 @@ class Output:
         if self._suffix in _DELIMITED:
             separator = "\t" if self._suffix == ".tsv" else ";" if table.separator == ";" else ","
             rule = was_formula if former else is_formula
-            needs_escape = rule if self._escape else lambda value: False
+            needs_escape = rule if self._escape else lambda text: False
             return CsvColumns(columns, added, separator, table.marked, needs_escape)
         if not self._exported:
             return JsonColumns(columns, added)

@@ -29,10 +29,8 @@ class Requests:
     def columns(self) -> Sequence[str]:
         return ()
 
-    def request(self, text: str, ordinal: int) -> tuple[str, Object]:
-        return self._asking(text, ordinal)
-
-    def _asking(self, content: str | list[Object], ordinal: int) -> tuple[str, Object]:
+    def request(self, content: str | list[Object], ordinal: int) -> tuple[str, Object]:
+        """A prompt with pictures is a list of parts."""
         system = [{"role": "system", "content": self._spec.system}] if self._spec.system else []
         body = {"messages": [*system, {"role": "user", "content": content}]}
         return chat.PATH, self._spec.complete(body, ordinal)
@@ -66,10 +64,6 @@ class Generation(Requests):
     def columns(self) -> Sequence[str]:
         return "answer", *self._fields.columns, "finish_reason"
 
-    def request_showing(self, parts: list[Object], ordinal: int) -> tuple[str, Object]:
-        """For a prompt with pictures."""
-        return self._asking(parts, ordinal)
-
     def _trial(self) -> tuple[str, Object]:
         url, body = self.request("Hi", 0)
         return url, body | {"max_tokens": 0}
@@ -89,9 +83,9 @@ class Embedding(Requests):
     def columns(self) -> Sequence[str]:
         return ("answer",)
 
-    def request(self, text: str, ordinal: int) -> tuple[str, Object]:
+    def request(self, content: str | list[Object], ordinal: int) -> tuple[str, Object]:
         return embeddings.PATH, {
-            "input": text,
+            "input": content,
             "truncate_prompt_tokens": -1 if self._spec.truncates else None,
         }
 

@@ -41,8 +41,8 @@ class Answer(NamedTuple):
 
 
 def cause_of(error: BaseException) -> str:
-    """A ValueError says what is wrong with a row. Any other is a fault of ours or a library's."""
-    if isinstance(error, ValueError):
+    """Our errors and a ValueError say what is wrong with a row. Any other is a bug."""
+    if isinstance(error, ChairliftError | ValueError):
         return str(error)
     return f"chairlift met an unexpected {type(error).__name__}: {brief(str(error))}"
 
@@ -66,7 +66,7 @@ class Work(Protocol):
     def columns(self) -> Sequence[str]:
         """The cells that it adds to a table's row."""
 
-    def request(self, text: str, ordinal: int) -> Any:
+    def request(self, text: str, ordinal: int, /) -> Any:
         """For the prompt of a table's row."""
 
     def start(self, loaded: Sequence[InputProcessor], models: Models) -> Rounds[Answerer]:

@@ -2,8 +2,6 @@
 
 import re
 
-from chairlift.files.values import as_text
-
 _OPENING = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # and their full-width forms
 _CURRENCY = r"[$\xa2-\xa5\u20a0-\u20c0]"
 _HARMLESS = re.compile(
@@ -20,13 +18,11 @@ _HARMLESS = re.compile(
 _FORMER_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
 
 
-def is_formula(value: object) -> bool:
-    text = as_text(value)
+def is_formula(text: str) -> bool:
     return bool(_OPENING.match(text)) and not _HARMLESS.fullmatch(text.strip())
 
 
-def was_formula(value: object) -> bool:
+def was_formula(text: str) -> bool:
     """By the wider rule of jobs of version 1 and 2, so that a column is escaped in one way."""
-    text = as_text(value)
-    is_number = isinstance(value, float) or _FORMER_NUMBER.fullmatch(text)
-    return bool(_OPENING.match(text) or text.startswith(("\t", "\r"))) and not is_number
+    opens_one = bool(_OPENING.match(text)) or text.startswith(("\t", "\r"))
+    return opens_one and not _FORMER_NUMBER.fullmatch(text)

@@ -1,6 +1,7 @@
 """The bytes of a user's file."""
 
 import hashlib
+import io
 import os
 import shutil
 import sys
@@ -27,12 +28,15 @@ class Source:
     """A file, or standard input for "-". It can be read more than once.
 
     With a `snapshot` folder it is read from a nameless copy there, which nobody can change.
+    A caller who has read the file already passes its `content`.
     """
 
-    def __init__(self, path: str | Path, snapshot: Path | None = None) -> None:
+    def __init__(
+        self, path: str | Path, snapshot: Path | None = None, content: bytes | None = None
+    ) -> None:
         self.name = "standard input" if str(path) == "-" else str(path)
         try:
-            self.raw: IO[bytes] = sys.stdin.buffer if str(path) == "-" else Path(path).open("rb")  # noqa: SIM115
+            self.raw = _open(path) if content is None else io.BytesIO(content)
             if snapshot or not self.raw.seekable():
                 self._copy(snapshot)
         except OSError as error:
@@ -70,3 +74,7 @@ class Source:
                 ) from None
             if before and before.st_mtime_ns != os.fstat(original.fileno()).st_mtime_ns:
                 raise OptionError(f"{self.name} is being written: try again when it is saved")
+
+
+def _open(path: str | Path) -> IO[bytes]:
+    return sys.stdin.buffer if str(path) == "-" else Path(path).open("rb")
