@@ -6,6 +6,7 @@ be made in another process. It equals only itself, and is submitted once.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 from chairlift.chat.answer import Sets
@@ -64,7 +65,7 @@ EngineRequest = GenerationRequest | PoolingRequest
 def pixel_bytes(requests: Iterable[EngineRequest]) -> int:
     """What their pictures hold until they end."""
     tiles = (each.tiles for each in requests if isinstance(each, GenerationRequest))
-    return sum(tile.pixels.nbytes for own in tiles for tile in own)
+    return sum(tile.pixels.nbytes for tile in chain.from_iterable(tiles))
 
 
 class Usage(NamedTuple):

@@ -121,6 +121,7 @@ def test_answers_keep_their_bits_when_every_mask_is_late(tiny, monkeypatch):
 
 def test_a_grammar_that_fails_midway_gives_its_own_reason(tiny, monkeypatch):
     monkeypatch.setitem(compiler.LIMITS, "max_items_in_row", 100)
+    monkeypatch.delattr(Grammar, "renew")  # which would not help, and would restart the others
     ambiguous = "start: x\nx: x x x | x x | /[a-z]/"
     with LLM(tiny) as llm:
         (result,) = llm.generate("a", greedy(99, grammar=ambiguous, min_tokens=99))

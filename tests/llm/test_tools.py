@@ -122,6 +122,8 @@ def test_a_results_calls_go_back_as_they_are_or_as_json(llm):
     text = llm.detokenize(prompts[0][0].prompt_token_ids)
     assert json.dumps(first.tool_calls[0].arguments) in text and "sleet" in text
     assert prompts[0][0].prompt_token_ids == prompts[1][0].prompt_token_ids
+    counted = llm.tokenize([*HI, {"role": "assistant", "tool_calls": first.tool_calls}, answer])
+    assert json.dumps(first.tool_calls[0].arguments) in llm.detokenize(counted)
 
 
 def test_variables_reach_the_template_of_a_stream(llm, caplog):

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from weakref import WeakSet
 
 import pytest
 from apis import CHAT, Api
@@ -203,6 +204,28 @@ def test_a_tower_that_is_not_implemented_is_refused_by_name(stored, tmp_path):
     folder = edited(stored("smolvlm"), tmp_path, model_type="mistral3")
     with pytest.raises(RequestError, match=r"only text is supported: .*tower of 'mistral3'"):
         prompt(api_of(folder), CHAT, asking(CHAT_PART))
+
+
+def test_chat_checks_every_picture_first_and_holds_only_a_few(stored, monkeypatch):
+    prompts = [asking(photo(60 + n, 40), "What?") for n in range(16)]
+    params, alive, counts = greedy(1, logprobs=0), WeakSet(), []
+    with LLM(stored("smolvlm"), threads=1) as llm:
+        expected, make = llm.chat(prompts, params), llm.inputs.request
+
+        def counting(*arguments, **keywords):
+            alive.add(request := make(*arguments, **keywords))
+            counts.append(len(alive))
+            return request
+
+        monkeypatch.setattr(llm.inputs, "request", counting)
+        monkeypatch.setattr("chairlift.llm.llm.PIXELS_AHEAD", 1)
+        monkeypatch.setattr("chairlift.engine.session.PIXELS_AHEAD", 1)
+        assert [*map(answer, llm.chat(prompts, params))] == [*map(answer, expected)]
+        assert max(counts) <= 8
+        steps = llm.stats.steps
+        with pytest.raises(RequestError) as caught:
+            llm.chat([*prompts, asking(PNG[:40], "What?")], params)
+        assert caught.value.index == 16 and llm.stats.steps == steps
 
 
 def test_the_library_and_the_commands(stored, tmp_path, capsys, monkeypatch):

@@ -64,7 +64,7 @@ class Gallery:
     def add(self, source: Any, detail: Any = None) -> str:
         """Gives the marks of a picture's pages. Raises PictureError if it is at fault."""
         if isinstance(source, Picture):
-            return self._hang(source)
+            return self._keep(source)
         most, tiling = self.viewer.most_tokens, self.viewer.tiling
         assert tiling
         if detail == "low" and tiling.largest_tile(_LOW_DETAIL) <= tiling.largest_tile(most):
@@ -76,7 +76,7 @@ class Gallery:
         with _lock:
             pages = _remembered.get(key)
         if pages:
-            return "".join(map(self._hang, pages))
+            return "".join(map(self._keep, pages))
         marks = self._cut(decode(data), most)
         if _bytes_in(pages := [self.pictures[each] for each in marks]) <= _REMEMBERED_BYTES:
             with _lock:
@@ -109,10 +109,10 @@ class Gallery:
     def _cut(self, images: Iterable[Any], most: int | None) -> list[str]:
         tiling = self.viewer.tiling
         assert tiling
-        return [self._hang(Picture(tiling.cut(image, most))) for image in images]
+        return [self._keep(Picture(tiling.cut(image, most))) for image in images]
 
-    def _hang(self, picture: Picture) -> str:
-        """The limits are checked at each, so that no more are decoded than could be used."""
+    def _keep(self, picture: Picture) -> str:
+        """Gives its mark. It checks the limits, so that no more are decoded than could be used."""
         if len(self.pictures) == MAX_PICTURES:
             message = f"there are over {MAX_PICTURES} pictures, which is the limit"
             raise RequestError(message, param="messages")
@@ -123,5 +123,6 @@ class Gallery:
                 f"context holds {self.viewer.context}. Send fewer, or lower max_image_tokens",
                 self._tokens,
             )
-        self.pictures[own := mark(len(self.pictures))] = picture
-        return own
+        new_mark = mark(len(self.pictures))
+        self.pictures[new_mark] = picture
+        return new_mark

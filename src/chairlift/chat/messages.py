@@ -21,9 +21,7 @@ MAX_MESSAGES = 8192
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 
-def normalise(
-    conversation: Conversation, keep_developer: bool = False, gallery: Gallery | None = None
-) -> Messages:
+def normalise(conversation: Conversation, gallery: Gallery | None = None) -> Messages:
     """Brings OpenAI's forms of a message to the one that templates expect.
 
     Templates drop what they do not know without a word: a list as content, or an unusual role.
@@ -39,8 +37,6 @@ def normalise(
         if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
             _refuse(f"{where} must have a role out of {', '.join(_ROLES)}")
         message = {key: value for key, value in given.items() if not absent(value)}
-        if message["role"] == "developer" and not keep_developer:
-            message["role"] = "system"
         _read_content(message, reader := PartReader(where, gallery))
         check_unicode(message["content"], where)
         # Before there were tools, a turn had one call, with no id.
@@ -55,6 +51,10 @@ def normalise(
         readers.append((message["role"], reader))
     refuse_unread(readers)
     return _with_results_in_order(messages)
+
+
+def developer_as_system(messages: Messages) -> Messages:
+    return [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
 
 
 def _with_results_in_order(messages: Messages) -> Messages:

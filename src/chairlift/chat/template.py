@@ -15,7 +15,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from chairlift.chat.effort import Effort, efforts_in, nearest
-from chairlift.chat.messages import each_text, normalise
+from chairlift.chat.messages import developer_as_system, each_text, normalise
 from chairlift.chat.template_caps import TemplateCaps
 from chairlift.chat.template_parts import PartsRenderer
 from chairlift.chat.tools.definitions import checked_tools
@@ -227,18 +227,18 @@ class ChatTemplate:
         return told
 
     def with_readable_tools(
-        self, conversation: list[Any], variables: Mapping[str, Any]
-    ) -> tuple[list[Any], Mapping[str, Any]]:
+        self, messages: Messages, variables: Mapping[str, Any]
+    ) -> tuple[Messages, Mapping[str, Any]]:
         """Where the template teaches no form of call that is known, the system message does."""
         if dialect_of(source := self.source(variables)):
-            return conversation, variables
+            return messages, variables
         if takes_tools(source) and not self._warned_of_tools:
             self._warned_of_tools = True
             log.warning(
                 "the chat template has a form of tool call that chairlift does not know, so the "
                 "model is asked for <tool_call> tags: `chairlift check` tells if it writes them"
             )
-        messages = FALLBACK.spelled_out(normalise(conversation))
+        messages = FALLBACK.spelled_out(developer_as_system(messages))
         tools = checked_tools(variables.get("tools") or [])
         return announce_tools(messages, tools), {**variables, "tools": None}
 
@@ -261,15 +261,20 @@ class ChatTemplate:
             raise RequestError("this model has no chat template: send raw text, or supply one")
         return self.sources[name]
 
-    def render(
-        self, conversation: Conversation, variables: Mapping[str, Any], quote: Quote | None = None
+    def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
+        return self.render_normalised(normalise(conversation), variables)
+
+    def render_normalised(
+        self, messages: Messages, variables: Mapping[str, Any], quote: Quote | None = None
     ) -> str:
         """Every text that the caller gave goes through `quote` before the template sees it."""
         program = self._programs[source := self.source(variables)]
         program.unread.check(variables)
+        if "developer" not in source:
+            messages = developer_as_system(messages)
         messages = [
             _quoted(message, f"messages[{index}]", quote, keep_tags=message["role"] == "assistant")
-            for index, message in enumerate(normalise(conversation, "developer" in source))
+            for index, message in enumerate(messages)
         ]
         variables = {name: _quoted(value, name, quote) for name, value in variables.items()}
         if switch(variables, "continue_final_message") and variables.get("add_generation_prompt"):

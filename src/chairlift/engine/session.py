@@ -12,7 +12,7 @@ from chairlift.errors import ChairliftError, EngineError, RequestError
 from chairlift.messages import EngineOutput, EngineRequest, pixel_bytes
 
 _WAKE_SECONDS = 0.2  # a Ctrl-C that comes just before a wait is seen only after it
-_PIXELS_AHEAD = 2**27  # bytes
+PIXELS_AHEAD = 2**27  # bytes
 
 
 class Session:
@@ -35,7 +35,7 @@ class Session:
         It also waits while their pictures hold too much memory. The failure of the model is no
         request's own, so it is raised.
         """
-        while len(self._open) > keep or self._pixels > _PIXELS_AHEAD or not self._pending.empty():
+        while len(self._open) > keep or self._pixels > PIXELS_AHEAD or not self._pending.empty():
             try:
                 outputs = self._pending.get(timeout=_WAKE_SECONDS)
             except Empty:

@@ -47,6 +47,7 @@ class Bans:
     words: BadWords
     ends: Collection[int]
     min_tokens: int
+    _cornered: bool = field(default=False, init=False)  # bad words have emptied a mask
 
     @property
     def grammar(self) -> object:
@@ -57,9 +58,6 @@ class Bans:
         if self.inner and self.inner.failure:
             return self.inner.failure
         return "bad_words forbids all that could come next" if self._cornered else ""
-
-    def __post_init__(self) -> None:
-        self._cornered = False
 
     def forced(self, tokens: list[int]) -> list[int]:
         return self.inner.forced(tokens) if self.inner else []
@@ -72,7 +70,8 @@ class Bans:
                 mask = self._without(mask, banned)
                 self._cornered |= _empty(mask)
             if len(said) - self.prompt_length < self.min_tokens:
-                mask = mask if _empty(endless := self._without(mask, self.ends)) else endless
+                endless = self._without(mask, self.ends)
+                mask = mask if _empty(endless) else endless
             masks[row] = mask
         return masks
 

@@ -36,7 +36,7 @@ class Compiler:
     ) -> None:
         """`markup` has the tags that a grammar may name by their ids."""
         self._definition, self._markup = tokenizer.definition, markup
-        self._arguments = max(vocabulary, tokenizer.size), sorted(eos_ids)
+        self._size, self._eos_ids = max(vocabulary, tokenizer.size), sorted(eos_ids)
         self._special = [text for text, i in tokenizer.added.items() if i in tokenizer.special_ids]
         self._vocabulary: Any = None
         self._building = threading.Lock()
@@ -46,16 +46,14 @@ class Compiler:
         """Indexes the vocabulary. That does hold the GIL, for 10 microseconds a token."""
         from llguidance import LLTokenizer
 
-        size, eos_ids = self._arguments
         with self._building:
             if self._vocabulary is not None:
                 return
             try:
-                if not eos_ids:
+                if not self._eos_ids:
                     raise ValueError("it has no end-of-sequence token")
-                self._vocabulary = LLTokenizer(
-                    faithful(self._definition, self._markup), size, eos_ids
-                )
+                definition = faithful(self._definition, self._markup)
+                self._vocabulary = LLTokenizer(definition, self._size, self._eos_ids)
             except ValueError as error:
                 raise RequestError(f"this model's output cannot be constrained: {error}") from None
 
@@ -63,10 +61,11 @@ class Compiler:
         check_size(len(lark))
         check_unicode(lark)
         self.prepare()
-        for text in (t for t in self._special if t in lark or literal(t)[1:-1] in lark):
-            raise RequestError(
-                f"the constraint spells the special token {text}, which gives no text"
-            )
+        for text in self._special:
+            if text in lark or literal(text)[1:-1] in lark:
+                raise RequestError(
+                    f"the constraint spells the special token {text}, which gives no text"
+                )
         stack = 2**23 + _STACK * len(lark)
         grammar = Grammar(lambda: _on_a_stack_of(stack, lambda: self._matcher(lark)))
         if problem := grammar.start.get_error() or " ".join(grammar.start.get_grammar_warnings()):

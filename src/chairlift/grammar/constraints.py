@@ -5,6 +5,7 @@ import json
 from chairlift.errors import RequestError, brief
 from chairlift.grammar.json_schema import lexer
 from chairlift.grammar.json_schema.errors import Refused, Unenforceable
+from chairlift.grammar.json_schema.repeats import sets_of
 from chairlift.grammar.json_schema.rules import Rules, check_size
 from chairlift.grammar.json_schema.scalars import literal
 from chairlift.grammar.json_schema.shaping import shape_of
@@ -32,9 +33,10 @@ def answer_rule(params: SamplingParams) -> str | None:
 @client_cache(maxsize=8)
 def _json_rule(schema: str) -> str:
     check_unicode(schema)
-    rules = Rules({})
+    rules, parsed = Rules({}), json.loads(schema)
     try:
-        return _nested(Writer(rules).value(shape_of(json.loads(schema), rules.budget)), rules.lines)
+        root = sets_of(parsed) or shape_of(parsed, rules.budget)  # which spares shaping sets twice
+        return _nested(Writer(rules).value(root), rules.lines)
     except Refused as error:
         raise RequestError(f"the schema is not supported: {error}", param="json_schema") from None
 

@@ -13,7 +13,8 @@ from weakref import WeakSet
 from chairlift.text.reasoning import THINK, Markers, Thinking
 from chairlift.text.tokenizer import Tokenizer
 
-_FREE = b""
+_FREE = b""  # the mask that allows every token
+_PARSER_ERROR = "Parser Error"  # llguidance's words for a failure that leaves the lexer sound
 # Finding a forced run holds the GIL, and takes as long as a mask: the run is tokenised whole.
 _QUICK, _LONGEST_RUN = 0.002, 1024  # seconds for the mask, and tokens
 
@@ -49,6 +50,8 @@ class Grammar:
 
 
 class GrammarGuide:
+    """`budget` caps the reasoning, in tokens. `ends` has the tokens that end a turn."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -66,7 +69,7 @@ class GrammarGuide:
         self._ends = ends
         self.grammar = grammar
         self._lock = grammar.lock if grammar else threading.Lock()
-        self._forcing = self._quick = True
+        self._runs_are_short = self._mask_was_quick = True
         self._budget = budget
         self._prompt_length = prompt_length
         self._markers = markers
@@ -91,15 +94,19 @@ class GrammarGuide:
         if not self._lock.acquire(blocking=False):
             return []
         try:
-            return [] if self.grammar and not self._matcher else self._forced(tokens)
+            needs_replay = self.grammar and not self._matcher
+            return [] if needs_replay else self._forced(tokens)
         finally:
             self._lock.release()
 
     def masks(self, tokens: list[int], draft: list[int]) -> list[bytes]:
         with self._lock:
             masks = self._masks(tokens, draft)
-            if self.grammar and self._matcher.is_error():  # other texts may have filled the lexer
-                self.grammar.renew()
+            if self.grammar and self._matcher.is_error():
+                if _PARSER_ERROR in self._matcher.get_error():
+                    self.restart()
+                else:  # other texts may have filled the lexer
+                    self.grammar.renew()
                 self.failure = ""
                 masks = self._masks(tokens, [])  # or a guess could fail the request
             return masks
@@ -113,8 +120,10 @@ class GrammarGuide:
         state = self._catch_up(tokens)
         if state.script or state.thinking is not Thinking.NO or not self._matcher:
             return list(state.script)
-        forced = self._matcher.compute_ff_tokens() if self._forcing and self._quick else []
-        self._forcing &= len(forced) <= _LONGEST_RUN
+        if not (self._runs_are_short and self._mask_was_quick):
+            return []
+        forced = self._matcher.compute_ff_tokens()
+        self._runs_are_short = len(forced) <= _LONGEST_RUN
         return forced
 
     def _masks(self, tokens: list[int], draft: list[int]) -> list[bytes]:
@@ -203,12 +212,14 @@ class GrammarGuide:
             return _all_but(self._barred(state), self._mask_bytes)
         began = time.thread_time()
         mask = self._matcher.compute_bitmask()
-        self._quick = time.thread_time() - began < _QUICK
+        self._mask_was_quick = time.thread_time() - began < _QUICK
         if self._matcher.is_error():
             problem = self._matcher.get_error().partition("<state>")[0]
             self.failure = f"the constraint cannot be followed: {' '.join(problem.split())[:200]}"
             return bytes(self._mask_bytes)
-        return _with(mask, self._open[:1], True) if state.thinking is Thinking.MAYBE else mask
+        if state.thinking is Thinking.MAYBE:
+            return _with(mask, self._open[:1], allowed=True)
+        return mask
 
 
 @lru_cache(maxsize=32)
@@ -219,7 +230,10 @@ def _all_but(tokens: frozenset[int], size: int) -> bytes:
 def _with(mask: bytes, tokens: Iterable[int], allowed: bool) -> bytes:
     changed = bytearray(mask)
     for token in tokens:
-        changed[token // 8] = changed[token // 8] & ~(1 << token % 8) | allowed << token % 8
+        if allowed:
+            changed[token // 8] |= 1 << token % 8
+        else:
+            changed[token // 8] &= ~(1 << token % 8)
     return bytes(changed)
 
 

@@ -76,7 +76,8 @@ class InputProcessor:
         length = len(tokens)
         if not length:
             raise RequestError("the prompt is empty", param="prompt")
-        if length + max(params.min_tokens, params.max_tokens != 0) > self.model.max_model_len:
+        shortest_answer = 0 if params.max_tokens == 0 else max(params.min_tokens, 1)
+        if length + shortest_answer > self.model.max_model_len:
             owed = f" and min_tokens is {params.min_tokens}" if params.min_tokens else ""
             raise self._too_long(f"{length} tokens{owed}", length)
         wanted = self.model.max_model_len if params.max_tokens is None else params.max_tokens
@@ -156,7 +157,7 @@ class InputProcessor:
 
     def _read_conversation(
         self,
-        messages: list[Any],
+        conversation: list[Any],
         variables: Variables,
         calling: Calling,
         lora: str | None,
@@ -171,17 +172,16 @@ class InputProcessor:
             return self.model.quote(text, by_model)
 
         gallery = Gallery(self.model.viewer)
-        if gallery.viewer.tiling or gallery.viewer.why_blind or gallery.viewer.fetches:
-            messages = normalise(messages, keep_developer=True, gallery=gallery)
+        messages = normalise(conversation, gallery)
         if calling.tools:
             messages, variables = template.with_readable_tools(messages, variables)
-        text = template.render(messages, variables, quote)
+        text = template.render_normalised(messages, variables, quote)
         special = switch(variables, "add_special_tokens")
         tokens, tiles = self._with_tiles(gallery.expand(text), special, encode)
         dialect, markers = template.dialect(variables), template.markers(variables)
         reasons = template.reasons(variables, self.model.tokenizer.added)
         if continued := switch(variables, "continue_final_message"):
-            thinking = thinking_within(normalise(messages[-1:])[0]["content"], markers)
+            thinking = thinking_within(messages[-1]["content"], markers)
         else:
             thinking = thinking_after(text, markers, reasons)
         marks = template.turn_marks(variables)
@@ -285,7 +285,7 @@ class InputProcessor:
         if self.model.stop and not params.ignore_eos:
             unset["stop"] = (*params.stop, *self.model.stop)
         temperature = unset.get("temperature") or params.temperature or 0.0
-        # The first is no different from greedy, and its inverse may overflow.
+        # So low a temperature is no different from greedy, and its inverse may overflow.
         if 0 < temperature < 1e-5 or unset.get("top_p", params.top_p) == 0:
             unset["temperature"] = 0.0
         return altered(params, **unset)

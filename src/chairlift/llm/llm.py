@@ -17,7 +17,7 @@ from chairlift.chat.tools.functions import ToolChoice, Tools, read_tools, with_p
 from chairlift.config import ENGINE_OPTIONS, EngineOptions, default_model
 from chairlift.engine.engine import Engine
 from chairlift.engine.rounds import run_each, run_one
-from chairlift.engine.session import Session, run_all
+from chairlift.engine.session import PIXELS_AHEAD, Session, run_all
 from chairlift.engine.stats import Stats
 from chairlift.engine.vectors import Ranked, checked_top_n, ranking_of, vectors_of
 from chairlift.environment import check_environment
@@ -32,7 +32,7 @@ from chairlift.llm.keywords import EngineKeywords
 from chairlift.llm.pictures import with_local_files
 from chairlift.llm.progress import progress_bar
 from chairlift.loading.loader import load, open_model
-from chairlift.messages import EngineOutput, EngineRequest, GenerationRequest
+from chairlift.messages import EngineOutput, EngineRequest, GenerationRequest, pixel_bytes
 from chairlift.request import Conversation, Delta, Prompt, Result, SamplingParams, listed
 
 Params = SamplingParams | Iterable[SamplingParams] | None
@@ -69,9 +69,7 @@ class BaseLLM:
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """The ids that the model would get. A list of messages goes through the chat template."""
-        if isinstance(prompt, list | tuple):
-            prompt = list(map(with_local_files, prompt))
-        return self.inputs.tokenize(prompt)
+        return self.inputs.tokenize(_in_api_form(prompt))
 
     def detokenize(self, ids: Iterable[int]) -> str:
         return self.inputs.detokenize(ids)
@@ -108,10 +106,8 @@ class BaseLLM:
         variables = {**variables, "tools": shown} if calling.tools else variables
 
         def make(prompt: Prompt, params: Any, index: int) -> GenerationRequest:
-            if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-                prompt = [with_local_files(with_plain_calls(message)) for message in prompt]
             return self.inputs.request(
-                prompt, params, variables, calling, index=index, stream=stream
+                _in_api_form(prompt), params, variables, calling, index=index, stream=stream
             )
 
         return make
@@ -274,7 +270,8 @@ class LLM(BaseLLM):
                     except RequestError as error:
                         yield Result(index=index, error=str(error))
                     # A list's first prompts arrive together, so their schedule is predictable.
-                    if index >= window or not isinstance(prompts, Sized):
+                    gathering = index < window and isinstance(prompts, Sized)
+                    if not gathering or pixel_bytes(requests) > PIXELS_AHEAD:
                         session.submit(requests)
                         requests = []
                         yield from _results(session.outputs(keep=window))
@@ -287,11 +284,31 @@ class LLM(BaseLLM):
     def _finishing(
         self, prompts: Any, params: Params, make: RequestMaker, progress: bool = False
     ) -> list[Result]:
-        requests = []
-        for index, (prompt, settings) in enumerate(_paired(list(_each_prompt(prompts)), params)):
-            with blaming("prompt", index):
-                requests.append(make(prompt, settings, index))
-        return list(_results(self._run_all(requests, progress, "prompt")))
+        """Results in finishing order."""
+        pairs = list(_paired(list(_each_prompt(prompts)), params))
+        requests, postponed = _checked(pairs, make)
+        results: list[Result] = []
+        with (
+            progress_bar(progress, len(pairs), "prompt") as advance,
+            closing(Session(self.engine)) as session,
+        ):
+
+            def collect(keep: int) -> None:
+                for result in _results(session.outputs(keep)):
+                    results.append(result)
+                    advance()
+
+            session.submit(requests)
+            del requests  # or their pictures would stay until the call ends
+            for index in postponed:
+                collect(keep=len(pairs))  # which waits until there is room for more pictures
+                try:
+                    session.submit([make(*pairs[index], index)])
+                except RequestError as error:  # its file has changed since it was checked
+                    results.append(Result(index=index, error=str(error)))
+                    advance()
+            collect(keep=0)
+        return results
 
     def _run_all(
         self, requests: Sequence[EngineRequest], progress: bool, unit: str
@@ -300,8 +317,31 @@ class LLM(BaseLLM):
             return run_all(self.engine, requests, advance)
 
 
+def _in_api_form(prompt: Any) -> Any:
+    """A program's messages may hold paths, Pillow's images and the `ToolCall`s of a result."""
+    if not isinstance(prompt, list | tuple) or not prompt or not isinstance(prompt[0], Mapping):
+        return prompt
+    return [with_local_files(with_plain_calls(message)) for message in prompt]
+
+
 def _in_order(results: Iterable[Result]) -> list[Result]:
     return sorted(results, key=lambda result: result.index)
+
+
+def _checked(
+    pairs: Sequence[tuple[Any, Any]], make: RequestMaker
+) -> tuple[list[GenerationRequest], list[int]]:
+    """Makes every request. Those whose pictures do not fit are dropped, and their indices given."""
+    requests, dropped, pixels = [], [], 0
+    for index, (prompt, settings) in enumerate(pairs):
+        with blaming("prompt", index):
+            request = make(prompt, settings, index)
+        if request.tiles and pixels > PIXELS_AHEAD and isinstance(prompt, Sequence):
+            dropped.append(index)
+        else:
+            requests.append(request)
+            pixels += pixel_bytes([request])
+    return requests, dropped
 
 
 def _results(outputs: Iterable[EngineOutput]) -> Iterator[Result]:
@@ -365,6 +405,9 @@ def _paired(prompts: Iterable[Any], params: Any) -> Iterator[tuple[Any, Any]]:
         raise RequestError(f"there are {len(prompts)} prompts but {len(params)} SamplingParams")
     rest = iter(params)
     for index, prompt in enumerate(prompts):
-        if (settings := next(rest, rest)) is rest:
-            raise RequestError(f"there are no SamplingParams for prompt {index}", index=index)
+        try:
+            settings = next(rest)
+        except StopIteration:
+            message = f"there are no SamplingParams for prompt {index}"
+            raise RequestError(message, index=index) from None
         yield prompt, settings

@@ -20,7 +20,7 @@ from chairlift.memo import client_cache
 
 
 def sets_of(schema: Any) -> Node | None:
-    """What `Repeats` needs, or None if the schema has no set. It costs as much as its grammar."""
+    """The schema's shapes, which `Repeats` needs. None if it has no set."""
     text = json.dumps(schema)
     return _root(text) if '"uniqueItems": true' in text else None
 
