@@ -1,5 +1,6 @@
 """Pauses, silent connections and the server's own troubles: it recovers, or it exits."""
 
+import json
 import os
 import resource
 import signal
@@ -17,6 +18,7 @@ TROUBLES = """
 import os, time
 import chairlift.server.silence
 from chairlift.backends.native.backend import NativeBackend
+from chairlift.engine.session import AsyncSession
 from chairlift.protocol.chat import ChatWriter
 from chairlift.protocol.messages.reply import MessagesWriter
 
@@ -40,6 +42,14 @@ def failing(kind, name):
 for kind in (ChatWriter, MessagesWriter):
     for name in ("reply_text", "closing"):
         failing(kind, name)
+
+outputs = AsyncSession.outputs
+async def lagging(self):
+    taken = await outputs(self)
+    while any(request.params.cache_salt == "lag" for request in self.open):
+        taken += await outputs(self)
+    return taken
+AsyncSession.outputs = lagging
 """
 
 
@@ -110,6 +120,15 @@ def test_connections_that_bring_no_request_are_closed(troubled):
         eventually(
             lambda: {is_closed(c, more) for c, (_, more) in connections.items()} == {True}, 30
         )
+
+
+def test_a_reader_that_lags_gets_the_text_before_an_error(troubled):
+    cut_off = {"guided_json": {"const": "a" * 60 + "z"}, "stop": "z", "max_tokens": 99}
+    body = {"prompt": "a", "stream": True, "cache_salt": "lag"} | cut_off
+    frames = troubled.http.post(C, json=body).text.split("\n\n")
+    *chunks, last = (json.loads(frame.removeprefix("data: ")) for frame in frames[:-1])
+    text = "".join(chunk["choices"][0]["text"] for chunk in chunks)
+    assert text.startswith('"' + "a" * 30) and "error" in last
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ import openai
 import psutil
 import pytest
 from helpers import ROOT, eventually, greedy, random_prompts
-from servers import HI, SLOW, C, M, R, serving
+from servers import HI, SLOW, C, H, M, R, serving
 
 from chairlift import LLM
 
@@ -201,7 +201,11 @@ def test_a_stream_that_fails_ends_in_its_apis_way(tiny):
 
 
 def test_sigterm_lets_short_requests_finish_and_ends_the_rest(tiny):
-    with serving(tiny, "--speculate", "off", before=SLOW) as server, ThreadPoolExecutor() as pool:
+    loops = "{% for _ in range(turns or 0) %}" * 2 + "{% endfor %}" * 2
+    flags = "--speculate", "off", "--chat-template", loops
+    with serving(tiny, *flags, before=SLOW) as server, ThreadPoolExecutor() as pool:
+        endless = {"messages": HI, "chat_template_kwargs": {"turns": 99_999}}
+        in_a_worker = pool.submit(server.post, H, 503, **endless)
         long, short = two_in_flight(server, pool, max_tokens=100)
         running(server, 2)
         server.process.send_signal(signal.SIGTERM)
@@ -210,6 +214,7 @@ def test_sigterm_lets_short_requests_finish_and_ends_the_rest(tiny):
         assert json.loads(short.result().text)["usage"]["completion_tokens"] == 100
         server.process.send_signal(signal.SIGTERM)  # cuts the grace period short
         assert "shutting down" in str(long.exception())
+        assert in_a_worker.result()["error"]["code"] == "shutting_down"
         assert server.process.wait(60) == 0 and "Traceback" not in server.log
 
 

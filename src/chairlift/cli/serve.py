@@ -40,7 +40,7 @@ def add_flags(parser: Parser) -> None:
         "models",
         nargs="*",
         metavar="MODEL",
-        help=f"{MODEL_HELP}. One of several may end in options of its own: ,weights=int8,name=NAME",
+        help=f"{MODEL_HELP}. Options for one model follow it: MODEL,slots=8,name=NAME",
     )
     add_options(parser, "server options, also read from CHAIRLIFT_<NAME>", SERVER_OPTIONS.values())
     add_ray(parser)

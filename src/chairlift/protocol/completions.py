@@ -51,9 +51,10 @@ def prepare(context: Context, given: Any) -> Prepared:
             f"{cause} would repeat over {MAX_ECHOED:,} tokens and logprobs", param=cause
         )
     echoes = []
-    for prompt, request in zip(prompts, requests, strict=True) if body.echo else ():
-        as_given = isinstance(prompt, str) and params.truncate_prompt_tokens is None
-        echoes.append(prompt if as_given else inputs.model.tokenizer.decode(request.tokens))
+    if body.echo:
+        for prompt, request in zip(prompts, requests, strict=True):
+            as_given = isinstance(prompt, str) and params.truncate_prompt_tokens is None
+            echoes.append(prompt if as_given else inputs.model.tokenizer.decode(request.tokens))
     extras = Extras.asked_by(body)
     writer = partial(CompletionWriter, extras=extras, echoes=echoes, repeated=repeated)
     return Prepared.of(context, target, requests, writer, stream=body.stream, choices=choices)

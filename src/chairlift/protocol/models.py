@@ -61,6 +61,10 @@ class Models:
         self._tokenizers: dict[str, Tokenizer] = {}  # by model, from the start of its load on
         self._loaded = {each.name: inputs for each, inputs in zip(listings, loaded, strict=True)}
 
+    def serving(self, loaded: Mapping[InputProcessor, Sequence[str]]) -> "Models":
+        """Just these, each under its names."""
+        return Models(loaded, self.embeds_ids, self.truncates)
+
     def offering(self, listings: Iterable[Listing]) -> Self:
         (other := copy(self))._offer(listings)
         return other
@@ -128,8 +132,8 @@ class Models:
         self.listings = list(listings)
         self._by_name: dict[str, Listing] = {}
         for listing in self.listings:
-            for name in set(listing.adapters).intersection(listing.names):
-                raise OptionError(f"{name} names both the model and an adapter")
+            if both := set(listing.adapters).intersection(listing.names):
+                raise OptionError(f"{min(both)} names both the model and an adapter")
             for name in dict.fromkeys([*listing.names, *listing.adapters]):
                 if name in self._by_name:
                     raise OptionError(f"{name} names two models: add ,name=NAME after one of them")

@@ -30,7 +30,7 @@ class Context:
     models: Models
     client: Client = ANYONE
     history: History = field(default_factory=lambda: History(LocalStore(), ""))  # the client's
-    running: Sequence[Running] = ()  # on a route that `lists`
+    running: Sequence[Running] = ()
 
     def parse(self, schema: type[B], given: Any, task: Task | None = None) -> tuple[Target, B]:
         body = schema.parse(given)

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
+from itertools import takewhile
 
 from starlette.types import Scope, Send
 
@@ -50,17 +51,15 @@ class ApiReply(Reply):
         if self._session:
             self._ping_due = True
             self._session.wake()
-        elif self._error and self._lease and not self._lease.granted.done():
-            self._lease.granted.set_result(self._error)
 
     async def _answer(self, send: Send) -> None:
         try:
-            match await self._prepare():
+            async with self._interruptible():
+                outcome = await self._prepare()
+            match outcome:
                 case ReplyWriter() as writer:
                     await self._run(writer, send)
                 case KeepLoaded(model, keep_alive, reply):
-                    if keep_alive != 0:
-                        await self._use(model)
                     self._service.registry.set_keep_alive(model, keep_alive)
                     await self._send_json(send, [reply])
                 case Pull(model, stream):
@@ -81,7 +80,7 @@ class ApiReply(Reply):
         await self._send_json(send, await _in_parts(writer.reply_text()))
 
     async def _prepare(self) -> Outcome:
-        """A writer comes with a lease on its model. The body is prepared again after any load."""
+        """Also leases the model that the outcome needs. After a load it prepares the body again."""
         service, body, self._body = self._service, self._body, b""
         service.check_open()
         with service.unread.reserve(self._key, len(body) + _BYTES_PER_REQUEST):
@@ -91,10 +90,13 @@ class ApiReply(Reply):
                 except NotLoaded as wanted:
                     await self._use(str(wanted))
                     continue
-                if not isinstance(outcome, ReplyWriter):
-                    return outcome
-                if (await self._use(outcome.model.name)).inputs.model is outcome.model:
-                    return outcome
+                if isinstance(outcome, ReplyWriter):
+                    loaded = await self._use(outcome.model.name)
+                    if loaded.inputs.model is not outcome.model:  # it has been loaded again
+                        continue
+                elif isinstance(outcome, KeepLoaded) and outcome.keep_alive != 0:
+                    await self._use(outcome.model)
+                return outcome
 
     async def _with_any_new_model(self, body: bytes) -> Outcome:
         """The body may name one that has been downloaded since the server last looked."""
@@ -102,7 +104,7 @@ class ApiReply(Reply):
         prepare = partial(service.preparation.run, route, body, service.clients[self._key])
         if not route.lists:
             try:
-                return await prepare(())
+                return await prepare(service.registry.running())
             except ApiError as error:
                 if error.code != "model_not_found" or not service.settings.on_demand:
                     raise
@@ -125,15 +127,14 @@ class ApiReply(Reply):
         self._lease = None
 
     async def _pull(self, model: str, stream: bool, send: Send) -> None:
-        self._service.puller.check(model)
+        puller = self._service.puller
+        puller.check(model)
         if stream:
             await start(send, {"content-type": ollama.CONTENT_TYPE, **_STREAM_HEADERS})
         last = PULLED
         try:
-            async with aclosing(self._service.puller.progress(model)) as progress:
+            async with self._interruptible(), aclosing(puller.progress(model)) as progress:
                 async for news in progress:
-                    if self._error:
-                        raise self._error
                     if stream:
                         await self._write(send, [ollama.line(news).encode()])
         except Exception as error:
@@ -152,12 +153,7 @@ class ApiReply(Reply):
                 await start(send, {"content-type": writer.content_type, **_STREAM_HEADERS})
                 await self._write(send, [frame.encode() for frame in writer.opening()])
                 while not writer.done:
-                    content = await _frames(writer, await self._outputs(session))
-                    if self._ping_due and not any(content):
-                        content = [writer.ping().encode()]
-                    if any(content):
-                        self._ping_due = False
-                        await self._write(send, content)
+                    await self._send_outputs(writer, await self._outputs(session), send)
             ending = await _in_parts(writer.closing())
         except Exception as error:
             if not self._session:
@@ -165,6 +161,19 @@ class ApiReply(Reply):
             self._entry.fail(failure := ApiError.of(error))
             ending = [writer.failure(failure).encode()]
         await self._write(send, ending, last=True)
+
+    async def _send_outputs(
+        self, writer: StreamWriter, outputs: list[EngineOutput], send: Send
+    ) -> None:
+        """If one of them is an error, those before it are sent and then it is raised."""
+        sound = list(takewhile(lambda output: not output.error, outputs))
+        content = await _frames(writer, sound)
+        if self._ping_due and not any(content):
+            content = [writer.ping().encode()]
+        if any(content):
+            self._ping_due = False
+            await self._write(send, content)
+        writer.absorb(outputs[len(sound) :])
 
     @asynccontextmanager
     async def _running(self, writer: ReplyWriter) -> AsyncIterator[AsyncSession]:

@@ -90,7 +90,7 @@ def create_app(service: Service, report: logs.Report = logs.report) -> Starlette
 
 
 async def _answer(service: Service, route: Route, request: Request) -> Response:
-    # On any route, or it would pass for the client's leaving.
+    # Even a route with no body reads it. Reply takes any later message for a disconnect.
     body = await read_body(request, service.unread)
     if not route.body:
         body = to_json({**request.query_params, **request.path_params}).encode()

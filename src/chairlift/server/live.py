@@ -45,12 +45,11 @@ async def feed(service: Service, client: str, model: str | None = None) -> Async
             fault, recent = service.fault(name), [steps.popleft() for _ in range(len(steps))]
             status = engine.status(name) if name in service.registry.loaded else None
             slots = status.stats.slots if status else 0
+            about = _about(status.stats) if status else _UNLOADED[service.registry.state_of(name)]
             frame = {
                 "now": clock() - view.origin,
                 "model": adapter or name,
-                "about": _about(status.stats)
-                if status
-                else _UNLOADED[service.registry.state_of(name)],
+                "about": about,
                 "loaded": list(service.registry.loaded),
                 "slots": slots,
                 **(view.figures(status) if status else _NO_FIGURES),

@@ -141,12 +141,8 @@ class ModelMetrics:
     ) -> None:
         self.labels = labels
         self.bytes: int | None = None  # that are set aside for it, while it is loaded
-        self._model, self._engine, self._histograms, self._ended = (
-            labels[0],
-            engine,
-            histograms,
-            ended,
-        )
+        self._model, self._engine = labels[0], engine
+        self._histograms, self._ended = histograms, ended
         engine.subscribe(self._observe_step)
 
     def count(self, ended: Iterable[EngineOutput]) -> None:

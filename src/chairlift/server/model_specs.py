@@ -46,8 +46,9 @@ def read_specs(
 def options_for_downloads(given: Mapping[str, Any], alone: bool) -> EngineOptions:
     """Of the models that --on-demand finds. They are `alone` if no model is named."""
     of_one = _OF_ONE - {"kv_cache_tokens"}
-    for name in sorted(of_one.intersection(given)) if alone else ():
-        raise OptionError(f"--{name.replace('_', '-')} describes one model: name that model too")
+    if alone and (misplaced := of_one.intersection(given)):
+        flag = min(misplaced).replace("_", "-")
+        raise OptionError(f"--{flag} describes one model: name that model too")
     return EngineOptions.resolve(given, unset=of_one)
 
 

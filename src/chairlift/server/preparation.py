@@ -165,8 +165,6 @@ def _in_a_worker(
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
     context = Context(models, client, History(_ParentsStore(), client.name), running)
     prepared = for_client(client.salt, partial(prepare, route, context, given))
-    return (
-        prepared
-        if isinstance(prepared, Prepared | KeepLoaded | Pull)
-        else to_json(prepared).encode()
-    )
+    if isinstance(prepared, Prepared | KeepLoaded | Pull):
+        return prepared
+    return to_json(prepared).encode()

@@ -3,19 +3,19 @@
 import asyncio
 import hashlib
 import json
+import os
 import re
 import sys
 from collections.abc import AsyncGenerator
 from contextlib import suppress
-from pathlib import Path
 
+from chairlift.checkpoint.gguf_source import TAGGED
 from chairlift.checkpoint.hub import HUB_ID
 from chairlift.checkpoint.names import naming_advice
 from chairlift.errors import brief
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.schemas import Object
 
-_HUB_NAME = re.compile(rf"{HUB_ID}(:\w[\w./-]*)?", re.ASCII)
 _LONGEST = 512  # characters of a name
 
 
@@ -27,13 +27,7 @@ class Puller:
     def check(self, name: str) -> None:
         if advice := naming_advice(name):
             raise _refusal(404, f"there is no model {brief(name)}: {advice}")
-        owner = name.partition("/")[0]
-        if (
-            len(name) > _LONGEST
-            or not _HUB_NAME.fullmatch(name)
-            or ".." in name
-            or Path(owner).exists()
-        ):
+        if not _is_on_hub(name):
             raise _refusal(400, f"only a name on Hugging Face can be pulled, not {brief(name)}")
         if not self._allowed:
             raise _refusal(
@@ -66,6 +60,14 @@ class Puller:
                 await child.wait()
         if child.returncode:
             raise _refusal(400, news.get("error", f"the download of {name} was interrupted"))
+
+
+def _is_on_hub(name: str) -> bool:
+    """Whether it has the form of a hub's name, and cannot be taken for a path on this machine."""
+    if len(name) > _LONGEST or not name.isascii() or ".." in name:
+        return False
+    has_form = re.fullmatch(HUB_ID, name) or TAGGED.fullmatch(name)
+    return bool(has_form) and not os.path.lexists(name.partition("/")[0])
 
 
 def _as_layer(name: str, news: Object) -> Object:

@@ -43,7 +43,7 @@ log = logging.getLogger("chairlift")
 
 KV_TOKENS = 32768  # in the pool of a model that is loaded on demand, unless options say otherwise
 
-# A failed load answers for the next ones, since each try may unload other models.
+# For so long after a failed load, requests get its error. Each try may unload other models.
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 5.0, 600.0
 
 
@@ -219,7 +219,10 @@ class Registry:
         return loaded
 
     async def _set_aside(self, served: Served, size: int) -> None:
-        """Makes room first. Idle models go before busy ones, the least recently used first."""
+        """Makes room first. Idle models go before busy ones, the least recently used first.
+
+        Later loads wait meanwhile, or they could take the room that is being made.
+        """
         held = self._ledger.held
         while (lacking := size - held.get(served.name, 0) - self._ledger.free) > 0:
             if not served.waiters:

@@ -2,6 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -24,11 +26,14 @@ class Reply(Response, ABC):
         self._service = service
         self._entry = RequestLog.of(scope)
         self._error: ApiError | None = None
+        self._cutoff: asyncio.Timeout | None = None
         self._writing_since: float | None = None
         self._complete = False
 
     def interrupt(self, error: ApiError) -> None:
         self._error = error
+        if self._cutoff and not self._cutoff.expired():
+            self._cutoff.reschedule(0)
         self._wake()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -56,6 +61,17 @@ class Reply(Response, ABC):
 
     def _wake(self) -> None:
         """Called when there is an error, and at least every PING_SECONDS."""
+
+    @asynccontextmanager
+    async def _interruptible(self) -> AsyncIterator[None]:
+        """`interrupt` cancels whatever is awaited inside, and its error is raised instead."""
+        try:
+            async with asyncio.timeout(None) as self._cutoff:
+                yield
+        except TimeoutError as timeout:
+            raise self._error or timeout from None
+        finally:
+            self._cutoff = None
 
     def _stuck(self) -> bool:
         return self._writing_since is not None and clock() - self._writing_since > UNREAD_SECONDS

@@ -19,7 +19,7 @@ from chairlift.loading.together import load_together
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.history import LocalStore, Store
 from chairlift.protocol.models import Models
-from chairlift.server.catalog import Catalog, Offer
+from chairlift.server.catalog import Catalog
 from chairlift.server.ledger import Ledger, tokenizer_bytes
 from chairlift.server.metrics import Metrics
 from chairlift.server.preparation import Preparation
@@ -93,13 +93,12 @@ class Service:
             tokenizers = sum(tokenizer_bytes(model.graph.vocabulary) for model, _, _ in opened)
             memory = max(ledger.capacity - tokenizers, 1)
         models = load_together(opened, memory, self.settings.fetch_images)
-        self.registry, listings = self._registry(ledger), []
-        for loaded, spec in zip(models, specs, strict=True):
+        self.registry = self._registry(ledger)
+        for loaded in models:
             self.engine.add(loaded.runner)
             self.registry.keep(loaded)
-            self.preparation.change(Models.with_loaded, loaded.inputs)
-            listings.append(Offer(spec, loaded.inputs.model.outline).listing)
-        self.preparation.change(Models.offering, listings)
+        names = {loaded.inputs: spec.names for loaded, spec in zip(models, specs, strict=True)}
+        self.preparation.change(Models.serving, names)
 
     def _start_on_demand(self, specs: Sequence[ModelSpec]) -> None:
         self._catalog = Catalog(specs, self.settings.for_downloads, self.preparation.read_outline)
@@ -173,8 +172,10 @@ class Service:
     def tick(self, seconds: float) -> None:
         """Called every so many `seconds`. Ticks time a step, since a paused process makes none."""
         began = self.engine.step_began
-        self._step = began, self._stuck_for() + seconds if began == self._step[0] else 0.0
-        if error := _shutting_down() if self.overdue else self.fault():
+        lasted = self._stuck_for() + seconds if began == self._step[0] else 0.0
+        self._step = began, lasted
+        error = _shutting_down() if self.overdue else self.fault()
+        if error:
             for reply in list(self.replies):
                 reply.interrupt(error)
         if self.replies:
@@ -198,11 +199,9 @@ class Service:
         return failures[0] if all(failures) else None
 
     def _report(self) -> None:
-        then, earlier = self._reported
-        now, latest = (
-            clock(),
-            {name: self.engine.status(name).stats for name in self.registry.loaded},
-        )
+        """Logs a line for each model that has worked since the last report."""
+        (then, earlier), now = self._reported, clock()
+        latest = {name: self.engine.status(name).stats for name in self.registry.loaded}
         self._reported = now, latest
         for name, stats in latest.items():
             steps = prompt = output = 0

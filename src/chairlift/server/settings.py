@@ -87,67 +87,98 @@ class StartOptions:
     """What is used up at the start. Unlike `Settings`, it never reaches a cluster."""
 
     api_key: Sequence[str] = option(
-        (), "keys that need no name", metavar="KEY", several=True, secret=True
+        (),
+        "keys that clients must send; logged as key-1, key-2...",
+        metavar="KEY",
+        several=True,
+        secret=True,
     )
     named_key: Sequence[str] = option(
-        (), "keys with a name", metavar="NAME[:WEIGHT]=KEY", several=True, secret=True
+        (),
+        "keys with a name for the log, and a weight for their share of the time (default: 1)",
+        metavar="NAME[:WEIGHT]=KEY",
+        several=True,
+        secret=True,
     )
     served_model_name: Sequence[str] = option(
-        (), "names to answer to", metavar="NAME", several=True
+        (),
+        "names for the first model in requests (default: as given)",
+        metavar="NAME",
+        several=True,
     )
-    chat_template: str | None = option(None, "a Jinja file, or the template itself", metavar="FILE")
-    log_format: str = option("text", "of every line", choices=("text", "json"))
+    chat_template: str | None = option(
+        None, "replaces the first model's: a Jinja file, or the template itself", metavar="FILE"
+    )
+    log_format: str = option(
+        "text", "format of the log on standard error", choices=("text", "json")
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     keys: Sequence[Key] = ()
     for_downloads: EngineOptions = field(default_factory=EngineOptions)  # that --on-demand finds
-    host: str = option("127.0.0.1", "where to listen")
-    port: int = option(8000, "0 takes any free one", most=65535)
+    host: str = option("127.0.0.1", "address to listen on")
+    port: int = option(8000, "port to listen on; 0 takes any free port", most=65535)
     root_path: str = option(
         "", "a prefix that a proxy leaves on each path", convert=_root_path, metavar="PATH"
     )
-    no_auth: bool = option(False, "listen off loopback with no key", negatable=False)
-    operator: Sequence[str] = option(
-        (), "a key's name that may read /metrics; repeatable", convert=_names, metavar="NAME"
+    no_auth: bool = option(
+        False, "allow a server with no key to listen beyond loopback", negatable=False
     )
-    share_prefix_cache: bool = option(False, "among keys that trust each other")
+    operator: Sequence[str] = option(
+        (),
+        "a key name that may read /metrics and watch all requests; repeatable",
+        convert=_names,
+        metavar="NAME",
+    )
+    share_prefix_cache: bool = option(
+        False, "one prefix cache for all keys, which can then probe each other's prompts"
+    )
     allowed_origins: Sequence[str] = option(
-        (), "web pages that may call; repeatable", convert=_origins, metavar="ORIGIN"
+        (),
+        "origins that browsers may call from (CORS), or *; repeatable, or a JSON list",
+        convert=_origins,
+        metavar="ORIGIN",
     )
     allowed_hosts: Sequence[str] = option(
-        (), "more names for a server with no key", convert=_names, metavar="HOST"
+        (),
+        "more host names that a server with no key answers to; repeatable",
+        convert=_names,
+        metavar="HOST",
     )
-    log_requests: bool = option(True, "a line for each request")
-    embed_token_ids: bool = option(False, "take ids in /v1/embeddings")
+    log_requests: bool = option(True, "log a line for each request")
+    embed_token_ids: bool = option(False, "accept token ids in /v1/embeddings")
     fetch_images: bool = option(False, "read pictures at URLs, on public addresses only")
     truncate_embeddings: bool = option(False, "cut a text that is too long to embed or rerank")
     on_demand: bool = option(False, "offer every downloaded model, and load each when asked for")
     unload_after: float = option(
         UNLOAD_AFTER,
-        "idle seconds after which a model goes; -1 for never",
+        "with --on-demand, unload a model that is idle for so long; -1 for never",
         least=-1,
         most=_MOST,
         metavar="SECONDS",
     )
     memory_limit: int | None = option(
         None,
-        "for the server and its models (default: what is free)",
+        "memory for the server and its models, such as 8G (default: what is free)",
         convert=_size,
         least=1,
         metavar="SIZE",
     )
-    allow_pull: bool = option(False, "let /api/pull download from Hugging Face")
-    max_queue: int = option(4096, "most requests that wait for a slot; more get 429", most=_MOST)
+    allow_pull: bool = option(False, "with --on-demand, let /api/pull download from Hugging Face")
+    max_queue: int = option(4096, "most choices that wait for a slot; more get 429", most=_MOST)
     # Longer than client pools keep a socket, so that they close first.
     keep_alive: float = option(
-        120.0, "seconds for which an idle connection stays", least=1, most=_MOST
+        120.0, "seconds after which an idle connection is closed", least=1, most=_MOST
     )
     # Kubernetes kills after 30.
-    grace_period: float = option(25.0, "seconds for requests to end after SIGTERM", most=_MOST)
+    grace_period: float = option(25.0, "seconds for requests to finish after SIGTERM", most=_MOST)
     stall_timeout: float = option(
-        120.0, "seconds in one step that count as stuck", least=0.1, most=_MOST
+        120.0,
+        "seconds in one step before requests get 503; at twice that the server exits",
+        least=0.1,
+        most=_MOST,
     )
 
     def __post_init__(self) -> None:

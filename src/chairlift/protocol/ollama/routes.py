@@ -92,7 +92,7 @@ ROUTES = [
     ),
     _route("/api/version", "ollama_version", models.version, method="GET"),
     _route("/api/tags", "ollama_tags", models.tags, method="GET", lists=True),
-    _route("/api/ps", "ollama_ps", models.running, method="GET", lists=True),
+    _route("/api/ps", "ollama_ps", models.running, method="GET"),
     _route("/api/show", "ollama_show", models.show, models.ModelBody, lists=True),
     _route("/api/pull", "ollama_pull", models.pull, models.ModelBody, lists=True),
     *(_route("/api/{rest:path}", None, _refuse, method=method) for method in ("POST", "DELETE")),
