@@ -87,6 +87,14 @@ def test_a_restart_maps_the_weights_and_reads_the_prefix(variant, tmp_path, name
     assert again == first and mapped and cached >= 256
 
 
+def test_weights_are_found_from_any_working_directory(stored, tmp_path, monkeypatch):
+    """Some of Ministral 3's tensors follow from its config, and lie in no file."""
+    model = stored("ministral3")
+    run(model, cache_dir=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert run(model, cache_dir=tmp_path)[1]
+
+
 def test_the_reference_backend_keeps_prefixes_of_its_own(tiny, tmp_path):
     run(tiny, weights="float32", prefix_cache_dir=tmp_path)
     options = {"backend": "reference", "threads": None, "prefix_cache_dir": tmp_path}

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from chairlift.checkpoint.tensor import Tensor
 
 MXFP4_BLOCK = 32  # values that share a scale
+NO_FILE = Path()  # the path of a `constant`
 
 Rows = Callable[[int, int], NDArray[Any]]  # from the first of them, and their count
 
@@ -108,7 +109,7 @@ def selected(table: Tensor, indices: NDArray[np.intp]) -> Tensor:
 
 def constant(values: NDArray[np.float32]) -> Tensor:
     """Values that follow from a config, and are in no file."""
-    return View(Path(), "F32", values.shape, 0, lambda at, count: values[at : at + count])
+    return View(NO_FILE, "F32", values.shape, 0, lambda at, count: values[at : at + count])
 
 
 def from_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from chairlift import machine
 from chairlift.backends.base import Footprint
 from chairlift.backends.native.packing import LAYOUT
 from chairlift.backends.native.sample import sample_for
+from chairlift.checkpoint.views import NO_FILE
 from chairlift.files.formats import VERSIONS
 from chairlift.graph.ops import Attention, Op
 from chairlift.models.model import Model
@@ -63,6 +64,8 @@ class CacheKeys:
 
     def _described(self, value: object) -> object:
         """In terms that are the same in every process."""
+        if value is NO_FILE:
+            return None
         if isinstance(value, Path):
             return self._files.get(value) or self._files.setdefault(value, file_stamp(value))
         if isinstance(value, Op):

@@ -8,6 +8,7 @@ from chairlift.checkpoint import tags
 from chairlift.checkpoint.downloads import LocalModel
 from chairlift.checkpoint.folder import read_json
 from chairlift.checkpoint.gguf import read_header
+from chairlift.checkpoint.views import NO_FILE
 from chairlift.graph.graph import Graph
 from chairlift.graph.ops import Linear, Lookup
 from chairlift.graph.work import usual_dtype
@@ -47,7 +48,7 @@ def outline_of(
     sees: bool,
 ) -> ModelOutline:
     linears = graph.each(Linear)
-    paths = sorted({op.weight.path for op in linears})
+    paths = {op.weight.path for op in linears} - {NO_FILE}
     statuses, first = [path.stat() for path in paths], linears[0].weight.path
     matrices = {matrix for op in graph.ops for matrix in op.matrices}
     matrices |= {op.table for op in graph.each(Lookup)}
