@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from checkpoints import edited
 from hubs import mock_hub
+from huggingface_hub import hf_hub_download
 
 from chairlift import LLM
 from chairlift.cli import main
@@ -72,6 +73,24 @@ def test_pull_fetches_no_weights_that_would_not_fit_or_run(hub, run, tiny, tmp_p
 )
 def test_a_name_of_ollamas_is_shown_the_form_to_use(hub, run, words):
     assert "owner/name:TAG, such as bartowski/Llama-3.2" in run(*words, status=1)
+
+
+def test_a_tag_goes_from_every_snapshot_with_the_tower_that_only_it_uses(hub, run, tmp_path):
+    (folder := tmp_path / "published").mkdir()
+    for name in ("a-Q4_0", "a-Q8_0", "mmproj-a-F16", "b-Q5_0", "mmproj-b-F16"):
+        (folder / f"{name}.gguf").write_text(name)
+    for branch in ("main", "v1"):
+        hub.publish("owner/gguf", folder, branch)
+        for path in folder.iterdir():
+            hf_hub_download("owner/gguf", path.name, revision=branch)
+
+    def left_after(tag):
+        run("rm", f"owner/gguf:{tag}", "--yes")
+        return sorted(blob.read_text() for blob in tmp_path.glob("cache/*/blobs/*"))
+
+    assert left_after("Q4_0") == ["a-Q8_0", "b-Q5_0", "mmproj-a-F16", "mmproj-b-F16"]
+    assert left_after("Q8_0") == ["b-Q5_0", "mmproj-b-F16"]
+    assert left_after("Q5_0") == []
 
 
 @pytest.mark.slow

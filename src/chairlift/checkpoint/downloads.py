@@ -1,5 +1,6 @@
 """The models that are on this machine. Nothing here uses the network."""
 
+from collections.abc import Iterable
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from chairlift.errors import ModelError
 
 
 class LocalModel(NamedTuple):
-    """Two are equal as long as no file has changed."""
+    """A model's files on this machine. Two are equal as long as no file has changed."""
 
     name: str
     path: Path  # a folder, or the first GGUF file
@@ -27,33 +28,45 @@ class LocalModel(NamedTuple):
 
 
 def downloads() -> list[LocalModel]:
-    """Those in the hub's cache that have all their files, whichever program fetched them."""
-    found = []
-    for repository in cached_repositories():
-        ggufs = sorted({file for each in repository.snapshots() for file in whole_models(each)})
-        names = [repository.name, *(f"{repository.name}:{_tag(file, ggufs)}" for file in ggufs)]
-        found += [model for name in names if (model := _downloaded(name, None))]
-    return found
+    """The models in the hub's cache that have all their files, whichever program fetched them."""
+    return [model for repository in cached_repositories() for model in downloads_of(repository)]
+
+
+def downloads_of(repository: Repository) -> list[LocalModel]:
+    """Its safetensors model and each of its GGUF models, from the newest snapshot that has them."""
+    snapshots = repository.snapshots()
+    ggufs: dict[str, Path] = {}  # each file's snapshot
+    for snapshot in reversed(snapshots):
+        ggufs |= dict.fromkeys(whole_models(snapshot), snapshot)
+    found = [_folder_model(repository.name, snapshots)]
+    for file, snapshot in sorted(ggufs.items()):
+        if TAGGED.fullmatch(name := f"{repository.name}:{_tag(file, ggufs)}"):
+            found.append(_at(name, snapshot / file, snapshot.name))
+    return [model for model in found if model]
 
 
 def find(name: str, revision: str | None = None) -> LocalModel | None:
     """A folder, a file or a download."""
-    path = Path(name).expanduser()
-    return _at(name, path, None) if path.exists() else _downloaded(name, revision)
-
-
-def _downloaded(name: str, revision: str | None) -> LocalModel | None:
-    tagged = TAGGED.fullmatch(name)
-    snapshots = Repository(tagged[1] if tagged else name, revision).snapshots()
-    if not tagged:
-        return next(filter(None, (_at(name, each, each.name) for each in snapshots)), None)
+    if (path := Path(name).expanduser()).exists():
+        return _at(name, path, None)
+    if not (tagged := TAGGED.fullmatch(name)):
+        return _folder_model(name, Repository(name, revision).snapshots())
+    snapshots = Repository(tagged[1], revision).snapshots()
     for matching, snapshot in product((tags.tagged, tags.mentioning), snapshots):
         if len(files := matching(whole_models(snapshot), tagged[2])) == 1:
             return _at(name, snapshot / files[0], snapshot.name)
     return None
 
 
+def _folder_model(name: str, snapshots: list[Path]) -> LocalModel | None:
+    for snapshot in snapshots:
+        if model := _at(name, snapshot, snapshot.name):
+            return model
+    return None
+
+
 def _at(name: str, path: Path, commit: str | None) -> LocalModel | None:
+    """None if any of the model's files is missing."""
     try:
         if path.is_dir():
             paths = [path / file for file in files_needed(path)]
@@ -67,7 +80,7 @@ def _at(name: str, path: Path, commit: str | None) -> LocalModel | None:
     return LocalModel(name, path, commit, files, beside)
 
 
-def _tag(file: str, beside: list[str]) -> str:
-    """Or the file's own name, where another has the same tag."""
+def _tag(file: str, beside: Iterable[str]) -> str:
+    """The file's tag, or its whole name if another file has the same tag."""
     tag = tags.tag_of(file)
     return tag if len(tags.tagged(beside, tag)) == 1 else file

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from chairlift.cli.flags import Flags, Parser, add_engine, add_json, engine_given
-from chairlift.cli.output import printable, table
+from chairlift.cli.output import printable, size_text, table
 from chairlift.config import EngineOptions
 from chairlift.errors import OptionError
 from chairlift.files.store import StoreEntry
@@ -33,26 +33,30 @@ def run(flags: Flags) -> int:
     if flags.json:
         print(json.dumps(folders))
     else:
-        print(printable("\n".join(_text(flags.action, **folder) for folder in folders)))
+        print(printable("\n".join(_text(flags.action, folder) for folder in folders)))
     return 0
 
 
 def _rows(entries: list[StoreEntry]) -> list[dict[str, Any]]:
-    """The latest first, with all the blocks of prefixes as one."""
+    """The latest first. All the blocks of prefixes make one row."""
     rows: dict[object, dict[str, Any]] = {}
-    for entry in (entry for entry in reversed(entries) if entry.kind != "lock"):
-        if (key := entry.kind if entry.kind == "prefix" else entry.path) not in rows:
+    for entry in reversed(entries):
+        if entry.kind == "lock":
+            continue
+        key = entry.kind if entry.kind == "prefix" else entry.path
+        if key not in rows:
             used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used))
             rows[key] = {"kind": entry.kind, "model": entry.about, "bytes": 0, "last_used": used}
         rows[key]["bytes"] += entry.bytes
     return [*rows.values()]
 
 
-def _text(action: str, folder: Any, bytes: Any, entries: Any) -> str:
-    heading = f"{folder}: {bytes / 2**20:,.0f} MiB"
+def _text(action: str, folder: dict[str, Any]) -> str:
+    heading = f"{folder['folder']}: {size_text(folder['bytes'])}"
     if action == "clear":
         return f"{heading} removed"
-    if not entries:
+    if not folder["entries"]:
         return heading
-    columns = {"kind": "kind", "model": "model", "size": "MiB", "last_used": "last used"}
-    return f"{heading}\n{table([row | {'size': row['bytes'] / 2**20} for row in entries], columns)}"
+    rows = [row | {"size": size_text(row["bytes"])} for row in folder["entries"]]
+    columns = {"kind": "kind", "model": "model", "size": "size", "last_used": "last used"}
+    return f"{heading}\n{table(rows, columns)}"

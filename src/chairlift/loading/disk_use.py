@@ -7,7 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from chairlift.checkpoint.downloads import downloads
+from chairlift.checkpoint.downloads import LocalModel, downloads_of
+from chairlift.checkpoint.gguf import split_set
+from chairlift.checkpoint.gguf_source import projector_of, whole_models
+from chairlift.checkpoint.hub import Repository
 from chairlift.files.store import DiskStore, StoreEntry
 
 
@@ -27,17 +30,17 @@ def packed_entries(store: DiskStore | None) -> dict[str, list[StoreEntry]]:
 
 
 def removal_of(name: str) -> Removal | None:
-    """Of a repository's whole download, or with a tag of that model's files alone."""
+    """How to remove a download: a whole repository, or only the files of `owner/name:TAG`."""
     from huggingface_hub import constants, scan_cache_dir
 
-    repository, colon, _ = name.partition(":")
+    repo_id, colon, _ = name.partition(":")
     if Path(name).exists() or not Path(constants.HF_HUB_CACHE).is_dir():
         return None
     cache = scan_cache_dir(constants.HF_HUB_CACHE)
-    repo = next((r for r in cache.repos if (r.repo_type, r.repo_id) == ("model", repository)), None)
+    repo = next((r for r in cache.repos if (r.repo_type, r.repo_id) == ("model", repo_id)), None)
     if not repo:
         return None
-    models = [each for each in downloads() if each.name.partition(":")[0] == repository]
+    models = downloads_of(repository := Repository(repo_id, None))
     if not colon:
         alone = replace(cache, repos=frozenset([repo]))  # a copy of a repository has its commits
         strategy = alone.delete_revisions(*(each.commit_hash for each in repo.revisions))
@@ -46,16 +49,25 @@ def removal_of(name: str) -> Removal | None:
         )
     if not (local := next((each for each in models if each.name.lower() == name.lower()), None)):
         return None
-    own = [path for path, _, _ in local.files]
-    if models == [local]:  # the last to use the vision tower
-        own += repo.repo_path.glob("snapshots/**/*mmproj*.gguf")
-    links = {path.parent.resolve() / path.name for path in own}
+    links = {path.parent.resolve() / path.name for path in _gguf_files(local, repository)}
     files = (file for each in cache.repos for revision in each.revisions for file in revision.files)
     in_use = {file.blob_path for file in files if file.file_path not in links}
     blobs = {link.resolve() for link in links} - in_use
-    return Removal(
-        sum(link.stat().st_size for link in links), [local.name], partial(_unlink, links | blobs)
-    )
+    size = sum(blob.stat().st_size for blob in blobs)
+    return Removal(size, [local.name], partial(_unlink, links | blobs))
+
+
+def _gguf_files(local: LocalModel, repository: Repository) -> set[Path]:
+    """The model's files in every snapshot, and any vision tower that no other model uses."""
+    first = local.path.relative_to(repository.cache / "snapshots" / str(local.commit))
+    snapshots = repository.snapshots()
+    models = {snapshot / file for snapshot in snapshots for file in whole_models(snapshot)}
+    going = models & {snapshot / first for snapshot in snapshots}
+    files = {path.with_name(part) for path in going for part in split_set(path.name)}
+    if going == models:
+        return files | set(repository.cache.glob("snapshots/**/*mmproj*.gguf"))
+    towers = set(map(projector_of, going)) - set(map(projector_of, models - going))
+    return files | {tower for tower in towers if tower}
 
 
 def _unlink(paths: set[Path]) -> None:
