@@ -39,8 +39,8 @@ class Footprint:
     head_bytes: int  # the part of those that only rows with logits read
     layer_bytes: int  # the part that every step reads
     expert_bytes: int  # the part of which a step reads the share that it touches
-    adapter_bytes: int = 0  # besides all those
-    fitting_bytes: int = 0  # for a while, at the first start
+    adapter_bytes: int = 0  # not a part of `weight_bytes`
+    fitting_bytes: int = 0  # taken besides, while the first start fits the weights
     layout: Layout
 
     @property
@@ -50,7 +50,7 @@ class Footprint:
 
 
 class ModelBackend(Backend):
-    device: Any = None  # its threads or its card. Another of its kind may be given the same one
+    device: Any = None  # its threads, which other backends of its kind may share
     _partial: Outcome | None = None  # of an unfinished step
 
     def advance(self, batch: Batch, seconds: float) -> Outcome | None:
@@ -64,7 +64,7 @@ class ModelBackend(Backend):
         return outcome
 
     def _prepare(self, batch: Batch) -> Outcome:
-        """All that comes before the pass of the model."""
+        """Swaps KV and opens the new sequences, before the pass of the model."""
         began = time.perf_counter()
         failed = [move for move in batch.swap_out if not self.swap_out(move)]
         for group, block in batch.discards:

@@ -82,14 +82,20 @@ class FolderSource:
             )
         if self.folder.is_dir():
             refuse_revision(self.name, revision)
-            found = models_among(path.name for path in self.folder.glob("*.gguf"))
-            if found and not (self.folder / "config.json").exists():
-                raise ModelError(
-                    f"{self.name} has no config.json: give a file in it, such as {found[0]}"
-                )
-            if (self.folder / _ADAPTER).exists() and not (self.folder / "config.json").exists():
-                raise self._only_an_adapter()
-            return
+            if not (self.folder / "config.json").exists():
+                self._refuse_other_folders()
+        else:
+            self._find_on_hub(revision)
+
+    def _refuse_other_folders(self) -> None:
+        if found := models_among(path.name for path in self.folder.glob("*.gguf")):
+            raise ModelError(
+                f"{self.name} has no config.json: give a file in it, such as {found[0]}"
+            )
+        if (self.folder / _ADAPTER).exists():
+            raise self._only_an_adapter()
+
+    def _find_on_hub(self, revision: str | None) -> None:
         if not re.fullmatch(HUB_ID, self.name):
             raise ModelError(f"there is no folder {brief(self.name)}, and it is not a hub id")
         self._repository = Repository(self.name, revision)
@@ -121,7 +127,7 @@ class FolderSource:
             )
 
     def bytes_to_fetch(self) -> int:
-        """Of its weights, as far as the hub tells."""
+        """The size of the weights that are not here yet, as far as the hub tells."""
         if not self.remote:
             return 0
         if (size := self._repository.size_of(WHOLE)) is not None:
@@ -137,31 +143,37 @@ class FolderSource:
         return folder if all((folder / name).exists() for name in files_needed(folder)) else None
 
     def file(self, name: str) -> Path:
-        """A small file that the model may lack. Whoever cached the model may have left it out."""
+        """The path of a small, optional file, which is fetched first if the hub has it."""
         path = self.folder / name
-        absent = self.folder.parent.with_name(".no_exist") / self.folder.name / name
         if self.remote:
             self._repository.download(name, optional=True)
-        elif self._pinned and not (path.exists() or absent.exists()):
-            if (listed := self._pinned.has(name)) is None:
-                self._pinned = None
-                log.warning(
-                    "%s is taken from the cache, and the hub does not say whether it also has a %s",
-                    self.name,
-                    name,
-                )
-            elif listed:
-                self._pinned.download(name)
-            else:
-                # The hub's client notes this too, but not for the bare 404 that mirrors give.
-                with suppress(OSError):
-                    absent.parent.mkdir(parents=True, exist_ok=True)
-                    absent.touch()
+        elif self._pinned and not path.exists():
+            self._complete(self._pinned, name)
         return path
+
+    def _complete(self, commit: Repository, name: str) -> None:
+        """Asks the hub once for a file that the cache lacks. Without it, answers could be wrong."""
+        absent = self.folder.parent.with_name(".no_exist") / self.folder.name / name
+        if absent.exists():
+            return
+        if (listed := commit.has(name)) is None:
+            self._pinned = None
+            log.warning(
+                "%s is taken from the cache, and the hub does not say whether it also has a %s",
+                self.name,
+                name,
+            )
+        elif listed:
+            commit.download(name)
+        else:
+            # The hub's client notes this too, but not for the bare 404 that mirrors give.
+            with suppress(OSError):
+                absent.parent.mkdir(parents=True, exist_ok=True)
+                absent.touch()
 
     @cached_property
     def tokenizer_config(self) -> dict[str, Any]:
-        """Some have a megabyte of added tokens, so it is parsed once."""
+        """Parsed once, since the file can have a megabyte of added tokens."""
         return read_json(self.folder / "tokenizer_config.json", optional=True)
 
     def _download(self, name: str) -> Path:

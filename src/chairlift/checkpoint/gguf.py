@@ -44,7 +44,7 @@ class GgufHeader(NamedTuple):
 
 
 class UnsupportedType(ModelError):
-    """Another quantisation of the same model may work."""
+    """A tensor has a type that we cannot read. Another quantisation of the model may work."""
 
 
 def split_set(name: str) -> list[str]:
@@ -66,7 +66,7 @@ def open_file(path: Path) -> Iterator[tuple[IO[bytes], int]]:
 
 
 def read_header(paths: Sequence[Path], opener: Opener = open_file) -> GgufHeader:
-    """Of a split set as a whole, whose metadata is in its first file."""
+    """Of one file, or of a split set as a whole. A set's metadata is in its first file."""
     whole = GgufHeader({}, {})
     for index, path in enumerate(paths):
         with opener(path) as (stream, size):
@@ -81,8 +81,8 @@ def read_header(paths: Sequence[Path], opener: Opener = open_file) -> GgufHeader
                 f"{path} says that it is split {brief(place[0])} (from 0) of {brief(place[1])}, "
                 "and its name does not: names must end as in -00001-of-00003.gguf"
             )
-        for name in tensors.keys() & whole.tensors.keys():
-            raise ModelError(f"{path} repeats the tensor {brief(name)} of an earlier split")
+        if twice := tensors.keys() & whole.tensors.keys():
+            raise ModelError(f"{path} repeats the tensor {brief(min(twice))} of an earlier split")
         whole = GgufHeader(whole.metadata or metadata, whole.tensors | tensors)
     return whole
 

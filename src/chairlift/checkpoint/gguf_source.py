@@ -57,7 +57,8 @@ class GgufSource:
         snapshot = self._repository.snapshot()
         names = split_set(self._choose(cached := whole_models(snapshot)))
         self.remote = names[0] not in cached
-        self._paths = [Path(n) if self.remote or not snapshot else snapshot / n for n in names]
+        folder = snapshot if snapshot and not self.remote else Path()
+        self._paths = [folder / each for each in names]
 
     def preview(self) -> GgufHeader | None:
         """The header of a model that is still on the hub, unless a mirror will not stream it."""
@@ -78,12 +79,12 @@ class GgufSource:
             self._paths, self.remote = [self._download(path) for path in self._paths], False
 
     def bytes_to_fetch(self) -> int:
-        """As far as the hub tells."""
+        """The size of the download, as far as the hub tells."""
         remote = self._paths + self._projectors() if self.remote else []
         return sum(self._repository.size_of(path.as_posix()) or 0 for path in remote)
 
     def _projectors(self) -> list[Path]:
-        """The one that comes with the model, if the hub lists any."""
+        """The model's mmproj file, if the hub lists one."""
         name = tags.projector_for(self._paths[0].as_posix(), self._listed)
         return [Path(name)] if name else []
 
@@ -124,7 +125,7 @@ class GgufSource:
 
 
 def projector_of(model: Path) -> Path | None:
-    """Its mmproj file: beside it, or beside the folder that a split set has for its tag."""
+    """A model's mmproj file: in its folder, or one level up if that is named after its tag."""
     folder = model.parent
     for each in [folder, folder.parent] if tags.tag_of(model.name) == folder.name else [folder]:
         if name := tags.projector_for(model.name, [path.name for path in each.glob("*.gguf")]):
@@ -133,6 +134,7 @@ def projector_of(model: Path) -> Path | None:
 
 
 def whole_models(folder: Path | None) -> list[str]:
+    """The first file of each GGUF model under the folder that has all its files."""
     if not folder:
         return []
     files = {

@@ -19,7 +19,7 @@ def refuse_revision(name: str, revision: str | None) -> None:
 
 
 def refuse_pointer(path: Path, start: bytes) -> None:
-    """What a clone without Git LFS has in place of a large file, known by its first eight bytes."""
+    """A clone without Git LFS has a pointer in place of a large file. `start` is eight bytes."""
     if start == b"version ":
         raise ModelError(f"{path} is only a Git LFS pointer: run git lfs pull, or give the hub id")
 
@@ -59,7 +59,10 @@ class Repository:
         return folder if commit and (folder := root / "snapshots" / commit).is_dir() else None
 
     def snapshots(self) -> list[Path]:
-        """With no revision, older ones too: any fetch can move `main` on, away from our files."""
+        """The revision's snapshot. With no revision, all others follow, the newest first.
+
+        Any fetch can move `main` on to a snapshot that lacks our files.
+        """
         older = [] if self.revision else [*self.cache.glob("snapshots/*/")]
         older.sort(key=lambda folder: folder.stat().st_mtime, reverse=True)
         return [*dict.fromkeys(filter(None, [self.snapshot(), *older]))]
@@ -91,7 +94,7 @@ class Repository:
             raise self.failure(f"its {name} could not be downloaded", error) from None
 
     def has(self, name: str) -> bool | None:
-        """One quick try, where a download would retry for minutes. None if it gave no answer."""
+        """None if the hub does not answer. It tries once, where a download retries for minutes."""
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         try:

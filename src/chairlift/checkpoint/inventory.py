@@ -15,7 +15,7 @@ _LAYOUTS = {
     "model.language_model.": "",
     "model.text_model.": "",
 }
-# These cannot change what the decoder makes of text.
+# The names of vision and audio towers, which text never passes through.
 TOWERS = (
     r"visual|vision_(embedder|model)|(vision|audio)_tower|embed_(vision|audio)"
     r"|multi_modal_projector|connector"

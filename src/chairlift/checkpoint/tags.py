@@ -19,7 +19,7 @@ COMMON = ("BF16", "F16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "IQ4_XS", "
 
 
 def models_among(files: Iterable[str]) -> list[str]:
-    """The first file of each."""
+    """The first file of each model. Vision towers, importance matrices and drafts are left out."""
     firsts = {split_set(name)[0] for name in files if name.endswith(".gguf")}
     return sorted(name for name in firsts if not _NOT_A_MODEL.search(PurePosixPath(name).name))
 
@@ -30,7 +30,10 @@ def tag_of(file: str) -> str:
 
 
 def projector_for(model: str, files: Iterable[str]) -> str | None:
-    """The mmproj file that is named after the model, or else after none if it is the only one."""
+    """The mmproj file that is named after the model.
+
+    One with a general name, such as mmproj-F16.gguf, counts only if there is no other model.
+    """
     files = [file for file in files if file.endswith(".gguf")]
     found = [file for file in files if _PROJECTOR.search(PurePosixPath(file).name)]
     alone = {_stem(each) for each in models_among(files)} <= {_stem(model)}
@@ -47,7 +50,7 @@ def _stem(file: str) -> str:
 
 
 def usual_spelling(name: str) -> str:
-    """The same for all the names that one download is asked for by, such as its file's."""
+    """One spelling for all the names of a download: with its tag, or with its file's name."""
     repository, colon, tag = plain_name(name).partition(":")
     return f"{repository}{colon}{tag_of(tag).removeprefix('UD-')}".lower()
 
@@ -58,11 +61,11 @@ def tagged(files: Iterable[str], tag: str) -> list[str]:
 
 
 def mentioning(files: Iterable[str], tag: str) -> list[str]:
-    """As a whole word, so that F16 is not in BF16, nor Q4_K in Q4_K_M."""
+    """The models with this tag as a whole word: F16 is not in BF16, nor Q4_K in Q4_K_M."""
     word = re.compile(rf"(?<![a-z\d]){re.escape(tag)}(?!\w)", re.I)
     return [file for file in models_among(files) if word.search(file)]
 
 
 def supported_tags(files: Iterable[str]) -> list[str]:
-    """To judge by their names."""
+    """Going by the files' names, so a mix such as UD-Q2_K_XL may hold an unsupported type."""
     return sorted({tag for f in models_among(files) if not _UNSUPPORTED.search(tag := tag_of(f))})

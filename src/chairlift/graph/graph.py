@@ -40,7 +40,7 @@ class Graph:
         self.body, self.tail = self.ops[:split], self.ops[split:]
 
     def body_length(self, ops: list[Op]) -> int:
-        """How many of these have to see every row. Only the rows with output need the rest."""
+        """The first ops, the *body*, run on every row. The *tail* runs on rows with output."""
         if self.pool and self.pool.how in ("mean", "max"):
             return ops.index(self.pool)
         return max(map(ops.index, self.writers)) + 1
@@ -63,7 +63,8 @@ class Graph:
     ) -> tuple[Layout, dict[Op, Place]]:
         """Groups the ops with equal needs, given each one's share of a block.
 
-        Ops share one place if nothing reads their state later, as when the model runs only `once`.
+        Ops share one place if nothing reads their state later. That is so in an encoder, and in a
+        model that runs only `once`, as it does while it is fitted.
         """
         once = once and not any(op.owner for op in self.each(Attention))
         needs = {op: _needs(op) for op in self.writers}

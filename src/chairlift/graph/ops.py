@@ -59,7 +59,8 @@ class Embed(Op):
 class Lookup(Op):
     """Some columns of a row in a table that no product reads, so that it stays in its file.
 
-    A text has two parts: those of a pair, or a prompt and the rest. One row serves both.
+    The row is chosen `by` the token, its position, or the part of the text that it is in. A text
+    has two parts: the two texts of a pair, or a prompt and the rest.
     """
 
     table: Tensor
@@ -258,7 +259,10 @@ class DeltaRule(Op):
 
 
 class Route(Op):
-    """Each token's top k experts and their weights, from a router kept in float32."""
+    """Each token's top k experts and their weights, from a router kept in float32.
+
+    A tie goes to the expert with the lower index, and no token is dropped for capacity.
+    """
 
     x: Op
     router: Tensor
@@ -299,7 +303,7 @@ class Pool(Op):
 
     x: Op
     how: Pooling
-    second_part: bool = False  # leaves out the first
+    second_part: bool = False  # pools only the text's second part, as `Lookup` defines it
 
 
 class Vector(Op):

@@ -20,7 +20,7 @@ from chairlift.models.model import Model
 
 
 class CacheKeys:
-    """Of a model as one backend runs it here.
+    """The keys of a model's weights, costs and prefixes, for one backend on this machine.
 
     Its files are not read. They are known by their inode, size and times, and no program can
     write to a file without moving its change time.
@@ -52,7 +52,7 @@ class CacheKeys:
         return _digest(self.weights, VERSIONS["costs"], setting)
 
     def prefixes(self, max_model_len: int) -> bytes:
-        """LongRoPE's angles depend on the longest context."""
+        """It takes `max_model_len` because LongRoPE's angles depend on that."""
         ropes = {repr(op.rope): op.rope for op in self._graph.each(Attention) if op.rope}
         angles = [rope.build(max_model_len) for rope in ropes.values()]
         state = self._footprint.kv, self._footprint.layout, angles
@@ -87,7 +87,7 @@ def file_stamp(path: Path) -> tuple[int, ...]:
 
 @cache
 def _kernels() -> tuple[bytes, bool]:
-    """This build of them, and which of the two that are called avx512."""
+    """The kernels' build, and whether avx512 means the variant with BF16 instructions."""
     return xxh3_128_digest(Path(native.__file__).read_bytes()), machine.has_feature("avx512_bf16")
 
 

@@ -67,7 +67,10 @@ def _viewer(model: Model, context: int, most_tokens: int | None) -> Viewer:
 
 
 def _eos_ids(model: Model) -> frozenset[int]:
-    """The config's, as the dialect corrects them. The model's own stay, for its fingerprint."""
+    """The tokens that end an answer: the checkpoint's, as the chat templates correct them.
+
+    `model.eos_ids` stays uncorrected, because stored jobs record its fingerprint.
+    """
     templates, added = (model.template, *model.adapter_templates.values()), model.tokenizer.added
     stops = {added.get(token, -1) for template in templates for token in template.stops}
     markup = {added.get(token, -1) for template in templates for token in template.markup}

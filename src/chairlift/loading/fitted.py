@@ -15,7 +15,7 @@ _LOG_SECONDS = 30
 
 
 def fitted_weights(model: Model, footprint: Footprint) -> memoryview | None:
-    """None at other precisions. A terminal gets a bar, and a log gets a line now and then."""
+    """None unless the weights are integers. A terminal gets a bar, and a log gets a few lines."""
     if footprint.weights not in INTEGERS:
         return None
     from rich.console import Console  # a start from the cache needs none of these

@@ -54,8 +54,8 @@ class LoadedModel:
 class HeldResources:
     footprint: Footprint
     kv_cache_tokens: int
-    backends: list[ModelBackend]  # with any draft's
-    weight_caches: list[WeightCache]  # likewise
+    backends: list[ModelBackend]  # the model's, and any draft model's
+    weight_caches: list[WeightCache]  # theirs, and any tower's
     cleanup: ExitStack  # finishes what is being kept on disk
 
     def check(self) -> None:

@@ -53,7 +53,7 @@ def open_model(
     make_tokenizer: MakeTokenizer = Tokenizer,
 ) -> Model:
     """A model that will not fit in memory is refused before its weights are downloaded."""
-    make_policy(options.policy)  # so is a policy that cannot be imported
+    make_policy(options.policy)  # a policy that cannot be imported is refused as early
     check = partial(spare_for, options=options, memory=machine.available_memory())
     return load_model(name, chat_template, check, options.revision, make_tokenizer)
 
@@ -62,7 +62,7 @@ class LoadPlan(NamedTuple):
     """A model that is sized, and has none of its weights or KV in memory yet."""
 
     options: EngineOptions  # as they were given
-    suited: EngineOptions  # to this model
+    suited: EngineOptions  # as they apply to this model
     memory: MemoryUse
     weights: WeightCache
     draft: WeightCache | None
@@ -71,7 +71,7 @@ class LoadPlan(NamedTuple):
 
 
 def load(model: Model, options: EngineOptions, *, serving: bool = False) -> LoadedModel:
-    """By itself in its process."""
+    """Loads a model that has its process to itself."""
     return carry_out(plan_load(model, options), serving)
 
 
@@ -83,7 +83,10 @@ def plan_load(
     most_kv_tokens: int | None = None,
     fetches: bool = False,
 ) -> LoadPlan:
-    """Beside other models, it has a share of the `memory`. Options override `most_kv_tokens`."""
+    """Sizes the model within `memory` bytes, or else within all that is available.
+
+    `most_kv_tokens` limits the KV pool, unless the options ask for more.
+    """
     model, suited = _with_adapters(model, options), _suited(options, model)
     kind, store = BACKENDS[options.backend], model_store(options.cache_dir)
     weights = WeightCache(store, model, kind.footprint(model.graph, suited))
@@ -105,7 +108,7 @@ def plan_load(
 
 
 def carry_out(plan: LoadPlan, serving: bool = False, device: Any = None) -> LoadedModel:
-    """Beside other models, it is given their `device`."""
+    """Takes the planned memory. Give the `device` of a loaded model to share its threads."""
     options, suited, use, weights, draft, guides, inputs = plan
     model, tower = weights.model, use.tower
     prefix_files = _prefix_files(suited)
@@ -177,14 +180,14 @@ def _start_draft(
     return backend, Drafter(backend, size.cache(options), cost, context, vocabulary)
 
 
-def _keep_records(model: Model, plan: MemoryUse, stepper: Stepper, cleanup: ExitStack) -> None:
+def _keep_records(model: Model, use: MemoryUse, stepper: Stepper, cleanup: ExitStack) -> None:
     scheduler = stepper.scheduler
     if record := scheduler.options.record:
         cleanup.callback(Recorder(record, stepper, model.name).close)
     if path := scheduler.options.save_profile:
 
         def save() -> None:
-            profile_of(model, plan, scheduler).save(path)
+            profile_of(model, use, scheduler).save(path)
 
         save()  # now too, so that a bad path shows at once
         cleanup.callback(save)
@@ -198,7 +201,7 @@ def _start(
     size: Size,
     calibrate: bool,
 ) -> tuple[HostBackend, CostModel]:
-    """A backend and its costs, from what an earlier start has kept."""
+    """A backend and its costs. What no earlier start has kept is made now, and kept."""
     cleanup.callback(cache.close)
     graph, footprint = cache.model.graph, cache.footprint
     kind: Callable[..., Any] = BACKENDS[options.backend]

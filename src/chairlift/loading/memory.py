@@ -48,7 +48,7 @@ def plan_memory(
     memory: int,
     most_kv_tokens: int | None,
 ) -> tuple[MemoryUse, WeightCache | None]:
-    """With the draft model, if there is one."""
+    """Also opens the draft model, if there is one, and returns the cache of its weights."""
     graph, footprint, draft = cache.model.graph, cache.footprint, None
     spare = spare_for(graph, options, memory, fitting=not cache.has_weights)
     if small := _draft_for(cache.model, options):

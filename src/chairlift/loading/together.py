@@ -26,9 +26,10 @@ def load_together(
     memory: int | None = None,
     fetches: bool = False,
 ) -> list[LoadedModel]:
-    """For serving, each under its name.
+    """Loads models for a server, each under the name that is given with it.
 
-    What all the weights leave is divided evenly, and what one leaves goes on to the next.
+    The memory that all the weights leave is divided evenly. What one model does not take of its
+    share goes to the models after it.
     """
     if len(models) == 1:
         ((model, options, name),) = models

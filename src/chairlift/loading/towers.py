@@ -56,7 +56,7 @@ def start_encoder(
 
         return ReferenceEncoder(tower)
     paths = {op.weight.path for op in tower.each(Linear)}
-    stamps = {path: file_stamp(path)[:3] for path in paths}  # a new owner or link is no change
+    stamps = {path: file_stamp(path)[:3] for path in paths}  # no ctime, which a new link changes
 
     def stored() -> memoryview | None:
         if any(file_stamp(path)[:3] != stamp for path, stamp in stamps.items()):

@@ -45,7 +45,10 @@ class WeightCache:
         return os.access(self._store.folder / entry_name("weights", self.keys.weights), os.R_OK)
 
     def weights(self) -> memoryview | None:
-        """Waits for a start that is packing them. If there are none, others wait for this one."""
+        """The packed weights, after waiting for any other start that is packing them.
+
+        None means that this start has to pack them. Others then wait until it has kept them.
+        """
         if not self._store:
             return None
         name = entry_name("weights", self.keys.weights)
@@ -67,7 +70,7 @@ class WeightCache:
                 ) from None
 
     def keep_weights(self, packed: memoryview) -> None:
-        """Straight from the backend's memory, beside its first steps."""
+        """Writes them on a thread, straight from the backend's memory, while steps run."""
 
         def write(store: DiskStore) -> None:
             with self._lock:
@@ -110,7 +113,7 @@ class WeightCache:
             return None
 
     def _take_lock(self, store: DiskStore, name: str) -> None:
-        """It only saves work, so a start goes on without it."""
+        """The lock only saves work, so a start goes on if it cannot get it."""
         from filelock import FileLock
 
         slowest = _SLOWEST_FEEDBACK if self.footprint.weights in SUB_BYTE else _SLOWEST_PACKING

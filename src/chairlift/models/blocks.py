@@ -29,7 +29,10 @@ def pre_norm_decoder(
 
 
 def tables(b: Builder, c: Config) -> tuple[Tensor, Tensor]:
-    """The embedding and the head. If tied, either may be left out; one that differs is its own."""
+    """The embedding and the head.
+
+    If they are tied, a checkpoint may store either or both. Two that differ are both used.
+    """
     head = replace(b, prefix=b.inventory.head_prefix)
     places = [(b, "embed_tokens.weight"), (head, "lm_head.weight")]
     if c.tie_word_embeddings:
@@ -60,7 +63,7 @@ def attention(
 
 
 def project(b: Builder, x: Op, c: Config, names: str, bias: bool | None = False) -> list[Op]:
-    """Any of "qkv"."""
+    """The projections that `names` lists, such as "qkv" or "kv"."""
     widths = {"q": c.query_width, "k": c.kv_width, "v": c.kv_width}
     return [b.linear(f"{name}_proj", x, widths[name], bool(bias)) for name in names]
 

@@ -79,8 +79,9 @@ class Config(BaseModel):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for kind in set(self.layer_types or ()) - set(self.LAYER_TYPES):
-            raise ModelError(f"layer_types has {brief(kind)}, which this family does not have")
+        for kind in self.layer_types or ():
+            if kind not in self.LAYER_TYPES:
+                raise ModelError(f"layer_types has {brief(kind)}, which this family does not have")
         self.require_each_layer("layer_types", self.layer_types)
         heads, kv_heads = self.num_attention_heads, self.kv_heads
         if heads % kv_heads or heads // kv_heads > 64:
@@ -128,7 +129,7 @@ class Config(BaseModel):
         return False
 
     def recurs(self, layer: int) -> bool:
-        """Whether a layer has no attention, likewise."""
+        """Whether a layer is recurrent, where layer_types does not say."""
         return False
 
     def layer_type(self, layer: int) -> str:
@@ -145,7 +146,7 @@ class Config(BaseModel):
         return size if self.causal else size // 2 + 1  # half on each side
 
     def two_way(self, layer: int) -> bool:
-        """Whether a picture's tokens all see each other there."""
+        """Whether a picture's tokens all attend to each other in this layer."""
         return False
 
     def rope_settings(self, layer: int) -> dict[str, Any]:
@@ -166,8 +167,9 @@ class Config(BaseModel):
         theta = settings["rope_theta"]
         if dims % 2 or not 0 < dims <= self.head_size or not theta > 1:
             raise ValueError(f"RoPE over {dims} of {self.head_size} dimensions, at {theta}")
-        sections = self.ROPE_SECTIONS and (settings.get("mrope_section") or self.ROPE_SECTIONS)
-        axes = _interleaved(sections, dims // 2) if sections else ()
+        axes: tuple[int, ...] = ()
+        if self.ROPE_SECTIONS:
+            axes = _interleaved(settings.get("mrope_section") or self.ROPE_SECTIONS, dims // 2)
         spec = RopeSpec(dims, settings, self.max_position_embeddings, axes)
         for length in (1, spec.reach):  # any fault shows now, before the weights are fetched
             spec.build(length)

@@ -35,7 +35,7 @@ _ENDINGS = (
     *("ForCausalLM", "Model", "TextModel"),
     *("ForSequenceClassification", "ForMaskedLM", "ForPreTraining"),
 )
-# Models that see, whose text_config names its own family. With the one that is meant otherwise.
+# Vision models that can wrap any decoder, each with the family to assume if text_config names none.
 _AROUND_ANY_DECODER = {
     "mistral3": "mistral",
     "lfm2_vl": "lfm2",
@@ -92,7 +92,7 @@ def build_graph(
             output = (head or Head(task="embed")).build(builder, output)
         graph = Graph(output, config.max_position_embeddings)
         sizes = (len(op.table) for op in graph.each(Lookup) if op.by == "position")
-        graph.context = min(graph.context, *sizes, (head and head.max_length) or graph.context)
+        graph.context = min([graph.context, *sizes])
         if not graph.each(Attention):
             raise ModelError("config.json has no attention layer, and chairlift needs one")
         causal = any(op.causal for op in graph.each(Attention))
@@ -103,21 +103,21 @@ def build_graph(
 
 
 @contextmanager
-def explaining_config() -> Iterator[None]:
-    """Whatever a family raises as it reads its config becomes an error that names the key."""
+def explaining_config(file: str = "config.json") -> Iterator[None]:
+    """Whatever is raised while a config is read becomes an error that names the key."""
     try:
         yield
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"])) or "text_config"
         if fault["type"] == "missing":
-            raise ModelError(f"config.json has no {key}") from None
+            raise ModelError(f"{file} has no {key}") from None
         expected = fault["msg"].removeprefix("Input ")
-        raise ModelError(f"{key} in config.json {expected}, not {brief(fault['input'])}") from None
+        raise ModelError(f"{key} in {file} {expected}, not {brief(fault['input'])}") from None
     except KeyError as error:
-        raise ModelError(f"config.json has no {error.args[0]}") from None
+        raise ModelError(f"{file} has no {error.args[0]}") from None
     except (TypeError, ValueError, IndexError, AttributeError, ArithmeticError) as error:
-        raise ModelError(f"config.json has a value that makes no sense: {error}") from None
+        raise ModelError(f"{file} has a value that makes no sense: {error}") from None
 
 
 def _labels(config: Mapping[str, Any]) -> int:

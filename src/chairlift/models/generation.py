@@ -8,7 +8,7 @@ from chairlift.errors import ModelError, RequestError
 from chairlift.graph.graph import SequenceBias
 from chairlift.request import SamplingParams
 
-# Both with the values at which they change nothing.
+# Each key, with the value at which it changes nothing.
 _APPLIED = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _NOT_APPLIED = {
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "no_repeat_ngram_size"), 0),
@@ -29,7 +29,7 @@ class Rules(NamedTuple):
     stop: tuple[str, ...] = ()
     logit_bias: Mapping[int, float] = {}
     banned_runs: tuple[tuple[int, ...], ...] = ()  # of several tokens
-    sequence_bias: SequenceBias = ()  # likewise
+    sequence_bias: SequenceBias = ()  # on runs of several tokens
 
 
 def sampling_defaults(name: str, generation: Mapping[str, Any], vocabulary: int) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 
 from chairlift.checkpoint.folder import read_json
 from chairlift.checkpoint.hub import HUB_ID, Repository
@@ -20,6 +20,7 @@ from chairlift.errors import ModelError, brief
 from chairlift.graph.adapter import Adapter, Term
 from chairlift.graph.graph import Graph
 from chairlift.graph.ops import DeltaRule, Linear, Op
+from chairlift.models.family import explaining_config
 
 MAX_RANK = 512
 
@@ -42,7 +43,7 @@ class _Settings(BaseModel):
 
     peft_type: Literal["LORA"]
     bias: Literal["none"] = "none"
-    # The others change the base model's weights as well.
+    # PEFT's other initialisations change the base model's weights as well.
     init_lora_weights: Literal[True, False, "gaussian", "eva", "orthogonal"] = True
     lora_alpha: FiniteFloat = 8
     use_rslora: bool = False
@@ -57,7 +58,7 @@ class _Settings(BaseModel):
 
 
 def load_adapter(name: str, source: str, graph: Graph) -> tuple[Adapter, Path]:
-    """With its folder."""
+    """The adapter and its folder. `source` is a folder or a hub id."""
     try:
         folder = _folder(source)
         terms = _terms(_settings(folder / _CONFIG), tensors_in(folder / _WEIGHTS), graph)
@@ -96,16 +97,10 @@ def _folder(source: str) -> Path:
 
 def _settings(path: Path) -> _Settings:
     given = read_json(path)
-    for key in filter(given.get, _REFUSED):
+    if key := next(filter(given.get, _REFUSED), None):
         raise ModelError(f"it sets {key}, which chairlift does not implement")
-    try:
+    with explaining_config(_CONFIG):
         return _Settings.model_validate(given)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        key, expected = str(fault["loc"][0]), fault["msg"].removeprefix("Input ")
-        if fault["type"] == "missing":
-            raise ModelError(f"{_CONFIG} has no {key}") from None
-        raise ModelError(f"{key} in {_CONFIG} {expected}, not {brief(fault['input'])}") from None
 
 
 def _terms(settings: _Settings, tensors: dict[str, Tensor], graph: Graph) -> dict[Op, Term]:

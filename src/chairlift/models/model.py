@@ -51,10 +51,10 @@ class Model:
     tokenizer_text: Callable[[], str]  # as it is stored, before any correction
     head: Head | None = None  # of a model that does not generate
     rules: Rules = field(default_factory=Rules)
-    keeps_template: bool = False  # the user gave it, so no adapter's replaces it
+    keeps_template: bool = False  # the user gave the template, so no adapter replaces it
     adapter_templates: Mapping[str, ChatTemplate] = field(default_factory=dict)
     vision: Vision | None = None
-    why_blind: str = ""  # if it was made to see, and has no `vision`
+    why_blind: str = ""  # why a model that was made for pictures has no `vision`
 
     @property
     def task(self) -> Task:
@@ -70,7 +70,7 @@ class Model:
         return replace(self, vision=None, why_blind=why)
 
     def as_tower(self) -> "Model":
-        """For keeping the tower's packed weights as a model's are kept."""
+        """This model with the tower for its graph, so that the tower's weights can be cached."""
         assert self.vision
         return replace(self, graph=self.vision.tower)
 
@@ -165,13 +165,13 @@ def vision_for_gguf(header: GgufHeader) -> Found:
 
 
 def _stored_vocabulary(source: GgufSource) -> str:
-    """Only a batch job asks for it, so no other start pays for it."""
+    """Only a batch job's fingerprint needs the uncorrected vocabulary, so it is read late."""
     return vocabulary_of(source.header().metadata).definition()
 
 
 @contextmanager
 def _blaming(name: str) -> Iterator[None]:
-    """What a folder has in its JSON files, a GGUF file has in its metadata."""
+    """Rewords an error for a GGUF file, whose metadata stands for a folder's JSON files."""
     try:
         yield
     except ModelError as error:
@@ -203,11 +203,8 @@ def _from_folder(
     template = ChatTemplate(sources, special, vision.tiling.placeholder if vision else "")
     tokenizer = make_tokenizer(definition, template.markup, settings, bool(head and head.lowercase))
 
-    named = tokenizer.token_id(special["eos_token"]) if "eos_token" in special else None
-    eos: list[Any] = [named] if named is not None and named < tokenizer.stored_size else []
-    for part in (generation, config, config.get("text_config") or {}):
-        eos += ids if isinstance(ids := part.get("eos_token_id"), list) else [ids]
-    eos_ids = frozenset(i for i in eos if isinstance(i, int) and 0 <= i < graph.vocabulary)
+    eos = _stated_eos_ids(tokenizer, special, generation, config)
+    eos_ids = frozenset(i for i in eos if 0 <= i < graph.vocabulary)
     rules = rules_of(generation, graph.vocabulary, eos_ids)
     if vision and (lacking := lacking_token(vision, tokenizer)):
         vision, why_blind = None, lacking
@@ -228,6 +225,21 @@ def _from_folder(
     )
 
 
+def _stated_eos_ids(
+    tokenizer: Tokenizer,
+    special: Mapping[str, str],
+    generation: Mapping[str, Any],
+    config: Mapping[str, Any],
+) -> Iterator[int]:
+    named = tokenizer.token_id(special["eos_token"]) if "eos_token" in special else None
+    if named is not None and named < tokenizer.stored_size:
+        yield named
+    for part in (generation, config, config.get("text_config") or {}):
+        stated = part.get("eos_token_id")
+        ids = stated if isinstance(stated, list) else [stated]
+        yield from (i for i in ids if isinstance(i, int))
+
+
 def graph_in_folder(
     folder: Path,
     config: dict[str, Any],
@@ -235,10 +247,7 @@ def graph_in_folder(
     tokenizer_settings: Mapping[str, Any],
     file: Callable[[str], Path],
 ) -> tuple[Graph, Head | None, Found]:
-    """With its `head`, as far as the other files add to it, and any tower."""
-    stated = tokenizer_settings.get("model_max_length")
-    if head and not head.max_length and type(stated) is int:
-        head = replace(head, max_length=max(stated, 0))
+    """The graph, the `head` as the other files complete it, and any vision tower."""
     tensors = list_tensors(folder)
     if is_fp8(config):
         tensors = widened(tensors, _stored_as(config))
@@ -246,7 +255,12 @@ def graph_in_folder(
     parts = found[0].feature_parts if found[0] else 0
     graph = build_graph(_unquantised(config), Inventory(tensors, folder), head, parts)
     if graph.pool and not head:  # an encoder with no modules.json
-        return graph_in_folder(folder, config, Head(task="embed"), tokenizer_settings, file)
+        head, found = Head(task="embed"), (None, "")
+    stated = tokenizer_settings.get("model_max_length")
+    if head and not head.max_length and type(stated) is int:
+        head = replace(head, max_length=max(stated, 0))
+    if head and head.max_length:
+        graph.context = min(graph.context, head.max_length)
     return graph, head, found
 
 

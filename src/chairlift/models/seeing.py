@@ -21,7 +21,7 @@ _ROOT = re.compile(
 )
 _FAMILIES = ("idefics3", "qwen3_vl", "gemma3", "gemma4")
 
-Found = tuple[Vision | None, str]  # or else why not, if the model was made to see
+Found = tuple[Vision | None, str]  # the tower, or why a model that has one cannot use it
 
 
 def vision_in_folder(

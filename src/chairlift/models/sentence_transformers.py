@@ -32,7 +32,7 @@ _QWEN3_RERANKER = Head(
 
 
 def read_head(name: str, config: Mapping[str, Any], fetch: Fetch) -> Head | None:
-    """None if the folder says nothing of one."""
+    """None if the folder describes no embedder or reranker."""
     scores = classifies(config.get("architectures"))
     if not (listing := fetch("modules.json")).exists():
         if "qwen3-reranker" in Path(name).name.lower() and not scores:

@@ -67,6 +67,6 @@ def _weight_squares(device: Any, tensors: Iterable[Tensor]) -> Any:
     for slab in (slab for tensor in tensors for _, slab in tensor.slabs()):
         rows = np.ascontiguousarray(slab.raw()).view(np.uint8)
         squares = native.column_squares(device, native.Source[slab.dtype], rows)
-        check_finite(squares, slab)
+        check_finite(squares, slab)  # every integer matrix comes here before it is packed
         total += squares
     return total

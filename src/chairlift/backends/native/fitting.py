@@ -114,7 +114,8 @@ class _Pass:
         for stack, matrix in map(place, stacks_of(call, self.precision)):
             carried = None
             if stack.gain_rows and isinstance(call.core, Embed):
-                # If the head shares the table, it fits it again at the end.
+                # A tied table is packed twice: the sample needs it now, and the head's inputs,
+                # which decide its final gains, are known only at the end.
                 matrix.balance(even_gains(self.device, stack))
             elif stack.gain_rows:
                 inputs = self._gated(call, *matrices) if matrices else [self.read(call.inputs[0])]

@@ -76,8 +76,6 @@ class Stack:
                 source, rows = "F32", np.concatenate([tensor.read() for tensor in tensors])
             else:
                 source, rows = tensors[0].dtype, np.ascontiguousarray(tensors[0].raw())
-            if self.precision in INTEGERS:
-                check_finite(rows, *tensors)
             matrix.fill(native.Source[source], rows.view(np.uint8), first, self.gated, feedback)
 
         for index, tensors in enumerate(self.groups):
@@ -169,12 +167,7 @@ def read_finite(tensor: Tensor) -> NDArray[np.float32]:
     return values
 
 
-def check_finite(values: NDArray[Any], *tensors: Tensor) -> None:
-    """Rounding to integers, here or in a later op, would hide a value that is not."""
-    if values.dtype == np.uint16:  # bf16 comes as its bits
-        finite = values.view(np.int16).max() < 0x7F80 and values.max() < 0xFF80
-    else:
-        finite = np.isfinite(values).all()
-    if not finite:
-        names = " or ".join(dict.fromkeys(tensor.name for tensor in tensors))
-        raise ModelError(f"{names} has a value that is not a finite number")
+def check_finite(values: NDArray[Any], tensor: Tensor) -> None:
+    """Rounding to integers, here or in a later op, would hide an infinity or a NaN."""
+    if not np.isfinite(values).all():
+        raise ModelError(f"{tensor.name} has a value that is not a finite number")

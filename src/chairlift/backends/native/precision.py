@@ -11,7 +11,10 @@ SUB_BYTE = INTEGERS[:3]
 
 
 def default_precision(graph: Graph) -> str:
-    """int7 for the kinds of model whose quality was measured with it, on real weights."""
+    """int7 for the kinds of model whose quality was measured with it, on real weights.
+
+    Embedders and rerankers get int8, since int7 moves some vectors below a cosine of 0.999.
+    """
     if (stored := usual_dtype(graph)) in BLOCK_TYPES:
         return stored
     recurrent = any(isinstance(op, Conv | DeltaRule) for op in graph.ops)
