@@ -1,4 +1,8 @@
-"""`OUTPUT.job`, which says how an output was begun and holds the job's lock."""
+"""`OUTPUT.job`, which says how an output was begun and holds the job's lock.
+
+It is one JSON object: the format's stamp, and then the job's *identity*, which is all that decides
+the answers. The keys are worded to fit in the message that names what has changed.
+"""
 
 import fcntl
 import json

@@ -25,7 +25,8 @@ def with_fields(spec: JobSpec, fields: str) -> JobSpec:
     optional = [name for name, field in schema["properties"].items() if "anyOf" in field]
 
     # Unless it is shown how to say that there is nothing, a small model invents a value. It would
-    # even copy `text?` as one.
+    # even copy `text?` as one. No wording is a cure: whatever makes the model invent less, such as
+    # an example with no values, also makes it miss more.
     lines = [re.sub(r"(:\s*text\s*)?\?(?=\s*(,|$))", "", fields)]
     lines += (f'If the message has a {x}, copy it. If not, write "{x}": null' for x in optional)
     if lists:

@@ -91,7 +91,8 @@ def add_flags(parser: Parser) -> None:
     add(
         "--priors",
         metavar="A=N,B=N|equal",
-        help="the labels' shares of the rows (default: estimated)",
+        help="the labels' shares of the rows, as counts or percentages; 85,15 follows the order "
+        "of the labels (default: estimated)",
     )
     add(
         "--multi-label",
