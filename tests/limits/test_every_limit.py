@@ -6,8 +6,8 @@ from helpers import ROOT
 
 WITH_TESTS_OF_THEIR_OWN = (
     *("a prompt's text", "waiting choices", "live pages", "workers", "preparing a request"),
-    *("a call's arguments", "[`cache_dir`", "a silent connection", "tokens in a text"),
-    *("a namespace of tools", "the text that tells of tools", "validating an answer"),
+    *("a call's arguments", "a silent connection", "tokens in a text"),
+    *("a namespace of tools", "tool changes", "validating an answer"),
     *("a picture", "pictures", "a PDF", "a folder"),  # in tests/pictures
 )
 
@@ -22,7 +22,7 @@ def limits_with_a_case():
 
 
 def test_no_documented_limit_is_left_untried():
-    table = (ROOT / "docs/limits.md").read_text().split("## Platforms")[0]
-    tried = (*WITH_TESTS_OF_THEIR_OWN, *limits_with_a_case())
-    _, *rows = re.findall(r"^\| (.*?) \|", table, re.M)
+    lists = (ROOT / "docs/limits.md").read_text().split("## Pauses")[0]
+    tried = tuple(map(str.lower, (*WITH_TESTS_OF_THEIR_OWN, *limits_with_a_case())))
+    rows = re.findall(r"^- (.*?):", lists.lower(), re.M)
     assert rows and [row for row in rows if not row.startswith(tried)] == []
