@@ -13,7 +13,7 @@ from chairlift.engine.session import AsyncSession
 from chairlift.engine.stepper import clock
 from chairlift.errors import EngineError
 from chairlift.loading.loaded import LoadedModel
-from chairlift.messages import EngineOutput, total_usage
+from chairlift.messages import EngineOutput, GenerationRequest, total_usage
 from chairlift.protocol.errors import ApiError
 from chairlift.protocol.models import NotLoaded
 from chairlift.protocol.ollama import reply as ollama
@@ -94,9 +94,17 @@ class ApiReply(Reply):
                     loaded = await self._use(outcome.model.name)
                     if loaded.inputs.model is not outcome.model:  # it has been loaded again
                         continue
+                    await self._check_grammar(outcome, loaded)
                 elif isinstance(outcome, KeepLoaded) and outcome.keep_alive != 0:
                     await self._use(outcome.model)
                 return outcome
+
+    async def _check_grammar(self, writer: ReplyWriter, loaded: LoadedModel) -> None:
+        """So that a bad one is refused before the reply begins."""
+        first = writer.requests[0]  # all of them have its grammar
+        if isinstance(first, GenerationRequest) and first.grammar:
+            await self._service.registry.indexer.require(loaded.runner.guides)
+            await self._service.preparation.check_grammar(loaded.inputs, first)
 
     async def _with_any_new_model(self, body: bytes) -> Outcome:
         """The body may name one that has been downloaded since the server last looked."""
@@ -149,7 +157,7 @@ class ApiReply(Reply):
 
     async def _stream(self, writer: StreamWriter, send: Send) -> None:
         try:
-            async with self._running(writer) as session:
+            async with self._service.registry.indexer.streaming(), self._running(writer) as session:
                 await start(send, {"content-type": writer.content_type, **_STREAM_HEADERS})
                 await self._write(send, [frame.encode() for frame in writer.opening()])
                 while not writer.done:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from chairlift.checkpoint.downloads import LocalModel
 from chairlift.files.json import parse_json, to_json
 from chairlift.inputs.description import ModelOutline
+from chairlift.inputs.processor import InputProcessor
 from chairlift.memo import for_client
 from chairlift.messages import GenerationRequest
 from chairlift.protocol.api import prepare
@@ -87,22 +88,17 @@ class Preparation:
             async with share.turn:
                 future = await self._start(work, share.workers)
                 await asyncio.wait([future], timeout=_TURN_SECONDS)
-            outcome = await asyncio.shield(future)
+            return await asyncio.shield(future)
         finally:
             abandoned.set()
-        if isinstance(outcome, ReplyWriter):
-            await self._check_grammar(outcome, share)
-        return outcome
+
+    async def check_grammar(self, inputs: InputProcessor, request: GenerationRequest) -> None:
+        """Compiles it here, since a compiled grammar cannot come from a worker."""
+        share = self._shares[request.client.name]
+        await asyncio.shield(await self._start(partial(inputs.check, request), share.compilers))
 
     def close(self) -> None:
         self._pool.close()
-
-    async def _check_grammar(self, writer: ReplyWriter, share: _Share) -> None:
-        """Compiled, it could not come from a worker. A bad one is refused before a reply begins."""
-        first = writer.requests[0]  # all of them have its grammar
-        if isinstance(first, GenerationRequest) and first.grammar:
-            check = partial(self.models.resolve(writer.name).inputs.check, first)
-            await asyncio.shield(await self._start(check, share.compilers))
 
     async def _start(self, work: Callable[[], T], permits: asyncio.Semaphore) -> asyncio.Future[T]:
         """On a thread, which holds a permit until it ends, even if nobody waits for it."""

@@ -33,6 +33,7 @@ from chairlift.protocol.errors import ApiError
 from chairlift.protocol.models import Models
 from chairlift.protocol.route import Running
 from chairlift.server.catalog import Offer, files_of
+from chairlift.server.indexing import Indexer
 from chairlift.server.ledger import Ledger, tokenizer_bytes
 from chairlift.server.metrics import Metrics
 from chairlift.server.preparation import Preparation
@@ -72,7 +73,6 @@ class Served:
     waiters: set["Lease"] = field(default_factory=set)
     last_used: float = 0.0  # or when its load failed
     keep_alive: float = math.inf
-    indexed: bool = False  # whether its vocabulary is ready for grammars
     error: ApiError | None = None
     retry_after: float = 0.0  # seconds
     unloading: asyncio.Task[None] | None = None
@@ -95,6 +95,7 @@ class Registry:
     ) -> None:
         self._engine, self._ledger, self._preparation = engine, ledger, preparation
         self._metrics, self._settings = metrics, settings
+        self.indexer = Indexer()
         self._served: dict[str, Served] = {}
         self._device: Any = None  # all models share the first one's
         self._one_load = asyncio.Lock()  # so loads take turns in the order of their asking
@@ -161,10 +162,8 @@ class Registry:
         for served in self._in(State.READY):
             self._retire_if_due(served)
         for served in self._in(State.READY):
-            if quiet and served.loaded and not served.indexed:
-                served.indexed = True
-                self._start(asyncio.to_thread(served.loaded.runner.guides.prepare))
-                return
+            if quiet and served.loaded:
+                self.indexer.start(served.loaded.runner.guides)
 
     # Loading
 
@@ -239,7 +238,7 @@ class Registry:
         size = loaded.memory.bytes + tokenizer_bytes(loaded.inputs.model.vocabulary)
         self._ledger.held[served.name] = size
         self._metrics.watch(self._engine, served.name).bytes = size
-        served.state, served.loaded, served.indexed = State.READY, loaded, False
+        served.state, served.loaded = State.READY, loaded
         served.retry_after = 0.0
         served.last_used = clock()
         if served.offer:
