@@ -32,7 +32,7 @@ LARGE, SMALL = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "1
 
 
 def engine(model: str = DEFAULT_MODEL, **options: object) -> closing[Local]:
-    resolved = EngineOptions(**{"weights": "int8", "speculate": "off", "max_gap_ms": 0} | options)
+    resolved = EngineOptions(**{"speculate": "off", "max_gap_ms": 0} | options)
     return closing(Local(load(load_model(model), resolved, serving=True)))
 
 
@@ -169,7 +169,7 @@ def large(flags: argparse.Namespace) -> Iterator[Row]:
     with engine(flags.model, weights="int4", cache_dir="off", kv_cache_tokens=4096) as own:
         row = {
             "start_s": time.perf_counter() - began,
-            "gigabytes": own.footprint.weight_bytes / 1e9,
+            "gigabytes": own.loaded.memory.footprint.weight_bytes / 1e9,
         }
         run = run_on(own, Case({}, named("single", 0)))
     row["peak_gigabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9

@@ -1,6 +1,5 @@
 """The engine's options. Each is a keyword, a flag and an environment variable."""
 
-import difflib
 import os
 import re
 from collections.abc import Collection, Mapping
@@ -9,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from chairlift.errors import OptionError, brief
-from chairlift.options import option, options_of, text_of, with_environment
+from chairlift.options import option, options_of, refuse_unknown, text_of, with_environment
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BLOCK = 32  # tokens in a block of the KV cache
 MAX_ADAPTERS = 256
 MODEL_FORMS = "a hub id or a folder, or for GGUF a file or owner/name:TAG"
+POLICY_NAMES = "continuous", "interleaved", "static"
 OFF = Path("off")  # in place of a folder
 
 _MOST = 2**29
@@ -50,9 +50,9 @@ def _adapters(value: Any) -> dict[str, str]:
 
 def _policy(value: object) -> object:
     """The scheduler checks a class, or imports it."""
-    names = "continuous", "interleaved", "static"
-    if isinstance(value, str) and value not in names and ":" not in value:
-        raise ValueError(f"must be one of {', '.join(names)}, or module:Class, not {brief(value)}")
+    if isinstance(value, str) and value not in POLICY_NAMES and ":" not in value:
+        names = ", ".join(POLICY_NAMES)
+        raise ValueError(f"must be one of {names}, or module:Class, not {brief(value)}")
     return value
 
 
@@ -141,7 +141,7 @@ class EngineOptions:
         convert=text_of("a branch, a tag or a commit"),
     )
     record: Path | None = option(None, "write the schedule to this file")
-    save_profile: Path | None = option(None, "save the learned costs here at the end")
+    save_profile: Path | None = option(None, "at the end, save a cost profile of this run here")
     cache_dir: Path | None = option(
         None,
         "where packed weights and costs are kept, or off (default: the user's cache folder)",
@@ -169,7 +169,7 @@ class EngineOptions:
 
     @property
     def takes_gap_target(self) -> bool:
-        """These two policies keep prompts and decodes in separate steps."""
+        """False for the two policies that keep prompts and decodes in separate steps."""
         return self.policy not in ("interleaved", "static")
 
     @classmethod
@@ -178,11 +178,7 @@ class EngineOptions:
 
         Those in `unset` have their defaults, whatever is said.
         """
-        for name in given.keys() - ENGINE_OPTIONS.keys():
-            hint = difflib.get_close_matches(name, ENGINE_OPTIONS, n=1)
-            known = ", ".join(ENGINE_OPTIONS)
-            remedy = f"did you mean {hint[0]}?" if hint else f"use one of {known}"
-            raise OptionError(f"there is no option {brief(name)}: {remedy}")
+        refuse_unknown(given, ENGINE_OPTIONS)
         wanted = {name: declared for name, declared in ENGINE_OPTIONS.items() if name not in unset}
         values = with_environment(wanted, given)
         if given.get("speculate") == "off" and not given.get("draft_model"):

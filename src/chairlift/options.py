@@ -6,8 +6,9 @@ Its keyword `slots`, its flag `--slots`, its variable `CHAIRLIFT_SLOTS`, its che
 for a bad value all follow from that line. `cli/flags.py` makes the flags.
 """
 
+import difflib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache, cached_property
 from types import NoneType, UnionType
@@ -105,6 +106,14 @@ def option(default: Any, help: str = "", **details: Any) -> Any:
 @cache
 def options_of(declared: type) -> dict[str, Option]:
     return {f.name: Option(f.name, f.type, **f.metadata) for f in fields(declared) if f.metadata}
+
+
+def refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            hint = difflib.get_close_matches(name, known, n=1)
+            remedy = f"did you mean {hint[0]}?" if hint else f"use one of {', '.join(known)}"
+            raise OptionError(f"there is no option {brief(name)}: {remedy}")
 
 
 def with_environment(options: Mapping[str, Option], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -40,12 +40,12 @@ def test_one_stall_does_not_throw_it():
 
 
 def test_fitting_a_whole_run_with_stalls_in_it():
-    stalls = ((shape, 0.3 * (i % 15 == 0)) for i, shape in enumerate(shapes(400)))
+    stalls = ((shape, 3 * (i % 50 == 0)) for i, shape in enumerate(shapes(400)))
     fitted = fit(WRONG, [(shape, COSTS.predict(shape) + stall) for shape, stall in stalls])
     assert worst_error(CostModel(fitted.costs, DENSE)) < 0.03 and fitted.spread < 0.1
 
 
-def test_a_slow_spell_widens_the_spread_and_leaves_the_costs():
+def test_a_slow_spell_widens_the_spread_and_slows_all_costs_alike():
     """It falls on a stretch of long steps, where a plain fit would blame the rows."""
     mixed = list(shapes(300))
     long = [shape for shape in shapes(600, 1) if shape.rows > 40]
@@ -57,7 +57,8 @@ def test_a_slow_spell_widens_the_spread_and_leaves_the_costs():
         for s in part
     ]
     fitted = fit(WRONG, run)
-    assert worst_error(CostModel(fitted.costs, DENSE)) < 0.05 and fitted.spread > 0.3
+    mean = sum(seconds for _, seconds in run) / sum(COSTS.predict(shape) for shape, _ in run)
+    assert worst_error(CostModel(fitted.costs, DENSE), mean) < 0.05 and fitted.spread > 0.3
 
 
 def test_a_shape_counts_each_querys_positions():

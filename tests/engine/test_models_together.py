@@ -4,6 +4,7 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ from helpers import answer, eventually, greedy, random_prompts
 from chairlift import EngineError, ModelError, OptionError, machine
 from chairlift.config import EngineOptions
 from chairlift.engine.engine import Engine
+from chairlift.engine.rotation import Rotation
 from chairlift.engine.session import run_all
+from chairlift.engine.stepper import clock
 from chairlift.engine.vectors import vectors_of
 from chairlift.loading.loader import carry_out, plan_load
 from chairlift.loading.together import load_together
@@ -165,6 +168,20 @@ def test_a_prefill_that_no_target_sizes_can_give_way(tiny, gap):
         model.runner.stepper.observers.append(note)
         generate(engine, model, random_prompts([3, 250]), greedy(20, ignore_eos=True))
     assert beside_a_stream == {gap == 0}
+
+
+@pytest.mark.parametrize("big_gap", [0.1, 0.75])
+def test_prompts_get_time_beside_a_model_whose_decodes_are_slow(big_gap):
+    def runner(gap, decodes, prompts):
+        scheduler = Mock(
+            pacer=Mock(max_gap=gap), decode_seconds=lambda: decodes, has_prompts=prompts
+        )
+        return Mock(busy=True, scheduler=scheduler)
+
+    small, big = runner(0.1, 0.0, True), runner(big_gap, 0.15, False)
+    began = clock()
+    turn = Rotation().next([small, big])
+    assert turn.runner is small and turn.deadline - began > max(0.01, big_gap - 0.25)
 
 
 def test_the_models_divide_one_memory(tiny, monkeypatch):

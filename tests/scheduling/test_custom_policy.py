@@ -78,7 +78,8 @@ def test_no_policy_changes_an_answer(tiny, policy):
 BROKEN = [
     ("rank", lambda self, sequence: None, "must return a finite number, not None"),
     ("rank", lambda self, sequence: float("nan"), "must return a finite number"),
-    ("rank", lambda self, sequence: sequence.size, "raised AttributeError"),
+    ("rank", lambda self, sequence: sequence.size, "a sequence has no size, only prompt_length"),
+    ("rank", lambda self, sequence: setattr(sequence, "limit", 1), "cannot assign"),
     ("admits", lambda *_: True, "while all 2 slots were taken"),
     ("admits", lambda *_: False, "let nobody start"),
     ("choose", lambda self, decoding, prefilling: None, "must return two lists"),
@@ -95,6 +96,29 @@ def test_a_broken_rule_is_named(tiny, method, body, said):
         simulate_workload(PROFILE, requests=3, slots=2, policy=policy)
     with LLM(tiny, slots=2, policy=policy) as llm, pytest.raises(ChairliftError, match=said):
         llm.generate(random_prompts([3] * 3), greedy(2))
+
+
+def test_a_request_that_cannot_be_ranked_fails_alone(tiny):
+    class Fragile(Policy):
+        def rank(self, sequence):
+            return 1 / (sequence.prompt_length - 1)
+
+    with LLM(tiny, policy=Fragile) as llm:
+        with pytest.raises(ChairliftError, match=r"Fragile\.rank raised ZeroDivisionError"):
+            llm.generate(random_prompts([1]), greedy(2, stop=["x"]))
+        assert llm.generate(random_prompts([2]), greedy(2))[0].token_ids
+
+
+def test_the_gap_target_limits_a_step_that_the_streams_sit_out():
+    class InTurns(Policy):
+        prompts = False
+
+        def choose(self, decoding, prefilling):
+            self.prompts = bool(prefilling) and not (decoding and self.prompts)
+            return ([], prefilling) if self.prompts else (decoding, [])
+
+    figures = simulate_workload(PROFILE, workload="stall", policy=InTurns, max_gap_ms=50)
+    assert figures["gap_max_ms"] < 50 + 2 * figures["gap_p50_ms"]
 
 
 @pytest.mark.parametrize(
@@ -114,7 +138,13 @@ def test_what_is_no_policy_is_refused_before_any_download(policy, said):
 
 @pytest.mark.parametrize(
     ("options", "said"),
-    [({"weights": "int4"}, "cannot vary"), ({"slot": 1}, "slots"), ({"rate": -1}, "rate")],
+    [
+        ({"weights": "int4"}, "cannot vary"),
+        ({"slot": 1}, "slots"),
+        ({"rate": -1}, "rate"),
+        ({"request": 1}, "mean requests"),
+        ({"seed": -1}, "seed"),
+    ],
 )
 def test_options_that_a_simulation_cannot_take(options, said):
     with pytest.raises(OptionError, match=said):

@@ -74,17 +74,17 @@ def test_a_pause_in_a_short_step_does_not_starve_a_prompt(pause):
     quick = Costs(*(cost / 4 for cost in COSTS))
     pacer, decodes = Pacer(CostModel(quick, DENSE), None, 100), Shape().plus_decodes([100] * 4)
     prompt = Sequence([0] * 999, 1000)
-    before = pacer.room_for(prompt, decodes, 0)
+    before = pacer.room_for(prompt, decodes, 0, True)
     for delay in [pause] + [0] * 20:
         pacer.observe(decodes, quick.predict(decodes) + delay)
-    assert pacer.room_for(prompt, decodes, 0) >= before / 5
+    assert pacer.room_for(prompt, decodes, 0, True) >= before / 5
 
 
 def test_the_target_holds_when_a_neighbour_keeps_coming_back():
     pacer, now, gaps = Pacer(trained(400), None, 100), 0.0, []
     decodes = Shape().plus_decodes([100] * 5)
     while now < 20:
-        shape = decodes.plus(0, pacer.room_for(Sequence([0] * 999, 1000), decodes, 0), 0)
+        shape = decodes.plus(0, pacer.room_for(Sequence([0] * 999, 1000), decodes, 0, True), 0)
         gaps.append(COSTS.predict(shape) * (1.7 if int(now) % 2 else 1))
         pacer.observe(shape, gaps[-1])
         now += gaps[-1]

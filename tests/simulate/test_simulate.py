@@ -3,6 +3,7 @@
 import json
 import shlex
 import tracemalloc
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
@@ -12,13 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chairlift import LLM, OptionError
-from chairlift.cli import build_parser
+from chairlift.cli import build_parser, main
 from chairlift.config import EngineOptions
 from chairlift.files.table import Reading, Table
 from chairlift.files.text import TextFile
 from chairlift.loading.profile import Profile
 from chairlift.scheduling.shape import Shape
-from chairlift.simulate.run import simulate, simulate_range
+from chairlift.simulate.run import HANDOFF, simulate, simulate_range
 from chairlift.simulate.timeline import Timeline
 from chairlift.simulate.traces import read_trace
 from chairlift.simulate.workload import Arrival, Workload, named, synthetic
@@ -131,7 +132,7 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path, rows, separator):
 def test_a_lone_request_takes_what_the_profile_says():
     figures = simulate(Workload("", [Arrival(3.0, 100, 2)]), PROFILE, EngineOptions())
     prefill, decode = (PROFILE.costs.predict(Shape().plus(*run, 1)) for run in [(0, 100), (100, 1)])
-    assert figures["first_token_max_ms"] == pytest.approx(1000 * prefill)
+    assert figures["first_token_max_ms"] == pytest.approx(1000 * (HANDOFF + prefill))
     assert figures["gap_max_ms"] == pytest.approx(1000 * decode)
 
 
@@ -140,12 +141,59 @@ def test_a_range_follows_the_spread_and_a_queue_widens_it():
         figures = simulate_range(workload, replace(PROFILE, spread=0.1), EngineOptions())
         return [end / figures["latency_p50_s"] for end in figures["range"]["latency_p50_s"]]
 
-    assert ratios(named("single")) == pytest.approx([1 / 1.1, 1.1])
+    assert ratios(named("single")) == pytest.approx([1 / 1.1, 1.1], rel=1e-3)
     busy = synthetic(100, (32, 128), (16, 128))
     low, high = ratios(
         busy.at_rate(0.8 * simulate(busy, PROFILE, EngineOptions())["requests_per_s"])
     )
     assert low < 0.88 and high > 1.13
+
+
+def test_a_request_sent_as_another_ends_misses_the_next_step():
+    short, long = Arrival(0.0, 1, 2), Arrival(0.0, 1, 9)
+    figures = simulate(Workload("", [short, long, short], concurrency=2), PROFILE, EngineOptions())
+    assert figures["first_token_max_ms"] > 1.8 * figures["gap_p50_ms"]
+
+
+def test_a_run_replays_with_the_profile_that_it_saved(tmp_path):
+    """A run is simulated at a drifting speed, and only its record and its fitted costs are kept."""
+    workload, record = synthetic(30, (20, 400), (5, 40)), tmp_path / "run.jsonl"
+    real = simulate(workload, PROFILE, EngineOptions(record=record), None, lambda t: 1 + t // 3 % 2)
+    positions, steps = Counter(), []
+    for entry in map(json.loads, record.read_text().splitlines()):
+        if shape := "work" in entry and Shape():
+            for _, request, _, tokens in entry["work"]:
+                start, positions[request] = positions[request], positions[request] + tokens
+                shape = shape.plus(
+                    start, tokens, positions[request] >= workload.requests[request].input
+                )
+            steps.append((shape, entry["end"] - entry["start"]))
+    learned = PROFILE.slower(3).fitted_to(steps)
+    replayed = simulate(read_trace(record), learned, EngineOptions())
+    assert replayed["seconds"] == pytest.approx(real["seconds"], rel=0.01)
+    assert learned.warning and not PROFILE.warning
+
+
+def test_a_saved_profile_is_fitted_to_the_runs_steps(tiny, tmp_path):
+    with LLM(tiny, save_profile=tmp_path / "p.json", speculate="off") as llm:
+        assert (unfitted := Profile.load(tmp_path / "p.json")).spread == PROFILE.spread
+        llm.generate("a", greedy(40, ignore_eos=True))
+    assert Profile.load(tmp_path / "p.json").spread != unfitted.spread
+
+
+def test_a_plan_warns_of_an_unsteady_profile_and_takes_a_named_policy(tmp_path, capsys, caplog):
+    def plan(profile, *flags):
+        traffic = (
+            "--requests 12 --input 300 --output 9 --slots 4 --first-token-ms 3000 --gap-ms 100"
+        )
+        assert main(["plan", f"--profile={profile}", *traffic.split(), "--json", *flags]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    steady = plan(SAMPLE)
+    assert plan(SAMPLE, "--policy=continuous")["rate"] == steady["rate"] and not caplog.text
+    replace(PROFILE, spread=0.4).save(tmp_path / "p.json")
+    unsteady = plan(tmp_path / "p.json")
+    assert "too unsteady" in caplog.text and unsteady["rate_range"][0] < steady["rate_range"][0]
 
 
 def test_shared_prefixes_hit_the_cache():

@@ -1,5 +1,7 @@
 """The parts of `chairlift bench`. The docstring of each is its line in the command's help."""
 
+import logging
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,6 +21,8 @@ from chairlift.graph.work import usual_dtype
 from chairlift.models.model import Model, load_model
 from chairlift.simulate.report import CHARTED, FIGURES, Report
 from chairlift.simulate.traffic_options import TrafficOptions
+
+log = logging.getLogger("chairlift")
 
 SPEED = {"output_tokens_per_s": "output tokens/s"}
 
@@ -77,8 +81,9 @@ def serve(
             cases.append(Case(labels, workload, options, sampling, traffic.targets))
 
     def run(case: Case, repeat: int) -> Row:
-        # Fresh tokens, or a server would find the earlier run in its cache.
-        case = replace(case, workload=replace(case.workload, seed=setup.seed + repeat))
+        # Fresh tokens, or a server would find an earlier run's prompts in its cache.
+        seed = secrets.randbits(32) if server else setup.seed + repeat
+        case = replace(case, workload=replace(case.workload, seed=seed))
         return run_on(server, case) if server else run_locally(setup.model, case)
 
     measured = alternate(cases, setup.repeat, run)
@@ -133,6 +138,8 @@ def profile(setup: Setup, output: Path) -> Report:
     output.touch()  # a path that cannot be written shows before the measuring
     measured = measure_profile(setup.model, setup.options, setup.seed)
     measured.save(output)
+    if measured.warning:
+        log.warning("%s", measured.warning)
     costs = measured.costs._asdict()
     rows = [{"cost": name, "us": 1e6 * seconds} for name, seconds in costs.items()]
     return Report(rows, ["cost"], {"us": "microseconds"}, {"us": "microseconds"})

@@ -6,12 +6,10 @@ from dataclasses import replace
 
 from chairlift.bench.drivers import Local, play
 from chairlift.config import EngineOptions
-from chairlift.loading.calibration import guess_costs
+from chairlift.engine.stepper import time_steps
 from chairlift.loading.loader import load
 from chairlift.loading.profile import Profile
 from chairlift.models.model import Model
-from chairlift.scheduling.fitting import fit
-from chairlift.scheduling.shape import Shape
 from chairlift.simulate.workload import Span, synthetic
 
 log = logging.getLogger("chairlift")
@@ -28,13 +26,11 @@ _ROUNDS = 2 * [
 
 def measure_profile(model: Model, options: EngineOptions, seed: int = 0) -> Profile:
     log.info("measuring a cost profile")
-    steps: list[tuple[Shape, float]] = []
     options = replace(options, speculate="off", draft_model=None, max_gap_ms=0, prefill_budget=None)
     with closing(Local(loaded := load(model, options, serving=True))) as local:
-        local.engine.subscribe(lambda step: steps.append((step.shape, step.end - step.start)))
+        steps = time_steps(loaded.runner.stepper)
         shrink = min(loaded.inputs.model.max_model_len / 2048, 1)
         for index, (count, inputs, outputs, budget) in enumerate(_ROUNDS):
             loaded.runner.scheduler.pacer.budget = budget  # while it is idle, to save a reload
             play(synthetic(count, inputs, outputs, seed + index).scaled(length=shrink), local)
-    first_guess = guess_costs(loaded.model.graph, loaded.memory.footprint)
-    return replace(loaded.profile, **fit(first_guess, steps)._asdict())
+    return loaded.profile.fitted_to(steps)

@@ -120,7 +120,7 @@ class Cache:
         taken, self._budget.discards = self._budget.discards, []
         return taken
 
-    def alone(self, hashes: BlockHashes) -> int:
+    def bytes_freed(self, hashes: BlockHashes) -> int:
         """The bytes that releasing it would make available."""
         return sum(
             (len(kind.alone(hashes)) + len(kind.table(hashes).blank)) * kind.pool.block_bytes

@@ -50,6 +50,8 @@ def run(flags: Flags) -> int:
         log.info("planning on the trace's first %d requests; --requests takes more", SAMPLE)
         workload = replace(workload, requests=workload.requests[:SAMPLE])
     profile = traffic.profile(flags)
+    if profile.warning:
+        log.warning("%s", profile.warning)
     capacity = Planner(workload, profile, targets, flags.headroom).plan(engine_given(flags))
 
     options = {"weights": profile.weights, "threads": profile.threads} | capacity.options
@@ -59,18 +61,15 @@ def run(flags: Flags) -> int:
     command = shlex.join(["chairlift", "serve", profile.model, *words]) if capacity.rate else None
     replicas = math.ceil(demand / capacity.rate) if demand and capacity.rate else None
     if flags.json:
-        print(
-            json.dumps(
-                asdict(capacity) | {"demand": demand, "replicas": replicas, "command": command}
-            )
-        )
+        found = {"demand": demand, "replicas": replicas, "command": command}
+        print(json.dumps(asdict(capacity) | found | {"warning": profile.warning}))
     elif capacity.obstacle:
         print(f"The targets cannot be met: {capacity.obstacle}.")
         print("Raise them, or profile more threads, smaller weights, or a smaller model.")
     else:
         wait, gap = (capacity.figures[key] for key in ("first_token_p95_ms", "gap_p99_ms"))
         print(f"One machine sustains {capacity.rate:.3g} requests/s.")
-        print("As its speed drifts: from {:.3g} to {:.3g}.".format(*capacity.rate_range))
+        print("Expect {:.3g} to {:.3g}, as its speed varies.".format(*capacity.rate_range))
         print(f"At that rate: first token p95 {wait:.0f} ms, gap p99 {gap:.0f} ms.")
         if demand:
             print(f"Replicas for the traffic's {demand:.3g} requests/s: {replicas}.")

@@ -37,7 +37,7 @@ def add_flags(parser: Parser) -> None:
     group.add_argument("--lengths", type=listed(number(int, 1)), help="output lengths, as 2,1,2")
     group.add_argument("--arrivals", type=listed(number(int, 0)), help="the step of each arrival")
     group.add_argument(
-        "--prompts", type=listed(number(int, 1)), help="their lengths, to see chunks"
+        "--prompts", type=listed(number(int, 1)), help="prompt lengths, to see chunks"
     )
     traffic.add_traffic(parser)
     parser.add_argument(
@@ -97,8 +97,8 @@ def _on_a_profile(flags: Flags) -> int:
     for (workload, varied), options in zip(runs, each, strict=True):
         figures = simulate_range(workload, profile, options, described.targets)
         rows.append({"workload": workload.name} | varied | figures)
-    if rows[0]["failed"]:
-        log.warning("%d prompts do not fit in the context: see --length-scale", rows[0]["failed"])
+    if failed := max(row["failed"] for row in rows):
+        log.warning("%d prompts do not fit in the context: see --length-scale", failed)
     labels = ["workload", *dict(flags.compare)]
     status = show(Report(rows, labels, FIGURES, CHARTED), flags)
     clients = [{k: row[k] for k in labels} | one for row in rows for one in row.get("clients", ())]

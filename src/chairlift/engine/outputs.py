@@ -60,9 +60,7 @@ class OutputProcessor:
         self._answers: dict[ActiveRequest, _Answer] = {}
         self._choices: dict[Sequence, _Choice] = {}
         self._outbox: dict[OnOutput, list[EngineOutput]] = defaultdict(list)
-        self._validations: list[
-            Callable[[], None]
-        ] = []  # to start once the earlier outputs have gone
+        self._validations: list[Callable[[], None]] = []  # to start once the outbox is empty
 
     def process(self, report: RunnerReport, subscribers: Collection[OnStep]) -> None:
         try:

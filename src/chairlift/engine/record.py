@@ -83,7 +83,7 @@ class Recorder:
                 "end": round(self._clock() - self._origin, 6),
                 "input": sequence.prompt_length,
                 "cached": sequence.cached,
-                "output": len(sequence.tokens) - sequence.prompt_length,
+                "output": sequence.generated,
                 "priority": sequence.priority,
                 "reason": sequence.finish_reason,
             }

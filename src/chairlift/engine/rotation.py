@@ -9,6 +9,7 @@ from chairlift.engine.stepper import clock
 _ROUND = 0.1  # seconds, where nobody has a target
 _AIM = 0.95  # of the target
 _MARGIN = 1.1  # on the prediction for a model's decodes
+_LEAST_SPARE = 0.1  # of the decodes' time is for prompts, which would starve in a full round
 
 
 class Turn(NamedTuple):
@@ -63,11 +64,12 @@ class Rotation:
 
 def _allot(runner: ModelRunner, decodes: dict[ModelRunner, float], waited: float) -> float:
     """A turn's seconds. Everyone's decodes come first, and those with prompts divide the rest."""
-    gaps = [each.scheduler.pacer.max_gap for each in decodes]
+    gaps = [each.scheduler.pacer.max_gap for each in decodes if decodes[each]]
     whole = _AIM * min(filter(None, gaps), default=_ROUND)
     takers = [each for each in decodes if each.scheduler.has_prompts] or [*decodes]
     seconds = decodes[runner]
     if runner in takers:
-        seconds += max(whole - sum(decodes.values()), 0.0) / len(takers)
+        decoding = sum(decodes.values())
+        seconds += max(whole - decoding, _LEAST_SPARE * decoding) / len(takers)
     runner.scheduler.pacer.turn = min(seconds if len(decodes) > 1 else math.inf, whole - waited)
     return seconds

@@ -23,7 +23,7 @@ Rounds = Generator[Sequence[EngineRequest], list[EngineOutput], T]
 
 def generate(requests: Sequence[GenerationRequest]) -> Rounds[list[Result]]:
     """One round."""
-    outputs = yield requests
+    outputs = (yield requests) if requests else []
     return [output.result for output in outputs if output.result]
 
 

@@ -13,7 +13,7 @@ from chairlift.engine.guides import GuideMaker
 from chairlift.engine.stats import ModelStatus, Stats
 from chairlift.engine.stepper import Step, Stepper, clock
 from chairlift.engine.writer import ChoiceText
-from chairlift.errors import ChairliftError, EngineError, ModelError, RequestError
+from chairlift.errors import ChairliftError, EngineError, ModelError, OptionError, RequestError
 from chairlift.inputs.description import ModelDescription
 from chairlift.messages import WINDOW, EngineRequest, GenerationRequest, PoolingRequest
 from chairlift.scheduling.batch import SampledToken
@@ -157,7 +157,7 @@ class ModelRunner:
             self._inbox.append(partial(self.start, arrivals, guides))
 
     def abort(self, requests: Iterable[EngineRequest], error: ChairliftError | None) -> None:
-        """All of them end before any text of a backlog starts, since that may be one of them."""
+        """Ends them all first, or a backlog could start a request that is being aborted."""
         if self.failure:
             return
         aborted = [self._by_request[each] for each in requests if each in self._by_request]
@@ -172,17 +172,21 @@ class ModelRunner:
         request = active.request
         if self.failure or active.id not in self._by_id:
             return
+        finders = {}
         try:
             first, *others = sequences = sequences_for(active, self.model, guides)
             if isinstance(request, GenerationRequest) and request.params.stop:
-                for sequence in sequences:
-                    self._stop_finders[sequence] = ChoiceText(request, self.model.tokenizer)
+                finders = {each: ChoiceText(request, self.model.tokenizer) for each in sequences}
         except BaseException as error:
             return self.abort([request], unforeseen(error))
+        choices = request.choices if isinstance(request, GenerationRequest) else 1
+        try:
+            self.scheduler.add(first, choices=choices)
+        except OptionError as error:  # a user's policy cannot rank it: no fault of the request
+            return self.abort([request], EngineError(str(error)))
         active.sequences = sequences
         self._report.started.append(active)
-        choices = request.choices if isinstance(request, GenerationRequest) else 1
-        self.scheduler.add(first, choices=choices)
+        self._stop_finders |= finders
         for sequence in others:
             self.scheduler.add(sequence, parent=first, choices=choices)
 

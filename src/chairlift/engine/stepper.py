@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,10 +13,13 @@ from chairlift.scheduling.batch import Batch, Outcome
 from chairlift.scheduling.plan import Plan, Progress, WorkKind
 from chairlift.scheduling.scheduler import Scheduler
 from chairlift.scheduling.sequence import Sequence
+from chairlift.scheduling.shape import Shape
 from chairlift.speculation.drafter import Drafter
 from chairlift.speculation.speculator import Speculator
 
 clock = time.perf_counter  # of real runs
+
+_TIMED = 8192  # steps: minutes of work, and under a second to fit costs to
 
 
 class Step(NamedTuple):
@@ -28,6 +32,7 @@ class Step(NamedTuple):
     running: dict[Sequence, int | None]  # afterwards, with their slots
     waiting: int
     kv_usage: float
+    seconds: float  # that its rows took, without swaps, drafting, a tower or other models
     vectors: Iterable[Any] = ()  # for each item of `progress`, from a model that gives those
 
 
@@ -90,7 +95,7 @@ class Stepper:
         self.masker.prepare()
         proposal = self.speculator.propose(self.clock)
         plan, batch = self.scheduler.plan(proposal.drafts)
-        return _Planned(start, plan, batch, -proposal.seconds)
+        return _Planned(start, plan, batch, seconds=-proposal.seconds)  # drafting does not count
 
     def _commit(self, planned: _Planned, outcome: Outcome, end: float) -> Step:
         scheduler, plan = self.scheduler, planned.plan
@@ -102,10 +107,32 @@ class Stepper:
         self._slot_steps += len([chunk for chunk in plan.chunks if chunk.slot is not None])
         running = {sequence: sequence.slot for sequence in scheduler.running}
         waiting = len(scheduler.waiting)
-        step = Step(planned.start, end, plan, progress, running, waiting, kv_usage, outcome.vectors)
+        step = Step(
+            planned.start,
+            end,
+            plan,
+            progress,
+            running,
+            waiting,
+            kv_usage,
+            outcome.seconds,
+            outcome.vectors,
+        )
         for observer in self.observers:
             observer(step)
         return step
+
+
+def time_steps(stepper: Stepper) -> deque[tuple[Shape, float]]:
+    """From now on, holds the shapes and the seconds of its latest steps."""
+    steps = deque[tuple[Shape, float]](maxlen=_TIMED)
+
+    def note(step: Step) -> None:
+        if step.plan.chunks:
+            steps.append((step.plan.shape, step.seconds))
+
+    stepper.observers.append(note)
+    return steps
 
 
 def work_in(plan: Plan) -> Iterator[tuple[Sequence, int | None, WorkKind, int, int]]:

@@ -17,7 +17,7 @@ from chairlift.config import BLOCK, EngineOptions
 from chairlift.engine.guides import GuideMaker
 from chairlift.engine.record import Recorder
 from chairlift.engine.runner import ModelRunner
-from chairlift.engine.stepper import Stepper, clock
+from chairlift.engine.stepper import Stepper, clock, time_steps
 from chairlift.errors import ModelError, OptionError
 from chairlift.files.store import DiskStore
 from chairlift.graph.graph import Graph
@@ -185,9 +185,10 @@ def _keep_records(model: Model, use: MemoryUse, stepper: Stepper, cleanup: ExitS
     if record := scheduler.options.record:
         cleanup.callback(Recorder(record, stepper, model.name).close)
     if path := scheduler.options.save_profile:
+        steps = time_steps(stepper)
 
         def save() -> None:
-            profile_of(model, use, scheduler).save(path)
+            profile_of(model, use, scheduler).fitted_to(steps).save(path)
 
         save()  # now too, so that a bad path shows at once
         cleanup.callback(save)

@@ -1,6 +1,7 @@
 """A cost profile: all that a simulation has to know of one model on one machine."""
 
 import json
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,11 @@ from chairlift.files.formats import check_stamp, stamp
 from chairlift.files.json import parse_json
 from chairlift.files.text import TextFile
 from chairlift.scheduling.cost import Costs
-from chairlift.scheduling.shape import Structure
+from chairlift.scheduling.fitting import fit
+from chairlift.scheduling.shape import Shape, Structure
+
+_LEAST_STEPS = 32  # to fit ten costs to
+_STEADY = 0.25  # the widest spread at which a prediction is still of use
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +49,22 @@ class Profile:
     @property
     def layout(self) -> Layout:
         return Layout(self.groups or (Group(self.block_bytes),))
+
+    @property
+    def warning(self) -> str | None:
+        if self.spread <= _STEADY:
+            return None
+        return (
+            f"the machine's speed was too unsteady while this profile was measured, so times may "
+            f"be {self.spread:.0%} off: stop other programs, and measure it again"
+        )
+
+    def fitted_to(self, steps: Collection[tuple[Shape, float]]) -> "Profile":
+        """With the costs and the spread of these steps and their seconds, if there are enough."""
+        if len(steps) < _LEAST_STEPS:
+            return self
+        costs, spread = fit(self.costs, steps)
+        return replace(self, costs=costs, spread=spread)
 
     def slower(self, factor: float) -> "Profile":
         return replace(self, costs=Costs(*(cost * factor for cost in self.costs)))

@@ -13,7 +13,7 @@ from chairlift.scheduling.shape import Shape, Structure
 
 
 class Costs(NamedTuple):
-    """Seconds for each unit of work."""
+    """Seconds for each unit of work. `predict` is the whole cost model, and profiles store it."""
 
     weights: PositiveFloat  # reading the weights that all rows share, once
     row: PositiveFloat  # multiplying one row by them

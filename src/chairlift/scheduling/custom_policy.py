@@ -5,6 +5,7 @@ import pkgutil
 import sys
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import dataclass
 from math import isfinite
 from numbers import Real
 from typing import Any
@@ -12,6 +13,8 @@ from typing import Any
 from chairlift.errors import OptionError, brief
 from chairlift.scheduling.policies import POLICIES, Chosen, Policy
 from chairlift.scheduling.sequence import Sequence
+
+_FIELDS = "prompt_length", "max_tokens", "generated", "pending", "decoding"
 
 
 def make_policy(given: object) -> Policy:
@@ -21,7 +24,7 @@ def make_policy(given: object) -> Policy:
             return POLICIES[given]()
         given = _imported(given)
     if isinstance(given, Policy):
-        return Checked(deepcopy(given))
+        return Checked(_called(f"copy of {policy_name(given)}", deepcopy, given))
     if not (isinstance(given, type) and issubclass(given, Policy)):
         raise OptionError(f"policy must be a subclass of chairlift.Policy, not {brief(given)}")
     return Checked(_called(f"{given.__name__}()", given))
@@ -33,6 +36,21 @@ def policy_name(given: object) -> str:
     return given.__name__ if isinstance(given, type) else type(given).__name__
 
 
+@dataclass(frozen=True, repr=False)
+class SequenceView:
+    """What a user's policy gets for a sequence, so that it cannot disturb the scheduler."""
+
+    _sequence: Sequence
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _FIELDS:
+            raise AttributeError(f"a sequence has no {name}, only {', '.join(_FIELDS)}")
+        return getattr(self._sequence, name)
+
+    def __repr__(self) -> str:
+        return f"Sequence({', '.join(f'{name}={getattr(self, name)}' for name in _FIELDS)})"
+
+
 class Checked(Policy):
     """Refuses an answer that would hang the engine, or give two sequences one slot."""
 
@@ -40,13 +58,14 @@ class Checked(Policy):
         self._policy, self._name = policy, policy_name(policy)
 
     def rank(self, sequence: Sequence) -> float:
-        rank = _called(f"{self._name}.rank", self._policy.rank, sequence)
+        rank = _called(f"{self._name}.rank", self._policy.rank, SequenceView(sequence))
         if not isinstance(rank, Real) or not isfinite(rank):
             raise self._broken("rank", f"must return a finite number, not {brief(rank)}")
         return float(rank)
 
     def admits(self, running: list[Sequence], slots: int, started: int) -> bool:
-        admits = _called(f"{self._name}.admits", self._policy.admits, running[:], slots, started)
+        views = list(map(SequenceView, running))
+        admits = _called(f"{self._name}.admits", self._policy.admits, views, slots, started)
         if admits and len(running) >= slots:
             raise self._broken("admits", f"let one more start while all {slots} slots were taken")
         if not admits and not running:
@@ -54,23 +73,24 @@ class Checked(Policy):
         return bool(admits)
 
     def choose(self, decoding: list[Sequence], prefilling: list[Sequence]) -> Chosen:
-        chosen = _called(f"{self._name}.choose", self._policy.choose, decoding[:], prefilling[:])
-        match chosen:
+        views = (list(map(SequenceView, each)) for each in (decoding, prefilling))
+        match _called(f"{self._name}.choose", self._policy.choose, *views):
             case [[*decodes], [*prefills]]:
-                self._check_among(decodes, decoding, "decoding")
-                self._check_among(prefills, prefilling, "prefilling")
+                decodes = self._among(decodes, decoding, "decoding")
+                prefills = self._among(prefills, prefilling, "prefilling")
             case _:
                 raise self._broken("choose", "must return two lists: who decodes, who prefills")
         if (decoding or prefilling) and not (decodes or prefills):
             raise self._broken("choose", "chose nobody, so no step could run")
         return decodes, prefills
 
-    def _check_among(self, chosen: list[Any], given: list[Sequence], name: str) -> None:
-        ids = set(map(id, chosen))
-        if len(ids) < len(chosen):
-            raise self._broken("choose", f"listed a sequence of `{name}` twice")
-        if not ids <= set(map(id, given)):
+    def _among(self, chosen: list[Any], given: list[Sequence], name: str) -> list[Sequence]:
+        behind = {SequenceView(sequence): sequence for sequence in given}
+        if not all(isinstance(each, SequenceView) and each in behind for each in chosen):
             raise self._broken("choose", f"listed as {name} something that was not in `{name}`")
+        if len(set(chosen)) < len(chosen):
+            raise self._broken("choose", f"listed a sequence of `{name}` twice")
+        return [behind[each] for each in chosen]
 
     def _broken(self, method: str, rule: str) -> OptionError:
         return OptionError(f"the policy's {self._name}.{method} {rule}")

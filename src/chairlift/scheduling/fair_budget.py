@@ -26,7 +26,7 @@ class FairBudget:
 
     def divide(self, decoding: list[Sequence], prefilling: list[Sequence]) -> Chosen:
         groups = [prompts for prompts in self._shares.by_client(prefilling).values() if prompts]
-        groups.sort(key=lambda prompts: self._had(prompts[0]))
+        groups.sort(key=lambda prompts: self._time_used(prompts[0]))
         prefilling = [sequence for prompts in groups for sequence in prompts]
         resting = []
         if self._pacer.max_gap and decoding and prefilling:
@@ -34,7 +34,7 @@ class FairBudget:
         self._rests = {sequence: self._rests.get(sequence, 0) + 1 for sequence in resting}
         return [sequence for sequence in decoding if sequence not in self._rests], prefilling
 
-    def _had(self, prompt: Sequence) -> float:
+    def _time_used(self, prompt: Sequence) -> float:
         """A client with no queue may borrow a little, and pays it back after this prompt."""
         client = self._shares.of(prompt)
         if client.waiting:
@@ -56,7 +56,7 @@ class FairBudget:
             return []
 
         decode_seconds = cost.predict(decodes) / len(decoding)
-        had, lag = self._had(prompt), _BACKLOG_LAG if client.waiting else 0.0
+        had, lag = self._time_used(prompt), _BACKLOG_LAG if client.waiting else 0.0
         streams, rests, resting = Counter(map(shares.of, decoding)), self._rests, []
         for sequence in sorted(
             decoding, key=lambda s: (rests.get(s, 0), -s.rank.effective_priority)

@@ -38,9 +38,11 @@ class FairSlots:
         self._slot_price = _LOOK_AHEAD * step / len(lengths)
 
     def peek(self) -> Sequence | None:
-        wanting = [c for c in self._settled if c.waiting or self._has_enough(c)]
-        client = min(wanting, key=lambda c: (not c.starts_at_once, self._had(c)), default=None)
-        if client is None or self._has_enough(client):
+        wanting = [c for c in self._settled if c.waiting or self._fills_a_step(c)]
+        client = min(
+            wanting, key=lambda c: (not c.starts_at_once, self._time_used(c)), default=None
+        )
+        if client is None or self._fills_a_step(client):
             return None
         return client.peek()
 
@@ -52,8 +54,8 @@ class FairSlots:
             others = [other for other in others if other.waiting or len(other.running) > 1]
         if not others:
             return None
-        other = max(others, key=self._had)
-        lead = (self._had(other, -1) - self._had(client, +1)) * other.weight
+        other = max(others, key=self._time_used)
+        lead = (self._time_used(other, -1) - self._time_used(client, +1)) * other.weight
         if client.starts_at_once:
             lead = math.inf
         if lead <= 0:
@@ -70,11 +72,11 @@ class FairSlots:
         if not sequence.decoding:
             self._started_tokens[self._shares.of(sequence)] += sequence.pending
 
-    def _had(self, client: ClientQueue, more_slots: int = 0) -> float:
+    def _time_used(self, client: ClientQueue, more_slots: int = 0) -> float:
         slots = len(client.running) + more_slots
         return client.spent + slots * self._slot_price / client.weight
 
-    def _has_enough(self, client: ClientQueue) -> bool:
+    def _fills_a_step(self, client: ClientQueue) -> bool:
         """Whether the prompts that go before its next one fill a step."""
         first = client.peek()
         before = [s.pending for s in self._prompts[client] if not first or s.rank < first.rank]
@@ -83,5 +85,4 @@ class FairSlots:
 
 def _dispensable(sequence: Sequence) -> tuple[int, bool, int]:
     """Greatest is the least urgent, then one whose stream has not begun, then the cheapest."""
-    silent = len(sequence.tokens) == sequence.prompt_length
-    return sequence.rank.effective_priority, silent, -sequence.computed
+    return sequence.rank.effective_priority, not sequence.generated, -sequence.computed

@@ -1,6 +1,7 @@
 """Costs from a whole run's steps, on a machine whose speed drifts meanwhile."""
 
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from chairlift.scheduling.shape import Shape
 
 _NOISE = 0.04  # of one step's time
 _SPELL = 1.5  # seconds, for which the machine's speed is taken to hold
+_STALL = 3.0  # a step that takes so many times its prediction says nothing of the machine's speed
 _MISFIT = 0.09  # what the costs miss on other traffic, even at a steady speed
 
 
@@ -18,10 +20,11 @@ class Fit(NamedTuple):
     spread: float  # nine runs in ten are at most this much slower, or faster
 
 
-def fit(guess: Costs, steps: list[tuple[Shape, float]]) -> Fit:
+def fit(guess: Costs, steps: Collection[tuple[Shape, float]]) -> Fit:
     """Gauss-Newton on the logarithms of the costs, and of a slowdown for each spell of the run.
 
     Large errors count by their size and not its square, since a stall says nothing of the costs.
+    The result is at the run's mean speed, because that is what decides throughput.
     """
     seconds = np.array([taken for _, taken in steps])
     _, spells = np.unique(
@@ -40,8 +43,12 @@ def fit(guess: Costs, steps: list[tuple[Shape, float]]) -> Fit:
         weights = np.sqrt(length / np.maximum(abs(errors) / _NOISE, 1))
         matrix = np.vstack([np.hstack([parts / total[:, None], during]) * weights[:, None], pull])
         wanted = np.concatenate([weights * errors, -pull @ state])
-        state = state + np.clip(np.linalg.lstsq(matrix, wanted, rcond=None)[0], -1, 1)
-    usual = np.median(drift)
-    deviation = math.sqrt(np.average((drift - usual) ** 2, weights=seconds))
+        change = np.linalg.lstsq(matrix, wanted, rcond=None)[0]
+        if abs(change).max() < 1e-3:
+            break
+        state = state + np.clip(change, -1, 1)
+    counted = errors < math.log(_STALL)
+    mean = math.log(seconds[counted].sum() / total[counted].sum())
+    deviation = math.sqrt(np.average((drift - drift.mean()) ** 2, weights=seconds))
     spread = math.expm1(math.hypot(_MISFIT, 1.64 * deviation))
-    return Fit(guess.scaled(state[: len(guess)] + usual), spread)
+    return Fit(costs.scaled(np.full(len(costs), mean)), spread)

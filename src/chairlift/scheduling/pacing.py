@@ -66,12 +66,12 @@ class Pacer:
             return True
         return self.cost.predict(decodes) <= _DECODE_SHARE * self._within(_AIM)
 
-    def room_for(self, sequence: Sequence, step: Shape, taken: int) -> int:
+    def room_for(self, sequence: Sequence, step: Shape, taken: int, streams: bool) -> int:
         """How many of a sequence's pending tokens can join a step with `taken` rows of prompts."""
         most = min(sequence.pending, self.budget - taken)
         if self._whole_prompts:
             return sequence.pending if most == sequence.pending or not step.rows else 0
-        if not self.max_gap or step.rows == taken:  # there is no stream to keep up
+        if not self.max_gap or not streams:
             return most
 
         def seconds(rows: int) -> float:
@@ -84,13 +84,13 @@ class Pacer:
         rows = bisect_right(range(1, most), allowance, key=seconds)
         return rows if taken else max(rows, 1)  # prefill always advances
 
-    def time_with_tower(self, step: Shape, taken: int) -> float | None:
+    def time_with_tower(self, step: Shape, taken: int, streams: bool) -> float | None:
         """How long a step may take if a tower gets the rest of it. None if nothing is left.
 
         The rest is the time of the rows that `room_for` could still add.
         """
         until = self.cost.predict(step.plus(0, self.budget - taken, 0))
-        if self.max_gap and step.rows > taken:
+        if self.max_gap and streams:
             until = min(until, self.allowance)
         if taken and (taken >= self.budget or until <= self.cost.predict(step)):
             return None

@@ -31,7 +31,7 @@ class Sight:
     stand_in: int  # the token at which tables are read for them
 
 
-BLIND = Sight(work=float, two_way=False, gridded=False, stand_in=0)  # for a model with no tower
+BLIND = Sight(work=lambda _: 0.0, two_way=False, gridded=False, stand_in=0)  # has no tower
 
 
 class Pictures:
@@ -67,7 +67,8 @@ class Pictures:
         tile = next(iter(_tiles_within(sequence, reached, reached + 1)), None)
         if not tile or self._features(sequence, tile) is not None:
             return
-        if (until := self._pacer.time_with_tower(plan.shape, plan.prefill_rows)) is None:
+        until = self._pacer.time_with_tower(plan.shape, plan.prefill_rows, plan.has_streams)
+        if until is None:
             return
         if not self._begun or self._begun[0].computed >= self._begun[1].end:
             self._begun = sequence, tile

@@ -33,6 +33,7 @@ class Plan:
     shape: Shape
     chunks: list[Chunk] = field(default_factory=list)  # decodes first
     prefill_rows: int = 0
+    has_streams: bool = False  # whether any running sequence decodes, in this step or not
     started: int = 0  # sequences that were waiting until this step
     swap_out: dict[Sequence, SwapOp] = field(default_factory=dict)
     swap_in: dict[Sequence, SwapOp] = field(default_factory=dict)

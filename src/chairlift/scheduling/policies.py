@@ -1,5 +1,6 @@
 """When a request may start, and who moves in the next step."""
 
+from chairlift.config import POLICY_NAMES
 from chairlift.scheduling.sequence import Sequence
 
 SHORT_PROMPT = 256  # lengths count in these units, so that short prompts keep their order
@@ -8,13 +9,11 @@ Chosen = tuple[list[Sequence], list[Sequence]]  # those that decode, and those t
 
 
 class Policy:
-    """As it stands: in order of arrival, into any free slot, with everyone in every step.
+    """By default, sequences start in order of arrival, and all of them run in every step.
 
-    A subclass changes any of the three methods. It may read a sequence's `prompt_length`,
-    `max_tokens`, `generated`, `pending` and `decoding`, and changes nothing in it.
+    A subclass changes any of the three methods. The sequences that it gets have five read-only
+    fields: `prompt_length`, `max_tokens`, `generated`, `pending` and `decoding`.
     """
-
-    displaces = False  # whether a waiting request may take a running one's place
 
     def rank(self, sequence: Sequence) -> float:
         """Asked once, as it arrives. The lowest starts first, and equals keep their order."""
@@ -31,8 +30,6 @@ class Policy:
 
 class Continuous(Policy):
     """Refills a slot as soon as it is free, and lets short prompts pass long ones."""
-
-    displaces = True
 
     def __init__(self) -> None:
         self._short_first = False
@@ -83,8 +80,4 @@ class Interleaved(Policy):
         return ([], prefilling[:1]) if self._just_prefilled else (decoding, [])
 
 
-POLICIES: dict[str, type[Policy]] = {
-    "continuous": Continuous,
-    "interleaved": Interleaved,
-    "static": Static,
-}
+POLICIES = dict(zip(POLICY_NAMES, (Continuous, Interleaved, Static), strict=True))

@@ -35,7 +35,7 @@ class Preemptor:
         """To be popped: the least urgent, then whoever frees memory most cheaply, the latest."""
 
         def merit(sequence: Sequence) -> tuple[object, ...]:
-            freed = self._cache.alone(sequence.hashes) / self._unit
+            freed = self._cache.bytes_freed(sequence.hashes) / self._unit
             price = self.price(sequence) / freed if freed else math.inf
             return sequence.rank.effective_priority, -round(price, 6), sequence.rank
 

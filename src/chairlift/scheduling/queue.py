@@ -22,13 +22,14 @@ _PATIENCE = 8  # full steps of prefill, after which a request that is passed ove
 class RequestQueue:
     """Holds every sequence from its arrival to its end."""
 
-    def __init__(self, policy: Policy, pacer: Pacer, preemptor: Preemptor) -> None:
+    def __init__(self, policy: Policy, pacer: Pacer, preemptor: Preemptor, displaces: bool) -> None:
         self.running: list[Sequence] = []  # in order of rank
         self.waiting: set[Sequence] = set()  # their clients keep them in order
         self.work = 0  # tokens computed so far: the clock by which requests age
         self.shares = Shares(pacer.cost, preemptor)
         self.clients = self.shares.clients
         self._policy, self._pacer, self._preemptor = policy, pacer, preemptor
+        self._displaces = displaces
         self._serials = count()
         self._aged_at = 0
         self._fair_budget = FairBudget(self.shares, pacer)
@@ -125,8 +126,9 @@ class RequestQueue:
         if not self.shares.contested:
             return next(iter(self.clients.values()))
         if self._fair_slots is None:
-            lazy = self._policy.displaces
-            self._fair_slots = FairSlots(self.shares, self._preemptor, self._pacer, lazy)
+            self._fair_slots = FairSlots(
+                self.shares, self._preemptor, self._pacer, lazy=self._displaces
+            )
         return self._fair_slots
 
     def _rerank(self, sequence: Sequence, effective_priority: int) -> None:

@@ -18,6 +18,7 @@ from chairlift.scheduling.headroom import Headroom
 from chairlift.scheduling.pacing import Pacer
 from chairlift.scheduling.pictures import BLIND, Pictures, Sight
 from chairlift.scheduling.plan import NO_DRAFTS, Drafts, Plan, Progress, flatten
+from chairlift.scheduling.policies import Continuous
 from chairlift.scheduling.preemption import Preemptor
 from chairlift.scheduling.prefixes import Prefixes
 from chairlift.scheduling.queue import RequestQueue
@@ -38,11 +39,12 @@ class Scheduler:
         self.options, self.cache, self.cost = options, cache, cost
         self.counters = Counters()
         self.policy = make_policy(options.policy)
+        self._displaces = isinstance(self.policy, Continuous)  # an urgent request takes a slot
         self.pacer = Pacer(cost, options.prefill_budget, options.max_gap_ms, whole_prompts)
         self.preemptor = Preemptor(options.preemption, cache, scratch_blocks, cost, self.counters)
         self.prefixes = Prefixes(stored, cache, cost, self.counters)
         self.pictures = Pictures(sight, self.pacer, options.prefix_cache)
-        self.queue = RequestQueue(self.policy, self.pacer, self.preemptor)
+        self.queue = RequestQueue(self.policy, self.pacer, self.preemptor, self._displaces)
         self.running, self.waiting = self.queue.running, self.queue.waiting
         self.on_end: list[Callable[[Sequence], None]] = []
         self._free_slots = list(range(options.slots))  # a heap
@@ -77,7 +79,7 @@ class Scheduler:
         if self.waiting:
             headroom = Headroom(self.cache, self.pacer, self.running)
             self._start_waiting(self.queue, self.options.slots, headroom, now)
-            if self.policy.displaces:  # a client that gets no more slots may still trade its own
+            if self._displaces:  # with no new slots, a client may still trade those that it has
                 for client in self.queue.clients.values():
                     self._start_waiting(client, len(self.running), headroom, now)
         for sequence in self.running:
@@ -91,13 +93,15 @@ class Scheduler:
         if self.options.lora:  # a namespace starts with the adapter, whose rows are to be together
             decoding.sort(key=lambda sequence: sequence.hashes.namespace)
         plan.add_decodes(decoding, drafts, self.cache)
+        # A stream that sits this step out still waits for it.
+        plan.has_streams = any(sequence.decoding for sequence in self.running)
 
         for sequence in prefilling:
             self.prefixes.take_cached(sequence)  # even what an earlier chunk of this plan computes
             if self.prefixes.is_behind_a_read(sequence) or self.prefixes.start_read(sequence):
                 continue  # it waits for the disk
             pending = sequence.pending
-            room = self.pacer.room_for(sequence, plan.shape, taken=plan.prefill_rows)
+            room = self.pacer.room_for(sequence, plan.shape, plan.prefill_rows, plan.has_streams)
             rows = self.pictures.rows(sequence, room, first=not plan.prefill_rows)
             if rows:
                 plan.add_prefill(sequence, rows, self.cache)
@@ -105,7 +109,7 @@ class Scheduler:
                 self.pictures.encode(plan, sequence, rows)
                 break
 
-        return plan, self._batch(plan, has_streams=bool(decoding))
+        return plan, self._batch(plan)
 
     def commit(self, plan: Plan, outcome: Outcome) -> list[Progress]:
         """Gives the sequences that have news: tokens, logprobs or their end."""
@@ -148,7 +152,7 @@ class Scheduler:
 
     def ready(self) -> list[Sequence]:
         """The running sequences that wait neither for a mask nor for the disk."""
-        ready = [s for s in self.running if s.guide is None or s.masks]
+        ready = [s for s in self.running if not s.mask_pending]
         if self._plan.swap_in or self.prefixes.reading:
             loading = {*self._plan.swap_in, *self.prefixes.reading}
             return [sequence for sequence in ready if sequence not in loading]
@@ -173,11 +177,11 @@ class Scheduler:
     def kv_usage(self) -> float:
         return 1 - self.cache.available / self.cache.capacity
 
-    def _batch(self, plan: Plan, has_streams: bool) -> Batch:
+    def _batch(self, plan: Plan) -> Batch:
         """The plan as the backend gets it. Beside streams, it saves few prefixes to disk."""
         batch = flatten(plan, self.cache, spare_slot=self.options.slots)
         self.pictures.attach(batch, plan.chunks)
-        paced = has_streams and self.pacer.max_gap > 0
+        paced = plan.has_streams and self.pacer.max_gap > 0
         self.prefixes.add_transfers(batch, plan.chunks, paced)
         return batch
 
@@ -198,7 +202,7 @@ class Scheduler:
             if self.policy.admits(self.running, slots, plan.started) and headroom.fits(sequence):
                 self._start(sequence, now)
                 headroom.add(sequence)
-            elif self.policy.displaces and (victim := queue.victim(sequence)):
+            elif self._displaces and (victim := queue.victim(sequence)):
                 headroom.remove(victim)
                 self.preempt(victim)
             else:

@@ -125,7 +125,8 @@ class Sequence:
     ) -> list[SampledToken]:
         """Takes in a step that `ran` these tokens, and gives the sampled ones that are kept.
 
-        All but the first were sampled after a guess, and are kept while the guesses were right.
+        The first sampled token is always kept. Each later one follows a guess, and is kept only if
+        every guess before it was right.
         """
         guesses = len(sampled) - 1 if sampled else 0
         self.computed += len(ran) - guesses

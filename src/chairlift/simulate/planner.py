@@ -1,7 +1,6 @@
 """The highest rate that one machine sustains within latency targets, found by simulation."""
 
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import Any
 
 from chairlift.config import EngineOptions
@@ -39,9 +38,9 @@ class Planner:
 
     def plan(self, given: dict[str, Any]) -> Capacity:
         """Searches over the options that are not given."""
-        gaps = [round(self._targets.gap_ms * _GAP_SHARE)] if "policy" not in given else [None]
-        tried = [{"slots": s, "max_gap_ms": g} | given for s, g in product(_SLOTS, gaps)]
-        candidates = [c for i, c in enumerate(tried) if c not in tried[:i]]
+        if EngineOptions.resolve(given).takes_gap_target:
+            given = {"max_gap_ms": round(self._targets.gap_ms * _GAP_SHARE)} | given
+        candidates = [given] if "slots" in given else [{"slots": n} | given for n in _SLOTS]
         alone = self._run(replace(self._workload.scaled(time=0), concurrency=1), candidates[0])
         if obstacle := self._obstacle(alone):
             return Capacity(0.0, candidates[0], alone, [], obstacle)

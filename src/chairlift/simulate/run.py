@@ -1,5 +1,7 @@
 """The real scheduler and step loop, with a cost profile in place of the model."""
 
+from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -28,22 +30,33 @@ NEED_A_MODEL = (
     "cache_dir",
     "prefix_cache_dir",
     "control_tokens_in_messages",
+    "max_image_tokens",
 )
 NOT_SIMULATED = (*NEED_A_MODEL, *FIXED_BY_PROFILE)
 
+# Seconds for a request to reach the step loop, plus those for a token to get back. Both cross
+# between threads while the cores are busy. Measured in one process: HTTP adds a little more.
+HANDOFF = 0.0025
 _VOCABULARY = 256  # small integers cost Python no memory
 
 
 def simulate(
-    workload: Workload, profile: Profile, options: EngineOptions, targets: Targets | None = None
+    workload: Workload,
+    profile: Profile,
+    options: EngineOptions,
+    targets: Targets | None = None,
+    slowdown_at: Callable[[float], float] = lambda _: 1.0,
 ) -> dict[str, Any]:
-    """There is no text to guess from, so nothing is speculated."""
+    """There is no text to guess from, so nothing is speculated.
+
+    `slowdown_at` says how much slower than the profile the machine is, so many seconds in.
+    """
     size = choose_size(options, profile.context, profile.layout, profile.spare_memory)
     cost = KnownCosts(profile.costs, profile.structure)
     cost.move = profile.move
     options = replace(options, speculate="off", draft_model=None)
     scheduler = Scheduler(options, size.cache(options), cost, size.scratch_blocks)
-    backend = SimulatedBackend(profile.costs.predict, profile.move)
+    backend = SimulatedBackend(cost.predict, profile.move)
     stepper = Stepper(scheduler, backend, backend.clock)
     traffic, clients = Traffic(workload), workload.clients
     if len(clients) > 1:
@@ -52,14 +65,20 @@ def simulate(
     with ExitStack() as cleanup:
         if options.record:
             cleanup.enter_context(closing(Recorder(options.record, stepper, profile.model)))
+        on_the_way: deque[int] = deque()  # sent, and not yet with the scheduler
         while not traffic.done:
             if not scheduler.busy:
-                backend.now = max(backend.now, traffic.next_time or 0.0)
-            for index in traffic.due(backend.now):
+                wake = traffic.sent_at(on_the_way[0]) + HANDOFF if on_the_way else traffic.next_time
+                backend.now = max(backend.now, wake or 0.0)
+            on_the_way += traffic.due(backend.now)
+            while on_the_way and traffic.sent_at(on_the_way[0]) + HANDOFF <= backend.now:
+                index = on_the_way.popleft()
                 if workload.requests[index].input < size.max_model_len:
-                    scheduler.add(_sequence(workload, index, size.max_model_len, backend.now))
+                    sent = traffic.sent_at(index)
+                    scheduler.add(_sequence(workload, index, size.max_model_len, sent))
                 else:
                     traffic.ended(index, f"the prompt exceeds the context of {size.max_model_len}")
+            cost.slowdown = slowdown_at(backend.now)
             for sequence, _, sampled in stepper.step().progress if scheduler.busy else ():
                 traffic.record_tokens(sequence.request_id, backend.now, len(sampled))
                 if sequence.finish_reason:
@@ -102,7 +121,7 @@ def engine_figures(counters: Counters, swap_bytes: int, utilization: float) -> d
     }
 
 
-def _sequence(workload: Workload, index: int, max_model_len: int, now: float) -> Sequence:
+def _sequence(workload: Workload, index: int, max_model_len: int, sent: float) -> Sequence:
     request = workload.requests[index]
     return Sequence(
         workload.prompt(index, _VOCABULARY),
@@ -110,5 +129,5 @@ def _sequence(workload: Workload, index: int, max_model_len: int, now: float) ->
         params=SamplingParams(priority=request.priority),
         request_id=index,
         client=request.client,
-        arrived_at=now if workload.concurrency or request.after_tokens else request.time,
+        arrived_at=sent,
     )

@@ -45,6 +45,7 @@ class Timeline:
             raise OptionError(
                 f"{path} has over {MAX_STEPS:,} steps: choose some with --start and --end"
             )
+        self._most_slots = header["slots"]
         self.title = f"{header.get('policy')} batching"
         self.slots = 1 + max((w.slot for step in self.steps for w in step["work"]), default=0)
 
@@ -54,7 +55,8 @@ class Timeline:
             for work in step["work"]:
                 cell = cells.get((work.slot, index), "")
                 cells[work.slot, index] = cell + letter(work.request) + _MARKS[work.kind]
-        return f"{self.title}\n{slot_table(cells, self.slots, range(len(self.steps)), width)}"
+        slots = min(self.slots, self._most_slots)  # past those is a prompt that has no slot yet
+        return f"{self.title}\n{slot_table(cells, slots, range(len(self.steps)), width)}"
 
     def spans(self) -> list[Span]:
         made: list[Span] = []

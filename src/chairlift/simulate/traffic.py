@@ -59,6 +59,9 @@ class Traffic:
             self._sent += 1
         return list(range(first, self._sent))
 
+    def sent_at(self, index: int) -> float:
+        return self._active[index].sent
+
     def record_tokens(self, index: int, now: float, tokens: int) -> None:
         times, self._now = self._active[index], now
         if times.tokens:

@@ -33,6 +33,7 @@ class DraftSequence(Sequence):
         params = altered(original.params, logprobs=0, prompt_logprobs=None, lora=None)
         namespace = original.hashes.namespace
         super().__init__(original.tokens, original.limit, params, namespace=namespace)
+        self.hashes.owner = original.hashes.owner  # so that no client evicts another's blocks
         self.seed, self.slot = original.seed, original.slot
         self.prompt_length = original.prompt_length
         self.original, self.acceptance = original, acceptance

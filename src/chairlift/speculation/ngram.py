@@ -18,6 +18,7 @@ class NgramProposer:
         self._search()
 
     def __len__(self) -> int:
+        """A match can be copied from without end, so this only has to be more than is asked for."""
         return len(self._text) if self._matched else 0
 
     def __getitem__(self, ahead: int) -> tuple[int, float]:
