@@ -21,7 +21,7 @@ def run(address: str, rows: int, tokens: int) -> tuple[float, float]:
     """Rows a second, and the driver's seconds of CPU."""
     with tempfile.TemporaryDirectory() as folder:
         flags, _ = job(sys.argv[1], folder, rows, "out")
-        flags += ["--ray", address, "--weights", "int8", "--slots", 8, "--max-tokens", tokens]
+        flags += ["--ray", address, "--slots", 8, "--max-tokens", tokens]
         before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
         tally = json.loads(chairlift(*flags, "--json", status=3).stdout)
         used = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before

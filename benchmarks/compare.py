@@ -1,8 +1,16 @@
 """Runs chairlift, llama.cpp and OpenVINO GenAI in alternation, and stores the figures and a chart.
 
-docs/performance.md says how to set the peers up. Every run is a fresh process. A peer's setting
-that the first round finds far behind the best peer is not run again. `start_s` is a second start:
-chairlift has packed its weights before, as the peers have had theirs converted.
+To set the peers up, with the models in one folder:
+
+1. Build llama.cpp's llama-server with GGML_NATIVE on. Convert the model to bf16.gguf, and quantise
+   that to Q8_0.gguf, Q4_0.gguf and Q4_K_M.gguf.
+2. Install openvino-genai, optimum-intel and nncf in an environment of their own, with telemetry
+   off. Run `optimum-cli export openvino --task text-generation-with-past --weight-format int8`
+   into openvino-int8. For other cases, likewise openvino-fp16 and openvino-int4 (--group-size 64).
+
+Every run is a fresh process. A peer's setting that the first round finds far behind the best peer
+is not run again. `start_s` is a second start: chairlift has packed its weights before, as the peers
+have had theirs converted.
 """
 
 import argparse
@@ -20,6 +28,8 @@ from operator import truediv
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
+
+from tables import ratio_range
 
 from chairlift import machine
 from chairlift.bench.drivers import Remote, play
@@ -180,11 +190,12 @@ def side_by_side(sides: list[Row]) -> list[Row]:
     for (workload, weights), case in cases.items():
         row = {"workload": workload, "weights": weights}
         row |= {engine: median(speeds) for engine, speeds in case.items()}
-        ratios = {name: median(map(truediv, case["chairlift"], case[name])) for name in case}
-        if peers := [ratio for engine, ratio in ratios.items() if engine in FILES]:
-            row["against_peers"] = min(peers)
+        ratios = {name: list(map(truediv, case["chairlift"], case[name])) for name in case}
+        if peers := [each for engine, each in ratios.items() if engine in FILES]:
+            closest = min(peers, key=median)
+            row |= {"against_peers": median(closest), "range": ratio_range(closest)}
         if "baseline" in case:
-            row["against_baseline"] = ratios["baseline"]
+            row["against_baseline"] = median(ratios["baseline"])
         rows.append(row)
     return rows
 
@@ -209,7 +220,9 @@ def draw(rows: list[Row], path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--models", type=Path, required=True, help="the folder of converted models")
     parser.add_argument("--llama-server", type=Path)
@@ -220,7 +233,7 @@ def main() -> None:
     parser.add_argument("--gap", type=float, default=0, help="chairlift's target, in ms")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, required=True, help="writes OUT.json and OUT.png")
-    usual = ["single:auto,int6,int4", "chat:auto", "documents:auto", "shared-prefix:auto"]
+    usual = ["single:auto,int4,Q4_K_M", "chat:auto,Q4_K_M", "documents:auto", "shared-prefix:auto"]
     parser.add_argument("cases", nargs="*", default=usual, metavar="WORKLOAD:WEIGHTS,...")
     flags = parser.parse_args()
 

@@ -1,6 +1,6 @@
 """Tool round trips and thinking budgets on a real model, through the three APIs' own clients.
 
-    python benchmarks/conversations.py HuggingFaceTB/SmolLM3-3B --weights int8
+    python benchmarks/conversations.py HuggingFaceTB/SmolLM3-3B
 
 Sampling is the model's default, with a fixed seed. Other flags go to the server. An answer is clean
 if it ends by itself, has no marker and no further call, and holds a fact that only the result gave.

@@ -22,7 +22,7 @@ from statistics import median
 
 import numpy as np
 from compare import process
-from tables import report
+from tables import ratio_range, report
 
 from chairlift import LLM, machine
 from chairlift.bench.experiment import Row, alternate
@@ -138,12 +138,15 @@ def rate(tokens: int, work: Callable[[], object]) -> Row:
 def best(name: str, rows: list[Row], sizes: tuple[int, ...]) -> Row:
     own, *others = (row["tokens_per_s"] for row in rows)
     peer, size = max(zip(others, sizes, strict=True))
-    return {"texts": name, "chairlift": own, "peer": peer, "batch": size, "ratio": own / peer}
+    pairs = zip(rows[0]["runs"], rows[1 + sizes.index(size)]["runs"], strict=True)
+    ratios = [ours["tokens_per_s"] / theirs["tokens_per_s"] for ours, theirs in pairs]
+    row = {"texts": name, "chairlift": own, "peer": peer, "batch": size}
+    return row | {"ratio": median(ratios), "range": ratio_range(ratios)}
 
 
 def peer(sentences: list[str]) -> Iterator[Row]:
     texts, sizes, onnx = texts_of([128] * 128, sentences), (1, 4, 16), onnx_embedder()
-    with LLM(MINILM, weights="int8") as llm:
+    with LLM(MINILM) as llm:
         sides = [lambda: llm.embed(texts)]
         sides += [lambda n=n: [onnx(texts[i : i + n]) for i in range(0, 128, n)] for n in sizes]
         yield best("128 tokens", alternate(sides, 7, lambda run, _: rate(128**2, run)), sizes)
@@ -157,7 +160,7 @@ def peer(sentences: list[str]) -> Iterator[Row]:
         await asyncio.gather(*(post(port, "/v1/embeddings", bodies) for _ in range(32)))
 
     with ExitStack() as stack:
-        commands = [("-m", "chairlift", "serve", MINILM, "--weights", "int8")]
+        commands = [("-m", "chairlift", "serve", MINILM)]
         commands += [(__file__, "peer", "-", "--serve-onnx", size) for size in sizes]
         ports = [stack.enter_context(server(*command)) for command in commands]
         rows = alternate(ports, 5, lambda p, _: rate(sum(lengths), lambda: asyncio.run(clients(p))))
@@ -194,7 +197,7 @@ def beside_chat(sentences: list[str]) -> Iterator[Row]:
         steps = len(gaps) / max(streams, 1)
         return {"seconds": seconds, "steps": steps, "p50": p50, "p99": p99, "longest": longest}
 
-    flags = "--weights", "int8", "--max-gap-ms", 100, "--speculate", "off"
+    flags = "--max-gap-ms", 100, "--speculate", "off"
     with server("-m", "chairlift", "serve", DEFAULT_MODEL, MINILM, *flags) as port:
         cases = [(0, True), (4, False), (4, True)]
         alone, chat, both = alternate(cases, 3, lambda case, _: asyncio.run(run(port, *case)))

@@ -164,7 +164,7 @@ def measure(cases: list[Case], threads: int | None, patience: float) -> Iterator
     with tempfile.NamedTemporaryFile("w", suffix=".jinja") as template:
         template.write(GREEDY_TEMPLATE + load_model(MODEL).template.sources["default"])
         template.flush()
-        flags = ["--weights", "int8", "--max-gap-ms", 100, "--speculate", "off"]
+        flags = ["--max-gap-ms", 100, "--speculate", "off"]
         flags += ["--chat-template", template.name]
         if threads:
             flags += ["--threads", threads]

@@ -28,7 +28,7 @@ LLAMA_ROWS = 32  # it is slow enough for these to give its rate
 
 
 def open_model(flags: argparse.Namespace) -> LLM:
-    return LLM(flags.model, weights="int8", threads=flags.threads, kv_cache_tokens=16384)
+    return LLM(flags.model, threads=flags.threads, kv_cache_tokens=16384)
 
 
 def timed(problem: Task, answer: Callable[[list[str]], list[str]]) -> Row:

@@ -26,7 +26,7 @@ from chairlift.config import EngineOptions
 from chairlift.engine.session import run_all
 from chairlift.simulate.workload import synthetic
 
-OPTIONS = {"weights": "int8", "speculate": "off"}
+OPTIONS = {"speculate": "off"}
 TEXTS = [f"Describe mountain number {i} as JSON." for i in range(96)]
 PEAK = {"type": "object", "properties": {"name": {"type": "string"}, "notes": {"type": "string"}}}
 ENDLESS = {"type": "array", "items": PEAK | {"required": ["name", "notes"]}, "minItems": 20}

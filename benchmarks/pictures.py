@@ -1,6 +1,6 @@
 """Pictures on SmolVLM: beside other engines, beside streams, and in a server that gets none.
 
-Each is a receipt of 640x480 that no engine has seen. docs/performance.md says how to set up
+Each is a receipt of 640x480 that no engine has seen. compare.py says how to set up
 llama.cpp, whose --model and --mmproj go in --llama-server.
 """
 

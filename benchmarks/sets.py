@@ -41,7 +41,7 @@ def main() -> None:
         prompts.append([{"role": "user", "content": TASK + sentence.format(*names)}])
         wanted.append(sorted(name for i, name in enumerate(names) if f"{{{i}}}" in sentence))
     print("| Type | Temperature | Failed | Exactly the right names |\n|---|---|---|---|")
-    with LLM(options.model, weights="int8", threads=options.threads) as llm:
+    with LLM(options.model, threads=options.threads) as llm:
         for kind in (set[str], list[str]):
             schema = pydantic.create_model("People", names=(kind, ...))
             for temperature in (0, 1):

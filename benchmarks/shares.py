@@ -137,7 +137,7 @@ async def cost(load: Load, seconds: float) -> dict:
 @contextmanager
 def server(model: str, flags: list[str]) -> Iterator[int]:
     keys = ",".join(f"{key}:{weight}={key}" for key, weight in WEIGHTS.items())
-    own = ["--port", "0", "--named-key", keys, "--weights", "int8", "--slots", str(SLOTS)]
+    own = ["--port", "0", "--named-key", keys, "--slots", str(SLOTS)]
     own += ["--operator", "light"]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as sink:
         command = [sys.executable, "-m", "chairlift", "serve", model, *own, "--speculate", "off"]

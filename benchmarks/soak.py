@@ -167,7 +167,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=30)
     flags = parser.parse_args()
     options = [f"{model},kv_cache_tokens=1024" for model in flags.model or MODELS]
-    options += ["--port", "0", "--weights", "int8", "--slots", "8"]
+    options += ["--port", "0", "--slots", "8"]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as sink:
         command = [sys.executable, "-m", "chairlift", "serve", *options]
         children = [server := psutil.Popen(command, stderr=sink)]

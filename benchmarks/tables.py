@@ -31,6 +31,10 @@ def report(rows: list[Row], out: Path | None) -> None:
         out.write_text(json.dumps({"environment": environment(), "rows": rows}) + "\n")
 
 
+def ratio_range(ratios: list[float]) -> str:
+    return f"{min(ratios):.2f}\N{EN DASH}{max(ratios):.2f}"
+
+
 def stored(name: str) -> dict:
     return json.loads((RESULTS / f"{name}.json").read_text())
 
@@ -65,10 +69,4 @@ if __name__ == "__main__":
 
     PAGE.write_text(rewritten())
     compare.draw(stored("peers")["sides"], ROOT / "docs/images/speed.png")
-    models = {
-        "SmolLM2-360M": "quality",
-        "SmolLM2-1.7B": "large-quality",
-        "Granite 3.1 1B-A400M": "granite-quality",
-    }
-    rows = {title: stored(name)["rows"] for title, name in models.items()}
-    quality.draw(rows, ROOT / "docs/images/quality.png")
+    quality.draw({"SmolLM2-360M": stored("quality")["rows"]}, ROOT / "docs/images/quality.png")
