@@ -7,12 +7,15 @@ from typing import Any
 
 from chairlift.protocol.schemas import Body, Object
 
-_SWAGGER = "https://cdn.jsdelivr.net/npm/swagger-ui-dist@5"
+# The live page keeps its API key on this origin, so the browser may run only these very files.
+_SWAGGER = "https://cdn.jsdelivr.net/npm/swagger-ui-dist@5.36.0"
+_STYLE_HASH = "sha384-z/AtSaOHGn5MJ5auAHXUypohywlIWLBZo1jeGmhdpVIbCnFhxAH92cwdV41oyINc"
+_SCRIPT_HASH = "sha384-fUpRgC19yPykTqzdrUbdAg8NTiu16NEKf9U12J+IJWCg8/1mEI8f2+PEIz60Wyd+"
 PAGE = f"""<!DOCTYPE html>
 <title>chairlift</title>
-<link rel="stylesheet" href="{_SWAGGER}/swagger-ui.css">
+<link rel="stylesheet" href="{_SWAGGER}/swagger-ui.css" integrity="{_STYLE_HASH}" crossorigin>
 <div id="routes"></div>
-<script src="{_SWAGGER}/swagger-ui-bundle.js"></script>
+<script src="{_SWAGGER}/swagger-ui-bundle.js" integrity="{_SCRIPT_HASH}" crossorigin></script>
 <script>SwaggerUIBundle({{ url: 'openapi.json', dom_id: '#routes', deepLinking: true }})</script>
 """
 _RESPONSES = {
