@@ -408,7 +408,14 @@ WRAPPED = [
     {"type": "input_file", "file_data": encoded("Öl".encode(), "text/plain"), "filename": "T"},
     {"type": "input_file", "file_data": "data:text/csv,%C3%96l", "filename": "T"},
     {"type": "file", "file": {"file_data": encoded("Öl".encode("utf-8-sig")), "filename": "T"}},
+    {"type": "input_file", "file_data": encoded("Öl".encode("utf-16")), "filename": "T"},
 ]
+
+
+def test_an_attached_file_is_read_in_the_encoding_that_it_has(qwen):
+    for text, encoding in [("Café crème; 5 €", "cp1252"), ("Привет, как ваши дела?", "cp1251")]:
+        attached = {"type": "input_file", "file_data": encoded(text.encode(encoding))}
+        assert text in qwen.prompt(R, [user(attached)])
 
 
 def in_a_result(path, part):
@@ -428,7 +435,7 @@ def test_text_inside_a_wrapper_reaches_the_model(qwen, path):
     for part in WRAPPED:
         assert qwen.prompt(path, [user(part, "Hi")]) == qwen.prompt(H, [user(plain, "Hi")])
         assert qwen.prompt(path, in_a_result(path, part)) == qwen.prompt(H, in_a_result(H, plain))
-    for content in (b"%PDF-1.4 plain", b"\x89PNG", "a".encode("utf-16-le")):
+    for content in (b"%PDF-1.4 plain", b"\x89PNG", bytes(range(256)), "né ".encode() + b"\xff"):
         with pytest.raises(RequestError, match=r"'input_file', and only text|PDF that is damaged"):
             qwen.prompt(path, [user({"type": "input_file", "file_data": encoded(content)})])
 

@@ -14,6 +14,7 @@ from chairlift.chat.gallery import Gallery
 from chairlift.chat.marks import join_parts
 from chairlift.chat.tools.history import SYSTEM_ROLES, joined
 from chairlift.errors import PictureError, RequestError, brief
+from chairlift.files.text import decoded
 from chairlift.pictures.decoding import is_picture
 from chairlift.pictures.pdf import Page, is_pdf, pages_of
 from chairlift.pictures.sources import bytes_of
@@ -168,11 +169,8 @@ class PartReader:
             return _titled(self._pdf(kind, data), *titles)
         if is_picture(data):
             return self._picture(data) if self._sees else self.note(kind)
-        try:
-            text = data.decode("utf-8-sig")
-        except ValueError:
-            return self.note(kind)
-        return self.note(kind) if "\0" in text else _titled(text, *titles)
+        text = decoded(data)
+        return self.note(kind) if text is None else _titled(text, *titles)
 
     def _pdf(self, kind: str, data: bytes) -> str:
         pages, is_read = [], False

@@ -92,6 +92,16 @@ def read_text(path: str | Path) -> str:
         return "".join(file.lines())
 
 
+def decoded(content: bytes) -> str | None:
+    """The text of a file that came in a request, or None if it is not text. Nothing is logged."""
+    source = Source("", content=content)
+    encoding = None if source.kind else detect_encoding(sample := sample_of(source))
+    if not encoding or (not encoding.startswith("utf") and _is_damaged_utf8(sample)):
+        return None
+    text = content.decode(encoding, "chairlift").removeprefix("\ufeff")
+    return None if _INVALID in text or "\0" in text else text
+
+
 def detect_encoding(sample: bytes) -> str | None:
     if sample.isspace():
         return "utf_8"  # of which ASCII is a part. Most runs need not load the detector
