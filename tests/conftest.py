@@ -1,3 +1,4 @@
+import atexit
 import gc
 import hashlib
 import inspect
@@ -36,6 +37,24 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Keeps the imports out of explicit collections too, but for the last, which has to free them."""
+    gc.freeze()
+    atexit.register(gc.unfreeze)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread(pytestconfig):
+    """Two processes run the quick tests on two cores, where a second thread would mostly spin.
+
+    A test of threads asks for them. Commands, servers and the slow tests keep the default.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if pytestconfig.option.markexpr == "not slow":
+            patch.setattr("chairlift.machine.usable_cores", lambda: 1)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -102,15 +121,37 @@ def smol_folder():
 
 
 @pytest.fixture(scope="session")
-def smol():
-    with LLM(checkpoints.SMOL, weights="int8") as llm:
+def smol_cache(smol_folder, tmp_path_factory):
+    """Makes a cache folder with SmolLM2's weights, which take a second to fit, and no costs."""
+    fitted = tmp_path_factory.mktemp("fitted")
+    for weights in ("auto", "int8"):
+        LLM(smol_folder, weights=weights, threads=2, cache_dir=fitted).close()
+
+    def make():
+        folder = tmp_path_factory.mktemp("cache")
+        for path in fitted.glob("*.chairlift-weights"):
+            (folder / path.name).symlink_to(path)
+        return folder
+
+    return make
+
+
+@pytest.fixture
+def fitted_smol(smol_cache, monkeypatch):
+    """The test's engines and commands find SmolLM2 fitted already."""
+    monkeypatch.setenv("CHAIRLIFT_CACHE_DIR", str(smol_cache()))
+
+
+@pytest.fixture(scope="session")
+def smol(smol_cache):
+    with LLM(checkpoints.SMOL, weights="int8", cache_dir=smol_cache()) as llm:
         yield llm
 
 
 @pytest.fixture(scope="session")
-def server(smol_folder):
+def server(smol_cache):
     from servers import serving  # and with it OpenAI's client, which is slow to import
 
-    with serving(checkpoints.SMOL, "--weights", "int8") as server:
+    with serving(checkpoints.SMOL, "--weights", "int8", "--cache-dir", smol_cache()) as server:
         yield server
         assert "Traceback" not in server.log

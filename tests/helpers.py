@@ -1,13 +1,20 @@
+import io
+import os
 import random
 import subprocess
 import sys
 import time
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import chairlift._native as native
 import numpy as np
+import pytest
 
 from chairlift import SamplingParams
+from chairlift.cli import main
 
 APPLE = 11977
 ROOT = Path(__file__).parent.parent
@@ -45,6 +52,23 @@ def chairlift(*arguments, stdin="", status=0, **options):
     assert done.returncode in (status if isinstance(status, tuple) else (status,)), done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def in_process(*arguments, status=0):
+    """Like `chairlift`, without the half second that a process takes. The log goes to `caplog`."""
+    with (
+        Path(os.devnull).open() as nothing,
+        patch("sys.stdin", nothing),
+        redirect_stdout(io.StringIO()) as out,
+        redirect_stderr(io.StringIO()) as errors,
+    ):
+        assert main(list(map(str, arguments))) == status, errors.getvalue()
+    return SimpleNamespace(stdout=out.getvalue(), stderr=errors.getvalue())
+
+
+def case(*values, quick):
+    """A test's parameters, which only `make test-full` runs unless they are `quick`."""
+    return pytest.param(*values, marks=() if quick else pytest.mark.slow)
 
 
 def eventually(condition, seconds=60):

@@ -17,7 +17,10 @@ def assert_matches(folder, oracle, prompts=None, **options):
         greedy(4 + 3 * i, logprobs=1, prompt_logprobs=0, ignore_eos=True)
         for i in range(len(prompts))
     ]
-    with LLM(folder, **{"weights": "float32", "slots": 2, "prefill_budget": 37} | options) as llm:
+    usual = {"weights": "float32", "slots": 2, "prefill_budget": 37}
+    if options.get("backend") != "reference":
+        usual["threads"] = 2
+    with LLM(folder, **usual | options) as llm:
         results = llm.generate(prompts, params)
     for result in results:
         tokens = result.prompt_token_ids + result.token_ids

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import httpx
@@ -36,11 +37,14 @@ class Server:
         self.port = int(eventually(started, 120)[1])
         self.url = f"http://127.0.0.1:{self.port}"
         self._headers = {"Authorization": f"Bearer {key}"}
-        self.http = httpx.Client(
-            base_url=self.url, headers=self._headers, timeout=120, trust_env=False
+        self.http = httpx.Client(  # plain HTTP, so it need not load certificates
+            base_url=self.url, headers=self._headers, timeout=120, trust_env=False, verify=False
         )
         self.sdk_options = {"base_url": f"{self.url}/v1", "api_key": key, "max_retries": 0}
-        self.sdk = openai.OpenAI(**self.sdk_options)
+
+    @cached_property
+    def sdk(self):
+        return openai.OpenAI(**self.sdk_options)
 
     @property
     def log(self):

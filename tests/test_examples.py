@@ -41,6 +41,7 @@ def test_the_textbook_loop_answers_with_a_real_model():
     assert lines[2] == "step  3: decode 0 . ." and lines[-6].startswith("longest decode gap: ")
 
 
+@pytest.mark.usefixtures("fitted_smol")
 def test_a_question_is_answered_from_a_folder(tmp_path):
     facts = {
         "lift.md": "The Zirbel chairlift opens at 7:45.\n\nIts seats are heated.",

@@ -6,6 +6,7 @@ import pytest
 from helpers import chairlift
 
 from chairlift import machine
+from chairlift.machine import usable_cores
 
 
 def tree(root, files):
@@ -34,7 +35,7 @@ SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 )
 def test_cores(tmp_path, monkeypatch, files, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
-    assert machine.usable_cores(tree(tmp_path, files)) == cores
+    assert usable_cores(tree(tmp_path, files)) == cores
 
 
 V2, OLD = "sys/fs/cgroup/memory.", "sys/fs/cgroup/memory/pod/memory."
@@ -67,6 +68,7 @@ def capped(*flags, **options):
     return chairlift("generate", "a", "--max-tokens", 1, *flags, preexec_fn=cap, **options).stderr
 
 
+@pytest.mark.usefixtures("fitted_smol")
 def test_the_pool_shrinks_to_a_cap_on_address_space(smol_folder):
     pool = re.search(r"KV pool of ([\d,]+)", capped("--model", smol_folder, "--slots", 256))
     assert 8192 < int(pool[1].replace(",", "")) < 100_000

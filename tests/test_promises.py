@@ -112,6 +112,7 @@ def resumed(tmp_path, name, *flags, **recorded):
 CAPITALS = ["--prompt", "Name the capital of {country}.", "--temperature", 0]
 
 
+@pytest.mark.usefixtures("fitted_smol")
 def test_a_job_of_version_1_gains_no_columns_for_its_fields(tmp_path):
     schema = {"type": "object", "properties": {"city": {"const": "Lima"}}, "required": ["city"]}
     (path := tmp_path / "schema.json").write_text(json.dumps(schema))
@@ -122,6 +123,7 @@ def test_a_job_of_version_1_gains_no_columns_for_its_fields(tmp_path):
     assert json.loads(rows[2]["answer"])["city"] == "Lima"
 
 
+@pytest.mark.usefixtures("fitted_smol")
 def test_a_half_labelled_job_is_finished_as_it_would_have_been(tmp_path):
     """If the prompt or the scores change, so must `method.VERSION`."""
     flags = ["--prompt", "Where is {country}?", "--labels", "Africa,Asia,Europe,South America"]
@@ -132,6 +134,7 @@ def test_a_half_labelled_job_is_finished_as_it_would_have_been(tmp_path):
     assert "method of labelling" not in (tmp_path / "half-done-2.csv.job").read_text()
 
 
+@pytest.mark.usefixtures("fitted_smol")
 def test_a_half_finished_job_is_finished(tmp_path, caplog):
     """Its manifest pins the model's fingerprint: another one would strand every stored job."""
     rows = resumed(tmp_path, "half-done-1.csv", *CAPITALS, "--max-tokens", 10)

@@ -103,7 +103,7 @@ def test_any_arrangement_of_ops_runs_natively(tmp_path, seed):
     states |= {op: np.zeros((1, op.width * op.key_dim), "f") for op in graph.each(ops.DeltaRule)}
     hidden = interpreter.forward(np.array([tokens]), np.zeros(1), caches, states)
     expected = interpreter.logits(hidden)[0]
-    footprint = NativeBackend.footprint(graph, EngineOptions(weights="float32"))
+    footprint = NativeBackend.footprint(graph, EngineOptions(weights="float32", threads=2))
     backend = NativeBackend(graph, footprint, 2, 64)
     for scoring, rows in [(True, 40), (False, 1)]:
         logits = backend.logits(trial_batch(Shape(), [(tokens, 0)], footprint.layout, 2, scoring))

@@ -6,19 +6,21 @@ A change of arithmetic has to be deliberate: run this file, with PYTHONPATH=test
 import hashlib
 import json
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from checkpoints import VARIANTS, random_model, save, stored_tensors
-from helpers import SAMPLES, greedy, random_prompts
+from helpers import SAMPLES, case, greedy, random_prompts
 
 from chairlift import LLM, SamplingParams
 
 RECORD = SAMPLES / "bits.json"
 # Only a deep model has the spare bytes to widen several matrices.
 MODELS = VARIANTS | {"deep": ("llama", {"num_hidden_layers": 8})}
+PRECISIONS = ("int8", "int7", "int4")
 SAMPLED = SamplingParams(
     max_tokens=12, temperature=0.9, top_p=0.9, seed=1, repetition_penalty=1.2, logprobs=2
 )
@@ -34,7 +36,7 @@ def checkpoint(name, folder):
 
 
 def answers(folder, weights):
-    with LLM(folder, weights=weights) as llm:
+    with LLM(folder, weights=weights, threads=2) as llm:
         scored, sampled = llm.generate(
             random_prompts([300, 9]), [greedy(4, logprobs=0, prompt_logprobs=0), SAMPLED]
         )
@@ -48,12 +50,19 @@ def answers(folder, weights):
 
 def each_precision(name, folder):
     checkpoint(name, folder)
-    return {weights: answers(folder, weights) for weights in ("int8", "int7", "int4")}
+    return {weights: answers(folder, weights) for weights in PRECISIONS}
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_answers_keep_their_recorded_bits(tmp_path, name):
-    assert each_precision(name, tmp_path) == json.loads(RECORD.read_text())[name]
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [
+        case(name, weights, quick=weights != "int4" or name in ("deep", "qwen3_5_moe", "gpt_oss"))
+        for name, weights in product(MODELS, PRECISIONS)
+    ],
+)
+def test_answers_keep_their_recorded_bits(tmp_path, name, weights):
+    recorded = json.loads(RECORD.read_text())[name][weights]
+    assert answers(checkpoint(name, tmp_path), weights) == recorded
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 from checkpoints import EOS, TEMPLATE, edited
 from dialects import EARLY_GEMMA, FAMILIES, KINDS, Player, Refused, Reply, checkpoint
+from helpers import case
 from servers import HI, serving
 
 from chairlift import LLM, RequestError, SamplingParams
@@ -479,7 +480,9 @@ def test_the_library_gives_no_markup(folder, name):
 JSON_FORMS = {"hermes": "<tool_call>", "llama3": 'ipython "parameters"', "granite": "<|tool_call|>"}
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, *JSON_FORMS])
+@pytest.mark.parametrize(
+    "name", [case(name, quick=name in ("qwen", "llama3")) for name in (*FAMILIES, *JSON_FORMS)]
+)
 def test_a_round_trip_through_the_sdk(folder, tiny, name):
     if name in FAMILIES:
         model, template = folder(name), FAMILIES[name].template

@@ -6,7 +6,7 @@ import shutil
 import ggufs
 import numpy as np
 import pytest
-from helpers import chairlift
+from helpers import chairlift, in_process
 from hubs import mock_hub
 from huggingface_hub import hf_hub_download
 
@@ -142,7 +142,8 @@ def test_a_revision_pins_a_folder(hub, variant, monkeypatch):
     ["generate hi --model", "serve", "bench ops --model", "simulate --workload chat --model"],
 )
 def test_commands_pass_the_revision_on(hub, command):
-    done = chairlift(*command.split(), f"{REPOSITORY}:F16", "--revision", "v9", status=(1, 2))
+    run = chairlift if command == "serve" else in_process  # a server takes over its process
+    done = run(*command.split(), f"{REPOSITORY}:F16", "--revision", "v9", status=1)
     assert "check the name, the revision" in done.stderr
 
 

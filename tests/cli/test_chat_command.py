@@ -5,11 +5,13 @@ import select
 import signal
 import subprocess
 
+import pytest
 from checkpoints import SMOL
 from helpers import chairlift, command
 
 
-def test_a_conversation_remembers_and_uses_the_cache(smol_folder):
+@pytest.mark.usefixtures("fitted_smol")
+def test_a_conversation_remembers_and_uses_the_cache():
     said = "My name is Zirbel. Just say OK.\n\nWhat is my name?\n/clear\nHi\n/exit\nHi\n"
     flags = "--model", SMOL, "--weights", "int8", "--temperature", 0, "--max-tokens", 20
     done = chairlift("chat", *flags, stdin=said)
@@ -37,7 +39,8 @@ def test_a_line_that_is_not_text_loses_no_other(tiny):
     assert b"not valid Unicode" in done.stderr and done.stderr.count(b"cut off at the limit") == 2
 
 
-def test_ctrl_c_stops_an_answer_and_the_arrow_recalls_a_line(smol_folder):
+@pytest.mark.usefixtures("fitted_smol")
+def test_ctrl_c_stops_an_answer_and_the_arrow_recalls_a_line():
     flags = "--model", SMOL, "--weights", "int8", "--ignore-eos", "--temperature", 0
     process, terminal = pty.fork()
     if not process:

@@ -7,14 +7,14 @@ import sys
 
 import pytest
 from checkpoints import SMOL
-from helpers import chairlift, command
+from helpers import chairlift, command, in_process
 
 from chairlift.cli.demo import PROMPTS, next_steps
 from chairlift.config import default_model
 
 
-def generate(tiny, *flags, **options):
-    done = chairlift("generate", "--model", tiny, "--max-tokens", 4, "--json", *flags, **options)
+def generate(tiny, *flags, run=in_process, **options):
+    done = run("generate", "--model", tiny, "--max-tokens", 4, "--json", *flags, **options)
     return json.loads(done.stdout)
 
 
@@ -22,8 +22,9 @@ def prompts_of(report):
     return [result["prompt_token_ids"] for result in report["results"]]
 
 
-def test_the_built_in_set(smol_folder):
-    done = chairlift("generate", "--model", SMOL, "--max-tokens", 24, "--weights", "int8")
+@pytest.mark.usefixtures("fitted_smol")
+def test_the_built_in_set():
+    done = chairlift("generate", "--model", SMOL, "--max-tokens", 24)
     assert "Paris" in done.stdout and done.stdout.count("\n[") == 14
     for figure in ("tokens/s", "of 5 slots", "first token", "longest decode gap", "threads"):
         assert figure in done.stderr
@@ -61,14 +62,16 @@ def test_files_read_like_arguments(tiny, tmp_path, name, content):
 
 @pytest.mark.parametrize(("variable", "slots"), [("3", 3), ("", 5)])
 def test_the_built_in_set_takes_its_slots_from_the_environment(tiny, variable, slots):
-    report = generate(tiny, "--raw", env=os.environ | {"CHAIRLIFT_SLOTS": variable}, status=1)
+    env = os.environ | {"CHAIRLIFT_SLOTS": variable}
+    report = generate(tiny, "--raw", run=chairlift, env=env, status=1)
     assert report["summary"]["slots"] == slots
     failed = [result["index"] for result in report["results"] if result["error"]]
     assert failed == [PROMPTS.index(max(PROMPTS, key=len))]  # too long for this model's context
 
 
 def test_standard_input_and_raw(tiny):
-    assert list(map(len, prompts_of(generate(tiny, "--raw", stdin="abc\nd\n")))) == [3, 1]
+    report = generate(tiny, "--raw", run=chairlift, stdin="abc\nd\n")
+    assert list(map(len, prompts_of(report))) == [3, 1]
 
 
 def test_a_bad_prompt_loses_no_other(tiny):
@@ -90,7 +93,8 @@ def test_a_mistake_gets_one_line(flags, status, named):
     assert named in line
 
 
-def test_ctrl_c_keeps_what_has_finished(smol_folder):
+@pytest.mark.usefixtures("fitted_smol")
+def test_ctrl_c_keeps_what_has_finished():
     flags = [
         "generate",
         "--model",

@@ -2,11 +2,12 @@
 
 import random
 from collections import Counter
+from itertools import cycle
 
 import chairlift._native as native
 import pytest
 from checkpoints import SMOL, VARIANTS
-from helpers import APPLE, answer, greedy, make_guesses_cheap, random_prompts
+from helpers import APPLE, answer, case, greedy, make_guesses_cheap, random_prompts
 from loads import ALONE, random_options, random_requests
 
 from chairlift import LLM
@@ -62,7 +63,6 @@ def test_whatever_the_schedule(variant, name):
         tight | {"preemption": "swap", "prefix_cache": True, "speculate": "auto"},
         tight | {"preemption": "recompute", "prefix_cache": False},
         {"prefix_cache": True, "speculate": "auto", "slots": 2, "max_gap_ms": 0},
-        {},
     ]
     seen = schedules_agree(variant, name, "int8", rounds)
     for feature in ("cached_tokens", "recomputed_tokens", "swapped_blocks", "accepted_tokens"):
@@ -70,17 +70,21 @@ def test_whatever_the_schedule(variant, name):
 
 
 @pytest.mark.parametrize(
-    "weights", ["float32", "bf16", "int7", pytest.param("int4", marks=pytest.mark.slow)]
+    ("name", "weights"),
+    [
+        case(name, weights, quick=weights == in_turn)
+        for name, in_turn in zip(VARIANTS, cycle(["int7", "float32", "bf16", "int8"]))
+        for weights in ("float32", "bf16", "int8", "int7", "int4")
+    ],
 )
-def test_whatever_the_schedule_at_other_precisions(variant, weights):
-    for name in VARIANTS:
-        schedules_agree(variant, name, weights, [{}])
+def test_whatever_the_options_at_each_precision(variant, name, weights):
+    schedules_agree(variant, name, weights, [{}])
 
 
 @pytest.mark.parametrize(
     ("name", "weights"),
     [
-        (name, weights)
+        case(name, weights, quick=weights == "auto" or name in ("qwen3", "lfm2_moe"))
         for name, small in [
             ("qwen3", "int4"),
             ("gemma4", "int5"),
@@ -102,7 +106,7 @@ def test_integer_weights_give_the_same_bits_on_every_isa(variant, name, weights)
     assert all(other == answers[-1] for other in answers)
 
 
-@pytest.mark.parametrize("name", ["qwen2", "lfm2", "gemma4", "qwen3_5"])
+@pytest.mark.parametrize("name", ["qwen2", "lfm2", "gemma4", case("qwen3_5", quick=False)])
 def test_the_reference_backend_under_the_same_load(variant, name):
     """Twins that are resumed start from blocks which the same step finishes."""
     prompts = random_prompts([20]) * 4 + random_prompts([70], seed=1)
@@ -136,16 +140,18 @@ def test_exhausting_the_pool_kills_nobody(tiny):
         assert llm.stats.preemptions and llm.stats.kv_usage == 0
 
 
+@pytest.mark.usefixtures("fitted_smol")
 def test_preempted_output_is_whole(smol):
     prompts = [f"Chapter {i} began" for i in range(8)]
-    params = greedy(200, ignore_eos=True, frequency_penalty=0.5)
-    with LLM(SMOL, weights="int8", kv_cache_tokens=512) as small:
+    params = greedy(100, ignore_eos=True, frequency_penalty=0.5)
+    with LLM(SMOL, weights="int8", kv_cache_tokens=384) as small:
         assert list(map(answer, small.generate(prompts, params))) == list(
             map(answer, smol.generate(prompts, params))
         )
         assert small.stats.preemptions
 
 
+@pytest.mark.usefixtures("fitted_smol")
 def test_cache_hits_change_nothing(smol):
     text = smol.generate("It was a dark night, and the lift had stopped. " * 30, greedy(0))[0]
     prompts = [text.prompt_token_ids[:length] for length in (31, 32, 33, 300)]

@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 import schemas
 from checkpoints import EOS
+from helpers import case
 from schemas import CAT, DOG, INTEGER, NULL, NUMBER, random_schema, record, text
 from walkers import NAMED, Walker, tool, walkers
 
@@ -61,10 +62,7 @@ def assert_corpus(walker, count):
 
 @pytest.mark.parametrize(
     "form",
-    [
-        pytest.param(form, marks=[pytest.mark.slow] * (form not in ("answer", "qwen35", "gemma4")))
-        for form in ("answer", *NAMED)
-    ],
+    [case(form, quick=form in ("answer", "qwen35", "gemma4")) for form in ("answer", *NAMED)],
 )
 def test_what_generators_write_is_accepted_and_kept_to(walker, form):
     assert_corpus(walker(form), 3)
@@ -247,7 +245,7 @@ AMBIGUOUS = r"(\w{1,50}\s?){1,200}"
         (doubling(40), "too large"),
     ],
 )
-@pytest.mark.parametrize("form", ["hermes", "qwen35"])
+@pytest.mark.parametrize("form", ["hermes", case("qwen35", quick=False)])
 def test_a_refusal_names_the_tool_and_the_path_and_spares_a_loose_tool(
     walker, form, schema, reason
 ):

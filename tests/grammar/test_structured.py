@@ -76,8 +76,9 @@ def assert_valid_and_solo(model, count, **options):
         jsonschema.validate(json.loads(result.text), schema)
 
 
-def test_sampled_answers_validate_and_equal_their_solo_runs(tiny):
-    assert_valid_and_solo(tiny, 200)
+@pytest.mark.parametrize("count", [60, pytest.param(200, marks=pytest.mark.slow)])
+def test_sampled_answers_validate_and_equal_their_solo_runs(tiny, count):
+    assert_valid_and_solo(tiny, count)
 
 
 @pytest.mark.slow
@@ -348,7 +349,8 @@ THINKER = (
 )
 
 
-def test_reasoning_is_split_capped_and_free_of_the_schema(smol_folder):
+@pytest.mark.usefixtures("fitted_smol")
+def test_reasoning_is_split_capped_and_free_of_the_schema():
     def message(**body):
         body = {
             "messages": HI,

@@ -15,8 +15,7 @@ CONTEXT = 8192
 def capped(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("long")
     model = checkpoints.edited(tiny, folder, max_position_embeddings=CONTEXT)
-    impatient = "import chairlift.server.http as http; http.BODY_SECONDS = 5"
-    with serving(model, "--slots", 8, "--max-queue", 1016, before=impatient, setup=cap) as server:
+    with serving(model, "--slots", 8, "--max-queue", 1016, setup=cap) as server:
         yield server
         assert "Traceback" not in server.log
 
@@ -167,12 +166,15 @@ def test_tokens_that_are_only_counted(capped):
     assert refused["code"] == "context_length_exceeded"
 
 
-def test_a_body_that_never_ends(capped):
-    with capped.connect(C, prompt="a", max_tokens=1) as connection:
-        assert b" 200 " in connection.recv(100)
-    with capped.socket() as connection:
-        connection.sendall(capped.request_bytes(C, prompt="a")[:-1])
-        assert b" 408 " in connection.recv(100)
+def test_a_body_that_never_ends(tiny):
+    impatient = "import chairlift.server.http as http; http.BODY_SECONDS = 0.5"
+    with serving(tiny, before=impatient) as server:
+        with server.connect(C, prompt="a", max_tokens=1) as connection:
+            assert b" 200 " in connection.recv(100)
+        with server.socket() as connection:
+            connection.sendall(server.request_bytes(C, prompt="a")[:-1])
+            assert b" 408 " in connection.recv(100)
+        assert "Traceback" not in server.log
 
 
 def test_the_queue(capped):

@@ -12,7 +12,7 @@ import peft
 import pytest
 import torch
 from checkpoints import edited, oracle_logprobs
-from helpers import answer, chairlift, greedy, make_guesses_cheap, random_prompts
+from helpers import answer, case, chairlift, greedy, in_process, make_guesses_cheap, random_prompts
 from loads import ALONE, random_options, random_requests
 from safetensors.torch import load_file, save_file
 from servers import serving
@@ -82,7 +82,8 @@ def test_adapters_match_peft(variant, adapter, name, options, tolerance):
 
 
 @pytest.mark.parametrize(
-    ("name", "weights"), [("qwen3_5", "int8"), ("gemma3", "int4"), ("llama3", "int7")]
+    ("name", "weights"),
+    [("qwen3_5", "int8"), case("gemma3", "int4", quick=False), ("llama3", "int7")],
 )
 def test_the_same_bits_alone_and_mixed(variant, adapter, name, weights):
     """The prompts share prefixes, so state that crossed adapters would show."""
@@ -182,13 +183,13 @@ def test_every_way_of_naming_an_adapter(tiny, adapter, tmp_path):
             assert (reply.model, reply.choices[0].message.content) == (name or "m", text)
 
     flags = ["--model", tiny, "--max-tokens", 9, "--temperature", 0]
-    done = chairlift("generate", "Hi", "--json", "--lora", f"odd={lora['odd']}", *flags)
+    done = in_process("generate", "Hi", "--json", "--lora", f"odd={lora['odd']}", *flags)
     assert json.loads(done.stdout)["results"][0]["choices"][0]["text"] == texts["odd"]
     (tmp_path / "in.csv").write_text("text\nHi\n")
     job = ["batch", tmp_path / "in.csv", "-o", tmp_path / "out.jsonl", "--prompt", "{text}", *flags]
     chairlift(*job, "--lora", f"a={lora['all']}")
     assert json.loads((tmp_path / "out.jsonl").read_text())["answer"] == texts["all"]
-    assert "adapters" in chairlift(*job, "--lora", f"a={lora['odd']}", status=(1, 2)).stderr
+    assert "adapters" in in_process(*job, "--lora", f"a={lora['odd']}", status=1).stderr
 
 
 def test_an_adapter_brings_its_own_template(variant, adapter, tmp_path):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from checkpoints import VOCABULARY, edited
 from encoders import E5, EMBEDDERS, LIMIT, MARCO, MINILM, MODERNBERT, MPNET, RERANKERS
-from helpers import ROOT, eventually
+from helpers import ROOT, case, eventually
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from tokenizers import Tokenizer
 
@@ -116,7 +116,9 @@ def test_nomics_first_config_gives_the_same(encoder, tmp_path):
 @pytest.mark.parametrize(
     ("name", "weights"),
     [
-        *product(["bert-mean", "bert-pairs", "qwen3-last"], ["float32", "int8", "int5"]),
+        *product(["bert-mean", "bert-pairs", "qwen3-last"], ["float32", "int8"]),
+        ("bert-mean", "int5"),
+        *(case(name, "int5", quick=False) for name in ("bert-pairs", "qwen3-last")),
         *product(["mpnet-mean", "nomic-mean", "modernbert-cls", "gemma3-mean-dense"], ["int8"]),
     ],
 )

@@ -145,7 +145,7 @@ def test_memory_and_threads_come_back(smol):
     threads, memory = process.num_threads(), process.memory_info().rss
     kept = []
     for closed in (True, True, False):
-        llm = LLM(SMOL, threads=3)
+        llm = LLM(SMOL, threads=3, weights="bf16")
         llm.generate("Hi", greedy(2))
         if closed:
             llm.close()

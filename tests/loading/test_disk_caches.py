@@ -153,11 +153,11 @@ def test_a_key_covers_every_file_that_a_view_reads(tmp_path):
     assert key() != before
 
 
-def test_a_second_start_imports_nothing_that_it_does_not_need(smol_folder, tmp_path):
+def test_a_second_start_imports_nothing_that_it_does_not_need(smol_cache):
     script = f"""
 import sys
 from chairlift.cli import main
-main(["generate", "hi", "--max-tokens=1", "--model={SMOL}", "--cache-dir={tmp_path}"])
+main(["generate", "hi", "--max-tokens=1", "--model={SMOL}", "--cache-dir={smol_cache()}"])
 print(*sys.modules)
 """
     for _ in range(2):

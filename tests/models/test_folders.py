@@ -201,7 +201,8 @@ def test_what_a_family_cannot_do_is_refused_by_name(variant, tmp_path, name, cha
 def test_a_model_that_does_not_fit_is_not_downloaded(tmp_path, monkeypatch, gib, remedy):
     config = {"model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048}
     config |= {"intermediate_size": 6144, "num_hidden_layers": 48, "num_attention_heads": 32}
-    (tmp_path / "config.json").write_text(json.dumps(config | {"num_experts": 128}))
+    config |= {"num_experts": 16, "num_experts_per_tok": 1, "moe_intermediate_size": 6144}
+    (tmp_path / "config.json").write_text(json.dumps(config))
     asked = []
     monkeypatch.setattr(
         FolderSource, "_download", lambda _, name: asked.append(name) or tmp_path / name

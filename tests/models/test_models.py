@@ -284,7 +284,8 @@ def test_memory_is_checked_before_loading(tiny, monkeypatch):
         LLM(tiny, kv_cache_tokens=2**28)
 
 
-def test_a_cached_model_needs_no_network(smol_folder, monkeypatch):
+@pytest.mark.usefixtures("fitted_smol")
+def test_a_cached_model_needs_no_network(monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", None, raising=False)
     assert LLM(checkpoints.SMOL).generate("Hi", greedy(1))[0].token_ids
 

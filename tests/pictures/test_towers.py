@@ -73,7 +73,7 @@ def test_no_picture_passes_the_limit_on_its_tokens(stored, name):
 def test_other_precisions_give_nearly_the_same_features(stored, name):
     features = {}
     for weights in ("float32", "bf16", "int8"):
-        with LLM(stored(name), weights=weights) as llm:
+        with LLM(stored(name), weights=weights, threads=2) as llm:
             finished, _ = encodings(llm)
             llm.chat([asking(*MESSAGES[0])], greedy(1))
         features[weights] = np.concatenate(finished)

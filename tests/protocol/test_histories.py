@@ -11,6 +11,7 @@ from anthropic import types as claude
 from anthropic.types import beta
 from apis import Api
 from dialects import FAMILIES, Player, checkpoint
+from helpers import case
 from openai.types import chat, responses
 from scripts import inputs_for, scripted
 from sdk_types import by_type, marked
@@ -157,7 +158,7 @@ def qwen(clients):
     return clients["qwen"]
 
 
-@pytest.fixture(params=["plain", *FAMILIES])
+@pytest.fixture(params=["plain", *(case(name, quick=name == "qwen") for name in FAMILIES)])
 def client(clients, request):
     return clients[request.param]
 

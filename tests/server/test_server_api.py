@@ -141,7 +141,8 @@ def test_echo_gives_prompt_logprobs_and_the_context_has_an_edge(smol_folder, tmp
                 "length",
             )
         endings = dict.fromkeys(["0", "1", "2", "30"], -100)  # the start of a turn ends one too
-        reply = server.post(H, messages=HI, logit_bias=endings, temperature=0)
+        apples = [{"role": "user", "content": " apple" * 180}]
+        reply = server.post(H, messages=apples, logit_bias=endings, temperature=0)
         assert reply["usage"]["total_tokens"] == 256
         assert "prompt" in server.post(C, 400, prompt=[APPLE] * 300)["error"]["message"]
         assert server.sdk.models.retrieve("m").max_model_len == 256

@@ -226,6 +226,7 @@ def test_a_small_request_does_not_wait_for_one_with_many_choices(tiny, many):
         assert server.metric("num_requests_waiting") >= 15
 
 
+@pytest.mark.slow
 def test_a_short_soak(tiny):
     script = ROOT / "benchmarks/soak.py"
     subprocess.run([sys.executable, script, "--model", tiny, "--minutes", "0.1"], check=True)

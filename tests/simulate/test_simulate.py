@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import pytest
-from helpers import SAMPLES, chairlift, greedy, random_prompts
+from helpers import SAMPLES, chairlift, greedy, in_process, random_prompts
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -232,7 +232,7 @@ def test_the_simulated_schedule_is_the_real_one(tiny, tmp_path):
 
 def test_records_are_drawn(tmp_path):
     record = tmp_path / "r.jsonl"
-    chairlift(
+    in_process(
         "simulate",
         "--profile",
         SAMPLE,
@@ -245,9 +245,9 @@ def test_records_are_drawn(tmp_path):
         "--record",
         record,
     )
-    assert "slot 2 B+ B B" in " ".join(chairlift("timeline", record).stdout.split())
+    assert "slot 2 B+ B B" in " ".join(in_process("timeline", record).stdout.split())
     for name in ("t.png", "t.svg", "t.json"):
-        chairlift("timeline", record, record, "-o", tmp_path / name)
+        in_process("timeline", record, record, "-o", tmp_path / name)
     assert (tmp_path / "t.png").read_bytes()[1:4] == b"PNG" and "<svg" in (
         tmp_path / "t.svg"
     ).read_text()
@@ -292,7 +292,7 @@ def test_options_side_by_side(tmp_path):
         "--plot",
         tmp_path / "p.png",
     ]
-    free, held = json.loads(chairlift("simulate", "--profile", SAMPLE, *flags).stdout)["rows"]
+    free, held = json.loads(in_process("simulate", "--profile", SAMPLE, *flags).stdout)["rows"]
     assert held["gap_max_ms"] <= 100 < 500 < free["gap_max_ms"] and (tmp_path / "p.png").exists()
 
 
@@ -300,7 +300,7 @@ def test_a_plan_meets_its_targets_or_says_why_not(tmp_path):
     traffic = ["--profile", SAMPLE, "--requests", 40, "--input", "50-200", "--output", "5-20"]
     targets = ["--first-token-ms", 1500, "--gap-ms", 100]
     plan = json.loads(
-        chairlift(
+        in_process(
             "plan", *traffic, *targets, "--rate", 10, "--json", "--plot", tmp_path / "p.svg"
         ).stdout
     )
@@ -310,15 +310,15 @@ def test_a_plan_meets_its_targets_or_says_why_not(tmp_path):
     options = ["--slots", served.slots, "--max-gap-ms", served.max_gap_ms, "--json"]
 
     def at(rate):
-        return json.loads(chairlift("simulate", *traffic, *options, "--rate", rate).stdout)["rows"][
-            0
-        ]
+        return json.loads(in_process("simulate", *traffic, *options, "--rate", rate).stdout)[
+            "rows"
+        ][0]
 
     assert (
         at(plan["rate"])["first_token_p95_ms"] <= 1500 < at(2 * plan["rate"])["first_token_p95_ms"]
     )
-    assert "decode step" in chairlift("plan", *traffic, *targets[:3], 2, status=1).stdout
+    assert "decode step" in in_process("plan", *traffic, *targets[:3], 2, status=1).stdout
     assert (
         "prefill"
-        in chairlift("plan", *traffic, "--first-token-ms", 5, *targets[2:], status=1).stdout
+        in in_process("plan", *traffic, "--first-token-ms", 5, *targets[2:], status=1).stdout
     )

@@ -65,6 +65,7 @@ def test_a_draft_may_have_a_shorter_context_and_other_spare_ids(tiny, tmp_path):
         assert run(model, prompts + more, params, draft_model=draft)[0] == expected
 
 
+@pytest.mark.usefixtures("fitted_smol")
 def test_guesses_keep_to_a_schema(smol):
     params = greedy(40, json_schema={"type": "array", "items": {"type": "integer"}}, logprobs=1)
     answers, stats = run(SMOL, ["Primes:"], params, weights="int8", draft_model=SMOL)

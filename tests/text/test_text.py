@@ -72,6 +72,7 @@ def test_a_stream_of_emoji_equals_the_whole(smol, length):
     assert "🦊" in result.text and "\ufffd" not in result.text[:-1]
 
 
+@pytest.mark.usefixtures("fitted_smol")
 def test_every_end_of_sequence_id_stops(smol_folder, tmp_path):
     with LLM(edited(smol_folder, tmp_path, "generation_config.json", eos_token_id=[2, 30])) as llm:
         (result,) = llm.generate("Hello", greedy(9, logit_bias={30: 100}))
