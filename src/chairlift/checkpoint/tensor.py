@@ -58,7 +58,8 @@ class Tensor:
     def raw(self) -> NDArray[Any]:
         """As it is stored, a quantised row as blocks of bytes. Its pages are let go with it."""
         item, shape = self._stored()
-        return np.memmap(self.path, item, "r", self.offset, shape)
+        # NumPy would resolve a Path, at more cost than mapping a small tensor.
+        return np.memmap(str(self.path), item, "r", self.offset, shape)
 
     def read(self) -> NDArray[np.float32]:
         if kind := self.block_type:
