@@ -18,6 +18,7 @@ USE = """
 import importlib.resources, importlib.util, sys, urllib.request, subprocess, re
 from chairlift import LLM, SamplingParams
 assert not importlib.util.find_spec("torch")
+assert importlib.util.find_spec("chairlift").origin.startswith(sys.prefix)
 assert importlib.resources.files("chairlift").joinpath("py.typed").is_file()
 with LLM(sys.argv[1]) as llm:
     ask = lambda **s: llm.chat("What is the capital of France?", SamplingParams(temperature=0, max_tokens=9, **s))[0]
@@ -31,7 +32,7 @@ try:
     assert b"messages" in urllib.request.urlopen(url + "/openapi.json").read()
 finally:
     server.kill()
-subprocess.run([sys.executable, "-m", "chairlift", "generate", "--model", sys.argv[1], "--max-tokens", "2", "Hi"], check=True)
+subprocess.run([f"{sys.prefix}/bin/chairlift", "generate", "--model", sys.argv[1], "--max-tokens", "2", "Hi"], check=True)
 """
 
 

@@ -126,6 +126,7 @@ def test_spare_bits_go_to_the_branch_that_matters(tmp_path):
 
 def test_only_a_mixtures_experts_are_int7(variant):
     found = precisions(load_model(variant("qwen3_moe")[0]), "int7")
+    assert set(found.values()) == {"int7", "int8"}
     assert all(bits == ("int7" if "experts" in name else "int8") for name, bits in found.items())
 
 
@@ -231,7 +232,7 @@ def test_a_terminal_gets_a_bar_and_a_second_start_does_not(tmp_path):
         "fitting int6 weights" in (first := shown())
         and "\N{BOX DRAWINGS HEAVY HORIZONTAL}" in first
     )
-    assert "fitting" not in shown()
+    assert "fitting" not in (second := shown()) and "int6 weights" in second
 
 
 @pytest.mark.slow

@@ -21,7 +21,9 @@ def test_one_stream_has_work_for_thirty_two_threads(smol_folder, context, spans)
     footprint = NativeBackend.footprint(graph, EngineOptions(weights="int8", threads=32))
     with closing(NativeBackend(graph, footprint, 64, 2048)) as backend:
         backend.execute(trial_batch(Shape(), [([1] * context, context - 1)], footprint.layout, 64))
-        for call, _, tasks in backend.latest_calls()[1:]:
+        _, *calls = backend.latest_calls()
+        assert any(isinstance(call.core, Attention) for call, *_ in calls)
+        for call, _, tasks in calls:
             assert tasks >= (min(9 * spans, 32) if isinstance(call.core, Attention) else 32)
 
 

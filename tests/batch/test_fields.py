@@ -91,7 +91,9 @@ def test_the_model_is_shown_how_to_say_nothing_unless_the_job_began_before(batch
 @pytest.mark.parametrize("output", ["out.csv", "out.parquet"])
 def test_each_field_gets_a_column(batch, output):
     fields = "city:Oslo|Lima, error:bool, answer:=a|=b"
-    for row in batch(ROWS, "--prompt", "{text}", "--fields", fields, output=output):
+    rows = batch(ROWS, "--prompt", "{text}", "--fields", fields, output=output)
+    assert rows
+    for row in rows:
         names = ["model_city", "model_error", "model_answer"]
         assert [*row] == ["text", "City", "answer", *names, "finish_reason", "error", "line"]
         city, error, answer = json.loads(row["answer"]).values()

@@ -67,7 +67,9 @@ def test_a_bad_prompt(llm, prompt, named):
 def test_a_request_that_can_never_fit_is_refused(tiny):
     with LLM(tiny, kv_cache_tokens=512) as llm:
         lengths = [1000, *range(495, 514)]
-        for result in llm.as_completed(([9] * n for n in lengths), greedy(4, ignore_eos=True)):
+        results = [*llm.as_completed(([9] * n for n in lengths), greedy(4, ignore_eos=True))]
+        assert len(results) == len(lengths)
+        for result in results:
             if lengths[result.index] < 512:
                 assert len(result.token_ids) == min(4, 512 - lengths[result.index])
             else:

@@ -155,7 +155,8 @@ def test_an_operator_sees_every_request(team):
         for frame in frames:
             assert not frame["marked"]  # those are for matching a page's own requests
             if any(work[2:] == ["prefill", 5] for step in frame["steps"] for work in step["work"]):
-                break
+                return
+    pytest.fail("the feed ended without the request")
 
 
 def test_one_clients_pages_leave_room_for_anothers(team):
