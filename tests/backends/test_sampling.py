@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers as hf
 from checkpoints import edited, oracle_logprobs
-from helpers import greedy, random_prompts
+from helpers import case, greedy, random_prompts
 
 from chairlift import LLM, RequestError, SamplingParams
 
@@ -19,15 +19,23 @@ def llm(request, tiny):
         yield llm
 
 
+WARPINGS = [
+    ({"temperature": 0.5}, [hf.TemperatureLogitsWarper(0.5)]),
+    ({"top_k": 4}, [hf.TopKLogitsWarper(4)]),
+    ({"top_p": 0.4}, [hf.TopPLogitsWarper(0.4)]),
+    ({"min_p": 0.3}, [hf.MinPLogitsWarper(0.3)]),
+    ({"top_k": 10, "top_p": 0.7}, [hf.TopKLogitsWarper(10), hf.TopPLogitsWarper(0.7)]),
+]
+
+
 @pytest.mark.parametrize(
-    ("settings", "warpers"),
+    ("llm", "settings", "warpers"),
     [
-        ({"temperature": 0.5}, [hf.TemperatureLogitsWarper(0.5)]),
-        ({"top_k": 4}, [hf.TopKLogitsWarper(4)]),
-        ({"top_p": 0.4}, [hf.TopPLogitsWarper(0.4)]),
-        ({"min_p": 0.3}, [hf.MinPLogitsWarper(0.3)]),
-        ({"top_k": 10, "top_p": 0.7}, [hf.TopKLogitsWarper(10), hf.TopPLogitsWarper(0.7)]),
+        case(backend, settings, warpers, quick=backend == "native" or len(warpers) == 2)
+        for backend in ("native", "reference")
+        for settings, warpers in WARPINGS
     ],
+    indirect=["llm"],
 )
 def test_the_distribution_is_that_of_transformers(llm, variant, settings, warpers):
     scores = oracle_logprobs(variant("llama3")[1], PROMPT)[-1:]

@@ -105,6 +105,7 @@ def test_quality_ranks_the_precisions(bench):
     assert divergences == sorted(divergences) and divergences[0] >= 0 and rows[0]["tokens"] == 600
 
 
+@pytest.mark.slow
 def test_a_quantised_file_is_measured_with_its_own_values(bench, tmp_path):
     file = ggufs.write(ggufs.random_model("llama3", wide=True), tmp_path / "m.gguf", "Q8_0")
     (row,) = bench("quality", __file__, "--tokens", 64, model=file)["rows"]

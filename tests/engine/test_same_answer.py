@@ -106,7 +106,9 @@ def test_integer_weights_give_the_same_bits_on_every_isa(variant, name, weights)
     assert all(other == answers[-1] for other in answers)
 
 
-@pytest.mark.parametrize("name", ["qwen2", "lfm2", "gemma4", case("qwen3_5", quick=False)])
+@pytest.mark.parametrize(
+    "name", ["qwen2", "lfm2", *(case(name, quick=False) for name in ("gemma4", "qwen3_5"))]
+)
 def test_the_reference_backend_under_the_same_load(variant, name):
     """Twins that are resumed start from blocks which the same step finishes."""
     prompts = random_prompts([20]) * 4 + random_prompts([70], seed=1)

@@ -90,11 +90,12 @@ def test_the_same_bits_alone_and_mixed(variant, adapter, name, weights):
     rng, folder = random.Random(name), variant(name)[0]
     prompts, params = random_requests(rng)
     params = [replace(p, lora=rng.choice([None, *STYLES])) for p in params]
-    solo = []
-    for prompt, own in zip(prompts, params, strict=True):
-        only = own.lora and {own.lora: adapter(name, own.lora)[0]}
+    solo = [None] * len(prompts)
+    for style in (None, *STYLES):
+        only = style and {style: adapter(name, style)[0]}
         with LLM(folder, weights=weights, lora=only, **ALONE) as llm:
-            solo.append(answer(llm.generate([prompt], own)[0]))
+            for i in (i for i, own in enumerate(params) if own.lora == style):
+                solo[i] = answer(llm.generate([prompts[i]], params[i])[0])
     for isa in native.supported_isas():
         options = random_options(rng) | {"isa": isa, "prefix_cache": True, "speculate": "auto"}
         with LLM(

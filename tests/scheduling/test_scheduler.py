@@ -70,7 +70,7 @@ any_setup = given(
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("examples", [20, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [10, pytest.param(100, marks=pytest.mark.slow)])
 def test_every_request_ends_once_and_no_block_leaks(layout, examples):
     @settings(max_examples=examples)
     @any_setup

@@ -15,7 +15,7 @@ from pathlib import Path
 import openai
 import psutil
 import pytest
-from helpers import ROOT, eventually, greedy, random_prompts
+from helpers import ROOT, case, eventually, greedy, random_prompts
 from servers import HI, SLOW, C, H, M, R, serving
 
 from chairlift import LLM
@@ -218,7 +218,7 @@ def test_sigterm_lets_short_requests_finish_and_ends_the_rest(tiny):
         assert server.process.wait(60) == 0 and "Traceback" not in server.log
 
 
-@pytest.mark.parametrize("many", [{"n": 17}, {"prompt": ["a"] * 17}])
+@pytest.mark.parametrize("many", [{"n": 17}, case({"prompt": ["a"] * 17}, quick=False)])
 def test_a_small_request_does_not_wait_for_one_with_many_choices(tiny, many):
     with serving(tiny, "--slots", 2, before=SLOW) as server, server.connect(C, **LONG | many):
         eventually(lambda: server.metric("num_requests_waiting") == 15)
