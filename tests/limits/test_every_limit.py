@@ -5,9 +5,9 @@ from pathlib import Path
 from helpers import ROOT
 
 WITH_TESTS_OF_THEIR_OWN = (
-    *("a prompt's text", "waiting choices", "live pages", "workers", "preparing a request"),
+    *("a prompt's text", "waiting requests", "live pages", "workers", "preparing a request"),
     *("a call's arguments", "a silent connection", "tokens in a text"),
-    *("a namespace of tools", "tool changes", "validating an answer"),
+    *("a namespace of tools", "tools added", "validating an answer"),
     *("a picture", "pictures", "a PDF", "a folder"),  # in tests/pictures
 )
 

@@ -73,7 +73,7 @@ def encode(fields):
 REQUESTS = [
     ("prompt plus output", lambda n: {"prompt": [1] * n}, CONTEXT - 1, CONTEXT, "too long"),
     ("`n`", lambda n: {"n": n}, 128, 129, "128"),
-    ("prompts times `n`", lambda n: {"prompt": ["a"] * n}, 1024, 1025, "1,024"),
+    ("answers per request", lambda n: {"prompt": ["a"] * n}, 1024, 1025, "1,024"),
     ("echoed logprobs", echoed, 1024, 1025, "2,097,152"),
     ("stop strings", lambda n: {"stop": ["x"] * n}, 64, 65, "64"),
     ("stop strings", lambda n: {"stop": "x" * n}, 1024, 1025, "1,024"),
@@ -136,7 +136,7 @@ def test_a_request(capped, case):
     taken, refused = (capped.http.post(path, content=encode(fields(n))) for n in (limit, past))
     assert taken.status_code == 200, taken.text
     sent, error = json.loads(taken.request.content), refused.json()["error"]
-    prompts = len(sent["prompt"]) if row == "prompts times `n`" else 1
+    prompts = len(sent["prompt"]) if row == "answers per request" else 1
     assert len(taken.json()["choices"]) == prompts * sent.get("n", 1)
     assert refused.status_code == (413 if row.endswith("body") else 400)
     assert error.keys() == {"message", "type", "param", "code"} and named in error["message"]
