@@ -55,6 +55,17 @@ def test_the_library_simulates_as_the_command_does(capsys):
     assert row["first_token_p50_ms"] == shortest["first_token_p50_ms"]
 
 
+def test_a_record_is_replayed_with_its_own_options_unless_others_are_given(tmp_path):
+    record, options = tmp_path / "run.jsonl", {"slots": 2, "max_gap_ms": 40, "prefill_budget": 99}
+    ran = simulate_workload(PROFILE, input=200, requests=6, record=record, **options)
+    assert simulate_workload(PROFILE, trace=record)["steps"] == ran["steps"]
+    assert simulate_workload(PROFILE, trace=record, policy="static")["gap_max_ms"] > 40
+    assert simulate_workload(PROFILE, trace=record, slots=6)["steps"] < ran["steps"]
+    simulate_workload(PROFILE, requests=2, record=record, policy=SHORTEST)
+    with pytest.raises(OptionError, match=r"ShortestFirst.*give a policy"):
+        simulate_workload(PROFILE, trace=record)
+
+
 def test_it_orders_a_real_engine(tiny):
     lengths = [9, 2, 7, 4]
     with LLM(tiny, slots=1, policy=SHORTEST, speculate="off") as llm:
@@ -81,6 +92,7 @@ BROKEN = [
     ("rank", lambda self, sequence: sequence.size, "a sequence has no size, only prompt_length"),
     ("rank", lambda self, sequence: setattr(sequence, "limit", 1), "cannot assign"),
     ("admits", lambda *_: True, "while all 2 slots were taken"),
+    ("admits", lambda *_: None, "not None"),
     ("admits", lambda *_: False, "let nobody start"),
     ("choose", lambda self, decoding, prefilling: None, "must return two lists"),
     ("choose", lambda self, decoding, prefilling: ([], []), "chose nobody"),
@@ -126,6 +138,8 @@ def test_the_gap_target_limits_a_step_that_the_streams_sit_out():
     [
         ("fastest", "continuous, interleaved, static, or module:Class"),
         ("nowhere:Mine", "No module named 'nowhere'"),
+        ("mine.py:Mine", "leave .py out"),
+        (type("Mine", (Policy,), {"admit": lambda *_: True}), "did you mean admits"),
         ("json:Mine", "has no attribute 'Mine'"),
         ("json:JSONDecoder", "must be a subclass of chairlift.Policy"),
         (fmean, "must be a subclass of chairlift.Policy"),

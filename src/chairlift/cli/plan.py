@@ -72,7 +72,7 @@ def run(flags: Flags) -> int:
         print("Expect {:.3g} to {:.3g}, as its speed varies.".format(*capacity.rate_range))
         print(f"At that rate: first token p95 {wait:.0f} ms, gap p99 {gap:.0f} ms.")
         if demand:
-            print(f"Replicas for the traffic's {demand:.3g} requests/s: {replicas}.")
+            print(f"Machines needed for {demand:.3g} requests/s: {replicas}.")
         print(f"\n{command}")
     if flags.plot and capacity.curve:
         chart(flags.plot, capacity.curve, "rate", [], CHARTED)

@@ -92,7 +92,7 @@ def _on_a_profile(flags: Flags) -> int:
     runs = [(w, v) for w in workloads for v in traffic.variations(flags)]
     if flags.record and len(runs) > 1:
         raise OptionError("--record holds one run: leave out --compare, and name one workload")
-    each = [EngineOptions.resolve(engine_given(flags) | varied) for _, varied in runs]
+    each = [EngineOptions.resolve(w.options(engine_given(flags) | v)) for w, v in runs]
     profile, rows = traffic.profile(flags), list[dict[str, Any]]()
     for (workload, varied), options in zip(runs, each, strict=True):
         figures = simulate_range(workload, profile, options, described.targets)

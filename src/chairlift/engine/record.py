@@ -61,10 +61,9 @@ class Recorder:
         self._scheduler, self._clock = stepper.scheduler, stepper.clock
         self._origin = stepper.clock()
         self._slots = (options := stepper.scheduler.options).slots
-        self._write(
-            stamp("record")
-            | {"model": model, "policy": policy_name(options.policy), "slots": self._slots}
-        )
+        header = {"model": model, "policy": policy_name(options.policy), "slots": self._slots}
+        pacing = {"prefill_budget": options.prefill_budget, "max_gap_ms": options.max_gap_ms}
+        self._write(stamp("record") | header | pacing)
         stepper.observers.append(
             lambda step: self._write(_step_entry(step, self._slots, self._origin))
         )

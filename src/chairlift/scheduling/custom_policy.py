@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
+from difflib import get_close_matches
 from math import isfinite
 from numbers import Real
 from typing import Any
@@ -14,6 +15,8 @@ from chairlift.errors import OptionError, brief
 from chairlift.scheduling.policies import POLICIES, Chosen, Policy
 from chairlift.scheduling.sequence import Sequence
 
+_RETURN = "return (those that decode, those that prefill)"
+_METHODS = "rank", "admits", "choose"
 _FIELDS = "prompt_length", "max_tokens", "generated", "pending", "decoding"
 
 
@@ -56,6 +59,11 @@ class Checked(Policy):
 
     def __init__(self, policy: Policy) -> None:
         self._policy, self._name = policy, policy_name(policy)
+        others = {name for name in dir(type(policy)) if name[0] != "_"} - {*_METHODS}
+        for method in _METHODS:
+            if getattr(type(policy), method) is getattr(Policy, method):
+                for name in get_close_matches(method, others, cutoff=0.8):
+                    raise self._broken(name, f"would never be called: did you mean {method}?")
 
     def rank(self, sequence: Sequence) -> float:
         rank = _called(f"{self._name}.rank", self._policy.rank, SequenceView(sequence))
@@ -66,6 +74,8 @@ class Checked(Policy):
     def admits(self, running: list[Sequence], slots: int, started: int) -> bool:
         views = list(map(SequenceView, running))
         admits = _called(f"{self._name}.admits", self._policy.admits, views, slots, started)
+        if admits is None:
+            raise self._broken("admits", "must return True or False, not None")
         if admits and len(running) >= slots:
             raise self._broken("admits", f"let one more start while all {slots} slots were taken")
         if not admits and not running:
@@ -79,7 +89,7 @@ class Checked(Policy):
                 decodes = self._among(decodes, decoding, "decoding")
                 prefills = self._among(prefills, prefilling, "prefilling")
             case _:
-                raise self._broken("choose", "must return two lists: who decodes, who prefills")
+                raise self._broken("choose", f"must return two lists: {_RETURN}")
         if (decoding or prefilling) and not (decodes or prefills):
             raise self._broken("choose", "chose nobody, so no step could run")
         return decodes, prefills
@@ -87,7 +97,7 @@ class Checked(Policy):
     def _among(self, chosen: list[Any], given: list[Sequence], name: str) -> list[Sequence]:
         behind = {SequenceView(sequence): sequence for sequence in given}
         if not all(isinstance(each, SequenceView) and each in behind for each in chosen):
-            raise self._broken("choose", f"listed as {name} something that was not in `{name}`")
+            raise self._broken("choose", f"listed something that was not in `{name}`: {_RETURN}")
         if len(set(chosen)) < len(chosen):
             raise self._broken("choose", f"listed a sequence of `{name}` twice")
         return [behind[each] for each in chosen]
@@ -98,6 +108,8 @@ class Checked(Policy):
 
 def _imported(name: str) -> object:
     """As `python -m` would find it, in the current folder too."""
+    if (module := name.partition(":")[0]).endswith(".py"):
+        raise OptionError(f"policy takes a module, not a file: leave .py out of {brief(module)}")
     if os.curdir not in sys.path:
         sys.path.append(os.curdir)
     return _called(name, pkgutil.resolve_name, name)

@@ -34,5 +34,5 @@ def simulate_workload(
     workload, *others = traffic.workloads(seed)
     if others:
         raise OptionError("simulate_workload takes one workload")
-    resolved = EngineOptions.resolve(options)
+    resolved = EngineOptions.resolve(workload.options(options))
     return simulate_range(workload, Profile.load(Path(profile)), resolved, traffic.targets)

@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 MAX_LENGTH = 2**24
 
+_RECORDED = "policy", "slots", "prefill_budget", "max_gap_ms"
 _UNCLEAR = {
     "date": "it is not clear whether the day or the month comes first: write dates as 2024-02-01",
     "number": "it is not clear which mark is the decimal one: write numbers as 1200.5",
@@ -59,18 +60,24 @@ _NAMES = {
 def read_trace(path: Path, seed: int = 0) -> Workload:
     with TextFile(path) as file:
         first = next((line for line in file.lines() if line.strip()), "")
-        requests = list(_from_record(file) if '"chairlift-record"' in first else _from_table(file))
+        if '"chairlift-record"' in first:
+            header = next(entries := read_record(file))
+            recorded = {name: header[name] for name in _RECORDED if header.get(name)}
+            requests = list(_from_record(entries))
+        else:
+            recorded, requests = {}, list(_from_table(file))
     if empty := sum(request.output == 0 for request in requests):
         log.warning("%s: %d requests made no output and are left out", path, empty)
     requests = sorted((r for r in requests if r.output), key=lambda request: request.time)
     if not requests:
         raise OptionError(f"{path} has no requests")
     origin = requests[0].time
-    return Workload(path.name, [r._replace(time=round(r.time - origin, 6)) for r in requests], seed)
+    requests = [r._replace(time=round(r.time - origin, 6)) for r in requests]
+    return Workload(path.name, requests, seed, recorded=recorded)
 
 
-def _from_record(file: TextFile) -> Iterator[Arrival]:
-    ended = sorted((e for e in read_record(file) if "request" in e), key=lambda e: e["request"])
+def _from_record(entries: Iterator[dict[str, Any]]) -> Iterator[Arrival]:
+    ended = sorted((e for e in entries if "request" in e), key=lambda e: e["request"])
     for e in ended:
         client = Client(e.get("client", ANYONE.name), e.get("weight", ANYONE.weight))
         yield Arrival(e["arrival"], e["input"], e["output"], priority=e["priority"], client=client)

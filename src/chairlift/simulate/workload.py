@@ -1,13 +1,15 @@
 """Traffic as arrivals and lengths, for a simulation and a real run alike."""
 
 import random
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from itertools import cycle
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from chairlift.errors import OptionError
+from chairlift.config import POLICY_NAMES, EngineOptions
+from chairlift.errors import OptionError, brief
 from chairlift.scheduling.client import ANYONE, Client
 
 Span = tuple[int, int]  # the least and the most of a uniform draw
@@ -32,6 +34,17 @@ class Workload:
     concurrency: int | None = None  # most requests in flight
     piece: int = 512  # tokens in a piece of a prefix
     ignore_eos: bool = True
+    recorded: Mapping[str, Any] = field(default_factory=dict)  # the engine options of a real run
+
+    def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A recorded run is replayed with its own engine options, except for those given."""
+        options = {**self.recorded, **given}
+        policy = options.get("policy", "continuous")
+        if "policy" not in given and policy not in POLICY_NAMES:
+            raise OptionError(f"{self.name} ran under {brief(policy)}: give a policy to replay it")
+        if "max_gap_ms" not in given and not EngineOptions(policy=policy).takes_gap_target:
+            options.pop("max_gap_ms", None)
+        return options
 
     def prompt(self, index: int, vocabulary: int) -> list[int]:
         """Random tokens, so that only what is meant to be shared can hit a cache."""
