@@ -161,12 +161,14 @@ def test_a_model_whose_tower_cannot_run_reads_text_and_says_why(smolvlm, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_tag_brings_its_tower_once(smolvlm, tmp_path, monkeypatch):
+@pytest.mark.parametrize("by_file", [False, True])
+def test_a_download_brings_its_tower_once(smolvlm, tmp_path, monkeypatch, by_file):
+    name = f"owner/tiny:{smolvlm[1].name if by_file else 'F32'}"
     with mock_hub(tmp_path / "cache", monkeypatch) as hub:
         hub.publish("owner/tiny", smolvlm[1].parent)
-        assert load_model("owner/tiny:F32").vision
+        assert load_model(name).vision
         hub.requests.clear()
-        assert load_model("owner/tiny:F32").vision
+        assert load_model(name).vision
         assert not hub.requests
 
 

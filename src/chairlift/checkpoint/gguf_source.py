@@ -85,8 +85,15 @@ class GgufSource:
 
     def _projectors(self) -> list[Path]:
         """The model's mmproj file, if the hub lists one."""
-        name = tags.projector_for(self._paths[0].as_posix(), self._listed)
+        name = tags.projector_for(self._paths[0].as_posix(), self._listing())
         return [Path(name)] if name else []
+
+    def _listing(self) -> list[str]:
+        """The repository's files, or none if the hub will not list them."""
+        if self._tag and not self._listed:
+            with suppress(ModelError):
+                self._listed = self._repository.files()
+        return self._listed
 
     def _download(self, path: Path) -> Path:
         if found := self._repository.download(path.as_posix()):
@@ -115,11 +122,9 @@ class GgufSource:
         raise ModelError(f"{name} has no tag {brief(self._tag)}: {self._alternatives()}")
 
     def _alternatives(self) -> str:
-        if self._tag and not self._listed:
-            with suppress(ModelError):
-                self._listed = self._repository.files()
-        chosen = tags.tagged(self._listed, self._tag) or tags.mentioning(self._listed, self._tag)
-        if others := tags.supported_tags(set(tags.models_among(self._listed)) - set(chosen)):
+        files = self._listing()
+        chosen = tags.tagged(files, self._tag) or tags.mentioning(files, self._tag)
+        if others := tags.supported_tags(set(tags.models_among(files)) - set(chosen)):
             return f"use one of its tags {', '.join(others)}"
         return f"use a file with a tag such as {', '.join(tags.COMMON)}"
 

@@ -40,7 +40,7 @@ class Profile:
     costs: Costs
     move: PositiveFloat  # seconds to swap one block
     structure: Structure = Structure()  # noqa: RUF009  (immutable)
-    spread: NonNegativeFloat = 0.15  # nine runs in ten are at most this much slower, or faster
+    spread: NonNegativeFloat = 0.15  # the drift that was seen while measuring: see Fit
 
     def __post_init__(self) -> None:
         if self.layout.groups[0].recurrent:

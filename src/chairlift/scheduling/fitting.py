@@ -17,7 +17,7 @@ _MISFIT = 0.09  # what the costs miss on other traffic, even at a steady speed
 
 class Fit(NamedTuple):
     costs: Costs
-    spread: float  # nine runs in ten are at most this much slower, or faster
+    spread: float  # the drift that nine tenths of the run stayed within, widened by _MISFIT
 
 
 def fit(guess: Costs, steps: Collection[tuple[Shape, float]]) -> Fit:
