@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Measures every table of docs/performance.md, or the named ones. All take about 45 minutes on two
+# Measures every table of docs/performance.md, or the named ones. All take about 30 minutes on two
 # cores. Run it in the project's environment with nothing else running, and then run tables.py.
 #
 #   DATA     a folder with the public data sets that are named below
@@ -15,8 +15,8 @@ export HF_HUB_DISABLE_TELEMETRY=1
 script() { python "$@" --out "results/$table.json"; }
 bench() { chairlift bench "$@" --repeat 3 --json >"results/$table.json"; }
 
-tables=(peers ollama quality start embeddings labels labels-others labels-rates pictures stall
-  isolation speculation draft simulator)
+tables=(peers ollama quality start embeddings embeddings-quality labels labels-others labels-multi
+  labels-rates pictures stall isolation speculation draft simulator)
 for table in "${@:-${tables[@]}}"; do
   case $table in
   peers)
@@ -30,8 +30,10 @@ for table in "${@:-${tables[@]}}"; do
     ;;
   start) script on_demand.py start --gguf "$MODELS/Q4_K_M.gguf" --llama-server "$LLAMA_SERVER" ;;
   embeddings) script embeddings.py peer "$DATA/banking77_test.csv" ;;
+  embeddings-quality) script embeddings.py quality "$DATA/banking77_test.csv" ;;
   labels) script labels.py intents "$DATA/banking77_test.csv" --sets 3 --seed 2000 ;;
   labels-others) script labels.py others "$TEXTS" --seed 2000 ;;
+  labels-multi) script labels.py multi "$DATA/banking77_test.csv" --sets 3 --seed 2000 ;;
   labels-rates)
     script labels.py rates "$DATA/banking77_test.csv" --only "77 intents, 2 examples each"
     ;;
