@@ -51,7 +51,7 @@ class Fields:
     def cells(self, answer: str) -> Object:
         if not self._paths:
             return {}
-        whole = json.loads(answer, parse_float=_number)
+        whole = read_answer(answer)
         return {name: _at(whole, path) for name, path in self._paths.items()}
 
     def _leaves(self, schemas: list[Any], path: Path, above: frozenset[int]) -> Iterator[Path]:
@@ -112,6 +112,20 @@ def schema_of(text: str) -> Object:
         raise OptionError("--fields is empty")
     closed = {"required": [*properties], "additionalProperties": False}
     return {"type": "object", "properties": properties} | closed
+
+
+def item_of(field: Object) -> Object:
+    """The schema of one value of a field from `schema_of`, which may be a list or optional."""
+    field = field.get("anyOf", [field])[0]
+    return field.get("items", field)
+
+
+def names_of_type(schema: Object, kind: str) -> list[str]:
+    return [name for name, field in schema["properties"].items() if item_of(field) == _TYPES[kind]]
+
+
+def read_answer(answer: str) -> Any:
+    return json.loads(answer, parse_float=_number)
 
 
 def _at(value: Any, path: Sequence[str]) -> Any:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from chairlift.batch.accuracy import Accuracy, accuracy, labels_in
+from chairlift.batch.extraction import Extraction
 from chairlift.batch.fields import Fields
 from chairlift.batch.folder import Folder, FolderInput
 from chairlift.batch.inputs import BatchInput, TableInput
@@ -39,7 +40,8 @@ log = logging.getLogger("chairlift")
 
 _SCORING, _MODELS = "way of scoring labels", "choice of models"  # keys in a manifest
 _SHOWN_FAILURES = 10
-_REMEDIES = ("max_tokens", "max_model_len", "--truncate", "--multiline")  # a retry may change these
+# A retry may change these.
+_REMEDIES = ("max_tokens", "max_model_len", "--truncate", "--multiline", "--dates")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -210,6 +212,8 @@ def _choose_work(
     if reader.former:
         spec = replace(spec, system=spec.former_system or spec.system)
     fields = Fields(None if reader.version == 1 else schema)  # which had no such columns
+    if spec.extracts:
+        return spec, Extraction(spec, fields, given.prompts_at(sampled_positions(given.count))), {}
     return spec, Generation(spec, fields), {}
 
 

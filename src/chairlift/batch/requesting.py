@@ -38,6 +38,7 @@ def with_fields(spec: JobSpec, fields: str) -> JobSpec:
     asked = f"{spec.system}\n\n{_EXTRACT}" if spec.system else _EXTRACT
     return replace(
         spec,
+        extracts=True,
         system=asked + "\n".join(lines),
         former_system=asked + fields,
         defaults=defaults | spec.defaults,

@@ -20,6 +20,8 @@ class JobSpec:
     names: Sequence[str] = ()  # by which a row may ask for the model
     picks_models: bool = False  # the user has named none
     problem: Problem | None = None  # of a job that labels
+    extracts: bool = False  # its schema is from --fields
+    dates: str | None = None  # whether 03/04/2027 has the day or the month first
     embeds: bool = False
     truncates: bool = False
     thinking: bool | None = None  # None leaves it to the model
@@ -34,6 +36,7 @@ class JobSpec:
             "sampling": self.defaults,
             "seed": self.seed,
             "--thinking": self.thinking,
+            "--dates": self.dates,
             "--embed": self.embeds or None,
             "--truncate": self.truncates or None,
             "set of labels": [*map(list, problem.labels.items())] or None,

@@ -16,6 +16,7 @@ from chairlift.batch.local import LocalRunner
 from chairlift.batch.requesting import as_begun, with_fields, with_schema_file
 from chairlift.batch.spec import JobSpec
 from chairlift.batch.tasks import Runner
+from chairlift.batch.written import ORDERS
 from chairlift.cli.flags import (
     MODEL_HELP,
     Flags,
@@ -47,6 +48,7 @@ _NEEDS = dict.fromkeys(
     ("system", "labels", "examples", "fields", "embed", "sheet"), ("prompt",)
 ) | {
     "truncate": ("embed",),
+    "dates": ("fields",),
     "describe": ("labels", "examples"),
     "priors": ("labels", "examples"),
     "multi_label": ("labels", "examples"),
@@ -109,6 +111,7 @@ def add_flags(parser: Parser) -> None:
         metavar="LIST",
         help="as in 'name, age:int, tags:text[], mood:happy|sad'; a ? allows null",
     )
+    add("--dates", choices=ORDERS, help="how to read 03/04/2027 (default: as the other dates show)")
     add("--schema", metavar="FILE", help="a JSON Schema that every answer follows")
 
     add = parser.add_argument_group("vectors").add_argument
@@ -217,6 +220,7 @@ def _spec(flags: Flags, names: list[str]) -> JobSpec:
         seed=defaults.pop("seed", 0),
         defaults=defaults,
         names=names,
+        dates=flags.dates,
         embeds=bool(flags.embed),
         truncates=bool(flags.truncate),
         thinking=flags.thinking,

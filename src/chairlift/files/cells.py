@@ -6,7 +6,7 @@
 import math
 import re
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -37,7 +37,7 @@ def whole_number(value: Any, decimal_comma: bool) -> int:
     """A count has no fraction, so 1.234 has a thousands mark. Only 1.000 can be read both ways."""
     if type(value) is int:
         return value
-    european, american = _numbers(value)
+    european, american = number_readings(value)
     if not isinstance(value, str) or (american is not None and "," in value and not decimal_comma):
         european = None
     whole = {int(n) for n in (european, american) if n is not None and n.is_integer()}
@@ -52,7 +52,7 @@ def parse_time(value: Any, decimal_comma: bool, unit: float) -> Readings:
     """In seconds. A bare number counts in `unit` seconds."""
     text = str(value).strip()
     if ":" not in text:
-        european, american = (n and n * unit for n in _numbers(text))
+        european, american = (n and n * unit for n in number_readings(text))
         if not decimal_comma:
             european = american = european if american is None else american
         return Readings(european, american, "number")
@@ -62,9 +62,8 @@ def parse_time(value: Any, decimal_comma: bool, unit: float) -> Readings:
         return Readings(_seconds(time), _seconds(time), form)
     if not (found := _DATE_AND_TIME.fullmatch(text.lower())):
         raise ValueError("is neither seconds nor a date and time such as 2024-02-01 18:15:46.68")
-    date, minutes, seconds, fraction, half = found.groups("")
-    date = " ".join(word[:3] if word.isalpha() else word for word in re.split("[-/., ]+", date))
-    days = [_strptime(date, formats) for formats in (_EUROPEAN_DATES, _AMERICAN_DATES)]
+    written, minutes, seconds, fraction, half = found.groups("")
+    days = date_readings(written)
     if not (clock := _strptime(minutes + seconds + half, _TIMES)) or not any(days):
         raise ValueError("is not a date")
     extra = float("0" + fraction.replace(",", "."))  # strptime takes only six digits of it
@@ -72,6 +71,13 @@ def parse_time(value: Any, decimal_comma: bool, unit: float) -> Readings:
         _seconds(datetime.combine(day, clock.time())) + extra if day else None for day in days
     )
     return Readings(european, american, "date")
+
+
+def date_readings(text: str) -> tuple[date | None, date | None]:
+    """With the day before the month, and after it."""
+    text = " ".join(word[:3] if word.isalpha() else word for word in re.split("[-/., ]+", text))
+    european, american = (_strptime(text, each) for each in (_EUROPEAN_DATES, _AMERICAN_DATES))
+    return european and european.date(), american and american.date()
 
 
 @lru_cache(maxsize=256)  # a trace repeats its dates, and each format that fails is slow
@@ -82,7 +88,7 @@ def _strptime(text: str, formats: tuple[str, ...]) -> datetime | None:
     return None
 
 
-def _numbers(value: Any) -> tuple[float | None, float | None]:
+def number_readings(value: Any) -> tuple[float | None, float | None]:
     """With a decimal comma, and with a decimal point."""
 
     def read(text: str) -> float | None:
