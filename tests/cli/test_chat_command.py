@@ -13,7 +13,7 @@ from helpers import chairlift, command
 @pytest.mark.usefixtures("fitted_smol")
 def test_a_conversation_remembers_and_uses_the_cache():
     said = "My name is Zirbel. Just say OK.\n\nWhat is my name?\n/clear\nHi\n/exit\nHi\n"
-    flags = "--model", SMOL, "--weights", "int8", "--temperature", 0, "--max-tokens", 20
+    flags = "--model", SMOL, "--weights", "int8", "--max-tokens", 20
     done = chairlift("chat", *flags, stdin=said)
     assert "Zirbel" in done.stdout.splitlines()[-2]
     first, second, cleared = (

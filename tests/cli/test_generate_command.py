@@ -34,6 +34,25 @@ def test_the_built_in_set():
     assert "slot 2" in subprocess.check_output(line, shell=True, text=True)
 
 
+@pytest.mark.parametrize(
+    ("config", "flags", "greedy"),
+    [
+        ({}, [], True),
+        ({}, ["--seed", 1], False),
+        ({}, ["--top-p", 0.99], False),
+        ({"temperature": 1.5}, [], False),
+    ],
+)
+def test_it_is_greedy_unless_the_model_or_the_user_chose(stored, config, flags, greedy):
+    model = stored("llama3")
+    (model / "generation_config.json").write_text(json.dumps(config))
+    answers, expected = (
+        [result["choices"] for result in generate(model, *"abcdefgh", *more)["results"]]
+        for more in (flags, ["--temperature", 0])
+    )
+    assert (answers == expected) == greedy
+
+
 def test_a_model_given_as_a_prompt_is_pointed_out(tiny):
     done = chairlift("generate", "--model", tiny, "--max-tokens", 1, "--raw", tiny)
     assert "a model goes after --model" in done.stderr

@@ -17,6 +17,7 @@ from chairlift.cli.flags import (
     add_sampling,
     add_thinking,
     engine_given,
+    greedy_unless_chosen,
     only_adapter,
     sampling_given,
     thinking_given,
@@ -49,6 +50,7 @@ def run(flags: Flags) -> int:
     opening = [{"role": "system", "content": flags.system}] if flags.system else []
     with LLM(flags.model, **engine_given(flags)) as llm:
         llm.inputs.model.require("generate")
+        params = greedy_unless_chosen(params, llm.inputs.model.has_own_sampling)
         if flags.image:  # so that one which cannot be used is refused before anything is typed
             llm.tokenize([{"role": "user", "content": flags.image}])
         _note(_HELP)

@@ -5,6 +5,7 @@ import difflib
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, get_origin
 
@@ -208,3 +209,11 @@ def add_sampling(parser: Parser) -> None:
 
 def sampling_given(flags: Flags) -> dict[str, Any]:
     return given(flags, _SAMPLING)
+
+
+def greedy_unless_chosen(params: SamplingParams, model_chose: bool) -> SamplingParams:
+    """As transformers does. At a temperature of 1, a small model gets many more facts wrong."""
+    asked = params.temperature, params.top_p, params.top_k, params.min_p, params.seed
+    if model_chose or any(value is not None for value in asked):
+        return params
+    return replace(params, temperature=0.0)

@@ -21,6 +21,7 @@ from chairlift.cli.flags import (
     add_thinking,
     engine_given,
     engine_value,
+    greedy_unless_chosen,
     only_adapter,
     sampling_given,
     thinking_given,
@@ -93,6 +94,7 @@ def _generate(
     results: list[Result] = []
     with LLM(flags.model, **options) as llm, _watched(llm, len(prompts)) as pause:
         llm.inputs.model.require("generate")
+        params = greedy_unless_chosen(params, llm.inputs.model.has_own_sampling)
         began = clock()
         sent = prompts if flags.raw else [_asking(each, flags.image) for each in prompts]
         try:

@@ -11,6 +11,8 @@ from chairlift.errors import RequestError, brief
 from chairlift.request import Task
 from chairlift.text.tokenizer import Tokenizer
 
+_NO_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
+
 
 @dataclass(frozen=True, kw_only=True)
 class HeadDescription:
@@ -76,6 +78,10 @@ class ModelDescription:
     stop: tuple[str, ...]
     logit_bias: Mapping[int, float]
     banned_runs: tuple[tuple[int, ...], ...]
+
+    @property
+    def has_own_sampling(self) -> bool:
+        return not _NO_SAMPLING.items() <= self.sampling_defaults.items()
 
     def require(self, task: Task) -> None:
         if task != self.task:

@@ -17,7 +17,6 @@ from chairlift.request import MAX_LOGPROBS, SamplingParams
 
 # Ollama's users expect these of a model whose makers chose none.
 _USUAL_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
-_NO_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
 
 
 class Options(Generation):
@@ -62,8 +61,7 @@ class GenerateBody(AnswerBody):
 
 
 def params_of(target: Target, body: AnswerBody) -> SamplingParams:
-    defaults = target.inputs.model.sampling_defaults
-    usual = _USUAL_SAMPLING if _NO_SAMPLING.items() <= defaults.items() else {}
+    usual = {} if target.inputs.model.has_own_sampling else _USUAL_SAMPLING
     given = {name: value for name, value in body.options.items() if value is not None}
     options = Options.parse(usual | given)
     particular: Object = {"logprobs": body.top_logprobs if body.logprobs else None}
