@@ -57,14 +57,14 @@ def order_in(texts: Iterable[str]) -> str | None:
 
 def iso_date(written: str, order: str | None) -> str:
     european, american = date_readings(_ORNAMENT.sub("", written))
-    if european and american and european != american:
-        if not order and "." not in written:  # places that put the month first use no dots
-            raise ValueError(
-                f"{brief(written)} may have the day or the month first: pass --dates {DAY_FIRST} "
-                f"or --dates {MONTH_FIRST}, with --retry-failed"
-            )
-        european = None if order == MONTH_FIRST and "." not in written else european
-    if not (day := european or american):
+    if "." in written:  # places that put the month first use no dots
+        order = DAY_FIRST
+    if european and american and european != american and not order:
+        raise ValueError(
+            f"{brief(written)} may have the day or the month first: pass --dates {DAY_FIRST} or "
+            f"--dates {MONTH_FIRST}, with --retry-failed"
+        )
+    if not (day := (american or european) if order == MONTH_FIRST else (european or american)):
         raise ValueError(f"{brief(written)} is not a date")
     return day.isoformat()
 
