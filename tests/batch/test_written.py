@@ -8,6 +8,7 @@ from datetime import date
 import pytest
 from checkpoints import SMOL
 
+from chairlift.batch.manifest import CONVERTS
 from chairlift.batch.written import DATE_PATTERN, DAY_FIRST, MONTH_FIRST, iso_date, mended, order_in
 from chairlift.config import DEFAULT_MODEL
 
@@ -27,25 +28,36 @@ NAMED = (
     [
         (None, (*NAMED, "%d.%m.%Y", "%dth of %B, %Y", "%d. %B %Y")),
         (DAY_FIRST, (*NAMED, "%d/%m/%Y", "%d-%m-%y")),
-        (MONTH_FIRST, (*NAMED, "%m/%d/%Y", "%m-%d-%y", "%d.%m.%Y")),
+        (MONTH_FIRST, (*NAMED, "%m/%d/%Y", "%m-%d-%y", "%m.%d.%Y")),
     ],
 )
 def test_a_date_may_be_copied_and_is_read_back(order, forms):
-    for ordinal in random.Random(0).sample(range(730_000, 750_000), 100):
+    for ordinal in random.Random(0).sample(range(712_000, 748_000), 100):
         day = date.fromordinal(ordinal)
         for text in map(day.strftime, forms):
             for written in (text, text.upper(), re.sub(r"\b0(?=\d\D)", "", text)):
                 assert re.search(DATE_PATTERN, written), written
-                assert iso_date(written, order) == day.isoformat(), written
+                assert iso_date(written, written, order) == day.isoformat(), written
 
 
 def test_a_date_with_no_order_is_read_only_if_it_has_one_meaning():
-    assert iso_date("25/12/2027", None) == iso_date("12/25/27", DAY_FIRST) == "2027-12-25"
-    assert iso_date("3/3/2027", None) == "2027-03-03"
-    with pytest.raises(ValueError, match="--dates day-first"):
-        iso_date("03/04/2027", None)
+    assert iso_date("25/12/2027", "", None) == iso_date("12/25/27", "", DAY_FIRST) == "2027-12-25"
+    assert iso_date("3/3/2027", "", None) == "2027-03-03"
+    for answer in ("03/04/2027", "Wed. 03/04/27"):
+        with pytest.raises(ValueError, match="--dates day-first"):
+            iso_date(answer, "", None)
     with pytest.raises(ValueError, match="is not a date"):
-        iso_date("30 February 2027", None)
+        iso_date("30 February 2027", "", None)
+
+
+def test_the_models_own_guess_at_the_order_does_not_count():
+    text = "Sent on 2027-01-02, and again on 01/02/27. Due 05/06/2027."
+    assert iso_date("2027-05-06", text, DAY_FIRST) == "2027-06-05"
+    assert iso_date("June 5, 2027", text, MONTH_FIRST) == "2027-05-06"
+    assert iso_date("2027-01-02", text, DAY_FIRST) == "2027-01-02"
+    assert iso_date("2027-03-04", "Due 03.04.2027.", None) == "2027-04-03"
+    with pytest.raises(ValueError, match="05/06/2027"):
+        iso_date("2027-05-06", text, None)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +86,10 @@ def test_the_other_dates_show_the_order(texts, order):
         ("1\u202f250,50 or 7'100.25", 125050, 1250.5),
         ("$12.50, and order 1250", 1250, 1250),
         ("100 at $12.50", 1250, 1250),
+        ("Qty 2 150.50", 15050, 150.5),
+        ("fifteen bags of 1.5 kg", 15, 15),
+        ("185 cm", 1.85, 1.85),
+        ("1,999 cents", 19.99, 19.99),
         ("12.50 or 125.0", 1250, 1250),
         ("1.250", 1250, 1250),
         ("1.5 million", 1500000, 1500000),
@@ -85,6 +101,21 @@ def test_the_other_dates_show_the_order(texts, order):
 )
 def test_a_number_is_mended_only_from_the_same_digits(text, answer, value):
     assert mended(answer, text) == value
+
+
+def test_a_number_that_another_field_has_is_not_taken_again():
+    assert mended(100, "A hundred stamps at $1.00", taken=[100, 1]) == 100
+
+
+def test_a_job_begun_without_conversions_says_so(batch, tmp_path, caplog):
+    flags = "--prompt", "{text}", "--fields", "total:number", "--max-tokens", 1
+    for limit in (1, 2):
+        batch("text\na\nb\nc\n", *flags, "--limit", limit, status=3)
+    assert "garbled" not in caplog.text
+    recorded = json.loads((manifest := tmp_path / "out.jsonl.job").read_text())
+    del recorded[CONVERTS]
+    manifest.write_text(json.dumps(recorded, indent=1))
+    assert len(batch("text\na\nb\nc\n", *flags, status=3)) == 3 and "garbled" in caplog.text
 
 
 def table(*texts):

@@ -1,5 +1,6 @@
 """The work of `--fields`, whose dates and numbers are read as each row writes them."""
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from functools import partial
@@ -17,6 +18,8 @@ from chairlift.protocol.models import Models
 from chairlift.protocol.schemas import Object
 from chairlift.protocol.writer import Prepared
 
+log = logging.getLogger("chairlift")
+
 
 class Extraction(Generation):
     def __init__(self, spec: JobSpec, fields: Fields, sample: Iterable[str]) -> None:
@@ -25,10 +28,17 @@ class Extraction(Generation):
         self._form = deepcopy(spec.defaults["response_format"])
         schema = self._form["json_schema"]["schema"]
         self._dates, self._numbers = names_of_type(schema, "date"), names_of_type(schema, "number")
-        self._order = spec.dates or (order_in(sample) if self._dates else None)
+        self._order = spec.dates
+        if self._dates and not self._order and (order := order_in(sample)):
+            log.info("reading dates as %s, as the input's own show: --dates changes that", order)
+            self._order = order
         for item in (item_of(schema["properties"][name]) for name in self._dates):
             item.pop("format", None)
             item["pattern"] = DATE_PATTERN
+
+    @property
+    def converts(self) -> bool:
+        return bool(self._dates or self._numbers)
 
     def request(self, content: str | list[Object], ordinal: int) -> tuple[str, Object]:
         url, body = super().request(content, ordinal)
@@ -42,14 +52,16 @@ class Extraction(Generation):
         self, inputs: InputProcessor, models: Models, prepared: Prepared
     ) -> Rounds[Answer]:
         answer = yield from self._answer(models, prepared)
-        if answer.error or not (self._dates or self._numbers):
+        if answer.error or not self.converts:
             return answer
         values, prompt = read_answer(answer.cells["answer"]), inputs.shown(prepared.requests[0])
+        taken = [value for value in values.values() if type(value) in (int, float)]
         for name in self._numbers:
-            values[name] = _each(partial(mended, text=prompt), values[name])
+            values[name] = _each(partial(mended, text=prompt, taken=taken), values[name])
+        read_date = partial(iso_date, text=prompt, order=self._order)
         for name in self._dates:
             try:
-                values[name] = _each(partial(iso_date, order=self._order), values[name])
+                values[name] = _each(read_date, values[name])
             except ValueError as error:  # the other fields are kept
                 values[name], answer = None, answer._replace(error=str(error))
         text = as_json(values, ascii_only=False)

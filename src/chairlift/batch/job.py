@@ -19,7 +19,7 @@ from chairlift.batch.journal import Journal
 from chairlift.batch.labelling import Labelling
 from chairlift.batch.labels import LabelFlags
 from chairlift.batch.layouts import Layout, Written, failure
-from chairlift.batch.manifest import Manifest
+from chairlift.batch.manifest import CONVERTS, Manifest
 from chairlift.batch.output import Output
 from chairlift.batch.reading import Reader
 from chairlift.batch.requests import Embedding, Generation, Requests
@@ -213,7 +213,8 @@ def _choose_work(
         spec = replace(spec, system=spec.former_system or spec.system)
     fields = Fields(None if reader.version == 1 else schema)  # which had no such columns
     if spec.extracts:
-        return spec, Extraction(spec, fields, given.prompts_at(sampled_positions(given.count))), {}
+        extraction = Extraction(spec, fields, given.prompts_at(sampled_positions(given.count)))
+        return spec, extraction, {CONVERTS: True} if extraction.converts else {}
     return spec, Generation(spec, fields), {}
 
 

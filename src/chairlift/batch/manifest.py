@@ -18,12 +18,16 @@ from chairlift.protocol.schemas import Object
 
 log = logging.getLogger("chairlift")
 
+CONVERTS = "converts dates and numbers"
+
 _OPENING = '{\n "format": "chairlift-job"'  # of every manifest, even a torn one
-_IMPLIED = {"kv_cache_dtype": "auto", "arithmetic": 1, "escaping": True}  # if it does not say
+# For a manifest that does not say.
+_IMPLIED = {"kv_cache_dtype": "auto", "arithmetic": 1, "escaping": True, CONVERTS: False}
 # A job may go on after these have changed, since nobody can change them back.
 _TOLERATED = {
     "arithmetic": "by a release with other arithmetic",
     "instruction set": "on another instruction set, which changes floating-point sums",
+    CONVERTS: "by a release that often garbled dates and numbers",
 }
 
 

@@ -10,7 +10,7 @@ import math
 import re
 from calendar import day_name, month_name
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -20,7 +20,8 @@ from chairlift.files.cells import date_readings, number_readings
 DAY_FIRST, MONTH_FIRST = ORDERS = "day-first", "month-first"
 
 _AGREEING = 0.9  # of the dates that show an order, since a few may be mistyped
-_LEAST_CUT = 4  # digits: with fewer, a number may equal the start of another by chance
+_LAST_SHORT_YEAR = 2049  # that two digits can mean
+_LEAST_DIGITS = 3  # with fewer, two numbers often have the same by chance
 _RUN_ON = "0" * 20  # more than a word such as "trillion" could stand for
 
 
@@ -36,62 +37,86 @@ _FORMS = (
     f"[0-9]{{4}}[-/.](0?[1-9]|1[0-2])[-/.]{_DAY}",
     f"{_DAY}[-/.]{_DAY}[-/.]{_YEAR}",
     f"{_NTH}( of | OF | |-){_MONTH}(, | |-){_YEAR}",
-    f"{_MONTH} {_NTH},? {_YEAR}",
+    f"{_MONTH} {_NTH},? [12][0-9]{{3}}",  # or the 10 of "May 3, 10 am" could pass for a year
 )
 DATE_PATTERN = f"^({_named(day_name)},? )?({'|'.join(_FORMS)})$"
 
 _ORNAMENT = re.compile(rf"^{_named(day_name)},? |(?<=\d)(st|nd|rd|th)| of", re.I)
-_SLASHED = re.compile(r"(?<![\d/-])\d\d?([/-])\d\d?\1\d\d(\d\d)?(?![\d/-])")
-_NUMERAL = re.compile(r"\d{1,3}(?:[\s'\u2019]\d{3})+(?:[.,]\d+)?(?!\d)|\d+(?:[.,]\d+)*", re.ASCII)
+_NUMERIC_DATE = re.compile(r"(?<![\d/.-])\d\d?([/.-])\d\d?\1\d\d(\d\d)?(?![\d/-])")
+_NUMERAL = re.compile(r"[0-9]+(?:[.,][0-9]+)*")
+_SPACED_NUMERAL = re.compile(r"[0-9]{1,3}(?:[ \xa0\u202f'\u2019][0-9]{3})+(?:[.,][0-9]+)?(?!\d)")
+_FRACTION = re.compile(r"[.,](\d\d?|\d{4,})$")  # three digits may be thousands
 
 
 def order_in(texts: Iterable[str]) -> str | None:
     """The order that dates such as 25/12/2027 show, if they agree."""
     shown = Counter[str]()
-    for found in (found for text in texts for found in _SLASHED.finditer(text)):
+    for found in (found for text in texts for found in _NUMERIC_DATE.finditer(text)):
         european, american = date_readings(found[0])
-        if bool(european) != bool(american):
+        if found[1] != "." and bool(european) != bool(american):  # 1.13.20 may be a version
             shown[DAY_FIRST if european else MONTH_FIRST] += 1
     return next((order for order in shown if shown[order] >= _AGREEING * shown.total()), None)
 
 
-def iso_date(written: str, order: str | None) -> str:
-    european, american = date_readings(_ORNAMENT.sub("", written))
-    if "." in written:  # places that put the month first use no dots
+def iso_date(answer: str, text: str, order: str | None) -> str:
+    written = _source(_ORNAMENT.sub("", answer), text)
+    european, american = date_readings(written)
+    if not order and "." in written:  # which is the custom where dates have dots
         order = DAY_FIRST
     if european and american and european != american and not order:
         raise ValueError(
             f"{brief(written)} may have the day or the month first: pass --dates {DAY_FIRST} or "
             f"--dates {MONTH_FIRST}, with --retry-failed"
         )
-    if not (day := (american or european) if order == MONTH_FIRST else (european or american)):
+    day = european or american
+    if american and order == MONTH_FIRST:
+        day = american
+    if not day:
         raise ValueError(f"{brief(written)} is not a date")
+    if day.year > _LAST_SHORT_YEAR and str(day.year) not in written:
+        day = day.replace(year=day.year - 100)
     return day.isoformat()
 
 
-def mended(number: Any, text: str) -> Any:
-    """The text's number with the same digits, unless the text has this very number."""
+def mended(number: Any, text: str, taken: Collection[Any] = ()) -> Any:
+    """The text's decimal number whose digits the model has garbled into `number`, if there is one.
+
+    `number` stands if the text has it too, or if it is a product, as of 100 and 12.50. A value
+    that another field has `taken` is not what this one means.
+    """
     size, digits = abs(float(str(number))), _digits(str(number))
     written: set[float] = set()
-    alike: set[float] = set()
-    for numeral in set(_NUMERAL.findall(text.replace("\xa0", " ").replace("\u202f", " "))):
+    garbled: set[float] = set()
+    for numeral in {*_NUMERAL.findall(text), *_SPACED_NUMERAL.findall(text)}:
         with suppress(ValueError):  # as for a date with dots
-            readings = [each for each in number_readings(numeral) if each is not None]
-            written.update(readings)
-            if _garbles(digits, numeral):
-                alike.add(readings[-1])
-    if size in written or len(alike) != 1:
+            readings = {each for each in number_readings(numeral) if each is not None}
+            written |= readings
+            if _is_garbled(numeral, into=digits):
+                garbled |= readings
+    garbled.difference_update(taken)
+    if size in written or len(garbled) != 1:
         return number
-    (meant,) = alike
-    is_product = any(math.isclose(meant * factor, size) for factor in written)  # 100 at 12.50
+    (meant,) = garbled
+    is_product = any(math.isclose(meant * factor, size) for factor in written)
     return number if is_product else math.copysign(meant, float(str(number)))
 
 
-def _garbles(digits: str, numeral: str) -> bool:
-    """Whether they are the numeral's: all, or cut at its last mark, or run on with zeros."""
-    own, cut = _digits(numeral), _digits(re.sub(r"[.,]\d+$", "", numeral))
-    runs_on = digits.endswith(_RUN_ON) and digits.rstrip("0") == own.rstrip("0")
-    return digits == own or (digits == cut and len(cut) >= _LEAST_CUT) or runs_on
+def _source(answer: str, text: str) -> str:
+    """The text's own date, if the model has converted that and so guessed its order."""
+    if answer in text:
+        return answer
+    days = set(date_readings(answer)) - {None}
+    dates = (found[0] for found in _NUMERIC_DATE.finditer(text))
+    return next((each for each in dates if days.intersection(date_readings(each))), answer)
+
+
+def _is_garbled(numeral: str, into: str) -> bool:
+    """By losing its decimal mark or its fraction, or by running on with zeros."""
+    digits, whole = _digits(numeral), _digits(_FRACTION.sub("", numeral))
+    if digits == whole or len(digits) < _LEAST_DIGITS:
+        return False
+    runs_on = into.endswith(_RUN_ON) and into.rstrip("0") == digits.rstrip("0")
+    return into == digits or (into == whole and len(whole) > _LEAST_DIGITS) or runs_on
 
 
 def _digits(numeral: str) -> str:
