@@ -9,7 +9,15 @@ import pytest
 from checkpoints import SMOL
 
 from chairlift.batch.manifest import CONVERTS
-from chairlift.batch.written import DATE_PATTERN, DAY_FIRST, MONTH_FIRST, iso_date, mended, order_in
+from chairlift.batch.written import (
+    DATE_PATTERN,
+    DAY_FIRST,
+    MONTH_FIRST,
+    check_year,
+    iso_date,
+    mended,
+    order_in,
+)
 from chairlift.config import DEFAULT_MODEL
 
 NAMED = (
@@ -48,6 +56,23 @@ def test_a_date_with_no_order_is_read_only_if_it_has_one_meaning():
             iso_date(answer, "", None)
     with pytest.raises(ValueError, match="is not a date"):
         iso_date("30 February 2027", "", None)
+
+
+def test_a_year_has_to_come_from_the_text():
+    for text in ("15 March 2027", "3/15/27", "15MAR27", "20270315", "Today is 2026-12-30."):
+        check_year("2027-03-15", text)
+    for text in ("Due 15 March", "Due March 27", "Founded in 1927. Due 15 March", "Thanks!"):
+        with pytest.raises(ValueError, match="gave 2027-03-15, but the row has no such year"):
+            check_year("2027-03-15", text)
+
+
+@pytest.mark.usefixtures("fitted_smol")
+def test_an_invented_year_fails_its_row(batch):
+    rows = table("Acme must pay by 15 March.", "Bolt must pay by 15 March 2027.")
+    flags = "--prompt", "{body}", "--fields", "due:date", "--model", SMOL
+    first, second = batch(rows, *flags, name="in.jsonl", status=3)
+    assert first["due"] is None and "no such year" in first["error"]
+    assert second["due"] == "2027-03-15"
 
 
 def test_the_models_own_guess_at_the_order_does_not_count():

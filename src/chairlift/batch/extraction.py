@@ -10,7 +10,7 @@ from chairlift.batch.fields import Fields, item_of, names_of_type, read_answer
 from chairlift.batch.requests import Generation
 from chairlift.batch.spec import JobSpec
 from chairlift.batch.tasks import Answer, Answerer
-from chairlift.batch.written import DATE_PATTERN, iso_date, mended, order_in
+from chairlift.batch.written import DATE_PATTERN, check_year, iso_date, mended, order_in
 from chairlift.engine.rounds import Rounds
 from chairlift.files.values import as_json
 from chairlift.inputs.processor import InputProcessor
@@ -54,11 +54,12 @@ class Extraction(Generation):
         answer = yield from self._answer(models, prepared)
         if answer.error or not self.converts:
             return answer
-        values, prompt = read_answer(answer.cells["answer"]), inputs.shown(prepared.requests[0])
+        (request,) = prepared.requests
+        values, prompt = read_answer(answer.cells["answer"]), inputs.shown(request)
         taken = [value for value in values.values() if type(value) in (int, float)]
         for name in self._numbers:
             values[name] = _each(partial(mended, text=prompt, taken=taken), values[name])
-        read_date = partial(iso_date, text=prompt, order=self._order)
+        read_date = partial(self._date, prompt, bool(request.tiles))
         for name in self._dates:
             try:
                 values[name] = _each(read_date, values[name])
@@ -66,6 +67,12 @@ class Extraction(Generation):
                 values[name], answer = None, answer._replace(error=str(error))
         text = as_json(values, ascii_only=False)
         return answer._replace(cells=answer.cells | {"answer": text} | self._fields.cells(text))
+
+    def _date(self, prompt: str, has_pictures: bool, answer: str) -> str:
+        iso = iso_date(answer, prompt, self._order)
+        if not has_pictures:  # which may show the year
+            check_year(iso, prompt)
+        return iso
 
 
 def _each(convert: Callable[[Any], Any], value: Any) -> Any:

@@ -78,6 +78,20 @@ def iso_date(answer: str, text: str, order: str | None) -> str:
     return day.isoformat()
 
 
+def check_year(iso: str, text: str) -> None:
+    """A date must have a year, so the model invents one if the text has none.
+
+    A neighbouring year counts, since a date may be reckoned from today's.
+    """
+    near = (str(int(iso[:4]) + step) for step in (-1, 0, 1))
+    is_short = re.search(rf"\d\D{{1,16}}{iso[2:4]}(?!\d)", text)  # after a day, as in 3 May 27
+    if not is_short and not any(year.zfill(4) in text for year in near):
+        raise ValueError(
+            f"the model gave {iso}, but the row has no such year: if your rows leave the year "
+            "out, state it in --prompt"
+        )
+
+
 def mended(number: Any, text: str, taken: Collection[Any] = ()) -> Any:
     """The text's decimal number whose digits the model has garbled into `number`, if there is one.
 
