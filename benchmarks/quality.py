@@ -35,25 +35,24 @@ def measure(flags: argparse.Namespace) -> Iterator[Row]:
             del scheme
 
 
-def draw(results: dict[str, list[Row]], path: Path) -> None:
-    made, panels = figure(1, len(results), 3.6 * len(results), 3.4)
-    for panel, (title, rows) in zip(panels, results.items(), strict=True):
-        for engine, colour, offset in [("llama.cpp", "#8c959f", 1), ("chairlift", "#1f6feb", -1)]:
-            points = [row for row in rows if row["engine"] == engine and row["weights"] != "bf16"]
-            sizes, divergences = ([row[key] for row in points] for key in ("megabytes", "kl"))
-            panel.plot(sizes, divergences, "o-", color=colour, label=engine)
-            for row, *place in zip(points, sizes, divergences, strict=True):
-                side = "left" if offset > 0 else "right"
-                panel.annotate(
-                    row["weights"], place, (5 * offset, 5 * offset - 3), textcoords="offset points",
-                    color=colour, fontsize=8, ha=side,
-                )  # fmt: skip
-        panel.set(title=title, xlabel="MB", yscale="log", xmargin=0.17, ymargin=0.1)
-        ticks = [0.001, 0.003, 0.01, 0.03, 0.1]
-        panel.set_yticks(ticks, map(str, ticks))
-        panel.minorticks_off()
-    panels[0].set_ylabel("KL divergence from float32")
-    panels[0].legend(frameon=False, loc="lower left")
+def draw(title: str, rows: list[Row], path: Path) -> None:
+    made, (panel,) = figure(1, 1, 3.6, 3.4)
+    for engine, colour, offset in [("llama.cpp", "#8c959f", 1), ("chairlift", "#1f6feb", -1)]:
+        points = [row for row in rows if row["engine"] == engine and row["weights"] != "bf16"]
+        sizes, divergences = ([row[key] for row in points] for key in ("megabytes", "kl"))
+        panel.plot(sizes, divergences, "o-", color=colour, label=engine)
+        for row, *place in zip(points, sizes, divergences, strict=True):
+            side = "left" if offset > 0 else "right"
+            panel.annotate(
+                row["weights"], place, (5 * offset, 5 * offset - 3), textcoords="offset points",
+                color=colour, fontsize=8, ha=side,
+            )  # fmt: skip
+    panel.set(title=title, xlabel="MB", yscale="log", xmargin=0.17, ymargin=0.1)
+    ticks = [0.001, 0.003, 0.01, 0.03, 0.1]
+    panel.set_yticks(ticks, map(str, ticks))
+    panel.minorticks_off()
+    panel.set_ylabel("KL divergence from float32")
+    panel.legend(frameon=False, loc="lower left")
     made.savefig(path)
 
 

@@ -69,4 +69,4 @@ if __name__ == "__main__":
 
     PAGE.write_text(rewritten())
     compare.draw(stored("peers")["sides"], ROOT / "docs/images/speed.png")
-    quality.draw({"SmolLM2-360M": stored("quality")["rows"]}, ROOT / "docs/images/quality.png")
+    quality.draw("SmolLM2-360M", stored("quality")["rows"], ROOT / "docs/images/quality.png")

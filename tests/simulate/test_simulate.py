@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chairlift import LLM, OptionError
-from chairlift.cli import build_parser, main
+from chairlift.cli import build_parser
 from chairlift.config import EngineOptions
 from chairlift.files.table import Reading, Table
 from chairlift.files.text import TextFile
@@ -181,13 +181,13 @@ def test_a_saved_profile_is_fitted_to_the_runs_steps(tiny, tmp_path):
     assert Profile.load(tmp_path / "p.json").spread != unfitted.spread
 
 
-def test_a_plan_warns_of_an_unsteady_profile_and_takes_a_named_policy(tmp_path, capsys, caplog):
+def test_a_plan_warns_of_an_unsteady_profile_and_takes_a_named_policy(tmp_path, caplog):
     def plan(profile, *flags):
         traffic = (
             "--requests 12 --input 300 --output 9 --slots 4 --first-token-ms 3000 --gap-ms 100"
         )
-        assert main(["plan", f"--profile={profile}", *traffic.split(), "--json", *flags]) == 0
-        return json.loads(capsys.readouterr().out)
+        done = in_process("plan", "--profile", profile, *traffic.split(), "--json", *flags)
+        return json.loads(done.stdout)
 
     steady = plan(SAMPLE)
     assert plan(SAMPLE, "--policy=continuous")["rate"] == steady["rate"] and not caplog.text

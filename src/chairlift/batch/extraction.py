@@ -52,7 +52,7 @@ class Extraction(Generation):
         self, inputs: InputProcessor, models: Models, prepared: Prepared
     ) -> Rounds[Answer]:
         answer = yield from self._answer(models, prepared)
-        if answer.error or not self.converts:
+        if answer.error:
             return answer
         (request,) = prepared.requests
         values, prompt = read_answer(answer.cells["answer"]), inputs.shown(request)

@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Collection, Container, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from itertools import islice
 from typing import Any
 
@@ -71,8 +71,10 @@ class BatchInput:
         elif not isinstance(body, dict) or body.get("stream"):
             task.problem = "its body must be a JSON object that does not ask for a stream"
         else:
-            with _failing(task):
+            try:
                 task.request = row.values.get("url"), self._spec.complete(body, ordinal)
+            except Exception as error:
+                task.problem = cause_of(error)
         return task
 
 
@@ -95,10 +97,13 @@ class TableInput:
         for ordinal, row in enumerate(islice(self.table.rows, limit)):
             if row.line in done:
                 continue
-            task = Task(row.line, row.values, problem=row.problem)
-            if not row.problem:
-                with _failing(task):
-                    task = self._task(row, ordinal, work)
+            if row.problem:
+                yield Task(row.line, row.values, problem=row.problem)
+                continue
+            try:
+                task = self._task(row, ordinal, work)
+            except Exception as error:
+                task = Task(row.line, row.values, problem=cause_of(error))
             yield task
 
     def prompts_at(self, ordinals: Collection[int]) -> Iterator[str]:
@@ -112,11 +117,3 @@ class TableInput:
 
     def _prompt(self, row: Row) -> str:
         return self.template.fill(row)
-
-
-@contextmanager
-def _failing(task: Task) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        task.problem = cause_of(error)

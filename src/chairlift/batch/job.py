@@ -214,7 +214,8 @@ def _choose_work(
     fields = Fields(None if reader.version == 1 else schema)  # which had no such columns
     if spec.extracts:
         extraction = Extraction(spec, fields, given.prompts_at(sampled_positions(given.count)))
-        return spec, extraction, {CONVERTS: True} if extraction.converts else {}
+        if extraction.converts:
+            return spec, extraction, {CONVERTS: True}
     return spec, Generation(spec, fields), {}
 
 

@@ -262,18 +262,20 @@ class LLM(BaseLLM):
     ) -> Generator[Result, None, None]:
         window = 2 * self.loaded.options.slots
         requests: list[GenerationRequest] = []
+        pixels = 0
         with closing(Session(self.engine)) as session:
             try:
                 for index, (prompt, settings) in enumerate(_paired(prompts, params)):
                     try:
                         requests.append(make(prompt, settings, index))
+                        pixels += pixel_bytes(requests[-1:])
                     except RequestError as error:
                         yield Result(index=index, error=str(error))
                     # A list's first prompts arrive together, so their schedule is predictable.
                     gathering = index < window and isinstance(prompts, Sized)
-                    if not gathering or pixel_bytes(requests) > PIXELS_AHEAD:
+                    if not gathering or pixels > PIXELS_AHEAD:
                         session.submit(requests)
-                        requests = []
+                        requests, pixels = [], 0
                         yield from _results(session.outputs(keep=window))
             except Exception:  # from the caller's iterable: what has begun is not thrown away
                 yield from _results(session.outputs())
