@@ -16,6 +16,7 @@ from chairlift.batch.written import (
     check_year,
     iso_date,
     mended,
+    mentions_a_date,
     order_in,
 )
 from chairlift.config import DEFAULT_MODEL
@@ -73,6 +74,25 @@ def test_an_invented_year_fails_its_row(batch):
     first, second = batch(rows, *flags, name="in.jsonl", status=3)
     assert first["due"] is None and "no such year" in first["error"]
     assert second["due"] == "2027-03-15"
+
+
+def test_a_date_is_noticed_without_its_year():
+    dated = ("by 15 March.", "3rd of Sept", "May 3rd, 5 pm", "on 3/4", "2027-01-15", "04MAR")
+    assert all(map(mentions_a_date, dated))
+    assert not any(map(mentions_a_date, ("12 radios", "3 markers for $12.50", "in 3-4 weeks")))
+
+
+@pytest.mark.slow
+def test_an_optional_date_is_null_rather_than_invented(batch):
+    rows = table(
+        "Valley Ski School here. We ordered 12 radios weeks ago and we are furious.",
+        "This is Alpine Rentals. Please send 40 helmets by 15 March. Many thanks!",
+    )
+    fields = "customer, quantity:int, due:date?, mood:calm|angry"
+    flags = "--prompt", "{body}", "--fields", fields, "--model", DEFAULT_MODEL
+    undated, yearless = batch(rows, *flags, name="in.jsonl", status=3)
+    assert (undated["quantity"], undated["due"], undated["error"]) == (12, None, None)
+    assert "no such year" in yearless["error"]
 
 
 def test_the_models_own_guess_at_the_order_does_not_count():

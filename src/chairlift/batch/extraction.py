@@ -10,7 +10,14 @@ from chairlift.batch.fields import Fields, item_of, names_of_type, read_answer
 from chairlift.batch.requests import Generation
 from chairlift.batch.spec import JobSpec
 from chairlift.batch.tasks import Answer, Answerer
-from chairlift.batch.written import DATE_PATTERN, check_year, iso_date, mended, order_in
+from chairlift.batch.written import (
+    DATE_PATTERN,
+    check_year,
+    iso_date,
+    mended,
+    mentions_a_date,
+    order_in,
+)
 from chairlift.engine.rounds import Rounds
 from chairlift.files.values import as_json
 from chairlift.inputs.processor import InputProcessor
@@ -28,6 +35,7 @@ class Extraction(Generation):
         self._form = deepcopy(spec.defaults["response_format"])
         schema = self._form["json_schema"]["schema"]
         self._dates, self._numbers = names_of_type(schema, "date"), names_of_type(schema, "number")
+        self._optional = {name for name in self._dates if "anyOf" in schema["properties"][name]}
         self._order = spec.dates
         if self._dates and not self._order and (order := order_in(sample)):
             log.info("reading dates as %s, as the input's own show: --dates changes that", order)
@@ -64,7 +72,10 @@ class Extraction(Generation):
             try:
                 values[name] = _each(read_date, values[name])
             except ValueError as error:  # the other fields are kept
-                values[name], answer = None, answer._replace(error=str(error))
+                may_be_null = name in self._optional and isinstance(values[name], str)
+                values[name] = None
+                if not may_be_null or request.tiles or mentions_a_date(prompt):
+                    answer = answer._replace(error=str(error))
         text = as_json(values, ascii_only=False)
         return answer._replace(cells=answer.cells | {"answer": text} | self._fields.cells(text))
 

@@ -43,6 +43,9 @@ DATE_PATTERN = f"^({_named(day_name)},? )?({'|'.join(_FORMS)})$"
 
 _ORNAMENT = re.compile(rf"^{_named(day_name)},? |(?<=\d)(st|nd|rd|th)| of", re.I)
 _NUMERIC_DATE = re.compile(r"(?<![\d/.-])\d\d?([/.-])\d\d?\1\d\d(\d\d)?(?![\d/-])")
+_DAY_AND_MONTH = re.compile(
+    rf"\b({_NTH}( of | OF | |-)?{_MONTH}|{_MONTH} {_NTH})(?![a-z])|\d/\d|\d[.-]\d\d?[.-]\d"
+)
 _NUMERAL = re.compile(r"[0-9]+(?:[.,][0-9]+)*")
 _SPACED_NUMERAL = re.compile(r"[0-9]{1,3}(?:[ \xa0\u202f'\u2019][0-9]{3})+(?:[.,][0-9]+)?(?!\d)")
 _FRACTION = re.compile(r"[.,](\d\d?|\d{4,})$")  # three digits may be thousands
@@ -90,6 +93,10 @@ def check_year(iso: str, text: str) -> None:
             f"the model gave {iso}, but the row has no such year: if your rows leave the year "
             "out, state it in --prompt"
         )
+
+
+def mentions_a_date(text: str) -> bool:
+    return bool(_DAY_AND_MONTH.search(text))
 
 
 def mended(number: Any, text: str, taken: Collection[Any] = ()) -> Any:
